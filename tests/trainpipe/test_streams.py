@@ -11,6 +11,7 @@ from torch import nn
 
 import trainpipe
 from tests.oracle import Model, Plain, assert_same_weights, build, check, make_data, rank, world
+from tests.trainpipe.stages.test_pipe import simulated_forward
 from trainpipe.streams import Handoff
 from trainpipe.testing import SimulatedDevice, StreamRace, run_ranks
 
@@ -56,6 +57,13 @@ def already_on_the_device():
         assert_same_weights(pipeline.model, Plain(Model()).train(data))
 
 
+def between_stages():
+    with mock.patch.object(
+        torch.Tensor, "to", lambda tensor, *_, **__: tensor.clone()
+    ):  # as between two GPUs
+        simulated_forward(SimulatedDevice())
+
+
 def sharded():
     tables(plan="table_wise")
 
@@ -82,11 +90,14 @@ def test_two_ranks_have_no_race():
     run_ranks(on_two_ranks, 2)
 
 
+def source_files():
+    return sorted(Path(trainpipe.__file__).parent.rglob("*.py"))
+
+
 def hand_off_sites():
-    package = Path(trainpipe.__file__).parent
     return {
         (str(file), number)
-        for file in [*package.glob("*.py"), *package.glob("tables/*.py")]
+        for file in source_files()
         for number, line in enumerate(file.read_text().splitlines(), 1)
         if re.search(r"\.take\(\)", line)
     }
@@ -128,22 +139,20 @@ def caught(sites, scenarios):
 def test_the_checker_misses_no_wait_and_no_record_stream():
     sites = hand_off_sites()
     assert len(sites) >= 5
-    found = caught(sites, [dense_only, rates_differ, already_on_the_device])
+    found = caught(sites, [dense_only, rates_differ, already_on_the_device, between_stages])
     left = {site for site in sites for each in ("wait", "record_stream") if (site, each) not in found}
     found |= run_ranks(caught, 2, left, [sharded])[0]
     assert found == {(site, left_out) for site in sites for left_out in ("wait", "record_stream")}
 
 
 def test_only_the_seam_touches_streams():
-    package = Path(trainpipe.__file__).parent
-    engine = [
-        file for file in [*package.glob("*.py"), *package.glob("tables/*.py")] if file.name != "streams.py"
+    touching = [
+        file.relative_to(Path(trainpipe.__file__).parent).as_posix()
+        for file in source_files()
+        if re.search(r"wait_event|wait_stream|record_stream|cuda\.Stream", file.read_text())
     ]
-    assert not [
-        f.name
-        for f in engine
-        if re.search(r"wait_event|wait_stream|record_stream|cuda\.Stream", f.read_text())
-    ]
+    # `testing` implements the streams that the seam uses.
+    assert [name for name in touching if not name.startswith("testing/")] == ["streams.py"]
 
 
 def test_an_absent_device_is_named():

@@ -1,0 +1,99 @@
+"""The public surface as plain data: every name in an `__all__`, its parameters, and every flag.
+
+To pin a release, run this file with that release on the path, and keep what it prints:
+
+    PYTHONPATH=path/to/release python -P tests/release/surface.py > tests/release/surface.json
+"""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import re
+from pathlib import Path
+
+import typer
+
+import batches
+import trainpipe
+from trainpipe.cli.commands import app
+from trainpipe.job.settings import Settings
+from trainpipe.options import Options
+from trainpipe.streams import SideStreams
+
+PIPELINES = ("TrainPipelineSparseDist", "TrainPipelineStaged")
+
+
+def public_modules():
+    for package in (batches, trainpipe):
+        root = Path(package.__file__).parent
+        for file in sorted(root.rglob("*.py")):
+            if re.search(r"^__all__ = ", file.read_text(), re.MULTILINE):
+                parts = file.relative_to(root.parent).with_suffix("").parts
+                yield importlib.import_module(".".join(parts).removesuffix(".__init__"))
+
+
+def parameters(function):
+    """Each as "name KIND" or "name KIND default"."""
+    try:
+        found = list(inspect.signature(function).parameters.values())
+    except ValueError:  # an exception with no constructor of its own
+        return []
+    if getattr(function, "__name__", "") in PIPELINES and found[-1].kind is found[-1].VAR_KEYWORD:
+        named = {each.name for each in found}
+        found[-1:] = [p for p in inspect.signature(Options).parameters.values() if p.name not in named]
+    return [f"{each.name} {each.kind.name} {_default(each)}".strip() for each in found]
+
+
+def _default(parameter):
+    value = parameter.default
+    if value is parameter.empty:
+        return ""
+    if dataclasses.is_dataclass(value) or callable(value):
+        return getattr(value, "__name__", type(value).__name__)
+    return repr(value)
+
+
+def members(cls):
+    """The public methods and attributes that the project defines, inherited ones too."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith(("trainpipe", "batches"))]
+    names = {name for base in ours for name in (*vars(base), *vars(base).get("__annotations__", ()))}
+    if issubclass(cls, SideStreams):  # SimulatedDevice implements the device seam for the engine alone
+        names -= set(dir(SideStreams))
+    return sorted(name for name in names if not name.startswith("_") or name in ("__iter__", "__enter__"))
+
+
+def names():
+    """Each name's parameters; None for what is not called."""
+    found = {}
+    for module in public_modules():
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            found[path] = parameters(value) if callable(value) else None
+            for member in members(value) if inspect.isclass(value) else ():
+                inner = getattr(value, member, None)
+                found[f"{path}.{member}"] = parameters(inner) if inspect.isroutine(inner) else None
+    return found
+
+
+def flags():
+    """For each command, its arguments in order and its flags, with what each takes."""
+
+    def describe(option):
+        takes = "nothing" if getattr(option, "is_flag", False) else "many" if option.multiple else "one"
+        return [f"{spelling} {takes}" for spelling in option.opts]
+
+    root = typer.main.get_command(app)
+    commands = {"": root, **root.commands}
+    return {
+        name: [line for option in each.params for line in describe(option)] for name, each in commands.items()
+    }
+
+
+def surface():
+    settings = [field.name for field in dataclasses.fields(Settings)]
+    return {"names": names(), "flags": flags(), "settings": settings}
+
+
+if __name__ == "__main__":
+    print(json.dumps(surface(), indent=1))
