@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trainpipe.comm.launch import init_distributed
     from trainpipe.errors import BatchError, RankError
     from trainpipe.job.predictor import load
-    from trainpipe.launch import init_distributed
     from trainpipe.pipeline import TrainPipelineSparseDist
+    from trainpipe.tables.discover.placement import shard, table_optimizer
     from trainpipe.tables.modules import EmbeddingBags, Embeddings, Table
     from trainpipe.tables.optimizers import RowWiseAdagrad, TableOptimizer
-    from trainpipe.tables.placement import shard, table_optimizer
     from trainpipe.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -35,11 +35,11 @@ __all__ = [
 _HOMES = {
     "errors": ["BatchError", "RankError"],
     "job.predictor": ["load"],
-    "launch": ["init_distributed"],
+    "comm.launch": ["init_distributed"],
     "pipeline": ["TrainPipelineSparseDist"],
     "tables.modules": ["EmbeddingBags", "Embeddings", "Table"],
     "tables.optimizers": ["RowWiseAdagrad", "TableOptimizer"],
-    "tables.placement": ["shard", "table_optimizer"],
+    "tables.discover.placement": ["shard", "table_optimizer"],
     "trainer": ["Trainer"],
 }
 _SUBMODULES = {"checkpoint", "metrics", "models", "stages", "testing", "timeline", "trainer"}

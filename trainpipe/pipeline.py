@@ -11,15 +11,15 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from trainpipe.dense.step import DenseStep
+from trainpipe.engine.lockstep import failure_text
+from trainpipe.engine.loop import Loop
+from trainpipe.engine.result import Step
 from trainpipe.errors import RankError, describe
-from trainpipe.feed import Preparation
-from trainpipe.lockstep import failure_text
-from trainpipe.loop import Loop
+from trainpipe.feed.loader import Preparation
+from trainpipe.feed.source import Source
+from trainpipe.feed.sources import Sources
 from trainpipe.options import Options
-from trainpipe.result import Step
-from trainpipe.source import Source
-from trainpipe.sources import Sources
-from trainpipe.step import DenseStep
 from trainpipe.streams import Streams, streams_for
 
 T = TypeVar("T")

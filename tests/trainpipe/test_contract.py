@@ -170,7 +170,9 @@ class Branches(Model):
 def branches_and_extra_lookups(plan):
     for k, counts in [(1, [6, 6]), (3, [4, 7])]:
         pipeline = check(Branches(), make_data(counts[: world()]), k, plan=plan)
-    assert pipeline.optimizer.state[trainpipe.tables.survey.unwrap(pipeline.model).never.weight] == {}
+    assert (
+        pipeline.optimizer.state[trainpipe.tables.discover.survey.unwrap(pipeline.model).never.weight] == {}
+    )
     assert "the model builds its input" in pipeline.explain()
 
 

@@ -11,7 +11,8 @@ from torch import nn
 
 from tests.oracle import Model, Plain, assert_same_weights, build, make_data, rank, world
 from tests.trainpipe.test_contract import Branches
-from trainpipe import RankError, TrainPipelineSparseDist, lockstep
+from trainpipe import RankError, TrainPipelineSparseDist
+from trainpipe.engine import lockstep
 from trainpipe.testing import RanksFailed, run_ranks
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import trainpipe
 from tests.oracle import Model
-from trainpipe.launch import first_host
+from trainpipe.comm.launch import first_host
 from trainpipe.testing import RanksFailed, mock_pg, ranks, run_ranks
 
 SRUN = {

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainpipe import position
 from trainpipe.checkpoint import optimizers, weights
 from trainpipe.checkpoint.optimizers import Trained
 from trainpipe.errors import CheckpointError
+from trainpipe.feed import position
+from trainpipe.feed.position import Position
 from trainpipe.pipeline import Pipeline
-from trainpipe.position import Position
 from trainpipe.tables.optimizers import parts
 
 VERSION = 1

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainpipe import ranks
 from trainpipe.checkpoint import blocks
+from trainpipe.comm import ranks
 from trainpipe.errors import CheckpointError
-from trainpipe.tables import survey
+from trainpipe.tables.discover import survey
 from trainpipe.tables.spec import note_load
 
 EXTRA_STATE = "_extra_state"
@@ -32,7 +32,7 @@ def live_state(model: nn.Module) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for prefix, module in modules_of(model):
         if survey.is_sharded(module):
-            from trainpipe.tables.sharded import local_blocks, whole_shape
+            from trainpipe.tables.discover.sharded import local_blocks, whole_shape
 
             for name, value in module.state_dict().items():
                 held = [block for block in local_blocks(value) if block[1].numel()]

@@ -85,7 +85,7 @@ def train(
 ) -> None:
     """Train a click model and print its quality on held-out rows."""
     changes = _changes(locals())
-    from trainpipe import ranks as group_of
+    from trainpipe.comm import ranks as group_of
     from trainpipe.job import launch, plan
 
     folder = None if out is None else RunFolder(out)

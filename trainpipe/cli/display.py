@@ -16,8 +16,8 @@ from trainpipe.job.settings import Settings
 
 if TYPE_CHECKING:
     from batches import Schema
+    from trainpipe.job.outcome import Outcome
     from trainpipe.job.plan import Plan
-    from trainpipe.job.training import Outcome
 
 _METRICS = {
     "normalized_entropy": "normalised entropy",

@@ -18,10 +18,11 @@ import torch.distributed as dist
 from torch import multiprocessing as processes
 
 import trainpipe
-from trainpipe import ranks
+from trainpipe.comm import ranks
+from trainpipe.job.outcome import Outcome
 from trainpipe.job.plan import Plan
 from trainpipe.job.settings import EXPLAINED, JobError, Settings
-from trainpipe.job.training import Outcome, train
+from trainpipe.job.training import train
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
@@ -14,12 +14,10 @@ from trainpipe.job import describe
 from trainpipe.job.charts import line_chart, timeline_chart
 from trainpipe.job.folder import VERSION, replacing
 from trainpipe.job.network import CLASSES
+from trainpipe.job.outcome import Outcome
 from trainpipe.job.plan import Plan
 from trainpipe.stats import Span
 from trainpipe.trainer import State
-
-if TYPE_CHECKING:
-    from trainpipe.job.training import Outcome
 
 
 def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Span]) -> None:

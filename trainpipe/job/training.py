@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,29 +10,22 @@ import torch
 
 import trainpipe
 from batches import ClickLoader, Source
-from trainpipe import checkpoint, ranks
+from trainpipe import checkpoint
+from trainpipe.comm import ranks
 from trainpipe.job.folder import write_json
 from trainpipe.job.network import build_model, save_weights
+from trainpipe.job.outcome import Outcome
 from trainpipe.job.plan import Plan, open_data, split_of
 from trainpipe.job.report import write_report
 from trainpipe.job.settings import JobError
 from trainpipe.pipeline import Pipeline
-from trainpipe.tables.placement import placement
+from trainpipe.tables.discover.placement import placement
 from trainpipe.timeline import write_trace
 from trainpipe.trainer import Callback, Checkpoints, EarlyStopping, TensorBoard, Trainer
 
 _EVALUATION_ROWS = 4096
 # Adagrad's first step on a row is a full learning rate however small the gradient, unless eps damps it.
 _TABLE_EPS = 3e-3
-
-
-@dataclass(frozen=True)
-class Outcome:
-    metrics: dict[str, Any]  # metrics.json: no timings, so that one seed gives one file
-    samples_per_second: float
-    timings: str
-    bottleneck: str
-    placement: dict[str, str]
 
 
 def train(plan: Plan) -> Outcome:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainpipe.comm.ranks import gather
 from trainpipe.metrics.ranking import BINS, GroupedScores, auc, bin_of
-from trainpipe.ranks import gather
 
 _CURVE_POINTS = 10
 

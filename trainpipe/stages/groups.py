@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from trainpipe.peers import Peers
+from trainpipe.comm.peers import Peers
+from trainpipe.comm.watchdog import Watch
+from trainpipe.dense.step import Copies
 from trainpipe.stages.model import StagedModel
 from trainpipe.stages.wire import Groups
-from trainpipe.step import Copies
-from trainpipe.watch import Watch
 
 # A failure cuts a Watch's groups, so that no rank goes on waiting. That is why these are not the Topology's,
 # which the user may still need. Groups cost threads and sockets, so pipelines share them until then.

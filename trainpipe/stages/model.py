@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from trainpipe.ranks import gather
+from trainpipe.comm.ranks import gather
 from trainpipe.stages import skips
 from trainpipe.stages.balance import resolve_balance, stage_ranges
 from trainpipe.stages.census import Census, Report, first_uses
@@ -17,7 +17,7 @@ from trainpipe.stages.layers import LayerList, Layers
 from trainpipe.stages.loss import Loss, unpack_pair
 from trainpipe.stages.topology import Topology, on_every_rank, require_count
 from trainpipe.streams import resolve
-from trainpipe.tables.survey import is_sharded
+from trainpipe.tables.discover.survey import is_sharded
 
 
 class StagedModel(nn.Module):

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from trainpipe.engine.result import Step
 from trainpipe.options import Options
 from trainpipe.pipeline import Pipeline
-from trainpipe.result import Step
 from trainpipe.stages.model import StagedModel
 from trainpipe.stages.recompute import Checkpoint
 from trainpipe.stages.schedules import schedule_name

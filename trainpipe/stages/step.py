@@ -17,16 +17,16 @@ import torch
 from torch import Tensor, nn
 
 from batches import tree
+from trainpipe.comm.peers import Peers
+from trainpipe.dense.step import Copies, DenseStep
 from trainpipe.errors import BatchError, RankError
 from trainpipe.options import Options
-from trainpipe.peers import Peers
 from trainpipe.stages import groups, nests, schedules
 from trainpipe.stages.model import StagedModel
 from trainpipe.stages.recompute import Checkpoint
 from trainpipe.stages.runner import Parcel, Runner, Trip
-from trainpipe.step import Copies, DenseStep
 from trainpipe.streams import Streams
-from trainpipe.tables import local, survey
+from trainpipe.tables.discover import local, survey
 
 
 class StagedStep(DenseStep):

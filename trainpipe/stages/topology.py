@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils.data import DistributedSampler
 
+from trainpipe.comm.ranks import gather
 from trainpipe.errors import RankError, describe
-from trainpipe.ranks import gather
 from trainpipe.streams import resolve
 
 T = TypeVar("T")

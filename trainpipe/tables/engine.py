@@ -8,18 +8,18 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from trainpipe.comm.peers import Peers, Pending, join
 from trainpipe.options import Options
-from trainpipe.peers import Peers, Pending, join
 from trainpipe.streams import Streams
-from trainpipe.tables.banks import Bank
-from trainpipe.tables.following import Following
+from trainpipe.tables.discover.survey import Survey
+from trainpipe.tables.exchange.layout import Layout
+from trainpipe.tables.exchange.lookup import Call, Gradients, Lookup, Wiring
+from trainpipe.tables.exchange.routing import Router
+from trainpipe.tables.exchange.serving import Server
+from trainpipe.tables.fused import Bank
 from trainpipe.tables.kernels import Bags, Gradient, join_bags
-from trainpipe.tables.layout import Layout
-from trainpipe.tables.lookup import Call, Gradients, Lookup, Wiring
-from trainpipe.tables.routing import Router
-from trainpipe.tables.serving import Server
+from trainpipe.tables.optim.following import Following
 from trainpipe.tables.spec import Placed
-from trainpipe.tables.survey import Survey
 
 
 class Tables:

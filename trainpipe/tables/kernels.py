@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainpipe.peers import join
+from trainpipe.comm.peers import join
 from trainpipe.streams import Streams
 from trainpipe.tables.optimizers import TableOptimizer
 

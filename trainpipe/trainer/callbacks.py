@@ -1,46 +1,15 @@
-"""The hooks of a fit, and the callbacks that write to disk."""
+"""The callbacks that write to disk."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from trainpipe import checkpoint, ranks
-
-if TYPE_CHECKING:
-    from trainpipe.trainer.loop import Trainer
-
-
-class Callback:
-    """Override any hook. Each runs on every rank at the same point, so it may use collectives."""
-
-    def on_fit_start(self, trainer: Trainer) -> None: ...
-
-    def on_step(self, trainer: Trainer) -> None:
-        """After each optimizer step, and after any report and evaluation that fall on it."""
-
-    def on_report(self, trainer: Trainer, loss: float) -> None:
-        """Every `report_every` steps, with the mean training loss of all ranks since the last."""
-
-    def on_evaluate(self, trainer: Trainer, results: dict[str, Any]) -> None: ...
-
-    def on_epoch_end(self, trainer: Trainer) -> None: ...
-
-    def on_checkpoint(self, trainer: Trainer) -> None:
-        """After a checkpoint is complete."""
-
-    def on_fit_end(self, trainer: Trainer) -> None: ...
-
-    def close(self) -> None:
-        """Last of all, after an error too: use no collective here."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint must hold for this callback, as JSON values."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+from trainpipe import checkpoint
+from trainpipe.comm import ranks
+from trainpipe.trainer.loop import Callback, Trainer
 
 
 class Checkpoints(Callback):
@@ -48,6 +17,8 @@ class Checkpoints(Callback):
 
     With `resume`, the fit continues from the folder's latest checkpoint if it has one.
     """
+
+    restores_others = True
 
     def __init__(
         self,

@@ -5,13 +5,10 @@ from __future__ import annotations
 import logging
 import sys
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from trainpipe import ranks
-from trainpipe.trainer.callbacks import Callback
-
-if TYPE_CHECKING:
-    from trainpipe.trainer.loop import Trainer
+from trainpipe.comm import ranks
+from trainpipe.trainer.state import State
 
 _SECONDS_BETWEEN_LINES = 10.0
 
@@ -36,8 +33,8 @@ def summary(results: dict[str, Any]) -> str:
     return "  ".join([*parts, *filter(None, [results.get("note")])]) or "no loss"
 
 
-class Display(Callback):
-    """`batches` is the expected length of an epoch, if known."""
+class Display:
+    """Shows a fit on standard error. `batches` is the expected length of an epoch, if known."""
 
     def __init__(self, batches: int | None) -> None:
         self._batches = self._seen = batches
@@ -53,31 +50,29 @@ class Display(Callback):
             self._task = self._bar.add_task("epoch 1", total=batches)
             self._bar.start()
 
-    def on_step(self, trainer: Trainer) -> None:
-        state = trainer.state
+    def stepped(self, state: State) -> None:
         if self._bar is not None:
-            text = self._status(trainer, state.epoch + 1)
+            text = self._status(state, state.epoch + 1)
             self._bar.update(self._task, description=text, completed=state.batch, total=self._batches)
         elif monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             share = f"  {min(state.batch / self._batches, 1):.0%}" if self._batches else ""
-            self._say(self._status(trainer, state.epoch + 1) + share)
+            self._say(self._status(state, state.epoch + 1) + share)
         self._seen = state.batch
 
-    def on_evaluate(self, trainer: Trainer, results: dict[str, Any]) -> None:
-        self._say(f"{self._status(trainer, trainer.state.epoch + 1)}  validation {summary(results)}")
+    def evaluated(self, state: State, results: dict[str, Any]) -> None:
+        self._say(f"{self._status(state, state.epoch + 1)}  validation {summary(results)}")
 
-    def on_epoch_end(self, trainer: Trainer) -> None:
+    def epoch_ended(self, state: State) -> None:
         self._batches = self._seen
-        if not trainer.state.evaluations:
-            self._say(self._status(trainer, trainer.state.epoch))
+        if not state.evaluations:
+            self._say(self._status(state, state.epoch))
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
 
     @staticmethod
-    def _status(trainer: Trainer, epoch: int) -> str:
-        state = trainer.state
+    def _status(state: State, epoch: int) -> str:
         loss = f"  loss {state.losses[-1][1]:.4f}" if state.losses else ""
         return f"epoch {epoch}  step {state.step}{loss}"
 

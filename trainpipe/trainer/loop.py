@@ -1,4 +1,4 @@
-"""The Trainer. It uses only the pipeline's public methods, so it drives any pipeline."""
+"""The Trainer and its hooks. It uses only the pipeline's public methods, so it drives any pipeline."""
 
 from __future__ import annotations
 
@@ -10,15 +10,47 @@ from itertools import count
 from typing import Any
 
 from batches import tree
-from trainpipe import ranks
+from trainpipe.comm import ranks
 from trainpipe.metrics import ClickMetrics
 from trainpipe.models.base import ClickOutput
-from trainpipe.trainer.callbacks import Callback, Checkpoints
 from trainpipe.trainer.display import Display, log, summary
 from trainpipe.trainer.state import MeanLoss, State
 
 _VERSION = 1
 _END = object()
+
+
+class Callback:
+    """Override any hook. Each runs on every rank at the same point, so it may use collectives."""
+
+    # One that restores the others must start before them, and save after they have seen the same step.
+    restores_others = False
+
+    def on_fit_start(self, trainer: Trainer) -> None: ...
+
+    def on_step(self, trainer: Trainer) -> None:
+        """After each optimizer step, and after any report and evaluation that fall on it."""
+
+    def on_report(self, trainer: Trainer, loss: float) -> None:
+        """Every `report_every` steps, with the mean training loss of all ranks since the last."""
+
+    def on_evaluate(self, trainer: Trainer, results: dict[str, Any]) -> None: ...
+
+    def on_epoch_end(self, trainer: Trainer) -> None: ...
+
+    def on_checkpoint(self, trainer: Trainer) -> None:
+        """After a checkpoint is complete."""
+
+    def on_fit_end(self, trainer: Trainer) -> None: ...
+
+    def close(self) -> None:
+        """Last of all, after an error too: use no collective here."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must hold for this callback, as JSON values."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Trainer:
@@ -38,11 +70,10 @@ class Trainer:
     ) -> None:
         _require_positive(report_every=report_every)
         self.pipeline = pipeline
-        # A checkpoint restores the others before they start, and saves what they made of the same step.
-        self.callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoints))
+        self.callbacks = sorted(callbacks, key=lambda callback: _restores_others(callback))
         self.state = State()
         self._metrics, self._report_every = metrics, report_every
-        self._hooks: list[Callback] = []
+        self._display: Display | None = None
         self._unreported = MeanLoss()
         self._agreed_to_stop = False
 
@@ -66,14 +97,14 @@ class Trainer:
                 "validation is read many times, so it must be a loader or a list, not an iterator"
             )
         epochs = epochs or (None if max_steps else 1)
-        self.state, self._unreported, self._hooks = State(), MeanLoss(), list(self.callbacks)
+        self.state, self._unreported, self._display = State(), MeanLoss(), None
         with ExitStack() as stack:
             stack.enter_context(self._mode(training=True))
             if progress and ranks.rank() == 0:
-                self._hooks.insert(0, Display(operator.length_hint(train) or None))
-            for callback in self._hooks:
+                self._display = stack.enter_context(closing(Display(operator.length_hint(train) or None)))
+            for callback in self.callbacks:
                 stack.callback(callback.close)
-            for callback in sorted(self._hooks, key=lambda callback: not isinstance(callback, Checkpoints)):
+            for callback in sorted(self.callbacks, key=lambda callback: not _restores_others(callback)):
                 callback.on_fit_start(self)
             self._agree_on_stopping()
             while not self._finished(max_steps) and self.state.epoch < (epochs or self.state.epoch + 1):
@@ -99,6 +130,8 @@ class Trainer:
                     self._report()
                 if due or state.step == max_steps:
                     self._validate(validation)
+                if self._display is not None:
+                    self._display.stepped(state)
                 self._call("on_step")
                 if self._finished(max_steps):
                     self._report()
@@ -109,6 +142,8 @@ class Trainer:
         self._report()
         self._validate(validation)
         state.epoch, state.batch = state.epoch + 1, 0
+        if self._display is not None:
+            self._display.epoch_ended(state)
         self._call("on_epoch_end")
         self._agree_on_stopping()
 
@@ -142,6 +177,8 @@ class Trainer:
             results = {"step": state.step, "epoch": state.epoch + 1, **self.evaluate(validation)}
         state.evaluations.append({k: v for k, v in results.items() if k != "calibration_curve"})
         log.info("epoch %d, step %d: validation %s", state.epoch + 1, state.step, summary(results))
+        if self._display is not None:
+            self._display.evaluated(state, state.evaluations[-1])
         self._call("on_evaluate", state.evaluations[-1])
         self._agree_on_stopping()
 
@@ -184,7 +221,7 @@ class Trainer:
                 module.training = was
 
     def _call(self, hook: str, *args: Any) -> None:
-        for callback in self._hooks:
+        for callback in self.callbacks:
             getattr(callback, hook)(self, *args)
 
     def state_dict(self) -> dict[str, Any]:
@@ -206,6 +243,10 @@ class Trainer:
         numbers: dict[type, Iterator[int]] = {}
         for callback in self.callbacks:
             yield f"{type(callback).__name__} {next(numbers.setdefault(type(callback), count()))}", callback
+
+
+def _restores_others(callback: Callback) -> bool:
+    return getattr(callback, "restores_others", False)  # a callback need not derive from Callback
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from trainpipe import ranks
+from trainpipe.comm import ranks
 
 _MOST_POINTS = 2000
 

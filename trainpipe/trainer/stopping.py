@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from trainpipe import checkpoint, ranks
-from trainpipe.trainer.callbacks import Callback, Checkpoints
+from trainpipe import checkpoint
+from trainpipe.comm import ranks
+from trainpipe.trainer.callbacks import Checkpoints
 from trainpipe.trainer.display import log
-
-if TYPE_CHECKING:
-    from trainpipe.trainer.loop import Trainer
+from trainpipe.trainer.loop import Callback, Trainer
 
 
 class EarlyStopping(Callback):

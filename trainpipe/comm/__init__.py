@@ -1,0 +1,1 @@
+"""Joining a group, collectives, the header and the watchdog. It knows no table and no loader."""

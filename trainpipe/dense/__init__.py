@@ -1,0 +1,1 @@
+"""The dense step, and the parameters that take whole gradients."""

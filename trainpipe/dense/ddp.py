@@ -1,0 +1,43 @@
+"""Running a model past its DDP wrappers, which would all-reduce every batch and cannot follow a branch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainpipe.tables.patching import Patches
+
+
+class WithoutDDP(Patches):
+    def __init__(self, model: nn.Module) -> None:
+        self.wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+        super().__init__((wrapper, "forward", wrapper.module) for wrapper in self.wrappers)
+
+    def __enter__(self) -> None:
+        # A static graph counts the gradients of its first step. Had it counted ours, it would wait for
+        # too many ever after, and a plain loop on this model would silently stop summing over ranks.
+        for wrapper in self.wrappers:
+            if wrapper.static_graph and "_trainpipe_asleep" not in vars(wrapper):
+                wrapper._remove_autograd_hooks()
+                vars(wrapper)["_trainpipe_asleep"] = wrapper.register_forward_pre_hook(_wake)
+        super().__enter__()
+
+    def rank_local(self) -> set[nn.Parameter]:
+        """The parameters that DDP was told to leave alone."""
+        return {
+            parameter
+            for wrapper in self.wrappers
+            for name, parameter in wrapper.module.named_parameters()
+            if name in wrapper.parameters_to_ignore and parameter.is_leaf
+        }
+
+
+def _wake(wrapper: Any, _: object) -> None:
+    """The user trains through DDP again: give it a new reducer, as unpickling does."""
+    if torch.is_grad_enabled() and "forward" not in vars(wrapper):
+        vars(wrapper).pop("_trainpipe_asleep").remove()
+        fresh = {"_static_graph_delay_allreduce_enqueued": False, "_has_rebuilt_buckets": False}
+        wrapper.__setstate__(vars(wrapper) | fresh)

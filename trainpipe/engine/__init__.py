@@ -1,0 +1,1 @@
+"""One `progress()` call, the window, what runs ahead of it, and the update."""

@@ -1,0 +1,7 @@
+"""`python -m trainpipe.install`: `trainpipe setup`, for where the command is not on the path."""
+
+import sys
+
+from trainpipe.install import setup
+
+sys.exit(setup())

@@ -1,0 +1,1 @@
+"""Finding the tables of a model, which changes nothing; and placing them, which does."""

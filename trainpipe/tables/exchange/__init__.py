@@ -1,0 +1,1 @@
+"""Ids to the ranks that own their rows, vectors back, and gradients to the owners again."""

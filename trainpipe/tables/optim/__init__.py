@@ -1,0 +1,1 @@
+"""How rows step: the row optimizers, what users declare, and learning rates."""

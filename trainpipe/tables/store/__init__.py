@@ -1,0 +1,1 @@
+"""Which row an id has, and where rows live."""
