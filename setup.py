@@ -6,8 +6,8 @@ from setuptools import Extension, setup
 
 threads = ["-fopenmp"] if sys.platform == "linux" else []  # the runtime that torch has loaded, and its pool
 kernel = Extension(
-    "trainpipe.tables._kernel",
-    ["trainpipe/tables/_kernel.c"],
+    "trainpipe.tables.kernels._native",
+    ["trainpipe/tables/kernels/_native.c"],
     # No fused multiply-add: results must not depend on which processor's variant runs.
     extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", *threads],
     extra_link_args=threads,

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from trainpipe.pipeline import TrainPipelineSparseDist
     from trainpipe.tables.discover.placement import shard, table_optimizer
     from trainpipe.tables.modules import EmbeddingBags, Embeddings, Table
-    from trainpipe.tables.optimizers import RowWiseAdagrad, TableOptimizer
+    from trainpipe.tables.optim.kinds import TableOptimizer
+    from trainpipe.tables.optim.rowwise_adagrad import RowWiseAdagrad
     from trainpipe.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -38,7 +39,8 @@ _HOMES = {
     "comm.launch": ["init_distributed"],
     "pipeline": ["TrainPipelineSparseDist"],
     "tables.modules": ["EmbeddingBags", "Embeddings", "Table"],
-    "tables.optimizers": ["RowWiseAdagrad", "TableOptimizer"],
+    "tables.optim.kinds": ["TableOptimizer"],
+    "tables.optim.rowwise_adagrad": ["RowWiseAdagrad"],
     "tables.discover.placement": ["shard", "table_optimizer"],
     "trainer": ["Trainer"],
 }

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from datetime import timedelta
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ _HALF = (torch.bfloat16, torch.float16)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """See docs/pipeline.md for what each one does."""
+    """The keywords, checked. TrainPipelineSparseDist's docstring says what each one does."""
 
     enable_amp: bool = False
     amp_dtype: torch.dtype | None = None
@@ -37,9 +38,15 @@ class Options:
     compile: bool = False
     process_group: dist.ProcessGroup | None = None
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """From all the arguments of a pipeline's constructor, which must name every one of these."""
+        chosen = {field.name: arguments[field.name] for field in fields(cls)}
+        if isinstance(chosen["timeout"], timedelta):
+            chosen["timeout"] = chosen["timeout"].total_seconds()
+        return cls(**chosen)
+
     def __post_init__(self) -> None:
-        if hasattr(self.timeout, "total_seconds"):
-            object.__setattr__(self, "timeout", self.timeout.total_seconds())
         self._require("grad_accum", self.grad_accum is None or _counts(self.grad_accum, 1), "1 or more")
         self._require("prefetch", _counts(self.prefetch, 0), "a number of windows, 0 or more")
         self._require("max_skips", _counts(self.max_skips, 1), "1 or more")
@@ -61,6 +68,7 @@ class Options:
 
     @cached_property
     def window(self) -> int:
+        """Batches a window."""
         return self.grad_accum or 1
 
     @cached_property

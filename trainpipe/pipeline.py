@@ -2,57 +2,48 @@
 
 from __future__ import annotations
 
-import logging
-import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, TypeVar
+from datetime import timedelta
+from typing import Any, Literal, Self
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.nn.parameter import is_lazy
 
-from trainpipe.dense.step import DenseStep
-from trainpipe.engine.lockstep import failure_text
-from trainpipe.engine.loop import Loop
+from trainpipe.dense.step import ModelStep
+from trainpipe.engine.loop import Engine
 from trainpipe.engine.result import Step
-from trainpipe.errors import RankError, describe
-from trainpipe.feed.loader import Preparation
-from trainpipe.feed.source import Source
-from trainpipe.feed.sources import Sources
+from trainpipe.engine.setup import connect
 from trainpipe.options import Options
-from trainpipe.streams import Streams, streams_for
-
-T = TypeVar("T")
-log = logging.getLogger("trainpipe")
+from trainpipe.streams import streams_for
 
 
 class Pipeline:
-    """The loop, whatever its dense step. Every rank makes the same calls, in the same mode."""
+    """The calls of every pipeline, whatever its dense step. All ranks make the same, in the same mode."""
 
-    def __init__(self, step: DenseStep, optimizer: Any, streams: Streams, options: Options) -> None:
-        self.model = self._model = step.model  # torchrec scripts read the names with an underscore
-        self.optimizer = self._optimizer = optimizer
-        self.device = self._device = streams.device
-        _check_devices(step.model, streams.device)
-        self._loop = loop = Loop(step, optimizer, streams, options)
-        self.rank, self.world_size, self.stats = loop.peers.rank, loop.peers.size, loop.stats
-        self.batches_left = 0  # on this rank, when uneven="stop" last ended an epoch
-        server = loop.tables.server if step.leads else None
-        self._sources = Sources(Preparation(options, streams, loop.stats, server))
-        self._unusable: str | None = None
-        self._finalizer = weakref.finalize(self, _shut_down, self._sources, loop.dense.stash)
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine  # for the other parts of this package; no promise covers it
+        self.model = self._model = engine.model  # torchrec scripts read the names with an underscore
+        self.optimizer = self._optimizer = engine.optimizer
+        self.device = self._device = engine.device
+        self.rank, self.world_size, self.stats = engine.peers.rank, engine.peers.size, engine.stats
 
     @property
     def last_step(self) -> Step:
-        return self._loop.last_step
+        return self.engine.last_step
 
     @property
     def skipped_windows(self) -> int:
-        return self._loop.updater.skipped
+        return self.engine.updater.skipped
 
     @property
     def loss_scale(self) -> float:
-        return self._loop.updater.loss_scale
+        return self.engine.updater.loss_scale
+
+    @property
+    def batches_left(self) -> int:
+        """On this rank, when uneven="stop" last ended an epoch."""
+        return self.engine.batches_left
 
     def progress(self, batches: Iterable[Any]) -> Any:
         """Run the next batch of an iterator or a loader, and return its output.
@@ -60,48 +51,53 @@ class Pipeline:
         A rank that has run out before the others gets None. When all have, StopIteration is raised, and
         the next call with a loader starts a new epoch.
         """
-        ran, output = self._guarded(self._turn, batches)
+        ran, output = self.engine.progress(batches)
         if not ran:
             raise StopIteration
         return output
 
     def run(self, batches: Iterable[Any]) -> Iterator[Any]:
         """The outputs of `progress`, up to the end of the data."""
-        training = self._loop.step.training
+        training = self.engine.training
         try:
-            while (turn := self._guarded(self._turn, batches))[0]:
-                yield turn[1]
+            while True:
+                ran, output = self.engine.progress(batches)
+                if not ran:
+                    return
+                yield output
         finally:
             if not isinstance(batches, Iterator):  # as in a for loop, a loader starts afresh after a break
-                self._sources.release(batches, training)
+                self.engine.feed.release(batches, training)
 
     def flush(self) -> None:
         """End the open window now, with a step on the batches it has so far."""
-        self._guarded(Loop.flush, self._loop)
+        self.engine.flush()
 
     def release(self, batches: Iterable[Any]) -> None:
         """Stop reading ahead from this iterator or loader, and drop what has been read."""
-        self._sources.release(batches)
+        self.engine.feed.release(batches)
 
     def explain(self) -> str:
         """For each table module, whether its lookups are overlapped and, if not, why; and its tables."""
-        return self._loop.tables.explain()
+        return self.engine.tables.explain()
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resumed run needs. Inside a window, that is the state before its first batch."""
-        from trainpipe.checkpoint import state
+        from trainpipe.checkpoint import state  # here, because torch's checkpointing takes a second to load
 
-        return state.collect(self)
+        return state.collect(self.engine)
 
     def load_state_dict(self, state_dict: dict[str, Any], *, position: bool = True) -> None:
         """With `position`, the next training data is taken up where the saved run stood."""
         from trainpipe.checkpoint import state
 
-        state.restore(self, state_dict, position)
+        restore = state.Restore(self.engine, position)
+        restore.check(state_dict)
+        restore.apply(state_dict)
 
     def close(self) -> None:
         """Stop the loader threads. An open window takes no step: call `flush` first for that."""
-        self._finalizer()
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -109,52 +105,37 @@ class Pipeline:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _turn(self, batches: Iterable[Any]) -> tuple[bool, Any]:
-        training = self._loop.step.training
-        if training and not torch.is_grad_enabled():
-            raise RuntimeError(
-                "gradients are disabled, but the model would train; to evaluate, call pipeline.model.eval()"
-            )
-        source = self._sources.get(batches, training)
-        ran, output = self._loop.turn(source)
-        if not ran:
-            self._report_left(source)
-            self._sources.finish(source)
-        return ran, output
-
-    def _report_left(self, source: Source) -> None:
-        if self._loop.options.uneven == "stop":
-            self.batches_left, exact = source.left()
-            if self.batches_left:
-                bound = "" if exact else "at least "
-                log.warning(
-                    "rank %d left %s%d batches: another rank ran out", self.rank, bound, self.batches_left
-                )
-
-    def _guarded(self, action: Callable[[Any], T], argument: Any) -> T:
-        """An error that the ranks have not agreed on leaves them out of step, so it stops them all."""
-        loop = self._loop
-        if self._unusable is not None or not self._finalizer.alive:
-            raise RuntimeError(self._unusable or "the pipeline is closed")
-        if self.optimizer is None and loop.step.training and loop.dense.untrained:
-            raise ValueError("training needs an optimizer; to predict without one, call model.eval() first")
-        try:
-            return action(argument)
-        except BaseException as error:
-            if error is not loop.lockstep.agreed_error and (loop.peers.others or loop.updating):
-                self._unusable = f"the pipeline stopped at an earlier error: {describe(error)}"
-                if loop.peers.others and not isinstance(error, RankError):
-                    loop.peers.watch.stop_others(failure_text(self.rank, None, error), error)
-            raise
-        finally:
-            loop.lockstep.agreed_error = None
-
 
 class TrainPipelineSparseDist(Pipeline):
     """Trains a model whose forward takes a batch and returns `(loss, output)`.
 
     Loading, the exchange of ids and the dense work of successive batches overlap. The weights are those
-    of a plain single-process loop on the same global batches. For the keywords, see docs/pipeline.md.
+    of a plain single-process loop on the same global batches. A window is the batches of one optimizer step.
+
+    Args:
+        model: A plain module, DDP, or torchrec's DistributedModelParallel, on `device`.
+        optimizer: For the parameters that have none of their own. None if there are none, or to predict.
+        device: This rank's.
+        execute_all_batches: Accepted for torchrec's scripts. Every batch runs, whatever its value.
+        enable_amp: Run the forward under autocast. Weights stay float32.
+        amp_dtype: bfloat16, the default, or float16. Giving one turns autocast on.
+        enable_grad_scaling: Scale the loss as GradScaler does, under float16 only.
+        grad_accum: Batches a window; 1 by default.
+        scheduler: One, or a list. Stepped once a window.
+        transform: Applied to each batch on the loader thread, before the copy to the device.
+        loss_weight: A function of the batch: what its loss is a mean over. By default, its rows.
+        prefetch: The most windows that the loader thread keeps ready. 0: no thread and no overlap.
+        check_batches: Check that ids are in range. Without it, a bad id may train another table's row.
+        uneven: "join": a rank that has run out serves its shards until all have. "stop": the epoch ends
+            with the shortest rank.
+        timeout: Seconds to wait for another rank or for the loader.
+        clip_norm: Clip the norm of the whole gradient, table rows included, as clip_grad_norm_ would.
+        skip_nonfinite: Skip a window on all ranks if a loss or gradient on any is NaN or infinite.
+        max_skips: That many skipped windows in a row raise FloatingPointError.
+        staleness: 1 looks each window up a step early, on tables one step old. Not exact.
+        wire_dtype: bfloat16 or float16 for vectors and their gradients between ranks. Not exact.
+        compile: Run the model through torch.compile, with dynamic shapes.
+        process_group: The ranks that train together. By default the model's, or else all.
     """
 
     def __init__(
@@ -162,28 +143,29 @@ class TrainPipelineSparseDist(Pipeline):
         model: nn.Module,
         optimizer: torch.optim.Optimizer | None,
         device: torch.device | str,
-        execute_all_batches: bool = True,  # torchrec scripts pass it; every batch runs either way
+        execute_all_batches: bool = True,
         *,
         enable_amp: bool = False,
+        amp_dtype: torch.dtype | None = None,
         enable_grad_scaling: bool = True,
         grad_accum: int | None = None,
-        **options: Any,
+        scheduler: Any = None,
+        transform: Callable[[Any], Any] | None = None,
+        loss_weight: Callable[[Any], Any] | None = None,
+        prefetch: int = 4,
+        check_batches: bool = True,
+        uneven: Literal["join", "stop"] = "join",
+        timeout: float | timedelta = 1800.0,
+        clip_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        max_skips: int = 50,
+        staleness: int = 0,
+        wire_dtype: torch.dtype | None = None,
+        compile: bool = False,
+        process_group: dist.ProcessGroup | None = None,
     ) -> None:
-        settings = Options(
-            enable_amp=enable_amp, enable_grad_scaling=enable_grad_scaling, grad_accum=grad_accum, **options
-        )
-        streams = streams_for(device, overlap=settings.prefetch > 0)
-        super().__init__(DenseStep(model, streams.device, settings), optimizer, streams, settings)
-
-
-def _check_devices(model: nn.Module, device: torch.device) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.device != device and (is_lazy(parameter) or parameter.numel()):
-            raise ValueError(
-                f"{name} is on {parameter.device}, not {device}; see trainpipe.shard or model.to"
-            )
-
-
-def _shut_down(sources: Sources, stash: Any) -> None:
-    sources.close()
-    stash.close()
+        options = Options.among(locals())
+        streams = streams_for(device, overlap=options.prefetch > 0)
+        peers = connect(model, streams, options)
+        step = ModelStep(model, peers, streams.device, options)
+        super().__init__(Engine(step, optimizer, peers, streams, options))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-STAGES = ("data", "copy", "exchange", "lookup", "dense", "update")
+PHASES = ("data", "copy", "exchange", "lookup", "dense", "update")
 
 _ADVICE = {
     "data": "waiting for data; give the loader more workers or less to do",
@@ -20,15 +20,22 @@ _ADVICE = {
 
 
 class Span(NamedTuple):
-    stage: str
+    """A range of time that one phase spent on one batch; `hidden` if it ran beside the training thread."""
+
+    phase: str
     batch: int
     start: float
     end: float
     hidden: bool
 
+    @property
+    def stage(self) -> str:
+        """The first release's name for `phase`."""
+        return self.phase
+
 
 class Stats:
-    """`seconds[stage]` is what the training thread spent on a stage; `hidden[stage]` ran beside it.
+    """`seconds[phase]` is what the training thread spent on a phase; `hidden[phase]` ran beside it.
 
     These are host times. On a GPU they show what it costs to issue the work, not to run it.
     """
@@ -39,8 +46,8 @@ class Stats:
         self.reset()
 
     def reset(self) -> None:
-        self.seconds = dict.fromkeys(STAGES, 0.0)
-        self._beside = dict.fromkeys(STAGES, 0.0)
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self._beside = dict.fromkeys(PHASES, 0.0)
         self.batches = 0
         self.spans: list[Span] = []
 
@@ -56,24 +63,24 @@ class Stats:
         """Keep the next `limit` timed ranges in `spans`."""
         self._limit = len(self.spans) + limit
 
-    def timed(self, stage: str, batch: int, hidden: bool = False) -> _Range:
-        return _Range(self, stage, batch, hidden)
+    def timed(self, phase: str, batch: int, hidden: bool = False) -> _Range:
+        return _Range(self, phase, batch, hidden)
 
-    def add(self, stage: str, batch: int, start: float, end: float, hidden: bool, inner: float = 0.0) -> None:
-        (self._beside if hidden else self.seconds)[stage] += end - start - inner
+    def add(self, phase: str, batch: int, start: float, end: float, hidden: bool, inner: float = 0.0) -> None:
+        (self._beside if hidden else self.seconds)[phase] += end - start - inner
         if len(self.spans) < self._limit:
-            self.spans.append(Span(stage, batch, start, end, hidden))
+            self.spans.append(Span(phase, batch, start, end, hidden))
 
     def bottleneck(self) -> str:
         if not (total := sum(self.seconds.values())):
             return "No batch has run yet."
-        stage = max(STAGES, key=self.seconds.__getitem__)
-        return f"The bottleneck, at {self.seconds[stage] / total:.0%} of the time, is {_ADVICE[stage]}."
+        phase = max(PHASES, key=self.seconds.__getitem__)
+        return f"The bottleneck, at {self.seconds[phase] / total:.0%} of the time, is {_ADVICE[phase]}."
 
     def __str__(self) -> str:
         scale, hidden = 1000 / max(self.batches, 1), self.hidden
         lines = [
-            f"{name:<10}{self.seconds[name] * scale:>9.3f}{hidden[name] * scale:>9.3f}" for name in STAGES
+            f"{name:<10}{self.seconds[name] * scale:>9.3f}{hidden[name] * scale:>9.3f}" for name in PHASES
         ]
         return "\n".join([f"{'ms a batch':<10}{'spent':>9}{'hidden':>9}", *lines])
 
@@ -81,15 +88,15 @@ class Stats:
 class _Range:
     """Times a block, less the blocks timed inside it, and names it in torch.profiler."""
 
-    __slots__ = ("_batch", "_hidden", "_label", "_outer", "_stage", "_start", "_stats")
+    __slots__ = ("_batch", "_hidden", "_label", "_outer", "_phase", "_start", "_stats")
 
-    def __init__(self, stats: Stats, stage: str, batch: int, hidden: bool) -> None:
-        self._stats, self._stage, self._batch, self._hidden = stats, stage, batch, hidden
+    def __init__(self, stats: Stats, phase: str, batch: int, hidden: bool) -> None:
+        self._stats, self._phase, self._batch, self._hidden = stats, phase, batch, hidden
         self._label: Any = None
 
     def __enter__(self) -> None:
         if torch.autograd.profiler._is_profiler_enabled:  # a range costs microseconds even when unobserved
-            self._label = torch.profiler.record_function(f"trainpipe {self._stage} {self._batch}")
+            self._label = torch.profiler.record_function(f"trainpipe {self._phase} {self._batch}")
             self._label.__enter__()
         self._outer = self._stats._nested
         self._start = perf_counter()
@@ -99,6 +106,6 @@ class _Range:
         if not self._hidden:
             inner = stats._nested - self._outer
             stats._nested = self._outer + end - self._start
-        stats.add(self._stage, self._batch, self._start, end, self._hidden, inner)
+        stats.add(self._phase, self._batch, self._start, end, self._hidden, inner)
         if self._label is not None:
             self._label.__exit__(None, None, None)

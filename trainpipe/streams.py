@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Handoff(Generic[T]):
-    """A nest of tensors, with the point in its producer's stream at which it is complete."""
+    """A pytree of tensors, with the point in its producer's stream at which it is complete."""
 
     __slots__ = ("_event", "_streams", "value")
 
@@ -44,7 +44,7 @@ class Streams:
         self.on_host = device.type == "cpu"
         self.backend = "gloo" if self.on_host else "nccl"
 
-    def on(self, lane: str) -> AbstractContextManager[Any]:
+    def on(self, name: str) -> AbstractContextManager[Any]:
         """Issue work on the stream of that name."""
         return nullcontext()
 
@@ -53,21 +53,28 @@ class Streams:
         return nullcontext() if self.on_host else torch.cuda.device(self.device)
 
     def hand_off(self, value: T) -> Handoff[T]:
+        """The value as of now on the current stream, for another stream to take."""
         return Handoff(value, self)
 
     def wait(self, event: Any) -> None:
+        """Make the current stream wait for the event."""
         raise NotImplementedError
 
-    def retain(self, nest: Any) -> None:
+    def retain(self, value: Any) -> None:
+        """Keep the allocator from reusing this memory while the current stream may still use it."""
         raise NotImplementedError
 
-    def stage(self, batch: T) -> T:
+    def snapshot(self, batch: T) -> T:
         """A private copy of a batch: its loader is free to overwrite the original."""
         return tree.snapshot(batch)
 
-    def upload(self, nest: T, staged: bool = False) -> Handoff[T]:
-        """Copy a nest to the device. `staged` says that it came from `stage`."""
-        return Handoff(nest if self.on_host and not staged else tree.to_device(nest, self.device), self)
+    def upload(self, value: T, is_snapshot: bool = False) -> Handoff[T]:
+        """Copy a pytree to the device. `is_snapshot` says that it came from `snapshot`."""
+        if self.on_host and not is_snapshot:
+            return Handoff(value, self)
+        return Handoff(
+            tree.to_device(value, self.device), self
+        )  # on a CPU too: a batch may have its own `to`
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
         """A buffer of the current stream."""
@@ -78,7 +85,9 @@ class Streams:
         return self.upload(torch.tensor(values, dtype=dtype)).take()
 
     def random_state(self) -> list[Tensor]:
-        return [torch.get_rng_state(), *([] if self.on_host else [torch.cuda.get_rng_state(self.device)])]
+        if self.on_host:
+            return [torch.get_rng_state()]
+        return [torch.get_rng_state(), torch.cuda.get_rng_state(self.device)]
 
     def set_random_state(self, state: list[Tensor]) -> None:
         torch.set_rng_state(state[0])
@@ -87,17 +96,17 @@ class Streams:
 
 
 class SideStreams(Streams):
-    """A GPU with a stream a lane. `api` is torch.cuda, or a simulation of it."""
+    """A GPU with a side stream for each name. `api` is torch.cuda, or a simulation of it."""
 
     def __init__(self, device: torch.device, api: Any = torch.cuda) -> None:
         super().__init__(device)
         self._api = api
-        self._lanes: dict[str, Any] = {}
+        self._side: dict[str, Any] = {}
 
-    def on(self, lane: str) -> AbstractContextManager[Any]:
-        if lane not in self._lanes:
-            self._lanes.setdefault(lane, self._api.Stream(self.device))
-        return self._api.stream(self._lanes[lane])
+    def on(self, name: str) -> AbstractContextManager[Any]:
+        if name not in self._side:
+            self._side.setdefault(name, self._api.Stream(self.device))
+        return self._api.stream(self._side[name])
 
     def hand_off(self, value: T) -> Handoff[T]:
         return Handoff(value, self, self._api.current_stream(self.device).record_event())
@@ -105,22 +114,23 @@ class SideStreams(Streams):
     def wait(self, event: Any) -> None:
         self._api.current_stream(self.device).wait_event(event)
 
-    def retain(self, nest: Any) -> None:
-        tree.record_stream(nest, self._api.current_stream(self.device))
+    def retain(self, value: Any) -> None:
+        tree.record_stream(value, self._api.current_stream(self.device))
 
-    def stage(self, batch: T) -> T:
+    def snapshot(self, batch: T) -> T:
         return tree.snapshot(
             batch, lambda tensor: tensor.clone() if self._holds(tensor) else self._pin(tensor)
         )
 
-    def upload(self, nest: T, staged: bool = False) -> Handoff[T]:
-        nest = nest if staged else self.stage(nest)
-        resident = [tensor for tensor in tree.tensors(nest) if self._holds(tensor)]
+    def upload(self, value: T, is_snapshot: bool = False) -> Handoff[T]:
+        value = value if is_snapshot else self.snapshot(value)
+        resident = [tensor for tensor in tree.tensors(value) if self._holds(tensor)]
+        # What is on the device already was made by the current stream, which the copy stream must wait for.
         made = self.hand_off(resident) if resident else None
         with self.on("copy"):
             if made is not None:
                 made.take()
-            return self.hand_off(self._copy(nest))
+            return self.hand_off(self._copy(value))
 
     def _holds(self, tensor: Tensor) -> bool:
         return not tensor.is_cpu
@@ -131,8 +141,8 @@ class SideStreams(Streams):
             return tensor.clone()
         return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
-    def _copy(self, nest: T) -> T:
-        return tree.to_device(nest, self.device, non_blocking=True)
+    def _copy(self, value: T) -> T:
+        return tree.to_device(value, self.device, non_blocking=True)
 
 
 def resolve(device: torch.device | str | int) -> torch.device:

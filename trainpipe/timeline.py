@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainpipe.stats import STAGES, Span
+from trainpipe.stats import PHASES, Span
 
 __all__ = ["write_trace"]
 
@@ -16,10 +16,10 @@ _VERSION = 1
 
 
 def lanes(spans: Sequence[Span]) -> dict[str, list[Span]]:
-    """A lane for each stage, and below it one for the work of that stage that ran in the background."""
+    """A lane for each phase, and below it one for the work of that phase that ran in the background."""
     found: dict[str, list[Span]] = {}
-    for span in sorted(spans, key=lambda span: (STAGES.index(span.stage), span.hidden, span.start)):
-        found.setdefault(f"{span.stage} (hidden)" if span.hidden else span.stage, []).append(span)
+    for span in sorted(spans, key=lambda span: (PHASES.index(span.phase), span.hidden, span.start)):
+        found.setdefault(f"{span.phase} (hidden)" if span.hidden else span.phase, []).append(span)
     return found
 
 
@@ -30,9 +30,9 @@ def write_trace(path: str | os.PathLike[str], *ranks: Sequence[Span]) -> None:
     events: list[dict[str, Any]] = []
     for rank, spans in enumerate(ranks):
         events.append({"ph": "M", "pid": rank + 1, "name": "process_name", "args": {"name": f"rank {rank}"}})
-        used = lanes(spans)  # a stage that had no work, such as one process's exchange, keeps its lane
+        used = lanes(spans)  # a phase that had no work, such as one process's exchange, keeps its lane
         names = [
-            name for stage in STAGES for name in (stage, f"{stage} (hidden)") if name == stage or name in used
+            name for phase in PHASES for name in (phase, f"{phase} (hidden)") if name == phase or name in used
         ]
         for index, name in enumerate(names):
             place = {"pid": rank + 1, "tid": (rank + 1) * 100 + index}
@@ -45,5 +45,5 @@ def write_trace(path: str | os.PathLike[str], *ranks: Sequence[Span]) -> None:
 
 def _event(span: Span, origin: float) -> dict[str, Any]:
     start, end = (round((moment - origin) * 1e6) for moment in (span.start, span.end))
-    named = {"name": f"{span.stage} {span.batch}", "cat": span.stage, "args": {"batch": span.batch}}
+    named = {"name": f"{span.phase} {span.batch}", "cat": span.phase, "args": {"batch": span.batch}}
     return {"ph": "X", "ts": start, "dur": end - start, **named}

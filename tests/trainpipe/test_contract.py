@@ -30,6 +30,7 @@ from tests.oracle import (
     world,
 )
 from trainpipe import BatchError, RankError
+from trainpipe.tables.discover.wrappers import unwrap
 from trainpipe.testing import run_ranks
 
 CASES = []
@@ -170,9 +171,7 @@ class Branches(Model):
 def branches_and_extra_lookups(plan):
     for k, counts in [(1, [6, 6]), (3, [4, 7])]:
         pipeline = check(Branches(), make_data(counts[: world()]), k, plan=plan)
-    assert (
-        pipeline.optimizer.state[trainpipe.tables.discover.survey.unwrap(pipeline.model).never.weight] == {}
-    )
+    assert pipeline.optimizer.state[unwrap(pipeline.model).never.weight] == {}
     assert "the model builds its input" in pipeline.explain()
 
 

@@ -10,21 +10,33 @@ import weakref
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from trainpipe.checkpoint import blocks, encoding, state, storage
 from trainpipe.checkpoint import folder as folders
 from trainpipe.checkpoint.encoding import Stored
+from trainpipe.engine.loop import Engine
 from trainpipe.errors import CheckpointError, describe
-from trainpipe.pipeline import Pipeline
 
 T = TypeVar("T")
 log = logging.getLogger("trainpipe")
 
 
+class Pipeline(Protocol):
+    """What `save` and `load` need of any of this package's pipelines."""
+
+    engine: Engine
+    rank: int
+    world_size: int
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+
 class _Saving(NamedTuple):
+    """A checkpoint that has been begun."""
+
     draft: Path
     write: Callable[[], None]  # waits for this rank's part
     commit: Callable[[], None]
@@ -44,7 +56,7 @@ def save(
     """Add a checkpoint to `folder`, and return its path. `keep` removes all but that many of the newest.
 
     With `background`, the state is copied and then written by a thread; `wait` or the next `save` or
-    `load` raises if that fails. `extra` is any nest of plain values and tensors, which `load` returns.
+    `load` raises if that fails. `extra` is any pytree of plain values and tensors, which `load` returns.
     """
     if keep is not None and keep < 1:
         raise ValueError(f"keep must be at least 1, not {keep}")
@@ -55,13 +67,14 @@ def save(
 
     def encode() -> tuple[Any, Path | None]:
         encoded = encoding.encode(pipeline.state_dict() | {"extra": extra}, tensors, part)
-        return encoded, None if pipeline.rank else folders.begin(
-            Path(folder).absolute(), pipeline.last_step.step
-        )
+        if pipeline.rank:
+            return encoded, None
+        return encoded, folders.begin(Path(folder).absolute(), pipeline.engine.last_step.step)
 
     reports = _together(pipeline, what, encode)
     merged, draft = functools.reduce(encoding.merge, (encoded for encoded, _ in reports)), reports[0][1]
     assert draft is not None
+    # Of a tensor that several ranks hold, the merged state names one copy, and only that is written.
     wanted: list[Stored] = []
     encoding.decode(merged, wanted.append)
     own = {each.key: tensors[each.key] for each in wanted if each.key in tensors}
@@ -134,7 +147,7 @@ def load(
     On an error the pipeline is as it was.
     """
     wait(pipeline)
-    what, restore = f"cannot load {path}", state.Restore(pipeline, position, weights_only, tables)
+    what, restore = f"cannot load {path}", state.Restore(pipeline.engine, position, weights_only, tables)
     found = _together(pipeline, what, lambda: folders.find(Path(path)))[0]
     outline: dict[str, Any] = {}
     loaded: dict[str, Any] = {}
@@ -145,11 +158,12 @@ def load(
             folders.verify(found, name, measures)
         outline.update(encoding.decode(manifest["state"]))
 
+    def read() -> None:
+        loaded.update(_read(outline, restore, storage.Reader(found)))
+
     _together(pipeline, f"{found} is damaged or not a checkpoint", inspect)
     restore.check(outline)
-    _together(
-        pipeline, f"{found} is damaged", lambda: loaded.update(_read(outline, restore, storage.Reader(found)))
-    )
+    _together(pipeline, f"{found} is damaged", read)
     restore.apply(loaded)
     return loaded["extra"]
 
@@ -182,12 +196,11 @@ def _together(pipeline: Pipeline, what: str, action: Callable[[], T]) -> list[T]
     try:
         result = action()
     except Exception as error:
-        cause, complaint = (
-            error,
-            str(error) if isinstance(error, CheckpointError) else f"{what}: {describe(error)}",
-        )
-    reports = pipeline._loop.peers.gather((result, complaint))
+        cause = error
+        complaint = str(error) if isinstance(error, CheckpointError) else f"{what}: {describe(error)}"
+    reports = pipeline.engine.peers.gather((result, complaint))
     for rank, (_, complaint) in enumerate(reports):
         if complaint is not None:
-            raise CheckpointError(complaint + f" (on rank {rank})" * (len(reports) > 1)) from cause
+            where = f" (on rank {rank})" if len(reports) > 1 else ""
+            raise CheckpointError(complaint + where) from cause
     return [result for result, _ in reports]  # type: ignore[misc]

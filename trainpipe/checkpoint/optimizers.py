@@ -1,4 +1,4 @@
-"""Optimizer state by parameter name, in one form for every engine, plan and number of ranks.
+"""Optimizer state by parameter name, in one form for every kind of table, plan and number of ranks.
 
 {name: {"kind": "adagrad", "settings": {"lr": 0.1, ...}, "state": {"sum": tensor or blocks}}}
 """
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from trainpipe.checkpoint import blocks
-from trainpipe.tables.optimizers import declared, kind_of, parts
-from trainpipe.tables.spec import Placed
+from trainpipe.tables.optim.declarations import declared, parts
+from trainpipe.tables.optim.kinds import kind_of
+from trainpipe.tables.spec import PlacedTable
 
 # These say how a step is computed, not what it gives, and belong to the machine.
 _NOT_SAVED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
@@ -25,7 +26,7 @@ class Trained(NamedTuple):
     parameter: Tensor
     optimizer: Any
     group: dict[str, Any]
-    table: Placed | None
+    table: PlacedTable | None
 
     @property
     def kind(self) -> str:
@@ -34,17 +35,14 @@ class Trained(NamedTuple):
         return kind_of(type(self.optimizer)) or type(self.optimizer).__name__
 
 
-def find(optimizer: Any, names: Mapping[Tensor, str], tables: list[Placed]) -> dict[str, Trained]:
-    table_of: dict[Tensor, Placed] = {placed.parameter: placed for placed in tables}
+def find(optimizer: Any, names: Mapping[Tensor, str], tables: list[PlacedTable]) -> dict[str, Trained]:
+    """Each parameter that something trains on this rank, by name. A second declared optimizer adds a "+"."""
+    table_of: dict[Tensor, PlacedTable] = {placed.parameter: placed for placed in tables}
     names = {**names, **{placed.parameter: placed.name for placed in tables}}
     held: dict[Tensor, tuple[Any, dict[str, Any]]] = {}
     for part in parts(optimizer):  # the innermost comes last, and counts
         for group in part.param_groups:
-            held.update(
-                (p, (part, group))
-                for p in group["params"]
-                if not hasattr(p, "local_shards") and not hasattr(p, "to_local")
-            )
+            held.update((p, (part, group)) for p in group["params"] if not _is_sharded_tensor(p))
     unnamed = (parameter for parameter in held if parameter not in names)
     names |= {parameter: f"<parameter {n} outside the model>" for n, parameter in enumerate(unnamed)}
     for part in parts(optimizer):  # such as the step counter of torchrec's WarmupOptimizer
@@ -66,6 +64,11 @@ def find(optimizer: Any, names: Mapping[Tensor, str], tables: list[Placed]) -> d
     return found
 
 
+def _is_sharded_tensor(value: Any) -> bool:
+    """torchrec's fused optimizer lists these for the tables, whose parameters are other objects."""
+    return hasattr(value, "local_shards") or hasattr(value, "to_local")
+
+
 def collect(trained: Trained) -> dict[str, Any]:
     settings = {name: value for name, value in trained.group.items() if name not in _NOT_SAVED}
     if trained.table is not None and trained.table.rate is not None:
@@ -76,8 +79,8 @@ def collect(trained: Trained) -> dict[str, Any]:
 def _live_state(trained: Trained) -> dict[str, Any]:
     placed = trained.table
     if placed is not None and placed.sparse is not None:
-        sums = [shard.state for shard in placed.shards if shard.state is not None]
-        return {"sum": _as_blocks(placed, sums)} if sums else {}
+        names = placed.shards[0].state
+        return {name: _as_blocks(placed, [shard.state[name] for shard in placed.shards]) for name in names}
     state = trained.optimizer.state.get(trained.parameter, {})
     return {name: _split(trained, value) for name, value in state.items()}
 
@@ -94,7 +97,7 @@ def _split(trained: Trained, value: Any) -> Any:
     )
 
 
-def _as_blocks(placed: Placed, tensors: list[Tensor]) -> Any:
+def _as_blocks(placed: PlacedTable, tensors: list[Tensor]) -> Any:
     whole_rows = placed.shards[0].weight.shape[1] == placed.table.dim
     shape = placed.table.rows, tensors[0].shape[1] if whole_rows else placed.table.dim
     return blocks.from_blocks(
@@ -117,7 +120,8 @@ def problems(name: str, trained: Trained, saved: Mapping[str, Any] | None) -> li
 
 
 def restore(trained: Trained, saved: Mapping[str, Any]) -> None:
-    trained.group.update(saved["settings"] if trained.group else {})
+    if trained.group:
+        trained.group.update(saved["settings"])
     if trained.table is not None and trained.table.rate is not None:
         trained.table.rate.set(saved["settings"]["lr"])
     if trained.optimizer is None:

@@ -28,6 +28,8 @@ _ALLOWED = {
 
 
 class _Unpickler(pickle.Unpickler):
+    """Refuses every name that an index has no use for."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in _ALLOWED.get(module, ()):
             raise pickle.UnpicklingError(f"its index asks for {module}.{name}, which could run code")
@@ -47,6 +49,8 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _Writer(dcp.FileSystemWriter):
+    """Writes a checkpoint that can be moved and passed on."""
+
     def storage_meta(self) -> None:
         """The index would otherwise hold the path of the folder that it was written to."""
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trainpipe.checkpoint import blocks
 from trainpipe.comm import ranks
 from trainpipe.errors import CheckpointError
-from trainpipe.tables.discover import survey
+from trainpipe.tables.discover import wrappers
 from trainpipe.tables.spec import note_load
 
 EXTRA_STATE = "_extra_state"
@@ -20,9 +20,11 @@ EXTRA_STATE = "_extra_state"
 
 def modules_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Each module with its names' prefix, once for every path that leads to it."""
-    module = survey.unwrap(module)
+    module = wrappers.unwrap(module)
     yield prefix, module
-    for name, child in {} if survey.is_sharded(module) else module._modules.items():
+    if wrappers.is_sharded(module):
+        return
+    for name, child in module._modules.items():
         if child is not None:
             yield from modules_of(child, f"{prefix}{name}.")
 
@@ -31,14 +33,13 @@ def live_state(model: nn.Module) -> dict[str, Any]:
     """The model's own tensors, not copies. Parameters keep their type."""
     state: dict[str, Any] = {}
     for prefix, module in modules_of(model):
-        if survey.is_sharded(module):
+        if wrappers.is_sharded(module):
             from trainpipe.tables.discover.sharded import local_blocks, whole_shape
 
             for name, value in module.state_dict().items():
                 held = [block for block in local_blocks(value) if block[1].numel()]
-                state[prefix + name] = (
-                    value if type(value) is Tensor else blocks.from_blocks(whole_shape(value), held)
-                )
+                replicated = type(value) is Tensor
+                state[prefix + name] = value if replicated else blocks.from_blocks(whole_shape(value), held)
         else:
             module._save_to_state_dict(state, prefix, keep_vars=True)
     return state
@@ -47,18 +48,16 @@ def live_state(model: nn.Module) -> dict[str, Any]:
 def problems(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
     found = [f"{name} is missing" for name in live if name not in saved]
     for name, target in live.items():
-        if (
-            name in saved
-            and not name.endswith(EXTRA_STATE)
-            and (reason := blocks.mismatch(target, saved[name]))
-        ):
+        if name not in saved or name.endswith(EXTRA_STATE):
+            continue
+        if reason := blocks.mismatch(target, saved[name]):
             found.append(f"{name} {reason}")
     return found
 
 
 def refuse(found: list[str], what: str) -> None:
     if found := list(dict.fromkeys(found)):
-        more = f"; and {len(found) - 6} more" * (len(found) > 6)
+        more = f"; and {len(found) - 6} more" if len(found) > 6 else ""
         raise CheckpointError(f"{what}: {'; '.join(found[:6])}{more}. Nothing was loaded")
 
 
@@ -74,7 +73,7 @@ def put(model: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> 
 
 def gather(model: nn.Module) -> dict[str, Any]:
     """A copy of the whole model on the CPU of every rank, which the unsharded model can load."""
-    live, group = live_state(model), survey.process_group(model)
+    live, group = live_state(model), wrappers.process_group(model)
     outline = {name: _outline(name, value) for name, value in live.items()}
     whole: dict[str, Any] = {}
     done = set()
@@ -88,9 +87,8 @@ def gather(model: nn.Module) -> dict[str, Any]:
                     done.add((name, at))
                     if name not in whole:
                         whole[name] = torch.empty(shape, dtype=dtype)
-                    part = whole[name][
-                        tuple(slice(start, start + n) for start, n in zip(at, size, strict=True))
-                    ]
+                    ranges = tuple(slice(start, start + n) for start, n in zip(at, size, strict=True))
+                    part = whole[name][ranges]
                     part.copy_(_block_of_rank(live.get(name), at, part, rank, group))
     return whole
 
@@ -114,7 +112,7 @@ def _block_of_rank(value: Any, at: Any, like: Tensor, rank: int, group: dist.Pro
 def scatter(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
     """The reverse of `gather`: every rank takes its part of a plain state dict."""
     live = live_state(model)
-    reports = ranks.gather((problems(live, state_dict), list(live)), survey.process_group(model))
+    reports = ranks.gather((problems(live, state_dict), list(live)), wrappers.process_group(model))
     refuse(all_problems(reports, state_dict), "the state dict is another model's")
     put(model, live, state_dict)
 

@@ -1,4 +1,7 @@
-"""The pipeline's collectives. They leave from the training thread only, on groups of their own."""
+"""The pipeline's collectives. They leave from the training thread only, on process groups of their own.
+
+So they have one order on every rank, and cannot pair up with a collective of the user's.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainpipe.comm.watchdog import Watch
+from trainpipe.comm.flat import concat, sum_in_order
+from trainpipe.comm.watchdog import Deadline, Watchdog
 from trainpipe.streams import Streams
 
 T = TypeVar("T")
@@ -26,85 +30,97 @@ Pending = Callable[[], T]  # call it to wait for the result
 _DIRECT_SUM_BYTES = 1 << 20
 
 
-class _Links(NamedTuple):
+class _Connection(NamedTuple):
+    """The pipeline's own process groups over the ranks of one of the user's."""
+
     control: dist.ProcessGroup  # gloo: what the host must read never waits for a GPU
     data: dist.ProcessGroup
-    watch: Watch
+    watchdog: Watchdog
 
 
-# Groups cost threads and sockets, so the pipelines of one process share them.
-_links: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, _Links]] = weakref.WeakKeyDictionary()
+# Groups cost threads and sockets, so the pipelines of one process share them until a failure cuts them.
+_connections: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, _Connection]]
+_connections = weakref.WeakKeyDictionary()
 
 
-def _connect(parent: dist.ProcessGroup, backend: str) -> _Links:
-    links = _links.setdefault(parent, {}).get(backend)
-    if links is None or links.watch.failure is not None:
+def _connect(parent: dist.ProcessGroup, backend: str) -> _Connection:
+    by_backend = _connections.setdefault(parent, {})
+    if backend not in by_backend or by_backend[backend].watchdog.failure is not None:
         ranks = dist.get_process_group_ranks(parent)
         settings: dict[str, Any] = {
-            "timeout": timedelta(days=1),  # Watch keeps the time
+            "timeout": timedelta(days=1),  # the watchdog keeps the time
             "use_local_synchronization": len(ranks) < dist.get_world_size(),
         }
-        control, data = (dist.new_group(ranks, backend=name, **settings) for name in ("gloo", backend))
-        links = _links[parent][backend] = _Links(control, data, Watch(control))
-        links.watch.groups.append(data)
-    return links
+        control = dist.new_group(ranks, backend="gloo", **settings)
+        data = dist.new_group(ranks, backend=backend, **settings)
+        watchdog = Watchdog(control)
+        watchdog.guard(data)
+        by_backend[backend] = _Connection(control, data, watchdog)
+    return by_backend[backend]
 
 
-class _Merged:
-    wait: Pending[list[list[Tensor]]]
+class _MergedAllToAll:
+    """Several all-to-alls of one dtype that leave as one. Each caller gets its own part of the result."""
 
     def __init__(self, ranks: int) -> None:
-        self.outgoing: list[list[Tensor]] = [[] for _ in range(ranks)]
-        self.incoming: list[list[int]] = [[] for _ in range(ranks)]
+        self._outgoing: list[list[Tensor]] = [[] for _ in range(ranks)]
+        self._incoming: list[list[int]] = [[] for _ in range(ranks)]
 
     def add(
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[int]]
     ) -> Pending[list[list[Tensor]]]:
-        places = [
-            slice(len(before), len(before) + len(sizes))
-            for before, sizes in zip(self.incoming, incoming, strict=True)
-        ]
+        places = []
         for rank, (tensors, sizes) in enumerate(zip(outgoing, incoming, strict=True)):
-            self.outgoing[rank] += tensors
-            self.incoming[rank] += sizes
-        return lambda: [tensors[place] for tensors, place in zip(self.wait(), places, strict=True)]
+            first = len(self._incoming[rank])
+            places.append(slice(first, first + len(sizes)))
+            self._outgoing[rank] += tensors
+            self._incoming[rank] += sizes
+        return lambda: [tensors[place] for tensors, place in zip(self._wait(), places, strict=True)]
+
+    def start(self, peers: Peers, what: str, dtype: torch.dtype) -> None:
+        self._wait = functools.cache(peers.all_to_all(what, self._outgoing, self._incoming, dtype))
 
 
 class Peers:
-    """The ranks of `group`; this process alone if that is None."""
+    """The ranks of `group`; this process alone if that is None.
+
+    `what` says in words what a collective is for. The watchdog quotes it if the ranks part ways.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None, streams: Streams, timeout: float) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         self.timeout = timeout
         self._streams = streams
-        self._merging: dict[torch.dtype, _Merged] | None = None
+        self._merging: dict[torch.dtype, _MergedAllToAll] | None = None
         if group is not None and self.others:
-            self.control, self._data, self.watch = _connect(group, streams.backend)
+            self._control, self._data, self.watchdog = _connect(group, streams.backend)
 
-    def tell(
-        self, rows: list[list[float]], limit: tuple[float, str] | None = None
-    ) -> Pending[list[list[float]]]:
-        """Send row r to rank r; the result has the one that each rank sent here. `limit` is Watch.wait's."""
+    def tell(self, rows: list[list[float]], deadline: Deadline | None = None) -> Pending[list[list[float]]]:
+        """Send row r to rank r, from host to host. The result has the row that each rank sent here."""
         outgoing = torch.tensor(rows, dtype=torch.float64)
         incoming = torch.empty_like(outgoing)
-        wait = self._start("between batches", dist.all_to_all_single, self.control, incoming, outgoing)
-        return lambda: wait(limit) or incoming.tolist()
+        wait = self._start("between batches", dist.all_to_all_single, self._control, incoming, outgoing)
+
+        def result() -> list[list[float]]:
+            wait(deadline)
+            return incoming.tolist()
+
+        return result
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
         if not self.others:
             return [value]
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        sizes = [int(row[0]) for row in self.tell([[len(data)]] * self.size)()]
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        sizes = [int(row[0]) for row in self.tell([[len(own)]] * self.size)()]
         raw = bytearray(sum(sizes))
-        arguments = (torch.frombuffer(raw, dtype=torch.uint8), data.repeat(self.size), sizes)
-        self._start(
-            "comparing notes", dist.all_to_all_single, self.control, *arguments, [len(data)] * self.size
-        )()
+        buffers = torch.frombuffer(raw, dtype=torch.uint8), own.repeat(self.size)
+        splits = sizes, [len(own)] * self.size
+        self._start("gathering objects", dist.all_to_all_single, self._control, *buffers, *splits)()
         return [pickle.loads(raw[start:end]) for start, end in pairwise(accumulate(sizes, initial=0))]
 
-    def exchange(
+    def all_to_all(
         self,
         what: str,
         outgoing: Sequence[Sequence[Tensor]],
@@ -112,14 +128,17 @@ class Peers:
         dtype: torch.dtype,
         on_done: Callable[[float, float], None] | None = None,
     ) -> Pending[list[list[Tensor]]]:
-        """One all-to-all: the tensors `outgoing[r]` go to rank r, which sends flat ones of `incoming[r]`."""
+        """The tensors `outgoing[r]` go to rank r, which sends flat ones of the sizes `incoming[r]`.
+
+        `on_done` gets the times at which the transfer began and ended.
+        """
         if self._merging is not None:
-            return self._merging.setdefault(dtype, _Merged(self.size)).add(outgoing, incoming)
+            return self._merging.setdefault(dtype, _MergedAllToAll(self.size)).add(outgoing, incoming)
         pieces = [tensor.reshape(-1) for tensors in outgoing for tensor in tensors]
-        received = self._streams.empty(sum(map(sum, incoming)), dtype)
-        sent = join(pieces).to(dtype) if pieces else received.new_empty(0)
-        sizes = [sum(sizes) for sizes in incoming], [sum(t.numel() for t in tensors) for tensors in outgoing]
-        wait = self._start(what, dist.all_to_all_single, self._data, received, sent, *sizes, on_done=on_done)
+        splits = [sum(sizes) for sizes in incoming], [sum(t.numel() for t in each) for each in outgoing]
+        received = self._streams.empty(sum(splits[0]), dtype)
+        sent = concat(pieces).to(dtype) if pieces else received.new_empty(0)
+        wait = self._start(what, dist.all_to_all_single, self._data, received, sent, *splits, on_done=on_done)
 
         def result() -> list[list[Tensor]]:
             wait()
@@ -129,43 +148,51 @@ class Peers:
         return result
 
     def merging(self, what: str) -> AbstractContextManager[None]:
-        """The exchanges started in this block leave at its end, as one all-to-all for each dtype."""
+        """The all-to-alls started in this block leave at its end, as one for each dtype."""
         return self._merge(what) if self.others else nullcontext()
 
     @contextmanager
     def _merge(self, what: str) -> Iterator[None]:
-        merging: dict[torch.dtype, _Merged] = {}
+        merging: dict[torch.dtype, _MergedAllToAll] = {}
         self._merging = merging
         try:
             yield
         finally:
             self._merging = None
-        for dtype, each in merging.items():
-            each.wait = functools.cache(self.exchange(what, each.outgoing, each.incoming, dtype))
-
-    def sums_directly(self, tensor: Tensor) -> bool:
-        return len(self.others) * tensor.nbytes <= _DIRECT_SUM_BYTES
+        for dtype, merged in merging.items():
+            merged.start(self, what, dtype)
 
     def sum(self, what: str, flat: Tensor, group: dist.ProcessGroup | None = None) -> Pending[Tensor]:
         """The sum over all ranks, or over `group`, with the same bits on each. `flat` is used up."""
         if not self.others:
             return lambda: flat
-        if group is None and self.sums_directly(flat):
-            outgoing = [[] if rank == self.rank else [flat] for rank in range(self.size)]
-            arrived = self.exchange(what, outgoing, [[len(flat)] * len(to) for to in outgoing], flat.dtype)
-            return lambda: sum_in_order([copies[0] if copies else flat for copies in arrived()])
+        if group is None and len(self.others) * flat.nbytes <= _DIRECT_SUM_BYTES:
+            return self._sum_directly(what, flat)
         wait = self._start(what, dist.all_reduce, group or self._data, flat, numbered=group is None)
-        return lambda: wait() or flat
 
-    def broadcast(self, tensor: Tensor, source: int = 0, group: dist.ProcessGroup | None = None) -> None:
-        """`source` is a rank of `group`."""
+        def result() -> Tensor:
+            wait()
+            return flat
+
+        return result
+
+    def _sum_directly(self, what: str, flat: Tensor) -> Pending[Tensor]:
+        """Every rank sends every other its whole tensor, and adds them up itself."""
+        outgoing = [[] if rank == self.rank else [flat] for rank in range(self.size)]
+        incoming = [[] if rank == self.rank else [len(flat)] for rank in range(self.size)]
+        arrived = self.all_to_all(what, outgoing, incoming, flat.dtype)
+        return lambda: sum_in_order([theirs[0] if theirs else flat for theirs in arrived()])
+
+    def broadcast(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> None:
+        """From the first rank, of all or of `group`."""
         chosen = group or self._data
-        first = dist.get_global_rank(chosen, source)
+        first = dist.get_global_rank(chosen, 0)
         self._start("copying weights", dist.broadcast, chosen, tensor, first, numbered=group is None)()
 
     def check(self) -> None:
+        """Raise RankError if another rank has posted a failure."""
         if self.others:
-            self.watch.check()
+            self.watchdog.check()
 
     def _start(
         self,
@@ -176,24 +203,14 @@ class Peers:
         numbered: bool = True,
         on_done: Callable[[float, float], None] | None = None,
     ) -> Callable[..., None]:
-        if self.watch.failure is not None:
-            self.watch.check()
-        number, start = self.watch.issuing(what) if numbered else 0, perf_counter()
+        """Returns the wait. Only a collective of all ranks is `numbered`, as only those have one order."""
+        if self.watchdog.failure is not None:
+            self.watchdog.check()
+        number = self.watchdog.issuing(what) if numbered else 0
+        start = perf_counter()
         work = collective(*args, group=group, async_op=True)
-        if group is not self.control and self._streams.backend == "nccl":
-            return lambda: work.wait() and None  # the stream waits; the host goes on
+        if group is not self._control and self._streams.backend == "nccl":
+            return work.wait  # type: ignore[no-any-return]  # the stream waits; the host goes on
         if on_done is not None:
             work.get_future().add_done_callback(lambda _: on_done(start, perf_counter()))
-        return lambda limit=None: self.watch.wait(work, number, self.timeout, limit)
-
-
-def join(tensors: Sequence[Tensor]) -> Tensor:
-    """torch.cat, without the copy where there is one tensor."""
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
-
-
-def sum_in_order(tensors: Sequence[Tensor]) -> Tensor:
-    total = tensors[0] + tensors[1]
-    for tensor in tensors[2:]:
-        total += tensor
-    return total
+        return lambda deadline=None: self.watchdog.wait(work, number, self.timeout, deadline)

@@ -12,26 +12,38 @@ import time
 from collections import deque
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from trainpipe.errors import RankError
 
-POLL_SECONDS = 0.5
-_POLL = timedelta(seconds=POLL_SECONDS)
+_POLL = timedelta(seconds=0.5)
 _ROLL_CALL_SECONDS = 2.0
 
 
-class Watch:
+class Deadline(NamedTuple):
+    """For a rank that has failed: after so many seconds of waiting, stop every rank for this cause."""
+
+    seconds: float
+    cause: str
+
+
+class Watchdog:
+    """Watches the waits on a set of process groups. `failure` is the cause, once they have been cut."""
+
     def __init__(self, control: dist.ProcessGroup) -> None:
         self._rank, self._size = control.rank(), control.size()
         self._store = control.get_group_store()
-        self.groups = [control]
+        self._groups = [control]
         self.failure: str | None = None
         self._count = 0
         self._issued: deque[tuple[int, str]] = deque(maxlen=16)
+
+    def guard(self, group: dist.ProcessGroup) -> None:
+        """Cut this group too when a rank fails."""
+        self._groups.append(group)
 
     def issuing(self, what: str) -> int:
         """Number a collective. Ranks that give one number to different things have parted ways."""
@@ -39,8 +51,8 @@ class Watch:
         self._issued.append((self._count, what))
         return self._count
 
-    def wait(self, work: Any, number: int, timeout: float, limit: tuple[float, str] | None = None) -> None:
-        """`limit` is for a rank that has failed: after so many seconds, stop every rank for this cause."""
+    def wait(self, work: Any, number: int, timeout: float, deadline: Deadline | None = None) -> None:
+        """For the collective of that number. Raises RankError if a rank fails, dies or does not come."""
         start = time.monotonic()
         while True:
             try:
@@ -50,9 +62,9 @@ class Watch:
                 if work.is_completed():
                     break
             self.check()
-            if limit is not None and time.monotonic() - start > min(limit[0], timeout):
-                self._stop(limit[1])
-            others = self._compare_notes()
+            if deadline is not None and time.monotonic() - start > min(deadline.seconds, timeout):
+                self._stop(deadline.cause)
+            others = self._check_order()
             if time.monotonic() - start > timeout:
                 late = [rank for rank, issued in others.items() if max(issued, default=0) < number]
                 self._stop(
@@ -81,7 +93,9 @@ class Watch:
             time.sleep(0.05)
         if self._read(f"alive/{self._rank}") is None and self._rank != 0:
             silent = [0]  # the store went with it
-        self._stop(f"{_names(silent)} died or exited" if silent else f"a connection broke: {error}", error)
+        if silent:
+            self._stop(f"{_names(silent)} died or exited", error)
+        self._stop(f"a connection broke: {error}", error)
 
     def fail(self, cause: str) -> str:
         """Stop every rank. Returns the cause that they report, which is the first one posted."""
@@ -90,7 +104,7 @@ class Watch:
             with suppress(RuntimeError):
                 self.failure = self._store.compare_set("failure", "", cause).decode()
             self._write(f"informed/{self._rank}", "")
-            for group in self.groups:
+            for group in self._groups:
                 _cut(group)
             if self._rank == 0:
                 self._linger()
@@ -116,7 +130,8 @@ class Watch:
         ):
             time.sleep(0.05)
 
-    def _compare_notes(self) -> dict[int, dict[int, str]]:
+    def _check_order(self) -> dict[int, dict[int, str]]:
+        """Each other rank's latest collectives, by number. Stops all ranks if they differ from ours."""
         self._write(f"issued/{self._rank}", json.dumps(list(self._issued)))
         others = {rank: dict(json.loads(self._read(f"issued/{rank}") or "[]")) for rank in self._others()}
         for rank, theirs in others.items():
@@ -144,7 +159,8 @@ def out_of_step(doing: dict[int, str]) -> str:
 
 
 def _names(ranks: list[int]) -> str:
-    return " and ".join(f"rank {rank}" for rank in ranks[:8]) + " and more" * (len(ranks) > 8)
+    named = " and ".join(f"rank {rank}" for rank in ranks[:8])
+    return f"{named} and more" if len(ranks) > 8 else named
 
 
 def _cut(group: dist.ProcessGroup) -> None:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from trainpipe.tables.patching import Patches
 
+# The wrappers whose autograd hooks are off, each with the forward pre-hook that will put them back.
+_asleep: weakref.WeakKeyDictionary[nn.Module, RemovableHandle] = weakref.WeakKeyDictionary()
+
 
 class WithoutDDP(Patches):
+    """Inside the block, each DDP wrapper in the model calls its module and does nothing else."""
+
     def __init__(self, model: nn.Module) -> None:
         self.wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
         super().__init__((wrapper, "forward", wrapper.module) for wrapper in self.wrappers)
@@ -20,9 +27,9 @@ class WithoutDDP(Patches):
         # A static graph counts the gradients of its first step. Had it counted ours, it would wait for
         # too many ever after, and a plain loop on this model would silently stop summing over ranks.
         for wrapper in self.wrappers:
-            if wrapper.static_graph and "_trainpipe_asleep" not in vars(wrapper):
+            if wrapper.static_graph and wrapper not in _asleep:
                 wrapper._remove_autograd_hooks()
-                vars(wrapper)["_trainpipe_asleep"] = wrapper.register_forward_pre_hook(_wake)
+                _asleep[wrapper] = wrapper.register_forward_pre_hook(_wake)
         super().__enter__()
 
     def rank_local(self) -> set[nn.Parameter]:
@@ -37,7 +44,7 @@ class WithoutDDP(Patches):
 
 def _wake(wrapper: Any, _: object) -> None:
     """The user trains through DDP again: give it a new reducer, as unpickling does."""
-    if torch.is_grad_enabled() and "forward" not in vars(wrapper):
-        vars(wrapper).pop("_trainpipe_asleep").remove()
+    if wrapper in _asleep and torch.is_grad_enabled() and "forward" not in vars(wrapper):
+        _asleep.pop(wrapper).remove()
         fresh = {"_static_graph_delay_allreduce_enqueued": False, "_has_rebuilt_buckets": False}
         wrapper.__setstate__(vars(wrapper) | fresh)

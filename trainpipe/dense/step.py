@@ -1,112 +1,167 @@
-"""The dense step: one batch forward and backward, with no communication."""
+"""The dense step: what the engine asks of a model, and the answer for an ordinary one."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from batches import tree
 from trainpipe.comm.peers import Peers
 from trainpipe.dense.ddp import WithoutDDP
+from trainpipe.dense.replicas import ReplicaGroup
 from trainpipe.options import Options
-from trainpipe.tables.discover.survey import unwrap
+from trainpipe.tables.discover.wrappers import unwrap
 
 
-class Copies(NamedTuple):
-    """Parameters of which each of `ranks` holds a copy, in this order. Their gradients are summed."""
+class Forward(Protocol):
+    """What a step's `forward` hands to its `backward`. The engine reads this one field."""
 
-    parameters: list[nn.Parameter]
-    ranks: tuple[int, ...]
-    group: dist.ProcessGroup | None = None  # of those ranks; None if they are all ranks, or this one alone
+    @property
+    def adds_gradient(self) -> bool:
+        """From the start of `backward` on, the window's gradient holds part of this batch."""
 
 
-class DenseStep:
-    """Runs a model that returns `(loss, output)`. Another kind of step overrides what differs."""
+F = TypeVar("F", bound=Forward)
 
-    leads = True  # this rank's rows count, and it looks up its batches' ids
-    serves_unsharded = True  # every rank has the model's unsharded table modules
-    recoverable = True  # the other ranks finish their batch when this one's raises
 
-    def __init__(self, model: nn.Module, device: torch.device, options: Options) -> None:
-        self.model, self.device, self.options = model, device, options
-        self.touched = False  # backward has begun on the current batch
-        # Set by the loop, for a step whose ranks are about to wait for one another: it serves their
-        # unprepared lookups until all of them have called it.
-        self.meet: Callable[[bool], None] = lambda training: None
-        self.before_backward: Callable[[], None] = lambda: None  # set by the loop; a step need not call it
+class DenseStep(Protocol[F]):
+    """One batch through the model, in two halves. The engine sends its header between them.
+
+    Table modules may be called in `forward`, and each such call may be a collective. In `backward` they may
+    only be called again with the same input, as recomputing does. A step itself sums no gradient over ranks
+    and steps no weight.
+    """
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    @property
+    def training(self) -> bool: ...
+
+    leads: bool  # this rank's rows count, and it looks up its batches' ids
+    serves_unsharded: bool  # every rank has the model's unsharded table modules
+    # `backward` waits for other ranks, so all must first have agreed that their `forward` is done.
+    backward_needs_peers: bool
+
+    def replica_groups(self, parameters: Sequence[nn.Parameter]) -> list[ReplicaGroup]:
+        """Which ranks share which of these dense parameters. No two entries have the same ranks."""
+
+    def forward(self, batch: Any, rows: int, scale: float) -> F:
+        """`scale` is the share of this batch's loss in the window's gradient."""
+
+    def idle(self) -> F:
+        """In place of `forward`, when this rank has no batch but others do."""
+
+    def backward(self, forward: F) -> tuple[Tensor | None, Any]:
+        """The rest of the batch, in any mode. Returns its loss and its output, detached."""
+
+
+class ModelForward(NamedTuple):
+    """What an ordinary model's forward returned."""
+
+    loss: Tensor | None = None
+    output: Any = None
+    scale: float = 0.0  # 0 if there is nothing to differentiate
+
+    @property
+    def adds_gradient(self) -> bool:
+        return bool(self.scale)
+
+
+class ModelStep:
+    """The step of a model that takes a batch and returns `(loss, output)`."""
+
+    leads = True
+    serves_unsharded = True
+    backward_needs_peers = False
+
+    def __init__(self, model: nn.Module, peers: Peers, device: torch.device, options: Options) -> None:
+        refuse_sharded_dense(model)
+        self.model, self._peers, self._device, self._dtype = model, peers, device, options.autocast
         self._inner = unwrap(model)
         self._without_ddp = WithoutDDP(model)
-        self._forward = torch.compile(self._inner, dynamic=True) if options.compile else model
-        _refuse_sharded_dense(model)
+        self._call = torch.compile(self._inner, dynamic=True) if options.compile else model
 
     @property
     def training(self) -> bool:
         return self._inner.training
 
-    def connect(self, peers: Peers, parameters: Sequence[nn.Parameter]) -> list[Copies]:
-        """Say which ranks share which of these dense parameters. No two entries have the same ranks."""
-        ignored = self._without_ddp.rank_local() if peers.others else set()
-        shared = Copies([p for p in parameters if p not in ignored], tuple(range(peers.size)))
-        own = Copies([p for p in parameters if p in ignored], (peers.rank,))
+    def replica_groups(self, parameters: Sequence[nn.Parameter]) -> list[ReplicaGroup]:
+        ignored = self._without_ddp.rank_local() if self._peers.others else set()
+        shared = ReplicaGroup([p for p in parameters if p not in ignored], tuple(range(self._peers.size)))
+        own = ReplicaGroup([p for p in parameters if p in ignored], (self._peers.rank,))
         return [shared, own] if own.parameters else [shared]
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        """Entered anew for each forward: it caches its casts of the weights."""
-        dtype = self.options.autocast
-        return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
-
-    def run(self, batch: Any, rows: int, scale: float) -> tuple[Tensor | None, Any]:
-        """The batch's loss and output. When training, add the gradient of `scale * loss`."""
+    def forward(self, batch: Any, rows: int, scale: float) -> ModelForward:
         training = self.training
         with self._without_ddp, nullcontext() if training else torch.no_grad():
             try:
-                with self.autocast():
-                    result = self._forward(batch)
+                with autocast(self._device, self._dtype):
+                    result = self._call(batch)
             except RuntimeError:
                 if rows:
                     raise
-                return None, None  # view(0, -1) and its like; the batch adds nothing anyway
+                return ModelForward()  # view(0, -1) and its like; the batch adds nothing anyway
             loss, output = _unpack(result, training)
-            if loss is not None and training and scale:
-                if not loss.requires_grad:
-                    raise RuntimeError(
-                        "the loss needs no gradient: it was detached, or every weight behind it is frozen; "
-                        "call model.eval() to run without training"
-                    )
-                self.touched = True
-                self.before_backward()
-                (loss if scale == 1 else loss.float() * scale).backward()
-        return None if loss is None else loss.detach(), _detach(output) if training else output
+        if loss is None or not (training and scale):
+            return ModelForward(loss, output)
+        if not loss.requires_grad:
+            raise RuntimeError(
+                "the loss needs no gradient: it was detached, or every weight behind it is frozen; "
+                "call model.eval() to run without training"
+            )
+        return ModelForward(loss, output, scale)
 
-    def idle(self) -> tuple[Tensor | None, Any]:
-        """In place of `run`, when this rank has no batch but others do."""
-        return None, None
+    def idle(self) -> ModelForward:
+        return ModelForward()
+
+    def backward(self, forward: ModelForward) -> tuple[Tensor | None, Any]:
+        loss, output, scale = forward
+        if loss is None:
+            return None, output
+        if scale:
+            scaled = loss if scale == 1 else loss.float() * scale
+            with self._without_ddp:  # activation checkpointing runs parts of the forward again
+                scaled.backward()
+        return loss.detach(), _detach(output) if self.training else output
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """To be entered anew for each forward: it caches its casts of the weights."""
+    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
 def _unpack(result: Any, training: bool) -> tuple[Tensor | None, Any]:
-    pair = isinstance(result, (tuple, list)) and len(result) == 2
-    if pair and isinstance(result[0], Tensor):
-        return result[0].sum() if result[0].dim() else result[0], result[1]
-    if not training:  # predicting needs no loss
-        return None, result[1] if pair and result[0] is None else result
-    found = f"a {type(result[0]).__name__} as its loss" if pair else f"a {type(result).__name__}"
-    raise TypeError(f"the model's forward must return (loss, output) with a tensor as the loss, not {found}")
+    is_pair = isinstance(result, (tuple, list)) and len(result) == 2
+    if is_pair and isinstance(result[0], Tensor):
+        loss, output = result
+        return (loss.sum() if loss.dim() else loss), output
+    if training:
+        found = f"a {type(result[0]).__name__} as its loss" if is_pair else f"a {type(result).__name__}"
+        raise TypeError(
+            f"the model's forward must return (loss, output) with a tensor as the loss, not {found}"
+        )
+    # Predicting needs no loss.
+    if is_pair and result[0] is None:
+        return None, result[1]
+    return None, result
 
 
 def _detach(output: Any) -> Any:
+    """An output with nothing to detach stays the very object that the model returned."""
     if isinstance(output, Tensor):
         return output.detach()
-    attached = any(tensor.requires_grad for tensor in tree.tensors(output))
-    return tree.map_tensors(Tensor.detach, output) if attached else output
+    if any(tensor.requires_grad for tensor in tree.tensors(output)):
+        return tree.map_tensors(Tensor.detach, output)
+    return output
 
 
-def _refuse_sharded_dense(model: nn.Module) -> None:
+def refuse_sharded_dense(model: nn.Module) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp and any(isinstance(m, (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)) for m in model.modules()):
         raise NotImplementedError("FSDP is not supported: the pipeline sums whole dense gradients itself")

@@ -1,109 +1,171 @@
-"""What runs ahead of what.
+"""Which batches have been announced to the other ranks, ahead of the one that is running.
 
-    loader thread   window n+2   read, transform, copy to the device, check and route the ids
-    exchange        window n+1   announced as window n-1 closes; its ids travel while n runs
-    compute         window n     one lookup; a forward and backward a turn; one update
-
-Every rank passes the same points in the same order, whatever its loader does.
+A *segment* is the batches that share one lookup: a window, what is left of one whose lookup was thrown away,
+or one batch to evaluate. Every rank has the same segments, whatever its loader does.
 """
 
 from __future__ import annotations
 
-import functools
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from trainpipe.comm.header import Activity, Announcement, Header
 from trainpipe.comm.peers import Peers
-from trainpipe.engine.lockstep import Header, Lockstep, Point
-from trainpipe.feed.source import Group, Source
+from trainpipe.engine.lockstep import Agreement, Lockstep
+from trainpipe.feed.epoch import Epoch
+from trainpipe.feed.prefetch import LoadedBatch
 from trainpipe.options import Options
 from trainpipe.stats import Stats
-from trainpipe.tables.engine import Tables
+from trainpipe.tables.exchange.calls import Outbox
+from trainpipe.tables.exchange.lookup import Lookup
+from trainpipe.tables.exchange.serving import PreparedCalls
+from trainpipe.tables.model_tables import ModelTables
 
 
-class Schedule:
+class Proposal(NamedTuple):
+    """This rank's part of a segment, before the others have told theirs."""
+
+    size: int  # how many batches were wanted
+    training: bool
+    first_index: int  # in the epoch
+    batches: list[LoadedBatch]
+    prepared: Sequence[PreparedCalls]  # for each batch
+    outbox: Outbox
+    announcement: Announcement
+
+
+@dataclass(eq=False, slots=True)
+class Segment:
+    """A proposal, and what the ranks agreed about it."""
+
+    own: Proposal
+    agreed: Announcement  # `batches` is the number of calls: fewer than wanted at the end of the data
+    lookup: Lookup
+    done: int = 0  # calls
+    version: int | None = None  # of the weights that the lookup is good for, once it has started
+
+    @property
+    def batch(self) -> LoadedBatch | None:
+        """This rank's for the next call, unless it has run out."""
+        return self.own.batches[self.done] if self.done < len(self.own.batches) else None
+
+    @property
+    def at_last_call(self) -> bool:
+        return self.done + 1 == self.agreed.batches
+
+
+class Lookahead:
+    """For each epoch, its segments in order. The batches stay with the epoch until they have run."""
+
     def __init__(
-        self, tables: Tables, lockstep: Lockstep, peers: Peers, stats: Stats, options: Options, leads: bool
+        self,
+        tables: ModelTables,
+        lockstep: Lockstep,
+        peers: Peers,
+        stats: Stats,
+        options: Options,
+        leads: bool,
     ) -> None:
         self._tables, self._lockstep, self._peers, self._stats = tables, lockstep, peers, stats
         self._options, self._leads = options, leads
-        # Alone there is nothing to exchange, and so no reason to wait for the next window.
+        # Alone there is nothing to exchange, and so no reason to wait for the next window's batches.
         self._looks_ahead = bool(options.staleness or (peers.others and options.prefetch))
+        self._segments: weakref.WeakKeyDictionary[Epoch, deque[Segment]] = weakref.WeakKeyDictionary()
         self._windows = 0
 
     @property
     def version(self) -> int:
         """Of the weights. A stale lookup is good for the next version, so a load skips that one."""
-        return self._windows + 2 * sum([collection.loads for collection in self._tables.found.collections])
+        return self._windows + 2 * self._tables.loads()
 
     def window_ended(self) -> None:
         self._windows += 1
 
-    def current(self, source: Source, size: int, training: bool) -> Group:
-        """The group whose turn it is, looked up on the current weights."""
-        group = source.front(size, training, self.version) or self._announce(source, size, training)
-        if group.turns and not group.turn:
-            self._open(source, group)
-        return group
+    def segments(self, epoch: Epoch) -> deque[Segment]:
+        if (segments := self._segments.get(epoch)) is None:
+            segments = self._segments[epoch] = deque()
+        return segments
 
-    def propose(self, source: Source, training: bool) -> Group | None:
-        """The group to announce in the header that ends the current one, if one is due."""
-        if not (self._looks_ahead and source.groups[-1].turns):
+    def current(self, epoch: Epoch, size: int, training: bool) -> Segment:
+        """The segment for the next `size` calls. A lookup dies when the weights or the mode have changed."""
+        segments = self.segments(epoch)
+        if segments:
+            front = segments[0]
+            fits = (front.own.size - front.done, front.own.training) == (size, training)
+            if fits and front.version in (None, self.version):
+                return front
+            segments.clear()
+        return self._announce(epoch, size, training)
+
+    def following(self, epoch: Epoch) -> Segment | None:
+        """The segment after the current one. At an epoch's start it takes a header of its own."""
+        if not self._looks_ahead:
             return None
-        return self._take(source, self._full(training), training)
+        segments = self.segments(epoch)
+        if len(segments) == 1:
+            training = segments[0].own.training
+            self._announce(epoch, self._full_size(training), training)
+        return segments[1]
 
-    def before_update(self, source: Source) -> None:
-        """A stale lookup starts as the window before it opens, so its ids travel during this update."""
-        for group in source.groups if self._options.staleness else ():
-            self._send(source, group)
+    def propose(self, epoch: Epoch, current: Segment) -> Proposal | None:
+        """What this call's header should announce: in a segment's last call, the one after next."""
+        if not (self._looks_ahead and self._peers.others and current.at_last_call):
+            return None
+        if current.agreed.failing is not None or not self.segments(epoch)[-1].agreed.batches:
+            return None
+        return self._take(epoch, self._full_size(current.own.training), current.own.training)
 
-    def _open(self, source: Source, group: Group) -> None:
-        self._send(source, group)
-        if self._looks_ahead and len(source.groups) == 1:
-            self._announce(source, self._full(group.training), group.training)
-        self._start(source, group, self.version)
-        if self._tables.layout.exchanged:
-            with self._stats.timed("exchange", source.next_index):
-                group.lookup.finish()
-        if len(source.groups) > 1:
-            following = source.groups[1]
-            self._send(source, following)
-            if self._options.staleness and group.training and following.turns:
-                self._start(source, following, self.version + 1)
+    def accept(self, epoch: Epoch, own: Proposal, agreement: Agreement) -> Segment:
+        lookup = self._tables.lookup(own.outbox, agreement.incoming, own.training)
+        segment = Segment(own, agreement.announced, lookup)
+        self.segments(epoch).append(segment)
+        return segment
 
-    def _send(self, source: Source, group: Group) -> None:
-        if group.turns and self._tables.layout.exchanged:
-            index = group.items[0].index if group.items else source.next_index
-            with self._stats.timed("exchange", index):
-                group.lookup.send(functools.partial(self._stats.add, "exchange", index, hidden=True))
+    def start(self, segment: Segment, version: int) -> bool:
+        """Note which weights the segment is looked up for. False if it has been already."""
+        if segment.version is not None:
+            return False
+        segment.version = version
+        return True
 
-    def _start(self, source: Source, group: Group, version: int) -> None:
-        if group.version is None:
-            group.version = version
-            if self._tables.all:
-                with self._stats.timed("lookup", source.next_index):
-                    self._tables.refresh()
-                    group.lookup.receive()
-                    group.lookup.start()
+    def advance(self, epoch: Epoch) -> None:
+        """One call of the current segment has run."""
+        segments = self.segments(epoch)
+        front = segments[0]
+        front.done += 1
+        if front.done == front.own.size:
+            segments.popleft()
+        elif front.done == front.agreed.batches:  # the end; under uneven="stop" some ranks have batches left
+            segments.clear()
 
-    def _full(self, training: bool) -> int:
+    def forget(self, epoch: Epoch) -> None:
+        """Throw away what was agreed and looked up. No batch is lost by it."""
+        self._segments.pop(epoch, None)
+
+    def _full_size(self, training: bool) -> int:
         """An evaluation looks up batch by batch, as its caller may change weights between any two."""
         return self._options.window if training else 1
 
-    def _announce(self, source: Source, size: int, training: bool) -> Group:
-        group = self._take(source, size, training)
-        if self._peers.others:
-            self._lockstep.meet(Header(Point.STARTING_AN_ITERATOR, training), 0, group)
-        return group
+    def _announce(self, epoch: Epoch, size: int, training: bool) -> Segment:
+        own = self._take(epoch, size, training)
+        header = Header(Activity.STARTING_AN_ITERATOR, training, announced=own.announcement)
+        return self.accept(epoch, own, self._lockstep.meet(header, own.outbox))
 
-    def _take(self, source: Source, size: int, training: bool) -> Group:
-        with self._stats.timed("data", source.next_index):
-            items = source.take(size, training, self._while_waiting)
-        calls = [call for item in items for prepared in item.prepared for call in prepared.renew()]
-        weight = sum([item.weight for item in items]) * self._leads
-        failing = len(items) - 1 if items and items[-1].failure(training) else None
-        source.groups.append(
-            Group(items, size, training, self._tables.lookup(calls), len(items), weight, failing)
+    def _take(self, epoch: Epoch, size: int, training: bool) -> Proposal:
+        skip = sum([len(each.own.batches[each.done :]) for each in self.segments(epoch)])
+        with self._stats.timed("data", epoch.next_index):
+            batches = epoch.peek(skip, size, training, self._while_waiting)
+        prepared = [{candidate: candidate.new_call() for candidate in batch.prepared} for batch in batches]
+        outbox = self._tables.outbox(
+            [call for calls in prepared for call in calls.values() if call is not None]
         )
-        return source.groups[-1]
+        weight = sum([batch.weight for batch in batches]) if self._leads else 0.0
+        failing = len(batches) - 1 if batches and batches[-1].failure(training) else None
+        announcement = Announcement(len(batches), weight, failing)
+        return Proposal(size, training, epoch.next_index + skip, batches, prepared, outbox, announcement)
 
     def _while_waiting(self, seconds: float) -> None:
         self._peers.check()

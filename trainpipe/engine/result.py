@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Outcome(NamedTuple):
-    """Of closing a window."""
+class Update(NamedTuple):
+    """What closing a window came to."""
 
     stepped: bool = False
     skipped: bool = False
@@ -21,11 +21,11 @@ class Step:
     __slots__ = ("_loss", "_norm", "rows", "skipped", "step", "stepped")
 
     def __init__(
-        self, loss: Tensor | None = None, rows: int = 0, step: int = 0, outcome: Outcome | None = None
+        self, loss: Tensor | None = None, rows: int = 0, step: int = 0, update: Update | None = None
     ) -> None:
         self._loss, self.rows = loss, rows  # of this rank's batch
         self.step = step  # optimizer steps so far
-        self.stepped, self.skipped, self._norm = outcome or Outcome()
+        self.stepped, self.skipped, self._norm = update or Update()
 
     @property
     def loss(self) -> float | None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import gc
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from batches import tree
@@ -24,12 +23,9 @@ class Position(NamedTuple):
     first: list[float] | None  # a fingerprint of the epoch's first batch
 
 
-class Mark(NamedTuple):
-    """All that the batches of an open window change."""
-
-    position: Position
-    random: dict[str, Any] | None
-    buffers: dict[Tensor, Tensor]  # each of the model's, and its value
+def from_state(state: Mapping[str, Any]) -> Position | None:
+    """The position in a feed's state dict."""
+    return None if state["position"] is None else Position(**state["position"])
 
 
 def random_state(streams: Streams, loader: Any = None) -> dict[str, Any]:
@@ -70,9 +66,8 @@ def between_epochs(loader: Any) -> Position | None:
     """All that outlasts an epoch is the state of a loader's own generators."""
     if not (generators := _generators(loader)):
         return None
-    return Position(
-        0, None, {"loader": [each.get_state() for each in generators], "seed": _seed(loader)}, None
-    )
+    start = {"loader": [each.get_state() for each in generators], "seed": _seed(loader)}
+    return Position(0, None, start, None)
 
 
 def is_between_epochs(position: Position | None) -> bool:
@@ -80,7 +75,8 @@ def is_between_epochs(position: Position | None) -> bool:
 
 
 def _seed(loader: Any) -> int | None:
-    return generator.initial_seed() if (generator := getattr(loader, "generator", None)) else None
+    generator = getattr(loader, "generator", None)
+    return None if generator is None else generator.initial_seed()
 
 
 def next_epoch(loader: Any, position: Position) -> None:
@@ -90,6 +86,7 @@ def next_epoch(loader: Any, position: Position) -> None:
 
 
 def fingerprint(batch: Any) -> list[float]:
+    """A number for each tensor. The running sum makes it depend on the order of the values."""
     samples = (
         t.detach().flatten()[:4096] for t in tree.tensors(batch) if not (t.is_sparse or t.is_complex())
     )
@@ -115,16 +112,13 @@ def resume(data: Any, position: Position, streams: Streams) -> Iterator[Any]:
 def _stateful_loader(data: Any) -> Any:
     if hasattr(data, "load_state_dict"):
         return data
-    # torchdata's iterator gives a state, which only its loader can load; and it has no way back to that.
-    loaders = (each for each in gc.get_objects() if issubclass(type(each), DataLoader))
-    return next(
-        (
-            each
-            for each in loaders
-            if vars(each).get("_iterator") is data and hasattr(each, "load_state_dict")
-        ),
-        None,
-    )
+    # The iterator of torchdata's StatefulDataLoader gives a state that only its loader can load. The loader
+    # refers to the iterator and nothing refers back, so only the garbage collector's list can lead to it.
+    for each in gc.get_objects():
+        is_its_loader = issubclass(type(each), DataLoader) and vars(each).get("_iterator") is data
+        if is_its_loader and hasattr(each, "load_state_dict"):
+            return each
+    return None
 
 
 def _skip(iterator: Iterator[Any], position: Position) -> Iterator[Any]:
@@ -140,7 +134,8 @@ def _skip(iterator: Iterator[Any], position: Position) -> Iterator[Any]:
 
 
 def _alike(found: list[float], saved: list[float] | None) -> bool:
-    return saved is None or (
-        len(found) == len(saved)
-        and all(abs(a - b) <= 1e-9 * abs(b) for a, b in zip(found, saved, strict=True))
-    )
+    if saved is None:
+        return True
+    if len(found) != len(saved):
+        return False
+    return all(abs(new - old) <= 1e-9 * abs(old) for new, old in zip(found, saved, strict=True))

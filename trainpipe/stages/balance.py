@@ -14,7 +14,7 @@ from torch import nn
 
 from batches import tree
 from trainpipe.stages.layers import LayerList, Layers
-from trainpipe.stages.nests import cut, unique_tensors
+from trainpipe.stages.pytrees import cut, unique_tensors
 from trainpipe.stages.skips import Skips, holding
 from trainpipe.stages.topology import require_count
 from trainpipe.streams import resolve
@@ -68,7 +68,7 @@ def balance_by_time(
 ) -> list[int]:
     """Even out the time of a forward and backward on `sample`, an input of the first layer.
 
-    Copies of the layers run, one at a time: the model and the random state are left as they were.
+    ReplicaGroup of the layers run, one at a time: the model and the random state are left as they were.
     """
     listed, device = LayerList(layers), resolve(device)
     _require_enough(len(listed), stages)

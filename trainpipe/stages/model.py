@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import torch
@@ -12,12 +13,33 @@ from torch import Tensor, nn
 from trainpipe.comm.ranks import gather
 from trainpipe.stages import skips
 from trainpipe.stages.balance import resolve_balance, stage_ranges
-from trainpipe.stages.census import Census, Report, first_uses
+from trainpipe.stages.inventory import Inventory, Report, first_uses
 from trainpipe.stages.layers import LayerList, Layers
 from trainpipe.stages.loss import Loss, unpack_pair
 from trainpipe.stages.topology import Topology, on_every_rank, require_count
 from trainpipe.streams import resolve
-from trainpipe.tables.discover.survey import is_sharded
+from trainpipe.tables.discover.wrappers import is_sharded
+
+
+@dataclass(frozen=True)
+class Partition:
+    """What the step needs to know about this rank's part of a StagedModel.
+
+    It is one attribute of the model, because the model's other names belong to the user's layers.
+    """
+
+    stages: dict[int, list[nn.Module]]  # by their number among all ranks' stages
+    unpack: Callable[[Any], tuple[Any, Any]]
+    loss: Loss
+    skip_keys: dict[skips.Key, skips.Key]  # this rank's, and what other ranks call them
+    # By the ranks that hold them. Every rank has every key, because all must create each process group.
+    tied: dict[tuple[int, ...], list[nn.Parameter]]
+    foreign: list[weakref.ref[nn.Parameter]]
+    placeholder: nn.Parameter  # for an optimizer, on a rank that has nothing to train
+
+    def foreign_parameters(self) -> list[nn.Parameter]:
+        """Those of other ranks' layers that still exist in this process."""
+        return [parameter for ref in self.foreign if (parameter := ref()) is not None]
 
 
 class StagedModel(nn.Module):
@@ -47,11 +69,11 @@ class StagedModel(nn.Module):
             raise TypeError(f"the second argument must be a Topology, not {type(topology).__name__}")
         if not isinstance(front, nn.Module | None):
             raise TypeError(f"front must be a module, not {type(front).__name__}")
-        self.topology, self._unpack, self.front = topology, unpack, front
-        self._loss = Loss(loss_fn, loss_reduction)
+        self.topology, self.front = topology, front
+        loss = Loss(loss_fn, loss_reduction)
         listed = LayerList(layers, seed)
         self.balance = _agree_on_balance(balance, listed, topology, stages_per_rank, sample)
-        census, built = Census(listed, tied or {}), dict[int, nn.Module]()
+        inventory, built = Inventory(listed, tied or {}), dict[int, nn.Module]()
         ranges = list(enumerate(stage_ranges(self.balance)))[topology.pipe_rank :: topology.pipe]
 
         def build() -> Report:
@@ -59,20 +81,27 @@ class StagedModel(nn.Module):
                 built[index] = listed.build(index)
                 if any(map(is_sharded, built[index].modules())):
                     raise ValueError(f"layer {index} has tables that span all ranks; pass them as front=")
-                census.add(built[index], index)
-            return census.report
+                inventory.add(built[index], index)
+            return inventory.report
 
         reports = on_every_rank("building its layers", build)
         skips.verify(use for report in reports[:: topology.data] for use in report.uses)
-        self._stages = {stage: [built[index] for index in indices] for stage, indices in ranges}
-        self._skip_keys = census.keys
         in_front = set() if front is None else set(front.parameters())
-        self._strangers = [weakref.ref(p) for p in census.strangers() if p not in in_front]
-        self._stand_ins = [nn.Parameter(torch.empty(0))]  # in a list, to stay out of the state_dict
-        self._register(listed, built, census, reports)
+        self.rank_partition = Partition(
+            stages={stage: [built[index] for index in indices] for stage, indices in ranges},
+            unpack=unpack,
+            loss=loss,
+            skip_keys=inventory.keys,
+            tied={},
+            foreign=[
+                weakref.ref(parameter) for parameter in inventory.foreign() if parameter not in in_front
+            ],
+            placeholder=nn.Parameter(torch.empty(0)),
+        )
+        self._register(listed, built, inventory, reports)
         if topology.mesh is not None and topology.mesh.device_type != "cpu":
             # Now, because some optimizers make their state when they are constructed.
-            self._move_layers(resolve(topology.mesh.device_type))
+            move_layers(self, resolve(topology.mesh.device_type))
 
     @classmethod
     def from_stage(
@@ -92,19 +121,20 @@ class StagedModel(nn.Module):
         return cls(layers, topology, loss_fn, [1] * len(layers), **options)
 
     def _register(
-        self, listed: LayerList, built: dict[int, nn.Module], census: Census, reports: list[Report]
+        self, listed: LayerList, built: dict[int, nn.Module], inventory: Inventory, reports: list[Report]
     ) -> None:
-        # By the ranks that hold them. Every rank has every key, because all must create each group.
-        self._tied: dict[tuple[int, ...], list[nn.Parameter]] = {}
+        """Make this rank's layers submodules, and find the parameters that it shares with other stages."""
         modules = dict(built)
         for identity, (first, holders) in first_uses(reports).items():
             if len(holders) % self.topology.data:
                 raise ValueError(
                     f"{first.name} exists on ranks {holders} only; replicas must have the same layers"
                 )
-            parameter = census.parameters.get(identity)
+            parameter = inventory.parameters.get(identity)
             if len(holders) > self.topology.data:
-                self._tied.setdefault(tuple(holders), []).extend([] if parameter is None else [parameter])
+                tied = self.rank_partition.tied.setdefault(tuple(holders), [])
+                if parameter is not None:
+                    tied.append(parameter)
             if parameter is not None and first.layer not in built:
                 # Checkpoints know a parameter by its first name, which must not depend on the topology.
                 _plant(modules.setdefault(first.layer, nn.Module()), first.name.split(".")[1:], parameter)
@@ -112,24 +142,16 @@ class StagedModel(nn.Module):
             raise ValueError(f"StagedModel uses the name {taken[0]!r} itself; give that layer another")
         for index, module in sorted(modules.items()):
             self.add_module(listed.names[index], module)
-        if isinstance(self._loss.fn, nn.Module) and self.topology.is_last_stage:
-            self.add_module("loss_fn", self._loss.fn)
-
-    def _live_strangers(self) -> list[nn.Parameter]:
-        """The parameters of other ranks' layers that still exist in this process."""
-        return [parameter for ref in self._strangers if (parameter := ref()) is not None]
+        loss_fn = self.rank_partition.loss.fn
+        if isinstance(loss_fn, nn.Module) and self.topology.is_last_stage:
+            self.add_module("loss_fn", loss_fn)
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         """With nothing to train, an empty parameter is added: optimizers refuse an empty list."""
         found = list(super().parameters(recurse))
-        idle = recurse and not any(parameter.requires_grad for parameter in found)
-        return iter(found + self._stand_ins if idle else found)
-
-    def _move_layers(self, device: torch.device) -> None:
-        """A sharded front stays where `trainpipe.shard` put it."""
-        for name, module in self.named_children():
-            if name != "front" or not any(map(is_sharded, module.modules())):
-                module.to(device)
+        if recurse and not any(parameter.requires_grad for parameter in found):
+            found.append(self.rank_partition.placeholder)
+        return iter(found)
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """The state_dict of the unsplit layers, on the CPU. Every rank must call it."""
@@ -143,6 +165,13 @@ class StagedModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError("a StagedModel runs through TrainPipelineStaged: call its progress() or predict()")
+
+
+def move_layers(model: StagedModel, device: torch.device) -> None:
+    """A sharded front stays where `trainpipe.shard` put it."""
+    for name, module in model.named_children():
+        if name != "front" or not any(map(is_sharded, module.modules())):
+            module.to(device)
 
 
 def _on_host(value: Any) -> Any:

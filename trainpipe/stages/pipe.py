@@ -12,7 +12,7 @@ from batches import tree
 from trainpipe.stages import skips
 from trainpipe.stages.balance import resolve_balance, stage_ranges
 from trainpipe.stages.layers import Layers, build_sequential
-from trainpipe.stages.nests import join, map_unique, row_counts, split
+from trainpipe.stages.pytrees import join, map_unique, row_counts, split
 from trainpipe.stages.recompute import Checkpoint, Stage
 from trainpipe.stages.topology import require_count
 from trainpipe.streams import Handoff, Streams, streams_for
@@ -123,7 +123,7 @@ class _Flight:
         by_source: dict[tuple[Streams, Handoff[Any]], dict[Any, Any]] = {}
         for key, value in wanted:
             by_source.setdefault(self._made[key], {})[key] = value
-        return [_copy(nest, source, made, streams) for (source, made), nest in by_source.items()]
+        return [_copy(pytree, source, made, streams) for (source, made), pytree in by_source.items()]
 
     def run(self, stage: Stage, streams: Streams, arriving: list[Handoff[Any]], is_last: bool) -> None:
         arrived = {key: value for handoff in arriving for key, value in handoff.take().items()}
@@ -135,11 +135,11 @@ class _Flight:
         self._made = {key: self._made[key] for key in passing} | dict.fromkeys([None, *left], made)
 
 
-def _copy(nest: Any, source: Streams, made: Handoff[Any], target: Streams) -> Handoff[Any]:
+def _copy(pytree: Any, source: Streams, made: Handoff[Any], target: Streams) -> Handoff[Any]:
     # A copy between GPUs holds up the current stream of both, so both switch to their copy streams.
     with source.on("copy"), target.on("copy"):
         made.take()
-        moved = map_unique(lambda tensor: tensor.to(target.device, non_blocking=not target.on_host), nest)
+        moved = map_unique(lambda tensor: tensor.to(target.device, non_blocking=not target.on_host), pytree)
         return target.hand_off(moved)
 
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 
+from trainpipe.engine.loop import Engine
 from trainpipe.engine.result import Step
+from trainpipe.engine.setup import connect
 from trainpipe.options import Options
 from trainpipe.pipeline import Pipeline
-from trainpipe.stages.model import StagedModel
+from trainpipe.stages.model import StagedModel, move_layers
 from trainpipe.stages.recompute import Checkpoint
 from trainpipe.stages.schedules import schedule_name
 from trainpipe.stages.step import StagedStep
@@ -24,10 +27,23 @@ _END = object()
 
 
 class TrainPipelineStaged(Pipeline):
-    """Trains a StagedModel. The other keywords are those of TrainPipelineSparseDist.
+    """Trains a StagedModel.
 
     `progress` returns the loss over all replicas, on every rank. If `loss_fn` returns `(loss, output)`, it
     returns the output instead, on the last stage, and None on the others.
+
+    Args:
+        model: This rank's stages. Their layers are moved to `device`.
+        optimizer: For this rank's parameters. None to predict.
+        device: This rank's.
+        micro_batches: How many parts each batch is split into.
+        schedule: "gpipe", "1f1b", "interleaved_1f1b" or "zero_bubble".
+        checkpoint: Recompute activations "never", "always", "except_last", or every so many layers.
+        enable_amp, amp_dtype, enable_grad_scaling, grad_accum, scheduler, transform, loss_weight, prefetch,
+        check_batches, uneven, timeout, clip_norm, skip_nonfinite, max_skips, staleness, wire_dtype:
+            As for TrainPipelineSparseDist.
+        compile: Must stay False; call `compile()` on the layers that you want.
+        process_group: Must stay None: a Topology spans all ranks.
     """
 
     def __init__(
@@ -38,17 +54,37 @@ class TrainPipelineStaged(Pipeline):
         micro_batches: int = 1,
         schedule: str = "1f1b",
         checkpoint: Checkpoint = "never",
-        **options: Any,
+        *,
+        enable_amp: bool = False,
+        amp_dtype: torch.dtype | None = None,
+        enable_grad_scaling: bool = True,
+        grad_accum: int | None = None,
+        scheduler: Any = None,
+        transform: Callable[[Any], Any] | None = None,
+        loss_weight: Callable[[Any], Any] | None = None,
+        prefetch: int = 4,
+        check_batches: bool = True,
+        uneven: Literal["join", "stop"] = "join",
+        timeout: float | timedelta = 1800.0,
+        clip_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        max_skips: int = 50,
+        staleness: int = 0,
+        wire_dtype: torch.dtype | None = None,
+        compile: bool = False,
+        process_group: dist.ProcessGroup | None = None,
     ) -> None:
-        settings = Options(**options)
-        _check(model, micro_batches, settings)
+        options = Options.among(locals())
+        _check(model, micro_batches, options)
+        schedule = schedule_name(schedule)
         if model.topology.mesh is not None:  # or the engine would take the group of a DDP inside a layer
-            settings = dataclasses.replace(settings, process_group=torch.distributed.group.WORLD)
-        streams = streams_for(device, overlap=settings.prefetch > 0)
-        model._move_layers(streams.device)
-        _forget(optimizer, model._stand_ins[0])
-        self._step = StagedStep(model, streams, settings, micro_batches, schedule_name(schedule), checkpoint)
-        super().__init__(self._step, optimizer, streams, settings)
+            options = dataclasses.replace(options, process_group=dist.group.WORLD)
+        streams = streams_for(device, overlap=options.prefetch > 0)
+        move_layers(model, streams.device)
+        _forget(optimizer, model.rank_partition.placeholder)
+        peers = connect(model, streams, options)
+        self._step = StagedStep(model, peers, streams, options, micro_batches, schedule, checkpoint)
+        super().__init__(Engine(self._step, optimizer, peers, streams, options))
 
     @property
     def last_step(self) -> Step:
@@ -61,23 +97,11 @@ class TrainPipelineStaged(Pipeline):
         """The last layer's output for each batch, in eval mode: on the last stage, and None on the others."""
         outputs = self.run(batches)
         while True:
-            with self._predicting():
+            with self._step.predicting():
                 output = next(outputs, _END)
             if output is _END:
                 return
             yield output
-
-    @contextmanager
-    def _predicting(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        self._step.predicting = True
-        try:
-            yield
-        finally:
-            self._step.predicting = False
-            for module, training in modes.items():
-                module.training = training
 
 
 def _check(model: StagedModel, micro_batches: int, options: Options) -> None:
@@ -90,9 +114,9 @@ def _check(model: StagedModel, micro_batches: int, options: Options) -> None:
         raise ValueError("process_group does not apply to stages: a Topology spans all ranks")
 
 
-def _forget(optimizer: Any, stand_in: torch.Tensor) -> None:
+def _forget(optimizer: Any, placeholder: torch.Tensor) -> None:
     """It has got the optimizer past its constructor, and must not turn up in checkpoints."""
     for group in [] if optimizer is None else optimizer.param_groups:
-        if any(parameter is stand_in for parameter in group["params"]):
-            group["params"] = [parameter for parameter in group["params"] if parameter is not stand_in]
-            optimizer.state.pop(stand_in, None)
+        if any(parameter is placeholder for parameter in group["params"]):
+            group["params"] = [parameter for parameter in group["params"] if parameter is not placeholder]
+            optimizer.state.pop(placeholder, None)

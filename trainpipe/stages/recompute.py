@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trainpipe.stages.nests import map_unique, unique_tensors
+from trainpipe.stages.pytrees import map_unique, unique_tensors
 from trainpipe.stages.skips import Skips, holding, uses_of
 
 Checkpoint = Literal["never", "always", "except_last"] | int
@@ -33,9 +33,9 @@ class Stage:
     def __init__(self, layers: Sequence[nn.Module], mode: Checkpoint) -> None:
         require_mode(mode)
         self._mode = mode
-        self._whole = _Segment(layers)
+        self._whole = _LayerRange(layers)
         size = mode if isinstance(mode, int) else len(layers)
-        self._segments = [_Segment(layers[start : start + size]) for start in range(0, len(layers), size)]
+        self._ranges = [_LayerRange(layers[start : start + size]) for start in range(0, len(layers), size)]
         self.needs = self._whole.needs
 
     def recomputes(self, is_last: bool) -> bool:
@@ -46,14 +46,15 @@ class Stage:
     def __call__(self, value: Any, skips: Skips, is_last: bool) -> tuple[Any, Skips]:
         if not self.recomputes(is_last):
             return self._whole.run(value, skips)
-        for segment in self._segments:
-            value, skips = (segment.run if segment.frees_nothing() else segment.run_checkpointed)(
-                value, skips
-            )
+        for layer_range in self._ranges:
+            run = layer_range.run if layer_range.frees_nothing() else layer_range.run_checkpointed
+            value, skips = run(value, skips)
         return value, skips
 
 
-class _Segment:
+class _LayerRange:
+    """Layers that are recomputed together, from one saved input."""
+
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         self._layers = layers
         self._pops = {use.key for layer in layers for use in uses_of(layer, 0) if not use.stashes}

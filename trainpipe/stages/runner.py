@@ -12,12 +12,12 @@ from torch import Tensor
 
 from batches import tree
 from trainpipe.stages.backward import backward_inputs
-from trainpipe.stages.model import StagedModel
+from trainpipe.stages.model import Partition
 from trainpipe.stages.recompute import Checkpoint, Stage
 from trainpipe.stages.skips import Skips
 
 
-class Parcel(NamedTuple):
+class MicroBatch(NamedTuple):
     """A micro-batch between two stages. The target travels with it, so the two cannot get mixed up."""
 
     value: Any
@@ -32,70 +32,83 @@ class Parcel(NamedTuple):
 class Result(NamedTuple):
     """A micro-batch after the last stage."""
 
-    parcel: Parcel  # without its value
+    micro_batch: MicroBatch  # without its value
     loss: Tensor | None
     extra: Any
 
 
 @dataclass
-class Trip:
+class BatchRun:
     """One batch on its way through this rank's stages."""
 
     training: bool
     predicting: bool
     autocast: Callable[[], AbstractContextManager[Any]]
-    parcels: list[Parcel] = field(default_factory=list)  # on the first stage
-    own_targets: list[Any] = field(default_factory=list)  # on the last stage, for parcels without one
+    micro_batches: list[MicroBatch] = field(default_factory=list)  # on the first stage
+    own_targets: list[Any] = field(default_factory=list)  # on the last stage, for micro-batches without one
     results: list[Result] = field(default_factory=list)
+    weight: float = 0.0  # of the batch, on the first stage
+    cuts: list[tuple[Tensor, Tensor]] = field(
+        default_factory=list
+    )  # the front's outputs, and their new leaves
+    unused: list[torch.nn.Parameter] = field(default_factory=list)  # other ranks'; they must get no gradient
+
+    @property
+    def adds_gradient(self) -> bool:
+        return self.training
 
 
 class Runner:
+    """Runs one stage, and keeps each micro-batch's graph from its forward to its backward."""
+
     def __init__(
-        self, model: StagedModel, index: int, layers: Sequence[torch.nn.Module], mode: Checkpoint
+        self, partition: Partition, index: int, layers: Sequence[torch.nn.Module], mode: Checkpoint
     ) -> None:
         self.index = index
-        self._stage, self._loss = Stage(layers, mode), model._loss
-        self._outward = model._skip_keys
-        self._inward = {shared: own for own, shared in model._skip_keys.items()}
+        self._stage, self._loss = Stage(layers, mode), partition.loss
+        self._outward = partition.skip_keys
+        self._inward = {shared: own for own, shared in partition.skip_keys.items()}
         self._graphs: dict[int, tuple[list[Tensor], list[Tensor], bool]] = {}
         self._postponed: dict[int, Callable[[], None]] = {}
 
     def forward(
         self,
-        trip: Trip,
+        run: BatchRun,
         slot: int,
-        parcel: Parcel,
+        micro_batch: MicroBatch,
         inputs: list[Tensor],
-        send: Callable[[Parcel], list[Tensor]] | None,
+        send: Callable[[MicroBatch], list[Tensor]] | None,
     ) -> None:
-        """`inputs` are the leaves that the parcel hangs on. `send` returns what it awaits gradients for."""
-        skips = {self._inward.get(key, key): skip for key, skip in parcel.skips.items()}
-        with self._label("forward", slot), trip.autocast():
-            value, skips = self._stage(parcel.value, skips, parcel.is_last)
+        """`inputs` are the micro-batch's leaves. `send` returns what it awaits gradients for."""
+        skips = {self._inward.get(key, key): skip for key, skip in micro_batch.skips.items()}
+        with self._label("forward", slot), run.autocast():
+            value, skips = self._stage(micro_batch.value, skips, micro_batch.is_last)
             skips = {self._outward.get(key, key): skip for key, skip in skips.items()}
-            parcel = parcel._replace(value=value, skips=skips)
-            outputs = self._finish(trip, slot, parcel) if send is None else send(parcel)
-        if trip.training:
-            self._graphs[slot] = inputs, outputs, self._stage.recomputes(parcel.is_last)
+            micro_batch = micro_batch._replace(value=value, skips=skips)
+            outputs = self._finish(run, slot, micro_batch) if send is None else send(micro_batch)
+        if run.training:
+            self._graphs[slot] = inputs, outputs, self._stage.recomputes(micro_batch.is_last)
 
-    def _finish(self, trip: Trip, slot: int, parcel: Parcel) -> list[Tensor]:
+    def _finish(self, run: BatchRun, slot: int, micro_batch: MicroBatch) -> list[Tensor]:
         """Record the result. Returns the scaled loss, if there is one to differentiate."""
-        loss, extra = None, parcel.value
-        if not trip.predicting:
-            own = parcel.target is None and slot < len(trip.own_targets)
+        loss, extra = None, micro_batch.value
+        if not run.predicting:
+            own = micro_batch.target is None and slot < len(run.own_targets)
             loss, extra = self._loss(
-                parcel.value, trip.own_targets[slot] if own else parcel.target, trip.training
+                micro_batch.value, run.own_targets[slot] if own else micro_batch.target, run.training
             )
-        loss = loss if parcel.share else None  # with nothing to average over, a mean is NaN
+        loss = loss if micro_batch.share else None  # with nothing to average over, a mean is NaN
         extra = None if extra is None else tree.map_tensors(Tensor.detach, extra)
-        trip.results.append(
-            Result(parcel._replace(value=None), None if loss is None else loss.detach(), extra)
+        run.results.append(
+            Result(micro_batch._replace(value=None), None if loss is None else loss.detach(), extra)
         )
-        if loss is None or not (trip.training and parcel.scale):
+        if loss is None or not (run.training and micro_batch.scale):
             return []
         if not loss.requires_grad:
             raise RuntimeError("the loss needs no gradient: it was detached, or every stage is frozen")
-        return [loss.to(torch.promote_types(loss.dtype, torch.float32)) * (parcel.share * parcel.scale)]
+        return [
+            loss.to(torch.promote_types(loss.dtype, torch.float32)) * (micro_batch.share * micro_batch.scale)
+        ]
 
     def backward(self, slot: int, grads: Sequence[Tensor | None] | None, whole: bool) -> list[Tensor | None]:
         """The inputs' gradients, from the outputs' (the last stage has none). None is no gradient at all."""

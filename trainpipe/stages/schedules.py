@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import pipelining
 
-from trainpipe.stages.runner import Runner, Trip
-from trainpipe.stages.wire import Groups, Link
+from trainpipe.stages.runner import BatchRun, Runner
+from trainpipe.stages.wire import Link, PipeGroups
 
 # With one stage a rank, and with several.
 _SCHEDULES: dict[str, tuple[Any, Any]] = {
@@ -34,19 +34,19 @@ def schedule_name(name: object) -> str:
     return spelled
 
 
-def run_locally(runner: Runner, trip: Trip) -> None:
+def run_locally(runner: Runner, run: BatchRun) -> None:
     """A pipe of one rank has nobody to wait for, and every schedule comes to this."""
-    for slot, parcel in enumerate(trip.parcels):
-        runner.forward(trip, slot, parcel, [], None)
+    for slot, micro_batch in enumerate(run.micro_batches):
+        runner.forward(run, slot, micro_batch, [], None)
         runner.backward(slot, None, whole=True)
 
 
 def connect(
-    name: str, runners: list[Runner], micro_batches: int, groups: Groups, device: torch.device
-) -> Callable[[Trip], None]:
+    name: str, runners: list[Runner], micro_batches: int, groups: PipeGroups, device: torch.device
+) -> Callable[[BatchRun], None]:
     """A function that takes one batch through this rank's stages, in step with the other ranks."""
     kind = _SCHEDULES[name][len(runners) > 1]
-    ranks = groups.cargo.size()
+    ranks = groups.payload.size()
     slots = _slots(kind, micro_batches, ranks)
     stages = [_Stage(runner, len(runners) * ranks, slots, groups, device) for runner in runners]
     single = issubclass(kind, pipelining.schedules.PipelineScheduleSingle)
@@ -54,16 +54,16 @@ def connect(
     schedule = kind(stages[0] if single else stages, slots, loss_fn=lambda *_: None, scale_grads=False)
     target = torch.zeros(slots, device="cpu")
 
-    def run(trip: Trip) -> None:
+    def run_batch(run: BatchRun) -> None:
         for stage in stages:
-            stage.trip = trip
+            stage.begin(run)
         # Always step(): eval() would plan again at each switch of mode. Runners skip the backward themselves.
         with torch.enable_grad():
             schedule.step(target=target, return_outputs=False)
         for stage in stages:
             stage.finish()
 
-    return run
+    return run_batch
 
 
 def _slots(kind: Any, micro_batches: int, ranks: int) -> int:
@@ -76,12 +76,14 @@ def _slots(kind: Any, micro_batches: int, ranks: int) -> int:
 
 
 class _Stage(pipelining.PipelineStage):
-    trip: Trip
+    """One of the library's stages, with a Runner for its compute and Links for its buffers."""
 
-    def __init__(self, runner: Runner, count: int, slots: int, groups: Groups, device: torch.device) -> None:
+    def __init__(
+        self, runner: Runner, count: int, slots: int, groups: PipeGroups, device: torch.device
+    ) -> None:
         placeholder, index = torch.zeros(1, device=device), runner.index
         super().__init__(
-            torch.nn.Identity(), index, count, device, placeholder, placeholder, group=groups.cargo
+            torch.nn.Identity(), index, count, device, placeholder, placeholder, group=groups.payload
         )
         self._runner = runner
         self._outgoing: dict[tuple[bool, int], dist.P2POp] = {}  # by (is forward, slot)
@@ -93,27 +95,28 @@ class _Stage(pipelining.PipelineStage):
         self._from_before, self._to_after = link(index - 1, index), link(index, index + 1)
         self._from_after, self._to_before = link(index + 1, index), link(index, index - 1)
 
+    def begin(self, run: BatchRun) -> None:
+        self._run = run
+
     def finish(self) -> None:
-        del self.trip
+        del self._run
         self._to_after.drain()
         self._to_before.drain()
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        return [] if self.is_first else [self._from_before.expect(fwd_chunk_id, self.trip.training)]
+        return [] if self.is_first else [self._from_before.expect(fwd_chunk_id, self._run.training)]
 
     def forward_one_chunk(self, fwd_chunk_id: int, *_: Any, **__: Any) -> None:
-        slot, trip = fwd_chunk_id, self.trip
+        slot, run = fwd_chunk_id, self._run
         send = None if self.is_last else partial(self._send, True, slot)
-        with torch.set_grad_enabled(trip.training):
+        with torch.set_grad_enabled(run.training):
             if self.is_first:
-                parcel, inputs = (
-                    trip.parcels[slot] if slot < len(trip.parcels) else None,
-                    list[torch.Tensor](),
-                )
+                micro_batch = run.micro_batches[slot] if slot < len(run.micro_batches) else None
+                inputs = list[torch.Tensor]()
             else:
-                parcel, inputs = self._from_before.receive(slot, trip.training)
-            if parcel is not None:
-                self._runner.forward(trip, slot, parcel, inputs, send)
+                micro_batch, inputs = self._from_before.receive(slot, run.training)
+            if micro_batch is not None:
+                self._runner.forward(run, slot, micro_batch, inputs, send)
             elif send is not None:
                 send(None)
 
@@ -121,26 +124,28 @@ class _Stage(pipelining.PipelineStage):
         return [] if self.is_last else [self._outgoing.pop((True, fwd_chunk_id))]
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return (
-            [self._from_after.expect(bwd_chunk_id, True)] if self.trip.training and not self.is_last else []
-        )
+        if self.is_last or not self._run.training:
+            return []
+        return [self._from_after.expect(bwd_chunk_id, True)]
 
     def backward_one_chunk(
         self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
     ) -> None:
-        if self.trip.training:
+        if self._run.training:
             grads = None if self.is_last else self._from_after.receive(bwd_chunk_id, True)[0]
             grads = self._runner.backward(bwd_chunk_id, grads, full_backward)
             if not self.is_first:
                 self._send(False, bwd_chunk_id, grads)
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return [self._outgoing.pop((False, bwd_chunk_id))] if self.trip.training and not self.is_first else []
+        if self.is_first or not self._run.training:
+            return []
+        return [self._outgoing.pop((False, bwd_chunk_id))]
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         self._runner.backward_weights(bwd_chunk_id)
 
     def _send(self, forward: bool, slot: int, message: Any) -> list[torch.Tensor]:
         link = self._to_after if forward else self._to_before
-        self._outgoing[forward, slot], awaiting = link.send(slot, self.trip.training, message)
+        self._outgoing[forward, slot], awaiting = link.send(slot, self._run.training, message)
         return awaiting

@@ -1,12 +1,12 @@
-"""Any nest of tensors, of any shape, through the fixed buffers of torch.distributed.pipelining.
+"""Any pytree of tensors, of any shape, through the fixed buffers of torch.distributed.pipelining.
 
 The library must know a message's size before it arrives. So each message is two byte strings:
 
-    note    the sizes, and the nest without its tensors    on the host, so that reading it waits for no GPU
-    cargo   the tensors, end to end                        on the device; the library's schedule carries it
+    metadata   the sizes, and the pytree without its tensors   on the host, so reading it waits for no GPU
+    payload    the tensors, end to end                         on the device; the schedule carries it
 
 Both ends of a link remember the largest of each so far, and post buffers of that size. One that does not fit
-follows the note through the host, and next time the room is there. No stage ever runs on padding.
+follows the metadata through the host, and next time the room is there. No stage runs on padding.
 """
 
 from __future__ import annotations
@@ -27,31 +27,34 @@ _SIZES = struct.Struct("qq")
 _ALIGNMENT = 16
 
 
-class Groups(NamedTuple):
+class PipeGroups(NamedTuple):
     """One replica's ranks."""
 
-    cargo: dist.ProcessGroup
-    notes: dist.ProcessGroup  # gloo
+    payload: dist.ProcessGroup
+    metadata: dist.ProcessGroup  # gloo
 
 
 class _Layout(NamedTuple):
+    """Where one tensor lies in a payload, and what it was."""
+
     offset: int
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
     on_device: bool
 
-    def within(self, cargo: Tensor) -> Tensor:
+    def within(self, payload: Tensor) -> Tensor:
         end = self.offset + math.prod(self.shape) * self.dtype.itemsize
-        return cargo[self.offset : end].view(self.dtype).view(self.shape)
+        return payload[self.offset : end].view(self.dtype).view(self.shape)
 
 
 class Link:
-    """One end of a one-way link between two stages. Slot n has the tag `tag + n` on the notes group."""
+    """One end of a one-way link between two stages. Slot n has the tag `tag + n` on the metadata group."""
 
-    def __init__(self, groups: Groups, peer: int, tag: int, device: torch.device) -> None:
+    def __init__(self, groups: PipeGroups, peer: int, tag: int, device: torch.device) -> None:
         self._groups, self._peer, self._tag, self._device = groups, peer, tag, device
-        self._together = groups.cargo is groups.notes  # on the host, the note rides in front of the cargo
+        # On the host, the metadata rides in front of the payload.
+        self._together = groups.payload is groups.metadata
         # By (mode, slot): evaluation often has larger batches, and training should not pay for them.
         self._room: dict[tuple[bool, int], tuple[int, int]] = defaultdict(lambda: (_SIZES.size, _ALIGNMENT))
         self._expected: dict[int, tuple[Tensor, Tensor, Any]] = {}
@@ -62,48 +65,48 @@ class Link:
         packer = _Packer(self._device)
         body = packer.pack(message)
         sizes = _aligned(_SIZES.size + len(body)), packer.size
-        note_room, cargo_room = self._grow(slot, training, sizes)
-        note = _as_tensor((_SIZES.pack(*sizes) + body).ljust(max(sizes[0], note_room)))
-        carried, head, cargo = self._buffers(note_room, max(packer.size, cargo_room))
-        packer.load(cargo)
-        head.copy_(note[:note_room])
+        metadata_room, payload_room = self._grow(slot, training, sizes)
+        metadata = _as_tensor((_SIZES.pack(*sizes) + body).ljust(max(sizes[0], metadata_room)))
+        carried, head, payload = self._buffers(metadata_room, max(packer.size, payload_room))
+        packer.load(payload)
+        head.copy_(metadata[:metadata_room])
         if not self._together:
             self._post(slot, head)
-        if len(note) > note_room:
-            self._post(slot, note)
-        if packer.size > cargo_room:
-            self._post(slot, cargo.cpu())
-            carried = carried[: cargo_room - packer.size]
-        operation = dist.P2POp(dist.isend, carried, group=self._groups.cargo, group_peer=self._peer)
+        if len(metadata) > metadata_room:
+            self._post(slot, metadata)
+        if packer.size > payload_room:
+            self._post(slot, payload.cpu())
+            carried = carried[: payload_room - packer.size]
+        operation = dist.P2POp(dist.isend, carried, group=self._groups.payload, group_peer=self._peer)
         return operation, [tensor for tensor, layout in packer.found.values() if layout.requires_grad]
 
     def expect(self, slot: int, training: bool) -> dist.P2POp:
         """Returns the operation for the schedule to start, and to wait for before `receive`."""
-        carried, note, cargo = self._buffers(*self._room[training, slot])
-        self._expected[slot] = note, cargo, None if self._together else self._listen(slot, note)
-        return dist.P2POp(dist.irecv, carried, group=self._groups.cargo, group_peer=self._peer)
+        carried, metadata, payload = self._buffers(*self._room[training, slot])
+        self._expected[slot] = metadata, payload, None if self._together else self._listen(slot, metadata)
+        return dist.P2POp(dist.irecv, carried, group=self._groups.payload, group_peer=self._peer)
 
     def receive(self, slot: int, training: bool) -> tuple[Any, list[Tensor]]:
         """The message, and the leaves that will get the gradients of the tensors that `send` returned."""
-        note, cargo, arrival = self._expected.pop(slot)
+        metadata, payload, arrival = self._expected.pop(slot)
         if arrival is not None:
             arrival.wait()
-        note_size, cargo_size = sizes = _SIZES.unpack_from(note.numpy().data)
-        note_room, cargo_room = self._grow(slot, training, sizes)
-        if note_size > note_room:
-            self._listen(slot, note := _empty(note_size, "cpu")).wait()
-        if cargo_size > cargo_room:
-            self._listen(slot, cargo := _empty(cargo_size, "cpu")).wait()
-        unpacker = _Unpacker(note.numpy().tobytes()[_SIZES.size :], cargo.to(self._device))
+        metadata_size, payload_size = sizes = _SIZES.unpack_from(metadata.numpy().data)
+        metadata_room, payload_room = self._grow(slot, training, sizes)
+        if metadata_size > metadata_room:
+            self._listen(slot, metadata := _empty(metadata_size, "cpu")).wait()
+        if payload_size > payload_room:
+            self._listen(slot, payload := _empty(payload_size, "cpu")).wait()
+        unpacker = _Unpacker(metadata.numpy().tobytes()[_SIZES.size :], payload.to(self._device))
         return unpacker.load(), unpacker.leaves
 
-    def _buffers(self, note_size: int, cargo_size: int) -> tuple[Tensor, Tensor, Tensor]:
-        """What the schedule carries, the note's place and the cargo's."""
+    def _buffers(self, metadata_size: int, payload_size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """What the schedule carries, the metadata's place and the payload's."""
         if not self._together:
-            cargo = _empty(cargo_size, self._device)
-            return cargo, _empty(note_size, "cpu"), cargo
-        both = _empty(note_size + cargo_size, self._device)
-        return both, both[:note_size], both[note_size:]
+            payload = _empty(payload_size, self._device)
+            return payload, _empty(metadata_size, "cpu"), payload
+        both = _empty(metadata_size + payload_size, self._device)
+        return both, both[:metadata_size], both[metadata_size:]
 
     def drain(self) -> None:
         while self._sending:
@@ -111,15 +114,15 @@ class Link:
 
     def _grow(self, slot: int, training: bool, sizes: Sequence[int]) -> tuple[int, int]:
         """Make room for next time. Returns the room that there was."""
-        note_room, cargo_room = self._room[training, slot]
-        self._room[training, slot] = max(note_room, sizes[0]), max(cargo_room, sizes[1])
-        return note_room, cargo_room
+        metadata_room, payload_room = self._room[training, slot]
+        self._room[training, slot] = max(metadata_room, sizes[0]), max(payload_room, sizes[1])
+        return metadata_room, payload_room
 
     def _post(self, slot: int, data: Tensor) -> None:
-        self._sending.append(self._groups.notes.send([data], self._peer, self._tag + slot))
+        self._sending.append(self._groups.metadata.send([data], self._peer, self._tag + slot))
 
     def _listen(self, slot: int, data: Tensor) -> Any:
-        return self._groups.notes.recv([data], self._peer, self._tag + slot)
+        return self._groups.metadata.recv([data], self._peer, self._tag + slot)
 
 
 def _as_tensor(data: bytes) -> Tensor:
@@ -135,6 +138,8 @@ def _aligned(size: int) -> int:
 
 
 class _Packer(pickle.Pickler):
+    """Pickles a message, and sets its tensors aside for the payload."""
+
     def __init__(self, device: torch.device) -> None:
         self._file, self._device = io.BytesIO(), device
         super().__init__(self._file)
@@ -169,22 +174,24 @@ class _Packer(pickle.Pickler):
             self.size += _aligned(value.nbytes)
         return id(value)
 
-    def load(self, cargo: Tensor) -> None:
+    def load(self, payload: Tensor) -> None:
         for tensor, layout in self.found.values():
-            layout.within(cargo).copy_(tensor.detach())
+            layout.within(payload).copy_(tensor.detach())
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, body: bytes, cargo: Tensor) -> None:
+    """The reverse of _Packer. `leaves` are the new tensors that will get gradients."""
+
+    def __init__(self, body: bytes, payload: Tensor) -> None:
         file = io.BytesIO(body)
         self.leaves: list[Tensor] = []
         self._tensors = {
-            key: self._unload(_Layout(*fields), cargo) for key, fields in pickle.load(file).items()
+            key: self._unload(_Layout(*fields), payload) for key, fields in pickle.load(file).items()
         }
         super().__init__(file)
 
-    def _unload(self, layout: _Layout, cargo: Tensor) -> Tensor:
-        tensor = layout.within(cargo)
+    def _unload(self, layout: _Layout, payload: Tensor) -> Tensor:
+        tensor = layout.within(payload)
         if layout.requires_grad:
             self.leaves.append(tensor := tensor.detach().requires_grad_())
         # A copy, because a stage may begin with an in-place layer.

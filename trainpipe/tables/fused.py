@@ -1,84 +1,110 @@
-"""The owner's side of a table: pooling bags of rows, and updating the rows that were used."""
+"""The owning rank's side of the tables, where the four seams meet.
+
+id --IdMap--> row --RowStore--> slot --Kernel--> a pooled vector, or a step by the RowOptimizer
+"""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainpipe.streams import Streams
-from trainpipe.tables.kernels import Bags, Gradient, kernel_for
-from trainpipe.tables.spec import Collection, Placed, Shard
-from trainpipe.tables.store.memory import end_to_end, on_huge_pages, span
+from trainpipe.tables.kernels.base import BagGradients, Bags, Kernel
+from trainpipe.tables.kernels.native import NativeKernel
+from trainpipe.tables.kernels.reference import TorchKernel
+from trainpipe.tables.optim.sgd import SparseSGD
+from trainpipe.tables.spec import Collection, PlacedTable, Shard
+from trainpipe.tables.store.id_map import IdMap, IndexMap
+from trainpipe.tables.store.memory import end_to_end
+from trainpipe.tables.store.row_store import ResidentStore, RowStore, Slots
 
 
-class Bank:
-    """Shards of one width and optimizer that lie end to end in memory, and so act as one table."""
+class Member(NamedTuple):
+    """A shard of a fused table, and the table that it is part of."""
 
-    def __init__(self, members: list[tuple[Placed, Shard]], weighted: bool, streams: Streams) -> None:
+    placed: PlacedTable
+    shard: Shard
+
+
+class FusedTable:
+    """Shards of one width and optimizer that act as one table, with one lookup and one update."""
+
+    def __init__(self, members: list[Member], weighted: bool, streams: Streams) -> None:
         self.members, self.weighted = members, weighted
-        first, shard = members[0]
-        self.sparse, self.replicated, self.width = first.sparse, first.replicated, shard.weight.shape[1]
-        self.weight = on_huge_pages(span([shard.weight for _, shard in members]), in_use=True)
-        self.starts = [self.start_of(shard.weight) for _, shard in members]
-        states = [shard.state for _, shard in members if shard.state is not None]
-        ends, kernel = [*self.starts[1:], len(self.weight)], kernel_for(self.weight, streams)
-        self.kernel = kernel(
-            self.weight,
-            on_huge_pages(span(states), in_use=True) if states else None,
-            self.sparse,
-            ends,
-            streams,
-        )
+        self.optimizer, self.replicated = members[0].placed.sparse, members[0].placed.replicated
+        self.width = members[0].shard.weight.shape[1]
+        self.starts = list(accumulate((len(shard.weight) for _, shard in members[:-1]), initial=0))
+        self.id_map: IdMap = IndexMap()
+        self.store: RowStore = ResidentStore([shard for _, shard in members])
+        self.kernel: Kernel = TorchKernel(streams)
+        if streams.on_host and NativeKernel.can_train(self.store.slots, self.optimizer):
+            self.kernel = NativeKernel()
 
-    def start_of(self, weight: Tensor) -> int:
-        return (weight.data_ptr() - self.weight.data_ptr()) // (self.width * weight.element_size())
+    def locate(self, bags: Bags, training: bool) -> Bags:
+        """The same bags, with a slot in place of each id."""
+        slots = self.store.fetch(self.id_map.rows_of(bags.ids, training))
+        return Bags(slots, bags.lengths, bags.weights)
 
-    def pool(self, bags: Bags) -> Tensor:
-        if not len(bags.ids):
-            return self.weight.new_zeros(len(bags.lengths), self.width)
-        starts = bags.lengths.cumsum(0) - bags.lengths
-        return torch.embedding_bag(self.weight, bags.ids, starts, False, 0, False, bags.weights)[0]
+    def pool(self, located: Bags) -> Tensor:
+        return self.kernel.pool(self.store.slots.weight, located)
 
-    def update(self, gradient: Gradient) -> None:
-        self.kernel.update(gradient, [placed.rate() for placed, _ in self.members if placed.rate])
 
-    def deposit(self, gradient: Gradient, used: set[Placed]) -> None:
-        """Add the gradient to `.grad` of the tables in `used`, for an ordinary optimizer."""
-        bags, (sums,), _ = self.kernel.sum_rows(gradient)
-        dense = torch.zeros_like(self.weight).index_add_(0, bags.ids, sums)
-        for placed in dict.fromkeys(placed for placed, _ in self.members if placed in used):
+class SparseGradient:
+    """A window's whole gradient for one fused table, sorted by row."""
+
+    def __init__(self, table: FusedTable, located: Bags, gradients: Sequence[BagGradients]) -> None:
+        self._table, self._kernel, self._gradients = table, table.kernel, gradients
+        self._runs = table.kernel.prepare(located, len(table.store.slots.weight))
+
+    def squared_norm(self) -> Tensor:
+        return self._kernel.squared_norm(self._runs, self._gradients)
+
+    def step(self, scale: Tensor | float) -> None:
+        """Step the rows that it touches, by the table's row optimizer."""
+        table = self._table
+        assert table.optimizer is not None
+        rates = [placed.rate() for placed, _ in table.members if placed.rate is not None]
+        self._kernel.update(self._runs, self._gradients, table.store.slots, table.optimizer, rates, scale)
+
+    def add_to_grad(self, used: set[PlacedTable]) -> None:
+        """Add it to `.grad` of the tables in `used`, for an ordinary optimizer."""
+        weight = self._table.store.slots.weight
+        # SGD at a rate of -1 turns a table of zeros into the dense gradient.
+        dense = torch.zeros_like(weight)
+        self._kernel.update(self._runs, self._gradients, Slots(dense, {}, [len(dense)]), SparseSGD(), [-1.0])
+        for placed in dict.fromkeys(placed for placed, _ in self._table.members if placed in used):
             parameter = placed.parameter
-            own = dense.narrow(0, self.start_of(parameter), len(parameter))
+            start = (parameter.data_ptr() - weight.data_ptr()) // weight[0].nbytes
+            own = dense.narrow(0, start, len(parameter))
             parameter.grad = own if parameter.grad is None else own.add_(parameter.grad)
 
 
-def banks_of(collection: Collection, streams: Streams) -> list[Bank]:
-    def kind(placed: Placed, shard: Shard) -> tuple[object, ...]:
-        rule = placed.sparse and (placed.sparse.kind, placed.sparse.eps)
-        return shard.weight.shape[1], rule, placed.replicated
+def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
+    """This rank's shards of one module, as few fused tables as their memory allows."""
+    storages: dict[int, int] = {}  # numbered as they come, so that the order is the same in every run
 
-    def continues(last: tuple[Placed, Shard], following: tuple[Placed, Shard]) -> bool:
-        before, after = last[1], following[1]
-        return (
-            kind(*last) == kind(*following)
-            and end_to_end([before.weight, after.weight])
-            and (before.state is None or after.state is None or end_to_end([before.state, after.state]))
-        )
-
-    def address(member: tuple[Placed, Shard]) -> tuple[int, int]:
-        weight = member[1].weight
+    def place_in_memory(member: Member) -> tuple[int, int]:
+        weight = member.shard.weight
         return storages.setdefault(weight.untyped_storage().data_ptr(), len(storages)), weight.data_ptr()
 
-    storages: dict[int, int] = {}  # numbered as they come, so that the order is the same in every run
-    runs: list[list[tuple[Placed, Shard]]] = []
-    for member in sorted(((placed, s) for placed in collection.tables for s in placed.shards), key=address):
-        if runs and continues(runs[-1][-1], member):
+    members = [Member(placed, shard) for placed in collection.tables for shard in placed.shards]
+    runs: list[list[Member]] = []
+    for member in sorted(members, key=place_in_memory):
+        if runs and _continues(runs[-1][-1], member):
             runs[-1].append(member)
         else:
             runs.append([member])
-    return [Bank(run, has_weights(collection), streams) for run in runs]
+    return [FusedTable(run, collection.has_id_weights, streams) for run in runs]
 
 
-def has_weights(collection: Collection) -> bool:
-    """A mean is a weighted sum, which stays right when a bag's rows live on several ranks."""
-    return collection.weighted or any(placed.table.pooling == "mean" for placed in collection.tables)
+def _continues(before: Member, after: Member) -> bool:
+    def traits(member: Member) -> tuple[object, ...]:
+        return member.shard.weight.shape[1], member.placed.sparse, member.placed.replicated
+
+    if traits(before) != traits(after) or not end_to_end([before.shard.weight, after.shard.weight]):
+        return False
+    return all(end_to_end([tensor, after.shard.state[name]]) for name, tensor in before.shard.state.items())

@@ -85,6 +85,8 @@ class Pooled:
 
 
 class _Collection(nn.Module):
+    """What both kinds of table module share: their tables, checked, and the names of their outputs."""
+
     def __init__(self, tables: Sequence[Table]) -> None:
         super().__init__()
         self.tables = tuple(tables)

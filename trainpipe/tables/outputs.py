@@ -20,7 +20,7 @@ class _Ready:
 
 
 class _ReadyDict(_Ready, dict):
-    pass
+    """The output of torchrec's sequence collection."""
 
 
 @functools.cache

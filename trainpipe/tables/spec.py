@@ -1,7 +1,8 @@
-"""What an engine tells the pipeline about a table module: its tables, and the shards that live here."""
+"""What discovery finds in a model: its table modules, their tables, and the shards that live here."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainpipe.tables.modules import Table
-from trainpipe.tables.optimizers import Rate, TableOptimizer
+from trainpipe.tables.optim.base import RowOptimizer
+from trainpipe.tables.optim.declarations import Declaration
+from trainpipe.tables.optim.rates import Rate
 
 
 @dataclass(eq=False)
@@ -19,11 +22,11 @@ class Shard:
     row: int
     column: int
     weight: Tensor
-    state: Tensor | None = None  # the sparse optimizer's sums: [rows, width], or [rows, 1] if row-wise
+    state: dict[str, Tensor] = field(default_factory=dict)  # the row optimizer's: [rows, width] or [rows, 1]
 
 
 @dataclass(eq=False)
-class Placed:
+class PlacedTable:
     """One table, as this rank sees it."""
 
     table: Table
@@ -31,42 +34,49 @@ class Placed:
     parameter: nn.Parameter  # holds this rank's shards, one below the other
     origin: Tensor  # the parameter before sharding, where that is known
     shards: list[Shard]
-    placement: str
+    placement: str  # in words
     replicated: bool = False  # every rank has all of it
-    sparse: TableOptimizer | None = None  # if None, the gradient goes to parameter.grad for an optimizer
-    rate: Rate | None = None  # None if the table has no optimizer of its own
-    fused_group: dict[str, Any] | None = None  # of the kernel's optimizer, on the ranks that hold shards
     whole_rows: bool = True  # False if it is sharded column-wise
-    unconfigured: bool = False  # torchrec was told no optimizer
 
-    @property
-    def by_default(self) -> bool:
-        """Nobody chose how the table trains."""
-        return self.unconfigured or getattr(self.origin, "_trainpipe_by_default", False)
+    # How it trains:
+    sparse: RowOptimizer | None = None  # if None, the gradient goes to parameter.grad for an optimizer
+    lr: float | None = None  # the first rate of its own optimizer; None if it has none
+    by_default: bool = False  # nobody chose that optimizer
+    fused_optimizer: Any = None  # torchrec's, on the ranks that hold a shard on a fused kernel
+    declaration: Declaration | None = None  # the ordinary optimizer that sharding dropped
+    rate: Rate | None = None  # once it has been taken over
 
 
 @dataclass(eq=False)
 class Collection:
-    """A module whose calls the pipeline serves."""
+    """A table module whose calls the pipeline serves."""
 
     path: str
     module: nn.Module
-    tables: list[Placed]
+    tables: list[PlacedTable]
     pooled: bool
     weighted: bool
     wrap: Callable[..., Any]  # builds what the module returns; see outputs.py
     sharded: bool = False
-    refresh: Callable[[], None] = field(default=lambda: None)  # renews views that the user has replaced
 
     @property
-    def loads(self) -> int:
-        """How often weights have been loaded into the module. Each time outdates the prepared lookups."""
-        if "_trainpipe_loads" not in vars(self.module):
-            vars(self.module)["_trainpipe_loads"] = 0
-            self.module.register_load_state_dict_post_hook(note_load)
-        return vars(self.module)["_trainpipe_loads"]
+    def has_id_weights(self) -> bool:
+        """A mean is a weighted sum too, which stays right when a bag's rows live on several ranks."""
+        return self.weighted or any(placed.table.pooling == "mean" for placed in self.tables)
+
+
+_loads: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+
+def count_loads(module: nn.Module) -> int:
+    """How often weights have been loaded into the module since this was first asked."""
+    if module not in _loads:
+        _loads[module] = 0
+        module.register_load_state_dict_post_hook(note_load)
+    return _loads[module]
 
 
 def note_load(module: nn.Module, _: object = None) -> None:
-    if "_trainpipe_loads" in vars(module):
-        vars(module)["_trainpipe_loads"] += 1
+    """Outdates the module's prepared lookups. Pickled models name this hook, so it cannot move."""
+    if module in _loads:
+        _loads[module] += 1

@@ -82,9 +82,9 @@ class SimulatedDevice(SideStreams):
             if self._holds(tensor):
                 return tensor
             with _disable_current_modes():
-                twin = tensor.clone()
-            self.checker.run("the copy to the device", [], [twin])
-            return twin
+                copied = tensor.clone()
+            self.checker.run("the copy to the device", [], [copied])
+            return copied
 
         return tree.map_tensors(copy, nest)
 

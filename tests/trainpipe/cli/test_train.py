@@ -10,7 +10,7 @@ import pytest
 from pyarrow import csv
 
 from tests.trainpipe.cli.conftest import command, fails, log_table, succeeds
-from trainpipe.stats import STAGES
+from trainpipe.stats import PHASES
 
 
 def metrics(folder):
@@ -44,7 +44,7 @@ def test_the_runs_folder(run):
 def test_the_trace_has_a_lane_a_stage_and_numbered_batches(run):
     events = json.loads((run[0] / "trace.json").read_text())["traceEvents"]
     lanes = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
-    assert {name.split()[0] for name in lanes.values()} == set(STAGES)
+    assert {name.split()[0] for name in lanes.values()} == set(PHASES)
     ranges = [event for event in events if event["ph"] == "X"]
     assert all(lanes[event["tid"]].startswith(event["cat"]) and event["dur"] >= 0 for event in ranges)
     assert {"dense 0", "dense 27"} <= {event["name"] for event in ranges}

@@ -79,7 +79,7 @@ def awkward_models():
         "integers cross": Case(
             [*[lambda ids: ids] * 6, nn.Embedding(9, 9), lambda x: x.transpose(1, 2)], **words
         ),
-        "nests cross": Case(
+        "pytrees cross": Case(
             [
                 nn.Linear(4, 4),
                 lambda x: {
@@ -129,17 +129,17 @@ def test_awkward_models(pipe, data, settings):
     assert launch(partial(awkward_cases, settings), pipe, data) == 12 * len(settings)
 
 
-def notes_apart():
-    """As on NCCL, where the cargo has another group than the notes."""
+def metadata_apart():
+    """As on NCCL, where the payload has another group than the metadata."""
     together = groups.pipe_groups
-    notes = dist.new_group()
-    groups.pipe_groups = lambda *arguments: together(*arguments)._replace(notes=notes)
+    metadata = dist.new_group()
+    groups.pipe_groups = lambda *arguments: together(*arguments)._replace(metadata=metadata)
     yield from every_schedule([3])
     yield from awkward_cases([("zero_bubble", 2, "never")])
 
 
-def test_notes_that_travel_apart_from_the_cargo():
-    assert launch(notes_apart, 2, 1) == 18
+def test_metadata_that_travels_apart_from_the_payload():
+    assert launch(metadata_apart, 2, 1) == 18
 
 
 def labelled(rows):

@@ -1,6 +1,5 @@
 """The C kernel, the torch kernel and torch's own dense optimizers agree."""
 
-import shutil
 from unittest import mock
 
 import pytest
@@ -8,63 +7,114 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.oracle import KINDS, Model, check, make_data, plain_table_optimizer
-from trainpipe import TableOptimizer
+from tests.oracle import KINDS, Model, build, check, make_data, plain_table_optimizer
 from trainpipe.streams import Streams
-from trainpipe.tables import kernels
-from trainpipe.tables.kernels import Bags, Gradient, NativeKernel, TorchKernel
+from trainpipe.tables.kernels import native
+from trainpipe.tables.kernels.base import BagGradients, Bags
+from trainpipe.tables.kernels.native import NativeKernel
+from trainpipe.tables.kernels.reference import TorchKernel
+from trainpipe.tables.optim import kinds
+from trainpipe.tables.optim.sgd import SparseSGD
+from trainpipe.tables.store.row_store import Slots
 
-needs_compiler = pytest.mark.skipif(
-    not shutil.which("cc"), reason="the C kernel needs a compiler at install time"
-)
+needs_c = pytest.mark.skipif(native.extension is None, reason="the C kernel needs a compiler at install time")
+KERNELS = [
+    pytest.param(TorchKernel(Streams(torch.device("cpu"))), id="torch"),
+    pytest.param(NativeKernel(), id="C", marks=needs_c),
+]
 
 
-@pytest.mark.parametrize("kernel", [TorchKernel, pytest.param(NativeKernel, marks=needs_compiler)])
+@pytest.mark.parametrize("kernel", KERNELS)
 @given(
     kind=st.sampled_from(KINDS),
     rows=st.sampled_from([2, 7, 2048, 2049, 70_000]),
     width=st.sampled_from([1, 5, 8, 19]),
     lengths=st.lists(st.integers(0, 5), max_size=30),
     weighted=st.booleans(),
-    summed_first=st.booleans(),
+    scale=st.sampled_from([1.0, 0.25, torch.tensor(0.5)]),
     seed=st.integers(0, 99),
 )
 @settings(max_examples=80, derandomize=True, deadline=None)
-def test_one_step(kernel, kind, rows, width, lengths, weighted, summed_first, seed):
+def test_one_step(kernel, kind, rows, width, lengths, weighted, scale, seed):
     torch.manual_seed(seed)
     lengths, table = torch.tensor(lengths, dtype=torch.int64), torch.randn(rows, width, requires_grad=True)
-    ids = torch.cat([torch.randint(rows, (8,)), torch.tensor([0, rows - 1])])[
-        torch.randint(10, (int(lengths.sum()),))
-    ]
+    few = torch.cat([torch.randint(rows, (8,)), torch.tensor([0, rows - 1])])
+    ids = few[torch.randint(10, (int(lengths.sum()),))]
     weights, upstream = torch.rand(len(ids)) if weighted else None, torch.randn(len(lengths), width)
-    weight, rule = table.detach().clone(), TableOptimizer(kind, eps=1e-3)
-    state = None if kind == "sgd" else torch.zeros(rows, width if kind == "adagrad" else 1)
+    optimizer = kinds.KINDS[kind](eps=1e-3)
+    state = {each.name: torch.zeros(rows, 1 if each.row_wise else width) for each in optimizer.state}
+    slots, bags = Slots(table.detach().clone(), state, [rows // 2, rows]), Bags(ids, lengths, weights)
 
-    instance = kernel(weight, state, rule, [rows // 2, rows], Streams(torch.device("cpu")))
-    gradient = Gradient(Bags(ids, lengths, weights), list(upstream.clone().tensor_split([0, seed % 7, 7])))
-    instance.update(instance.sum_rows(gradient) if summed_first else gradient, [0.1, 0.2])
+    pooled, runs = kernel.pool(slots.weight, bags), kernel.prepare(bags, rows)
+    gradients = [BagGradients(piece) for piece in upstream.clone().tensor_split([0, seed % 7, 7])]
+    squared_norm = kernel.squared_norm(runs, gradients)
+    kernel.update(runs, gradients, slots, optimizer, [0.1, 0.2], scale)
 
     before, vectors = table.detach().clone(), table[ids] * (1 if weights is None else weights[:, None])
-    (vectors * upstream.repeat_interleave(lengths, 0)).sum().backward()
+    expected = torch.zeros_like(upstream).index_add(0, torch.repeat_interleave(lengths), vectors)
+    torch.testing.assert_close(pooled, expected.detach())
+    (expected * upstream).sum().backward()
+    assert float(squared_norm) == pytest.approx(float(table.grad.square().sum()), rel=1e-5)
+    table.grad *= scale
     plain_table_optimizer([table], kind).step()
     step = table.detach() - before
     step[rows // 2 :] *= 2
-    torch.testing.assert_close(weight, before + step, atol=1e-5, rtol=0)
+    torch.testing.assert_close(slots.weight, before + step, atol=1e-5, rtol=0)
 
 
-@needs_compiler
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_bag_that_the_backward_did_not_reach_touches_no_row(kernel):
+    """With an eps of 0, Adagrad turns a row that it steps by a gradient of zero into NaN."""
+    slots = Slots(torch.ones(4, 2), {"sum": torch.zeros(4, 2)}, [4])
+    runs = kernel.prepare(Bags(torch.tensor([0, 1, 1, 2, 3]), torch.tensor([2, 2, 1])), 4)
+    gradients = [
+        BagGradients(torch.tensor([[0.0, 0.0], [3.0, -3.0]]), reached=torch.tensor([0.0, 1.0])),
+        BagGradients(torch.zeros(1, 2)),
+    ]
+    kernel.update(runs, gradients, slots, kinds.KINDS["adagrad"](eps=0.0), [0.5])
+    assert slots.weight[:3].tolist() == [[1, 1], [0.5, 1.5], [0.5, 1.5]]
+    assert slots.weight[3].isnan().all()
+
+
+@needs_c
 @pytest.mark.parametrize(
     ("ids", "lengths"), [([4], [1]), ([-1], [1]), ([0], [2]), ([0, 1], [1]), ([0], [-1])]
 )
 def test_the_c_kernel_checks_its_bounds(ids, lengths):
-    weight = torch.zeros(4, 2)
-    kernel = NativeKernel(weight, None, TableOptimizer(), [4], Streams(torch.device("cpu")))
+    kernel, slots = NativeKernel(), Slots(torch.zeros(4, 2), {}, [4])
     with pytest.raises(IndexError):
-        kernel.update(Gradient(Bags(torch.tensor(ids), torch.tensor(lengths)), [torch.ones(1, 2)]), [0.1])
-    assert not weight.any()
+        runs = kernel.prepare(Bags(torch.tensor(ids), torch.tensor(lengths)), 4)
+        kernel.update(runs, [BagGradients(torch.ones(1, 2))], slots, SparseSGD(), [0.1])
+    assert not slots.weight.any()
+
+
+@needs_c
+def test_the_c_kernel_gives_the_same_bits_on_any_number_of_threads():
+    torch.manual_seed(0)
+    bags, upstream, results = (
+        Bags(torch.randint(99, (8000,)), torch.full((4000,), 2)),
+        torch.randn(4000, 16),
+        [],
+    )
+    for threads in (1, 3):
+        slots, kernel = Slots(torch.zeros(99, 16), {}, [99]), NativeKernel()
+        with mock.patch.object(torch, "get_num_threads", return_value=threads):
+            kernel.update(kernel.prepare(bags, 99), [BagGradients(upstream)], slots, SparseSGD(), [0.1])
+        results.append(slots.weight)
+    assert torch.equal(*results) and results[0].all()
+
+
+@needs_c
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cpu_trains_on_the_c_kernel(kind):
+    with (
+        mock.patch.object(TorchKernel, "update", side_effect=AssertionError),
+        build(Model(), kind) as pipeline,
+    ):
+        assert len(list(pipeline.run(make_data([2])[0]))) == 2
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_without_the_c_kernel(kind):
-    with mock.patch.object(kernels, "_kernel", None):
+    with mock.patch.object(native, "extension", None):
         check(Model(), make_data([5]), 2, kind, clip_norm=0.3)

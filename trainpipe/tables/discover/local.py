@@ -1,13 +1,11 @@
-"""The local engine: unsharded table modules, ours or torchrec's, served from plain tensors."""
+"""Unsharded table modules, ours or torchrec's: what they hold, and whether the pipeline can serve them."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from operator import is_not
 from typing import Any
 
 import torch
@@ -15,17 +13,10 @@ from torch import Tensor, nn
 
 from trainpipe.tables import outputs
 from trainpipe.tables.modules import EmbeddingBags, Embeddings, Table
-from trainpipe.tables.optimizers import (
-    Rate,
-    TableOptimizer,
-    declared,
-    group_of,
-    kind_of,
-    schedule_group,
-    sparse_form,
-)
-from trainpipe.tables.spec import Collection, Placed, Shard
-from trainpipe.tables.store.memory import end_to_end, on_huge_pages
+from trainpipe.tables.optim.base import RowOptimizer
+from trainpipe.tables.optim.declarations import Declaration, declarations, declared
+from trainpipe.tables.optim.kinds import kind_of, row_optimizer, sparse_form
+from trainpipe.tables.spec import Collection, PlacedTable, Shard
 
 
 def _base_class(module: nn.Module) -> Any:
@@ -65,13 +56,22 @@ def initialisers(module: Any) -> list[Callable[[Tensor], Any]]:
 
 
 def _configs(module: Any) -> list[Any]:
-    return (
-        module.embedding_bag_configs() if holder(module) == "embedding_bags" else module.embedding_configs()
-    )
+    if holder(module) == "embedding_bags":
+        return module.embedding_bag_configs()
+    return module.embedding_configs()
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
     return {name: table.weight for name, table in getattr(module, holder(module)).items()}
+
+
+def by_table(given: Any, names: list[str], argument: str) -> dict[str, Any]:
+    """An argument of `shard` by table name. It is None, one value for all tables, or such a dict already."""
+    if not isinstance(given, Mapping):
+        return {} if given is None else dict.fromkeys(names, given)
+    if unknown := [name for name in given if name not in names]:
+        raise ValueError(f'{argument} names "{unknown[0]}", but the tables are {names}')
+    return dict(given)
 
 
 def is_weighted(module: Any) -> bool:
@@ -83,11 +83,8 @@ def obstacle(module: nn.Module, tied: set[Tensor]) -> str | None:
     if type(module).forward is not _base_class(module).forward or "forward" in vars(module):
         return "it has a forward of its own"
     for name, table in getattr(module, holder(module)).items():
-        if (
-            type(table) not in (nn.EmbeddingBag, nn.Embedding)
-            or table._forward_hooks
-            or table._forward_pre_hooks
-        ):
+        has_hooks = table._forward_hooks or table._forward_pre_hooks
+        if has_hooks or type(table) not in (nn.EmbeddingBag, nn.Embedding):
             return f'table "{name}" is wrapped or has hooks'
         if table.sparse or table.scale_grad_by_freq or (table.padding_idx, table.max_norm) != (None, None):
             return f'table "{name}" has options of its own'
@@ -98,87 +95,51 @@ def obstacle(module: nn.Module, tied: set[Tensor]) -> str | None:
     return None
 
 
-def collect(path: str, module: nn.Module, replicated: bool) -> Collection:
+def describe(path: str, module: Any, replicated: bool) -> Collection:
     tables, weights, inner = tables_of(module), weights_of(module), holder(module)
-    placed = [
-        _place(
-            module, table, f"{path}.{inner}.{table.name}.weight".lstrip("."), weights[table.name], replicated
-        )
-        for table in tables
-    ]
-    _pack(placed)
-    torchrec = not isinstance(module, (EmbeddingBags, Embeddings))
-    if pooled := inner == "embedding_bags":
+    placed = []
+    for table in tables:
+        name = f"{path}.{inner}.{table.name}.weight".lstrip(".")
+        placed.append(_place(table, name, weights[table.name], replicated))
+    pooled, torchrec = inner == "embedding_bags", not isinstance(module, (EmbeddingBags, Embeddings))
+    if pooled:
         wrap = outputs.pooled(tables, torchrec)
     else:
-        wrap = outputs.sequences(tables, torchrec, torchrec and module.need_indices())  # type: ignore[operator]
-    return Collection(path, module, placed, pooled, is_weighted(module), wrap, refresh=_Keeper(placed))
+        wrap = outputs.sequences(tables, torchrec, with_ids=torchrec and module.need_indices())
+    return Collection(path, module, placed, pooled, is_weighted(module), wrap)
 
 
-def _place(module: nn.Module, table: Table, name: str, weight: nn.Parameter, replicated: bool) -> Placed:
+def effective_declarations(weight: Tensor) -> list[Declaration]:
+    """Those that have an instance; failing that, the first, as a class that can be built."""
+    found = declarations(weight)
+    return [each for each in found if each.instance is not None] or [each.plain() for each in found[:1]]
+
+
+def _place(table: Table, name: str, weight: nn.Parameter, replicated: bool) -> PlacedTable:
     where = "replicated on every rank" if replicated else "local"
-    placed = Placed(table, name, weight, weight, [Shard(0, 0, weight.detach())], where, replicated)
-    if len(optimizers := declared(weight)) == 1:
-        optimizer = optimizers[0]
-        lr = float(optimizer.param_groups[0].get("initial_lr", optimizer.param_groups[0]["lr"]))
-        own = schedule_group(module, table.name, lr)
-        placed.rate = Rate(lr, [lambda: own, group_of(optimizer)])
-        placed.sparse = None if replicated else _sparse_form(optimizer)
-        if placed.sparse is not None and placed.sparse.kind != "sgd":
-            placed.shards[0].state = optimizer.state[weight]["sum"]
+    placed = PlacedTable(table, name, weight, weight, [Shard(0, 0, weight.detach())], where, replicated)
+    if len(chosen := effective_declarations(weight)) == 1:
+        optimizer_class, settings, instance = chosen[0]
+        if instance is not None:
+            settings = instance.param_groups[0]
+        placed.lr = float(settings.get("initial_lr", settings["lr"]))  # a scheduler may have moved it already
+        placed.by_default = chosen[0].is_default
+        # A replica's gradient is summed over the ranks, and so is dense anyway.
+        placed.sparse = None if replicated else _row_optimizer(optimizer_class, settings)
     return placed
 
 
-def _sparse_form(optimizer: torch.optim.Optimizer) -> TableOptimizer | None:
+def _row_optimizer(optimizer_class: type, settings: dict[str, Any]) -> RowOptimizer | None:
     """None for Adam and the like: those get the table's dense gradient and step by themselves."""
-    settings = optimizer.param_groups[0] | {"initial_accumulator_value": 0}  # its sums have that in them
+    settings = settings | {"initial_accumulator_value": 0}  # the optimizer's sums have that in them
     with suppress(ValueError):
-        return sparse_form(kind_of(type(optimizer)), "", settings)
+        return row_optimizer(sparse_form(kind_of(optimizer_class), "", settings))
     return None
 
 
-def _pack(tables: list[Placed]) -> None:
-    """Put tables that can share a lookup and an update end to end in memory."""
-    alike = defaultdict(list)
-    for placed in tables:
-        rule = placed.sparse and (placed.sparse.kind, placed.sparse.eps)
-        alike[placed.table.dim, rule, placed.parameter.requires_grad].append(placed)
-    for group in alike.values():
-        for attribute in ("weight", "state"):
-            old = [getattr(placed.shards[0], attribute) for placed in group]
-            if old[0] is None or end_to_end(old):
-                continue
-            rows = [len(tensor) for tensor in old]
-            flat = on_huge_pages(old[0].new_empty(sum(rows), old[0].shape[1]))
-            del old  # each old table is freed as soon as it has been copied
-            for placed, view in zip(group, flat.split(rows), strict=True):
-                setattr(placed.shards[0], attribute, view)
-                _adopt(placed)
-
-
-def _adopt(placed: Placed) -> None:
-    """Make the module's weights and its optimizer's sums the shard's memory, keeping their values."""
-    shard, weight = placed.shards[0], placed.parameter
-    if weight.data_ptr() != shard.weight.data_ptr():
-        weight.data = shard.weight.copy_(weight.detach())
-    if shard.state is not None and (state := declared(weight)[0].state[weight])["sum"] is not shard.state:
-        state["sum"] = shard.state.copy_(state["sum"])
-
-
-class _Keeper:
-    """Notices when the user has replaced a table's memory, or loaded its optimizer, and adopts it again."""
-
-    def __init__(self, tables: list[Placed]) -> None:
-        self._tables, self._weights = tables, [placed.parameter for placed in tables]
-        self._addresses = [placed.shards[0].weight.data_ptr() for placed in tables]
-        self._optimizers = [declared(p.parameter)[0] for p in tables if p.shards[0].state is not None]
-        self._states = [optimizer.state for optimizer in self._optimizers]
-
-    def __call__(self) -> None:
-        states = [optimizer.state for optimizer in self._optimizers]
-        if list(map(Tensor.data_ptr, self._weights)) != self._addresses or any(
-            map(is_not, states, self._states)
-        ):
-            self._states = states
-            for placed in self._tables:
-                _adopt(placed)
+def take_over(collection: Collection) -> None:
+    """The rows step on the declared optimizer's own state, so that its `state_dict` stays true."""
+    for placed in collection.tables:
+        if placed.sparse is not None and placed.sparse.state:
+            state = declared(placed.parameter)[0].state[placed.parameter]
+            placed.shards[0].state = {each.name: state[each.name] for each in placed.sparse.state}

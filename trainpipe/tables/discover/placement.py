@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,15 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 from trainpipe.streams import resolve
-from trainpipe.tables.discover import local, survey
-from trainpipe.tables.optimizers import (
-    CLASSES,
-    TableOptimizer,
-    as_table_optimizer,
-    declare,
-    declared_classes,
-    schedule_group,
-)
+from trainpipe.tables.discover import local
+from trainpipe.tables.discover.survey import Survey, survey
+from trainpipe.tables.discover.wrappers import is_sharded, process_group
+from trainpipe.tables.optim.declarations import Declaration, DefaultSettings, declarations, declare
+from trainpipe.tables.optim.kinds import KINDS, TableOptimizer, as_table_optimizer
+from trainpipe.tables.optim.rates import TableSchedule, forget_schedule, schedule_group
 
 
 def shard(
@@ -36,19 +32,16 @@ def shard(
     a torchrec ShardingPlan. torchrec's planner places the tables that it leaves out.
     """
     device = resolve(device)
-    if any(survey.is_sharded(module) for module in model.modules()):
+    if any(is_sharded(module) for module in model.modules()):
         raise ValueError("the model is sharded already")
     modules = {path: module for path, module in model.named_modules() if local.is_local(module)}
     optimizers = _choose_optimizers(modules, table_optimizer)
     if dist.is_available() and dist.is_initialized() and (dist.get_world_size() > 1 or plan is not None):
         return _planning().distribute(model, modules, optimizers, device, plan)
     _materialize(model, modules, device)
-    for (path, name), optimizer in optimizers.items():
-        chosen = optimizer or TableOptimizer()
-        weight = local.weights_of(modules[path])[name]
-        declare(weight, CLASSES[chosen.kind], chosen.settings)
-        weight._trainpipe_by_default = optimizer is None
-        vars(modules[path]).pop("_trainpipe_groups", None)  # the rates of an earlier optimizer
+    for (path, name), declaration in optimizers.items():
+        declare(local.weights_of(modules[path])[name], [declaration])
+        forget_schedule(modules[path])  # the rates of an earlier optimizer
     return model
 
 
@@ -62,56 +55,37 @@ def _planning() -> Any:
     return planning
 
 
-def _choose_optimizers(
-    modules: dict[str, nn.Module], given: Any
-) -> dict[tuple[str, str], TableOptimizer | None]:
-    """For each table that is to get one; None stands for the default."""
+def _choose_optimizers(modules: dict[str, nn.Module], given: Any) -> dict[tuple[str, str], Declaration]:
+    """By module path and table name, for each table that does not keep the one that it has."""
     weights = {
         (path, name): w for path, module in modules.items() for name, w in local.weights_of(module).items()
     }
-    names = [name for _, name in weights]
-    by_name = (
-        given if isinstance(given, Mapping) else dict.fromkeys(names if given is not None else (), given)
-    )
-    if unknown := [name for name in by_name if name not in names]:
-        raise ValueError(f'table_optimizer names "{unknown[0]}", but the tables are {names}')
-    return {
-        key: as_table_optimizer(by_name[key[1]]) if key[1] in by_name else None
-        for key, weight in weights.items()
-        if key[1] in by_name or not declared_classes(weight)
-    }
+    by_name = local.by_table(given, [name for _, name in weights], "table_optimizer")
+    chosen = {}
+    for (path, name), weight in weights.items():
+        if name in by_name:
+            optimizer = as_table_optimizer(by_name[name])
+            chosen[path, name] = Declaration(KINDS[optimizer.kind].plain, optimizer.settings)
+        elif not declarations(weight):
+            optimizer = TableOptimizer()
+            chosen[path, name] = Declaration(KINDS[optimizer.kind].plain, DefaultSettings(optimizer.settings))
+    return chosen
 
 
 def _materialize(model: nn.Module, modules: dict[str, nn.Module], device: torch.device) -> None:
     """Move the model, and give real weights to whatever was built on the meta device."""
     for module in modules.values():
-        for table, initialise in zip(
-            getattr(module, local.holder(module)).values(), local.initialisers(module), strict=True
-        ):
+        tables = getattr(module, local.holder(module)).values()
+        for table, initialise in zip(tables, local.initialisers(module), strict=True):
             if (old := table.weight).is_meta:
                 table.weight = nn.Parameter(torch.empty_like(old, device=device), old.requires_grad)
                 initialise(table.weight.detach())
-                if classes := declared_classes(old):
-                    declare(table.weight, classes[0], old._optimizer_kwargs[0])
+                if chosen := declarations(old):  # its instance holds the old parameter
+                    declare(table.weight, [chosen[0]._replace(instance=None)])
     for module in model.modules():
         if any(tensor.is_meta for tensor in (*module.parameters(False), *module.buffers(False))):
             module.to_empty(device=device, recurse=False).reset_parameters()  # type: ignore[operator]
     model.to(device)
-
-
-class _TableSchedule(torch.optim.Optimizer):
-    """Holds learning rates only: the pipeline does the stepping."""
-
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        super().__init__([{"params": []}], {})
-        self.param_groups = groups
-
-    def step(self, closure: Any = None) -> Any:
-        pass
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            group.update(saved)  # in place: the tables read these very groups
 
 
 def table_optimizer(model: nn.Module) -> torch.optim.Optimizer:
@@ -120,14 +94,14 @@ def table_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     Put it under a scheduler, or set a group's "lr"; a group's "name" is its table's.
     """
     groups = [
-        schedule_group(collection.module, placed.table.name, placed.rate.declared)
+        schedule_group(collection.module, placed.table.name, placed.lr)
         for collection in _survey(model).collections
         for placed in collection.tables
-        if placed.rate is not None
+        if placed.lr is not None
     ]
     if not groups:
         raise ValueError("no table of the model has an optimizer of its own; see trainpipe.shard")
-    return _TableSchedule(groups)
+    return TableSchedule(groups)
 
 
 def placement(model: nn.Module) -> dict[str, str]:
@@ -135,6 +109,6 @@ def placement(model: nn.Module) -> dict[str, str]:
     return {placed.table.name: placed.placement for placed in _survey(model).tables}
 
 
-def _survey(model: nn.Module) -> survey.Survey:
-    group = survey.process_group(model)
-    return survey.survey(model, 1 if group is None else group.size())
+def _survey(model: nn.Module) -> Survey:
+    group = process_group(model)
+    return survey(model, 1 if group is None else group.size())

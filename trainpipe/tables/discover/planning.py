@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,16 +23,10 @@ from torchrec.distributed.types import ShardingPlan
 
 from trainpipe.tables.discover import local, sharded
 from trainpipe.tables.modules import EmbeddingBags, Embeddings, Table
-from trainpipe.tables.optimizers import (
-    CLASSES,
-    TableOptimizer,
-    declare,
-    declared_classes,
-    kind_of,
-    sparse_form,
-)
+from trainpipe.tables.optim.declarations import Declaration, declarations, declare
+from trainpipe.tables.optim.kinds import KINDS, kind_of, sparse_form
 
-_KINDS = ("table_wise", "row_wise", "column_wise", "data_parallel")
+_PLACEMENTS = ("table_wise", "row_wise", "column_wise", "data_parallel")
 
 
 @contextmanager
@@ -53,26 +47,27 @@ def _quietly() -> Iterator[None]:
 def distribute(
     model: nn.Module,
     modules: dict[str, nn.Module],
-    optimizers: dict[tuple[str, str], TableOptimizer | None],
+    optimizers: dict[tuple[str, str], Declaration],
     device: torch.device,
     plan: Any,
 ) -> nn.Module:
+    """torchrec shards only its own collections, so each table module is first replaced by a stand-in."""
     if "" in modules:
         raise ValueError("shard() takes a model with table modules in it, not a table module alone")
     uses = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
     tied = {parameter for parameter, count in uses.items() if count > 1}
-    twins = {path: _twin(path, module, optimizers, tied) for path, module in modules.items()}
+    stand_ins = {path: _stand_in(path, module, optimizers, tied) for path, module in modules.items()}
     sharders = [EmbeddingBagCollectionSharder(), EmbeddingCollectionSharder()]
     if not isinstance(plan, ShardingPlan):
-        plan = _plan(twins, sharders, device, plan)
-    if missing := [path for path in twins if not plan.get_plan_for_module(path)]:
+        plan = _plan(stand_ins, sharders, device, plan)
+    if missing := [path for path in stand_ins if not plan.get_plan_for_module(path)]:
         raise ValueError(
             f"the plan has nothing for the table module {missing[0]}; it covers {list(plan.plan)}"
         )
     paths = {module: path for path, module in modules.items()}
     aliases = [(path, paths[m]) for path, m in model.named_modules(remove_duplicate=False) if m in paths]
     for path, first in aliases:
-        model.set_submodule(path, twins[first])
+        model.set_submodule(path, stand_ins[first])
     # Without a static graph, DDP keeps no trace of the backward passes that the pipeline runs past it.
     wrapper = DefaultDataParallelWrapper(static_graph=False)
     with torch.random.fork_rng([] if device.type == "cpu" else [device], enabled=not _any_meta(modules)):
@@ -80,7 +75,7 @@ def distribute(
     for path, first in aliases:
         model.set_submodule(path, model.get_submodule(first))
     for path, module in modules.items():
-        _finish(path, model.get_submodule(path), module, twins[path], result, device)
+        _finish(path, model.get_submodule(path), module, stand_ins[path], result, device)
     return result
 
 
@@ -89,8 +84,8 @@ def _any_meta(modules: dict[str, nn.Module]) -> bool:
     return any(weight.is_meta for module in modules.values() for weight in module.parameters())
 
 
-def _twin(
-    path: str, module: Any, optimizers: dict[tuple[str, str], TableOptimizer | None], tied: set[Any]
+def _stand_in(
+    path: str, module: Any, optimizers: dict[tuple[str, str], Declaration], tied: set[Any]
 ) -> nn.Module:
     """A torchrec collection like `module`, on the meta device, with its optimizers declared."""
     if reason := local.obstacle(module, tied):
@@ -100,27 +95,26 @@ def _twin(
     meta, ours = torch.device("meta"), isinstance(module, (EmbeddingBags, Embeddings))
     if local.holder(module) == "embedding_bags":
         configs = [_config(t, True) for t in module.tables] if ours else module.embedding_bag_configs()
-        twin = torchrec.EmbeddingBagCollection(configs, local.is_weighted(module), meta)
+        stand_in = torchrec.EmbeddingBagCollection(configs, local.is_weighted(module), meta)
     else:
         configs = [_config(t, False) for t in module.tables] if ours else module.embedding_configs()
-        twin = torchrec.EmbeddingCollection(configs, meta, not ours and module.need_indices())
+        stand_in = torchrec.EmbeddingCollection(configs, meta, not ours and module.need_indices())
     for name, original in local.weights_of(module).items():
-        weight = local.weights_of(twin)[name]
-        given = optimizers[path, name] if (path, name) in optimizers else _declared_optimizer(name, original)
-        chosen, weight._trainpipe_by_default = given or TableOptimizer(), given is None
-        optimizer_class = (
-            torchrec.optim.RowWiseAdagrad if chosen.kind == "rowwise_adagrad" else CLASSES[chosen.kind]
-        )
-        declare(weight, optimizer_class, chosen.settings, build=False)
-    return twin
+        chosen = optimizers.get((path, name)) or declarations(original)[0]
+        declare(local.weights_of(stand_in)[name], [_for_torchrec(name, chosen)], build=False)
+    return stand_in
 
 
-def _declared_optimizer(name: str, weight: Any) -> TableOptimizer:
-    first = declared_classes(weight)[0]
+def _for_torchrec(table: str, chosen: Declaration) -> Declaration:
+    """With a class that torchrec can placed_so_far into a fused optimizer, and every setting spelled out."""
+    name = chosen.optimizer_class.__name__
     try:
-        return sparse_form(kind_of(first), first.__name__, weight._optimizer_kwargs[0])
+        optimizer = sparse_form(kind_of(chosen.optimizer_class), name, chosen.settings)
     except ValueError as reason:
-        raise NotImplementedError(f'table "{name}" cannot be sharded: {reason}') from None
+        raise NotImplementedError(f'table "{table}" cannot be sharded: {reason}') from None
+    plain = KINDS[optimizer.kind].plain
+    known = getattr(torch.optim, plain.__name__, None) or getattr(torchrec.optim, plain.__name__)
+    return Declaration(known, type(chosen.settings)(optimizer.settings))
 
 
 def _config(table: Table, pooled: bool) -> Any:
@@ -138,72 +132,71 @@ def _config(table: Table, pooled: bool) -> Any:
 
 
 def _plan(
-    twins: dict[str, nn.Module], sharders: list[Any], device: torch.device, wanted: Any
+    stand_ins: dict[str, nn.Module], sharders: list[Any], device: torch.device, wanted: Any
 ) -> ShardingPlan:
-    names = [name for twin in twins.values() for name in local.weights_of(twin)]
-    wanted = (
-        wanted if isinstance(wanted, Mapping) else dict.fromkeys(names if wanted is not None else (), wanted)
-    )
-    if unknown := [name for name in wanted if name not in names]:
-        raise ValueError(f'the plan names "{unknown[0]}", but the tables are {names}')
-    if odd := [
-        name for twin in twins.values() for name, w in local.weights_of(twin).items() if w.shape[1] % 4
-    ]:
+    names = [name for stand_in in stand_ins.values() for name in local.weights_of(stand_in)]
+    wanted = local.by_table(wanted, names, "the plan")
+    weights = [pair for stand_in in stand_ins.values() for pair in local.weights_of(stand_in).items()]
+    if odd := [name for name, weight in weights if weight.shape[1] % 4]:
         # The fused kernels and the planner both assert on such widths.
-        wanted = dict.fromkeys(names, "table_wise") | dict(wanted) | dict.fromkeys(odd, "data_parallel")
-    plans = _ask_planner(twins, sharders, device) if set(names) - set(wanted) else {}
-    turn = 0
-    for path, twin in twins.items():
-        sharder = next(sharder for sharder in sharders if sharder.module_type is type(twin))
-        for name, weight in local.weights_of(twin).items():
+        wanted = dict.fromkeys(names, "table_wise") | wanted | dict.fromkeys(odd, "data_parallel")
+    plans = _ask_planner(stand_ins, sharders, device) if set(names) - set(wanted) else {}
+    placed_so_far = 0
+    for path, stand_in in stand_ins.items():
+        sharder = next(sharder for sharder in sharders if sharder.module_type is type(stand_in))
+        for name, weight in local.weights_of(stand_in).items():
             if name in wanted:
-                generator = _generator(wanted[name], weight.shape[1], turn)
+                generator = _generator(wanted[name], weight.shape[1], placed_so_far)
                 placed = generator(weight, get_local_size(), dist.get_world_size(), device.type, sharder)
                 plans.setdefault(path, sharding_plan.EmbeddingModuleShardingPlan())[name] = placed
-                turn += 1
+                placed_so_far += 1
     return ShardingPlan(plans)
 
 
-def _generator(kind: Any, dim: int, turn: int) -> Any:
+def _generator(kind: Any, dim: int, first_rank: int) -> Any:
     """A name, or one of torchrec's own generators, such as `table_wise(rank=0)`."""
     world = dist.get_world_size()
     if callable(kind):
         return kind
-    if kind not in _KINDS:
-        raise ValueError(f"a table's plan is one of {', '.join(_KINDS)}, not {kind!r}")
+    if kind not in _PLACEMENTS:
+        raise ValueError(f"a table's plan is one of {', '.join(_PLACEMENTS)}, not {kind!r}")
     if kind == "table_wise":
-        return sharding_plan.table_wise(turn % world, compute_kernel="fused")
+        return sharding_plan.table_wise(first_rank % world, compute_kernel="fused")
     if kind == "column_wise":  # fbgemm wants widths that divide by 4
         parts = max(n for n in range(1, world + 1) if n == 1 or dim % (4 * n) == 0)
-        return sharding_plan.column_wise([(turn + n) % world for n in range(parts)], compute_kernel="fused")
-    return (
-        sharding_plan.row_wise(compute_kernel="fused")
-        if kind == "row_wise"
-        else sharding_plan.data_parallel()
-    )
+        return sharding_plan.column_wise(
+            [(first_rank + n) % world for n in range(parts)], compute_kernel="fused"
+        )
+    if kind == "row_wise":
+        return sharding_plan.row_wise(compute_kernel="fused")
+    return sharding_plan.data_parallel()
 
 
-def _ask_planner(twins: dict[str, nn.Module], sharders: list[Any], device: torch.device) -> dict[str, Any]:
+def _ask_planner(
+    stand_ins: dict[str, nn.Module], sharders: list[Any], device: torch.device
+) -> dict[str, Any]:
     """Only whole rows, which every table optimizer can train, and no replicas, whose gradient is dense."""
     allowed = ParameterConstraints(sharding_types=["table_wise", "row_wise"], compute_kernels=["fused"])
-    constraints = {name: allowed for twin in twins.values() for name in local.weights_of(twin)}
+    constraints = {name: allowed for stand_in in stand_ins.values() for name in local.weights_of(stand_in)}
     topology = Topology(dist.get_world_size(), device.type, local_world_size=get_local_size())
     planner = EmbeddingShardingPlanner(topology, constraints=constraints)
-    holder = nn.ModuleDict({str(index): twin for index, twin in enumerate(twins.values())})
-    plan = planner.collective_plan(holder, sharders, dist.group.WORLD).plan if twins else {}
-    return {path: plan[str(index)] for index, path in enumerate(twins)}
+    holder = nn.ModuleDict({str(index): stand_in for index, stand_in in enumerate(stand_ins.values())})
+    plan = planner.collective_plan(holder, sharders, dist.group.WORLD).plan if stand_ins else {}
+    return {path: plan[str(index)] for index, path in enumerate(stand_ins)}
 
 
 def _finish(
-    path: str, module: Any, original: nn.Module, twin: nn.Module, owner: nn.Module, device: torch.device
+    path: str, module: Any, original: nn.Module, stand_in: nn.Module, owner: nn.Module, device: torch.device
 ) -> None:
     """Bring over what torchrec drops: the initial weights, and which tables are frozen."""
     originals = local.weights_of(original)
-    module._trainpipe_origins = {
-        name: weight.requires_grad_(originals[name].requires_grad)
-        for name, weight in local.weights_of(twin).items()
-    }
-    for placed in sharded.collect(path, module, owner).tables:
+    origins = local.weights_of(stand_in)
+    for name, weight in origins.items():
+        weight.requires_grad_(originals[name].requires_grad)
+    sharded.remember_origins(module, origins)
+    collection = sharded.describe(path, module, owner)
+    sharded.take_over(collection)
+    for placed in collection.tables:
         if not (weight := originals[placed.table.name]).is_meta:
             whole = weight.detach().to(device, copy=True)
             dist.broadcast(whole, 0)

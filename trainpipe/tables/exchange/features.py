@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batches.jagged import is_keyed
-from trainpipe.comm.peers import join
+from trainpipe.comm.flat import concat
 from trainpipe.errors import BatchError
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
@@ -55,7 +55,7 @@ def select(jagged: Any, names: Sequence[str], weighted: bool) -> Features:
         if single:
             return values.view(lengths.shape)[order].view(-1)
         pieces = values.split_with_sizes(counts)
-        return join([pieces[index] for index in order])
+        return concat([pieces[index] for index in order])
 
     weights = None if weights is None else reorder(weights)
     return Features(reorder(ids), lengths[order], [counts[index] for index in order], weights, single)
@@ -66,9 +66,8 @@ def _positions(keys: list[str], names: Sequence[str]) -> list[int]:
     if missing := [name for name in names if name not in position]:
         raise BatchError(f'feature "{missing[0]}" is missing; the batch has {keys}')
     if len(position) < len(keys):
-        raise BatchError(
-            f'feature "{next(key for key in keys if keys.count(key) > 1)}" stands twice in {keys}'
-        )
+        doubled = next(key for key in keys if keys.count(key) > 1)
+        raise BatchError(f'feature "{doubled}" stands twice in {keys}')
     return [position[name] for name in names]
 
 
@@ -110,8 +109,9 @@ def _expand(
         raise BatchError(
             f"the inverse_indices or lengths of the features {jagged.keys()} do not fit their bags"
         )
-    bags = (rows + sizes.cumsum(0) - sizes).view(-1)
+    bags = (rows + sizes.cumsum(0) - sizes).view(-1)  # for each key and row, its bag among all
     expanded = lengths[bags]
+    # How far each id of the result lies from its original: the distance between the two bags' ends.
     shift = (lengths.cumsum(0)[bags] - expanded.cumsum(0)).repeat_interleave(expanded)
     index = torch.arange(len(shift)) + shift
     return ids[index], expanded, None if weights is None else weights[index]

@@ -1,4 +1,4 @@
-"""Where every block of every table lives, as all ranks know it."""
+"""Where every shard of every table lives, as all ranks know it."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 from trainpipe.comm.peers import Peers
 from trainpipe.streams import Streams
-from trainpipe.tables.fused import banks_of
+from trainpipe.tables.fused import FusedTable, fuse
 from trainpipe.tables.spec import Collection
 
 
 class Address(NamedTuple):
+    """A fused table: its owning rank, and its number there."""
+
     rank: int
-    bank: int
+    fused: int
 
 
-class Block(NamedTuple):
-    """`rows` rows of a table, from `row` on, are those of the bank at `address` from `start` on."""
+class RowRange(NamedTuple):
+    """`rows` rows of a table, from `row` on, are those of the fused table at `address` from `start` on."""
 
     row: int
     rows: int
@@ -25,32 +27,44 @@ class Block(NamedTuple):
     start: int
 
 
-class Layout:
-    def __init__(self, collections: list[Collection], peers: Peers, streams: Streams) -> None:
-        numbered = [(n, bank) for n, each in enumerate(collections) for bank in banks_of(each, streams)]
-        self.banks = [bank for _, bank in numbered]
-        held = [
-            (
-                (n, placed.table.name, shard.column, bank.width),
-                Block(shard.row, len(shard.weight), Address(peers.rank, index), start),
-                placed.replicated,
-            )
-            for index, (n, bank) in enumerate(numbered)
-            for (placed, shard), start in zip(bank.members, bank.starts, strict=True)
-        ]
-        reports = peers.gather((held, [bank.width for bank in self.banks]))
-        self.widths = [widths for _, widths in reports]
-        self.most_banks = max(map(len, self.widths))
-        self.exchanged = False  # whether any lookup may leave its rank
-        self._blocks: dict[tuple[int, str], dict[tuple[int, int], list[Block]]] = defaultdict(dict)
-        for rank, (blocks, _) in enumerate(reports):
-            for (n, table, column, width), block, replicated in blocks:
-                self.exchanged |= peers.size > 1 and not replicated
-                if rank == peers.rank or not replicated:
-                    self._blocks[n, table].setdefault((column, width), []).append(block)
+class _Held(NamedTuple):
+    """What a rank tells the others about one of its shards."""
 
-    def columns(self, collection: int, table: str) -> list[tuple[int, list[Block]]]:
-        """From left to right, each range of columns: its width, and its blocks from top to bottom."""
-        return [
-            (width, sorted(blocks)) for (_, width), blocks in sorted(self._blocks[collection, table].items())
-        ]
+    table: tuple[int, str]  # the number of its collection, and its name
+    columns: tuple[int, int]  # the first, and how many
+    rows: RowRange
+    replicated: bool
+
+
+class Layout:
+    """This rank's fused tables, and the way to everyone's."""
+
+    def __init__(self, collections: list[Collection], peers: Peers, streams: Streams) -> None:
+        self.fused: list[FusedTable] = []
+        own = []
+        for number, collection in enumerate(collections):
+            for fused in fuse(collection, streams):
+                address = Address(peers.rank, len(self.fused))
+                self.fused.append(fused)
+                for (placed, shard), start in zip(fused.members, fused.starts, strict=True):
+                    table, columns = (number, placed.table.name), (shard.column, fused.width)
+                    rows = RowRange(shard.row, len(shard.weight), address, start)
+                    own.append(_Held(table, columns, rows, placed.replicated))
+        reports = peers.gather((own, [fused.width for fused in self.fused]))
+        self._widths = [widths for _, widths in reports]
+        self.most_fused = max(map(len, self._widths))  # on one rank
+        everyones = [held for shards, _ in reports for held in shards]
+        # Whether any lookup may leave its rank.
+        self.exchanged = peers.size > 1 and not all(held.replicated for held in everyones)
+        self._ranges: dict[tuple[int, str], dict[tuple[int, int], list[RowRange]]] = defaultdict(dict)
+        for held in everyones:
+            if held.rows.address.rank == peers.rank or not held.replicated:  # each rank reads its own replica
+                self._ranges[held.table].setdefault(held.columns, []).append(held.rows)
+
+    def width_at(self, address: Address) -> int:
+        return self._widths[address.rank][address.fused]
+
+    def columns(self, collection: int, table: str) -> list[tuple[int, list[RowRange]]]:
+        """From left to right, each range of columns: its width, and its shards from top to bottom."""
+        by_columns = sorted(self._ranges[collection, table].items())
+        return [(width, sorted(ranges)) for (_, width), ranges in by_columns]

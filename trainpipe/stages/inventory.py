@@ -26,12 +26,14 @@ class Weight(NamedTuple):
 
 @dataclass
 class Report:
+    """What one rank's layers stash, pop and hold."""
+
     uses: list[Use] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
 
 
-class Census:
-    """Takes note of this rank's layers as they are built."""
+class Inventory:
+    """Lists the skips and the weights of this rank's layers as they are built."""
 
     def __init__(self, listed: LayerList, tied: Mapping[str, nn.Parameter]) -> None:
         self._listed = listed
@@ -71,7 +73,7 @@ class Census:
             full_name = f"{self._listed.names[index]}.{name}"
             self.report.weights.append(Weight(index, full_name, identity, tuple(parameter.shape)))
 
-    def strangers(self) -> list[nn.Parameter]:
+    def foreign(self) -> list[nn.Parameter]:
         """The parameters that exist in this process, but belong to other ranks' layers."""
         return [weight for weight, identity in self._identities.items() if identity not in self.parameters]
 

@@ -1,4 +1,4 @@
-"""The loader thread: read, transform, copy to the device, check and route the ids."""
+"""The loader thread: read, transform, copy to the device, and prepare for the lookup."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -18,63 +18,75 @@ from typing import Any
 import torch
 
 from batches import tree
-from trainpipe.comm.watchdog import POLL_SECONDS
 from trainpipe.feed.position import fingerprint
 from trainpipe.options import Options
 from trainpipe.stats import Stats
 from trainpipe.streams import Handoff, Streams
-from trainpipe.tables.exchange.serving import Prepared, Server
+
+_POLL_SECONDS = 0.5
+_EXIT_SECONDS = 2.0
+_END = object()
 
 
 @dataclass(eq=False, slots=True)
-class Item:
+class LoadedBatch:
     """A batch that is ready to run, or the error that stands in its place."""
 
-    index: int
-    batch: Handoff[Any] | None = None
-    prepared: Sequence[Prepared] = ()
+    index: int  # within its epoch
+    data: Handoff[Any] | None = None
+    prepared: Any = ()  # whatever `Preparation.prepare` made of it
     rows: int = 0
     weight: float = 0.0
-    loader_state: Any = None
+    loader_state: Any = None  # just after this batch was read
     error: BaseException | None = None
-    weight_error: BaseException | None = None  # only training needs the weight; predicting has no labels
+    weight_error: BaseException | None = None
 
     def failure(self, training: bool) -> BaseException | None:
-        return self.error or (self.weight_error if training else None)
+        """Only training needs the weight: a batch to predict may have no labels to weigh."""
+        if self.error is None and training:
+            return self.weight_error
+        return self.error
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """What a feed needs. It must not hold the pipeline, or the thread would keep that alive."""
+    """What is done to each batch. It must not hold the pipeline, or the thread would keep that alive.
+
+    `prepare` gets the batch as it was read, and as the model will see it.
+    """
 
     options: Options
     streams: Streams
     stats: Stats
-    server: Server | None
+    prepare: Callable[[Any, Any], Any] | None
 
-    def fill(self, item: Item, batch: Any) -> None:
-        host = self.streams.stage(batch)
+    def fill(self, loaded: LoadedBatch, batch: Any) -> None:
+        host = self.streams.snapshot(batch)
         rows = tree.count_rows(host)
-        item.rows = 1 if rows is None else rows
+        loaded.rows = 1 if rows is None else rows
         try:
-            item.weight = self._weigh(host, item.rows)
+            loaded.weight = self._weigh(host, loaded.rows)
         except Exception as error:
-            item.weight_error = error
-        item.batch = self.streams.upload(host, staged=True)
-        if self.server is not None:
+            loaded.weight_error = error
+        loaded.data = self.streams.upload(host, is_snapshot=True)
+        if self.prepare is not None:
             with self.streams.on("copy"):
-                item.prepared = self.server.prepare(host, item.batch.value)
+                loaded.prepared = self.prepare(host, loaded.data.value)
 
     def _weigh(self, batch: Any, rows: int) -> float:
         if self.options.loss_weight is None or not rows:
             return rows
-        if not 0 <= (weight := float(self.options.loss_weight(batch))) < math.inf:
+        weight = float(self.options.loss_weight(batch))
+        if not 0 <= weight < math.inf:
             raise ValueError(f"loss_weight gave {weight}; it must be finite and not negative")
         return weight
 
 
-class Feed:
-    """Keeps up to `depth` batches of one iterator ready. With a depth of 0 there is no thread."""
+class Prefetcher:
+    """Keeps up to `depth` batches of one iterator ready. With a depth of 0 there is no thread.
+
+    `stateful` is the loader or the iterator, whose `state_dict` is noted with each batch if it has one.
+    """
 
     def __init__(
         self, iterator: Iterator[Any], stateful: Any, index: int, depth: int, preparation: Preparation
@@ -83,12 +95,13 @@ class Feed:
         self._stateful = stateful if hasattr(stateful, "state_dict") else None
         self._preparation, self._depth = preparation, depth
         self.index = index  # of the next batch to read
-        self.first: list[float] | None = None
-        self.reading = threading.Lock()
-        self._ready: SimpleQueue[Item | None] = SimpleQueue()
-        self._room: SimpleQueue[int] = SimpleQueue()
+        self.first: list[float] | None = None  # the fingerprint of batch 0
+        self.reading = threading.Lock()  # held while the thread is inside the iterator
+        self._ready: SimpleQueue[LoadedBatch | None] = SimpleQueue()
+        self._room: SimpleQueue[int] = SimpleQueue()  # how many more the thread may read; 0 ends it
+        self._taken = 0  # since room was last made
         self._thread: threading.Thread | None = None
-        self._drained, self._free = False, 0
+        self._drained = False
 
     @property
     def ended(self) -> bool:
@@ -96,23 +109,23 @@ class Feed:
         return self._iterator is None
 
     def references_to(self, data: object) -> int:
-        """Those that the feed is known to hold. Too few only keeps a dropped loader for longer."""
+        """Those that are known to be held here. Too few only keeps a dropped loader for longer."""
         inside = [] if self._iterator is data else gc.get_referents(self._iterator)
         return sum(each is data for each in (self._iterator, self._stateful, *inside))
 
-    def take(self, while_waiting: Callable[[float], None]) -> Item | None:
+    def take(self, while_waiting: Callable[[float], None]) -> LoadedBatch | None:
         """The next batch, or None after the last. `while_waiting` gets the seconds waited, and may raise."""
         if self._drained:
             return None
         if self._depth:
-            item = self._wait(while_waiting)
+            loaded = self._wait(while_waiting)
         else:
             with torch.inference_mode(False):  # as on a thread; inference tensors have no version to watch
-                item = self._read()
-        self._drained = item is None
-        return item
+                loaded = self._read()
+        self._drained = loaded is None
+        return loaded
 
-    def _wait(self, while_waiting: Callable[[float], None]) -> Item | None:
+    def _wait(self, while_waiting: Callable[[float], None]) -> LoadedBatch | None:
         if self._thread is None:
             # The caller waits here while the first batch is read. A DataLoader draws its seeds then, so
             # they come at a fixed point among the model's random draws.
@@ -123,15 +136,19 @@ class Feed:
         start = time.monotonic()
         while True:
             try:
-                item = self._ready.get(timeout=POLL_SECONDS)
+                loaded = self._ready.get(timeout=_POLL_SECONDS)
             except Empty:
                 while_waiting(time.monotonic() - start)
             else:
-                self._free += 1
-                if 2 * self._free >= self._depth:  # waking the thread costs as much as a small batch
-                    self._room.put(self._free)
-                    self._free = 0
-                return item
+                self._make_room()
+                return loaded
+
+    def _make_room(self) -> None:
+        """For half of the depth at a time: waking the thread costs as much as a small batch."""
+        self._taken += 1
+        if 2 * self._taken >= self._depth:
+            self._room.put(self._taken)
+            self._taken = 0
 
     def _work(self) -> None:
         with self._preparation.streams.enter_thread():
@@ -143,25 +160,29 @@ class Feed:
                         self._ready.put(None)
                         return
 
-    def _read(self) -> Item | None:
-        item, stats, hidden = Item(self.index), self._preparation.stats, self._depth > 0
-        iterator, transform = self._iterator, self._preparation.options.transform
+    def _read(self) -> LoadedBatch | None:
+        """An error is not raised here but travels as its batch, to be raised when that would have run."""
+        loaded, stats, hidden = LoadedBatch(self.index), self._preparation.stats, self._depth > 0
+        # `stop` may clear these two from another thread at any moment.
+        iterator, stateful = self._iterator, self._stateful
         try:
-            with stats.timed("data", item.index, hidden):
-                if (batch := item if iterator is None else next(iterator, item)) is item:
+            with stats.timed("data", loaded.index, hidden):
+                batch = _END if iterator is None else next(iterator, _END)
+                if batch is _END:
                     self._iterator = self._stateful = None
                     return None
-                if (stateful := self._stateful) is not None:
-                    item.loader_state = copy.deepcopy(stateful.state_dict())
-                if item.index == 0:
+                if stateful is not None:
+                    loaded.loader_state = copy.deepcopy(stateful.state_dict())
+                if loaded.index == 0:
                     self.first = fingerprint(batch)
-                batch = batch if transform is None else transform(batch)
-            with stats.timed("copy", item.index, hidden):
-                self._preparation.fill(item, batch)
+                if self._preparation.options.transform is not None:
+                    batch = self._preparation.options.transform(batch)
+            with stats.timed("copy", loaded.index, hidden):
+                self._preparation.fill(loaded, batch)
         except BaseException as error:
-            item.error = error
+            loaded.error = error
         self.index += 1
-        return item
+        return loaded
 
     def stop(self, patience: float) -> None:
         """A thread that is stuck in its loader is left behind: it is a daemon."""
@@ -172,6 +193,11 @@ class Feed:
         self._ready = SimpleQueue()
 
     def interrupt(self) -> None:
+        """End the thread even if it is inside the user's iterator.
+
+        That code checks no flag of ours, so only an exception raised into the thread can end it, and Python
+        offers that through its C API alone. It is used at exit and nowhere else.
+        """
         self.stop(0.1)
         if self._thread is not None and self._thread.is_alive():
             thread = ctypes.c_ulong(self._thread.ident or 0)
@@ -179,12 +205,11 @@ class Feed:
             self._thread.join(_EXIT_SECONDS)
 
 
-_EXIT_SECONDS = 2.0
-_running: weakref.WeakSet[Feed] = weakref.WeakSet()
+_running: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
 
 
 @atexit.register
 def _interrupt_all() -> None:
     """A daemon thread that comes back from a torch operation while Python shuts down aborts the process."""
-    for feed in list(_running):
-        feed.interrupt()
+    for prefetcher in list(_running):
+        prefetcher.interrupt()

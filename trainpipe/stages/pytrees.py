@@ -1,4 +1,4 @@
-"""Splitting a nest of tensors into micro-batches, joining them again, and cutting its autograd graph."""
+"""Splitting a pytree of tensors into micro-batches, joining them again, and cutting its autograd graph."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from batches.jagged import is_jagged, is_keyed, jagged_rows
 T = TypeVar("T")
 
 
-def unique_tensors(nest: Any) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in tree.tensors(nest)}.values())
+def unique_tensors(pytree: Any) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tree.tensors(pytree)}.values())
 
 
-def map_unique(fn: Callable[[Tensor], Tensor], nest: T) -> T:
+def map_unique(fn: Callable[[Tensor], Tensor], pytree: T) -> T:
     """As `tree.map_tensors`, but a tensor that stands twice stays one tensor, as in-place layers expect."""
     mapped: dict[int, Tensor] = {}
 
@@ -28,10 +28,10 @@ def map_unique(fn: Callable[[Tensor], Tensor], nest: T) -> T:
             mapped[id(tensor)] = fn(tensor)
         return mapped[id(tensor)]
 
-    return tree.map_tensors(once, nest)
+    return tree.map_tensors(once, pytree)
 
 
-def cut(nest: T) -> tuple[T, list[tuple[Tensor, Tensor]]]:
+def cut(pytree: T) -> tuple[T, list[tuple[Tensor, Tensor]]]:
     """A copy that starts a graph of its own; and each tensor that needs a gradient, with its new leaf."""
     ends = []
 
@@ -41,7 +41,7 @@ def cut(nest: T) -> tuple[T, list[tuple[Tensor, Tensor]]]:
             tensor = ends[-1][1]
         return tensor.clone()  # neither a leaf nor a slice of the batch may be written in place
 
-    return map_unique(restart, nest), ends
+    return map_unique(restart, pytree), ends
 
 
 def row_counts(rows: int, parts: int) -> list[int]:
@@ -53,14 +53,14 @@ def _rows(leaf: Any) -> int | None:
     return (len(leaf) if leaf.dim() else None) if isinstance(leaf, Tensor) else jagged_rows(leaf)
 
 
-def has_rows(nest: Any, rows: int) -> bool:
-    return any(_rows(leaf) == rows for leaf in tree.leaves(nest))
+def has_rows(pytree: Any, rows: int) -> bool:
+    return any(_rows(leaf) == rows for leaf in tree.leaves(pytree))
 
 
-def split(nest: T, counts: Sequence[int]) -> list[T]:
+def split(pytree: T, counts: Sequence[int]) -> list[T]:
     """Nests of `counts` rows each. Whatever has another number of rows than their sum goes to each, whole."""
     rows, pieces = sum(counts), {}
-    for leaf in tree.leaves(nest):
+    for leaf in tree.leaves(pytree):
         if isinstance(leaf, Tensor) and _rows(leaf) == rows:
             pieces[id(leaf)] = leaf.split_with_sizes(list(counts))
         elif _rows(leaf) == rows:
@@ -73,7 +73,7 @@ def split(nest: T, counts: Sequence[int]) -> list[T]:
             return pieces[id(node)][index] if id(node) in pieces else node
         return tree.map_children(lambda child: part(child, index), node)
 
-    return [part(nest, index) for index in range(len(counts))]
+    return [part(pytree, index) for index in range(len(counts))]
 
 
 def _jagged_rows(jagged: Any, start: int, end: int) -> Any:
@@ -92,9 +92,9 @@ def _jagged_rows(jagged: Any, start: int, end: int) -> Any:
     return type(jagged)(**parts)
 
 
-def join(nests: Sequence[T], shares: Sequence[float]) -> T:
+def join(pytrees: Sequence[T], shares: Sequence[float]) -> T:
     """The outputs of micro-batches as one. Scalars, such as a mean, are weighted by `shares`."""
-    columns = [list(tree.leaves(nest)) for nest in nests]
+    columns = [list(tree.leaves(pytree)) for pytree in pytrees]
     if len({len(column) for column in columns}) > 1:
         raise ValueError(
             "the outputs of the micro-batches hold different numbers of tensors and cannot be joined"
@@ -104,7 +104,7 @@ def join(nests: Sequence[T], shares: Sequence[float]) -> T:
     def visit(node: Any) -> Any:
         return next(joined) if isinstance(node, Tensor) or is_jagged(node) else tree.map_children(visit, node)
 
-    return visit(nests[0])
+    return visit(pytrees[0])
 
 
 def _join_leaves(leaves: Sequence[Any], shares: Sequence[float]) -> Any:

@@ -1,0 +1,104 @@
+"""The header: a few numbers that every rank sends to every other, from host memory, at fixed points.
+
+It says what the rank is doing and whether it has failed, and announces the sizes of what it will send later.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from trainpipe.comm.peers import Peers, Pending
+from trainpipe.comm.watchdog import Deadline, out_of_step
+from trainpipe.errors import RankError
+
+_WORD = 52  # the bits that a float64 carries exactly
+_NUMBERS = 7  # in a row, before the mask's words and the sizes
+
+
+class Activity(IntEnum):
+    """What a rank is doing as it sends a header."""
+
+    STARTING_AN_ITERATOR = 0
+    RUNNING_A_BATCH = 1
+    FLUSHING = 2
+    LOOKING_UP = 3  # in the middle of running a batch
+    FAILING = 4
+
+
+class Announcement(NamedTuple):
+    """Batches that will run later: how many, their weight in all, and which of them could not be loaded."""
+
+    batches: int = 0
+    weight: float = 0.0
+    failing: int | None = None
+
+
+class Header(NamedTuple):
+    """What one rank tells all the others."""
+
+    activity: Activity
+    training: bool
+    weight: float = 0.0  # of the batch that it is running
+    adds_gradient: bool = False  # that batch's backward follows
+    announced: Announcement = Announcement()
+    mask: int = 0  # flags for the update, if one follows
+
+
+class Received(NamedTuple):
+    """Every rank's header, and the sizes that it announced to this rank."""
+
+    headers: list[Header]
+    sizes: list[list[int]]
+
+
+class HeaderChannel:
+    """Sends headers as rows of float64. All ranks' rows have one length, so no size has to travel first."""
+
+    def __init__(self, peers: Peers, mask_bits: int, sizes: int) -> None:
+        self._peers = peers
+        self._words = -(-max(peers.gather(mask_bits)) // _WORD)
+        self._no_sizes = [[0] * sizes] * peers.size
+
+    def send(
+        self, header: Header, sizes: Sequence[Sequence[int]] | None = None, deadline: Deadline | None = None
+    ) -> Pending[Received]:
+        """`sizes` has a row for each rank."""
+        numbers = self._encode(header)
+        wait = self._peers.tell([[*numbers, *row] for row in sizes or self._no_sizes], deadline)
+
+        def result() -> Received:
+            rows, end = wait(), len(numbers)
+            return Received([_decode(row[:end]) for row in rows], [list(map(int, row[end:])) for row in rows])
+
+        return result
+
+    def _encode(self, header: Header) -> list[float]:
+        batches, weight, failing = header.announced
+        words = [(header.mask >> (_WORD * n)) % (1 << _WORD) for n in range(self._words)]
+        return [*header[:4], batches, weight, -1 if failing is None else failing, *words]
+
+    def require_same_activity(self, headers: Sequence[Header]) -> None:
+        """Stop every rank, unless all are doing the same thing in the same mode."""
+        doing = [_activity(header) for header in headers]
+        if len(set(doing)) > 1:
+            first_ranks = {doing.index(each): _in_words(*each) for each in doing}
+            raise RankError(self._peers.watchdog.fail(out_of_step(first_ranks)))
+
+
+def _decode(row: list[float]) -> Header:
+    activity, training, weight, adds_gradient, batches, announced_weight, failing = row[:_NUMBERS]
+    announced = Announcement(int(batches), announced_weight, None if failing < 0 else int(failing))
+    mask = sum(int(word) << (_WORD * n) for n, word in enumerate(row[_NUMBERS:]))
+    return Header(Activity(int(activity)), bool(training), weight, bool(adds_gradient), announced, mask)
+
+
+def _activity(header: Header) -> tuple[Activity, bool]:
+    if header.activity is Activity.LOOKING_UP:
+        return Activity.RUNNING_A_BATCH, header.training
+    return header.activity, header.training
+
+
+def _in_words(activity: Activity, training: bool) -> str:
+    return f"{activity.name.lower().replace('_', ' ')} in {'training' if training else 'eval'} mode"

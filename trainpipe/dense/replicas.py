@@ -1,0 +1,125 @@
+"""Parameters that several ranks hold: starting them equal, and summing their gradients once a window."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trainpipe.comm.peers import Peers, Pending
+from trainpipe.streams import Streams
+
+
+class ReplicaGroup(NamedTuple):
+    """Parameters of which each of `ranks` holds a replica, in this order."""
+
+    parameters: list[nn.Parameter]
+    ranks: tuple[int, ...]
+    process_group: dist.ProcessGroup | None = None  # None if they are all ranks, or this one alone
+
+
+class Replicas:
+    """Does for this rank's replica groups what DDP would, but lets each rank take its own branches.
+
+    A rank's *mask* has a bit for each of its parameters. It travels in the header, so that all ranks know
+    which gradients to sum before they start. `sparse` are the parameters whose gradients are sparse tensors.
+    """
+
+    def __init__(
+        self, groups: list[ReplicaGroup], sparse: Collection[Tensor], peers: Peers, streams: Streams
+    ) -> None:
+        self._groups, self._sparse, self._peers, self._streams = groups, sparse, peers, streams
+        self.parameters = [parameter for group in groups for parameter in group.parameters]
+        # Those that this rank answers for: over all ranks, each parameter comes up once.
+        self.counted = [p for group in groups if group.ranks[0] == peers.rank for p in group.parameters]
+        self._first_bits = _first_bits(groups, peers)
+
+    def broadcast(self) -> None:
+        """Start every replica from the first rank's values."""
+        for group in self._groups:
+            if len(group.ranks) == 1:
+                continue
+            for alike in _by_dtype(group.parameters):
+                flat = torch.cat([parameter.detach().reshape(-1) for parameter in alike])
+                self._peers.broadcast(flat, group.process_group)
+                for parameter, value in zip(alike, flat.split([p.numel() for p in alike]), strict=True):
+                    parameter.detach().copy_(value.view_as(parameter))
+
+    def mask(self) -> int:
+        """A bit for each parameter that has a gradient here, or may yet get one."""
+        return sum(1 << n for n, p in enumerate(self.parameters) if p.requires_grad or p.grad is not None)
+
+    def sum_gradients(self, masks: Sequence[int]) -> Pending[None]:
+        """Start summing over the ranks, whose masks these are. The sums are in `.grad` after the wait."""
+        started = []
+        for group, first_bits in zip(self._groups, self._first_bits, strict=True):
+            if len(group.ranks) == 1:
+                continue
+            anywhere = 0
+            for rank, first_bit in zip(group.ranks, first_bits, strict=True):
+                anywhere |= masks[rank] >> first_bit
+            chosen = [parameter for n, parameter in enumerate(group.parameters) if anywhere >> n & 1]
+            started += [self._sum(alike, group.process_group) for alike in _by_dtype(chosen)]
+
+        def finish() -> None:
+            for wait in started:
+                wait()
+
+        return finish
+
+    def _sum(self, parameters: list[nn.Parameter], process_group: dist.ProcessGroup | None) -> Pending[None]:
+        """A flag travels with each gradient: a parameter that no rank used keeps None, and is not stepped."""
+        here = [parameter.grad is not None for parameter in parameters]
+        pieces = [
+            (torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).reshape(-1) for p in parameters
+        ]
+        flags = pieces[0].new_ones(len(here)) if all(here) else self._streams.constant(here, pieces[0].dtype)
+        wait = self._peers.sum("summing dense gradients", torch.cat([*pieces, flags]), process_group)
+
+        def finish() -> None:
+            *sums, flags = wait().split_with_sizes([*(p.numel() for p in parameters), len(here)])
+            # Only a rank that lacks a gradient has to read the flags, and so to wait for a GPU.
+            anywhere = here if all(here) else flags.tolist()
+            for parameter, flat, used in zip(parameters, sums, anywhere, strict=True):
+                if used:
+                    parameter.grad = self._laid_out_for(parameter, flat.view(parameter.shape))
+
+        return finish
+
+    def _laid_out_for(self, parameter: Tensor, gradient: Tensor) -> Tensor:
+        """As autograd would have left it: optimizers insist on that."""
+        if parameter in self._sparse:
+            return gradient.to_sparse(1)
+        if parameter.is_contiguous():
+            return gradient
+        return torch.empty_like(parameter).copy_(gradient)
+
+
+def _by_dtype(parameters: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
+    alike = defaultdict(list)
+    for parameter in parameters:
+        alike[parameter.dtype].append(parameter)
+    return list(alike.values())
+
+
+def _first_bits(own: list[ReplicaGroup], peers: Peers) -> list[list[int]]:
+    """For each of `own`: where its bits start in the mask of each of its ranks."""
+    if not peers.others:  # and the parameters may be lazy, with no shape yet
+        return [[0] for _ in own]
+    reports = peers.gather([(g.ranks, [(tuple(p.shape), p.dtype) for p in g.parameters]) for g in own])
+    first_bit: dict[object, int] = {}
+    shapes: dict[object, object] = {}
+    for rank, report in enumerate(reports):
+        bit = 0
+        for ranks, held in report:
+            if shapes.setdefault(ranks, held) != held:
+                raise ValueError(
+                    f"ranks {ranks[0]} and {rank} have different dense parameters; build one model on all"
+                )
+            first_bit[ranks, rank] = bit
+            bit += len(held)
+    return [[first_bit[group.ranks, rank] for rank in group.ranks] for group in own]

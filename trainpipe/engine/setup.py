@@ -1,0 +1,48 @@
+"""What is checked before an engine is built."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from trainpipe.comm.peers import Peers
+from trainpipe.options import Options
+from trainpipe.streams import Streams
+from trainpipe.tables.discover.wrappers import process_group
+
+
+def connect(model: nn.Module, streams: Streams, options: Options) -> Peers:
+    """The ranks that train the model together, once it is clear that they can."""
+    _check_devices(model, streams.device)
+    peers = Peers(options.process_group or process_group(model), streams, options.timeout)
+    _check_options(peers, options)
+    return peers
+
+
+def _check_devices(model: nn.Module, device: torch.device) -> None:
+    for name, parameter in model.named_parameters():
+        # torchrec leaves an empty parameter, on any device, where a rank has no shard.
+        if parameter.device != device and (is_lazy(parameter) or parameter.numel()):
+            raise ValueError(
+                f"{name} is on {parameter.device}, not {device}; see trainpipe.shard or model.to"
+            )
+
+
+def _check_options(peers: Peers, options: Options) -> None:
+    """These decide which collectives there are, or what they carry."""
+    own = {
+        "prefetch": options.prefetch > 0,
+        "grad_accum": options.window,
+        "uneven": options.uneven,
+        "clip_norm": options.clip_norm,
+        "skip_nonfinite": options.skip_nonfinite,
+        "scales_loss": options.scales_loss,
+        "staleness": options.staleness,
+        "wire_dtype": options.wire_dtype,
+    }
+    first, *others = peers.gather(own)
+    for rank, theirs in enumerate(others, 1):
+        for name, value in theirs.items():
+            if value != first[name]:
+                raise ValueError(f"{name} is {first[name]} on rank 0 but {value} on rank {rank}")

@@ -1,0 +1,100 @@
+"""The calls of table modules that share one lookup, before anything has been sent."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainpipe.streams import Handoff
+from trainpipe.tables.exchange.layout import Address, Layout
+from trainpipe.tables.exchange.routing import Request, Router
+from trainpipe.tables.kernels.base import BagGradients, Bags
+from trainpipe.tables.spec import PlacedTable
+
+
+class ModuleCall:
+    """One input of a table module in one lookup: its request, then its vectors, then their gradients."""
+
+    def __init__(self, router: Router, request: Handoff[Request]) -> None:
+        self.router, self.request = router, request
+        self._vectors: list[Any] = [None] * len(request.value.buckets)
+        self._gradients: list[Tensor] | None = None
+        self._reached: set[int] = set()  # slices
+
+    def deliver(self, bucket: int, vectors: Tensor) -> None:
+        self._vectors[bucket] = vectors
+
+    def output(self) -> list[Tensor]:
+        return self.router.assemble(self.request.value, self._vectors)
+
+    def add_gradients(self, of_output: Sequence[Tensor | None]) -> None:
+        """The model may have asked several times with the same input."""
+        gradients, reached = self.router.scatter(self.request.value, of_output)
+        if self._gradients is not None:
+            gradients = list(map(Tensor.add, gradients, self._gradients))
+        self._gradients = gradients
+        self._reached |= reached
+
+    def gradients(self) -> list[BagGradients]:
+        """For each bucket."""
+        values = self._gradients or [torch.zeros_like(vectors) for vectors in self._vectors]
+        reached = self.router.reached_bags(self.request.value, self._reached, like=self._vectors[0])
+        return list(map(BagGradients, values, reached))
+
+    def used_tables(self) -> set[PlacedTable]:
+        return self.router.tables_of(self._reached)
+
+
+class Asked(NamedTuple):
+    """One bucket of one call."""
+
+    call: ModuleCall
+    bucket: int
+    bags: Bags
+
+
+class Outbox:
+    """The buckets of some calls, by the fused table that they are for.
+
+    `own` has those for this rank's fused tables, which do not travel. `remote` is in the order of sending.
+    """
+
+    def __init__(self, calls: Sequence[ModuleCall], rank: int) -> None:
+        self.calls = calls
+        by_address: dict[Address, list[Asked]] = defaultdict(list)
+        for call in calls:
+            for index, bucket in enumerate(call.request.value.buckets):
+                by_address[bucket.address].append(Asked(call, index, bucket.bags))
+        self.own = {address.fused: asked for address, asked in by_address.items() if address.rank == rank}
+        self.remote = {address: by_address[address] for address in sorted(by_address) if address.rank != rank}
+
+    def sizes(self, layout: Layout, ranks: int) -> list[list[int]]:
+        """For each rank, then each of its fused tables: how many bags and ids it will get from here."""
+        sizes = [[0] * (2 * layout.most_fused) for _ in range(ranks)]
+        for (rank, fused), asked in self.remote.items():
+            sizes[rank][2 * fused] = sum(len(each.bags.lengths) for each in asked)
+            sizes[rank][2 * fused + 1] = sum(len(each.bags.ids) for each in asked)
+        return sizes
+
+
+class Arrival(NamedTuple):
+    """What another rank will ask of one fused table here."""
+
+    rank: int
+    fused: int
+    bags: int
+    ids: int
+
+
+def arrivals(sizes: Sequence[Sequence[int]]) -> list[Arrival]:
+    """From this rank's row of every rank's `Outbox.sizes`, in the order of arrival."""
+    return [
+        Arrival(rank, fused, bags, ids)
+        for rank, row in enumerate(sizes)
+        for fused, (bags, ids) in enumerate(zip(row[::2], row[1::2], strict=True))
+        if bags
+    ]

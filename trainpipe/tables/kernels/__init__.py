@@ -1,0 +1,1 @@
+"""Pooling rows and stepping them: in plain torch anywhere, and in C on a CPU."""

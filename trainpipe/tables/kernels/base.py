@@ -1,0 +1,62 @@
+"""The seam for kernels, and the one primitive that they all implement: sum these bags of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from trainpipe.comm.flat import concat
+from trainpipe.tables.optim.base import RowOptimizer
+from trainpipe.tables.store.row_store import Slots
+
+
+class Bags(NamedTuple):
+    """Ids to be summed in runs of `lengths`, each times its weight. Every lookup is reduced to this."""
+
+    ids: Tensor
+    lengths: Tensor
+    weights: Tensor | None = None
+
+
+def concat_bags(parts: Sequence[Bags]) -> Bags:
+    ids, lengths = concat([part.ids for part in parts]), concat([part.lengths for part in parts])
+    weights = [part.weights for part in parts if part.weights is not None]
+    return Bags(ids, lengths, concat(weights) if weights else None)
+
+
+class BagGradients(NamedTuple):
+    """The gradients of consecutive bags, as `[bags, width]`.
+
+    `reached` is 1 for a bag that the backward reached, and 0 for one that the model did not use or whose
+    table is frozen; None means all 1. A bag that was not reached has zeros, and touches no row: an optimizer
+    with momentum would move a row even for a gradient of zero.
+    """
+
+    values: Tensor
+    reached: Tensor | None = None
+
+
+class Kernel(Protocol):
+    """Works on slots alone: it knows no table, no rank and no id map. No call makes the host wait."""
+
+    def pool(self, weight: Tensor, bags: Bags) -> Tensor:
+        """Each bag's sum, as `[bags, width]`."""
+
+    def prepare(self, bags: Bags, slots: int) -> Any:
+        """Sort the ids into a run for each row. It needs neither weights nor gradients."""
+
+    def squared_norm(self, runs: Any, gradients: Sequence[BagGradients]) -> Tensor:
+        """Of the gradient by row, as a float64 scalar. It changes nothing."""
+
+    def update(
+        self,
+        runs: Any,
+        gradients: Sequence[BagGradients],
+        slots: Slots,
+        optimizer: RowOptimizer,
+        rates: Sequence[float],
+        scale: Tensor | float = 1.0,
+    ) -> None:
+        """Sum each touched row's gradients, scale the sum, and step the row once, at its shard's rate."""

@@ -1,0 +1,100 @@
+"""The kernel in plain torch: it runs anywhere and for any row optimizer, and the others are held to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainpipe.comm.flat import concat
+from trainpipe.streams import Streams
+from trainpipe.tables.kernels.base import BagGradients, Bags
+from trainpipe.tables.optim.base import RowOptimizer
+from trainpipe.tables.store.row_store import Slots
+
+
+class _Runs(NamedTuple):
+    """The ids in ascending order, and for each of them:"""
+
+    ids: Tensor
+    bag: Tensor  # the bag that it came from
+    weights: Tensor | None
+    first: Tensor  # where its run begins
+
+
+def pool_bags(weight: Tensor, bags: Bags) -> Tensor:
+    if not len(bags.ids):
+        return weight.new_zeros(len(bags.lengths), weight.shape[1])
+    starts = bags.lengths.cumsum(0) - bags.lengths
+    return torch.embedding_bag(weight, bags.ids, starts, False, 0, False, bags.weights)[0]
+
+
+class TorchKernel:
+    """No shape here depends on a value, so the host never waits for a GPU.
+
+    The number of distinct rows is such a value. So every id of a run steps a copy of the row by the run's
+    whole sum, and they all write the same result back.
+    """
+
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
+
+    def pool(self, weight: Tensor, bags: Bags) -> Tensor:
+        return pool_bags(weight, bags)
+
+    def prepare(self, bags: Bags, slots: int) -> _Runs:
+        ids, order = bags.ids.sort(stable=True)
+        bag = torch.repeat_interleave(bags.lengths, output_size=len(ids))[order]
+        weights = None if bags.weights is None else bags.weights[order, None]
+        return _Runs(ids, bag, weights, torch.searchsorted(ids, ids))
+
+    def squared_norm(self, runs: _Runs, gradients: Sequence[BagGradients]) -> Tensor:
+        return torch.linalg.vector_norm(_sums(runs, gradients)).double().square()
+
+    def update(
+        self,
+        runs: _Runs,
+        gradients: Sequence[BagGradients],
+        slots: Slots,
+        optimizer: RowOptimizer,
+        rates: Sequence[float],
+        scale: Tensor | float = 1.0,
+    ) -> None:
+        sums = _sums(runs, gradients).index_select(0, runs.first)
+        if isinstance(scale, Tensor) or scale != 1:
+            sums *= scale
+        weight = slots.weight.index_select(0, runs.ids)
+        state = {name: tensor.index_select(0, runs.ids) for name, tensor in slots.state.items()}
+        optimizer.step(weight, sums, state, self._rate_of_each(runs.ids, slots.ends, rates))
+        touched = _touched(runs, gradients)
+        for whole, stepped in zip(
+            [slots.weight, *slots.state.values()], [weight, *state.values()], strict=True
+        ):
+            if touched is not None:
+                stepped = stepped.where(touched, whole.index_select(0, runs.ids))
+            whole.index_copy_(0, runs.ids, stepped)
+
+    def _rate_of_each(self, ids: Tensor, ends: list[int], rates: Sequence[float]) -> Tensor | float:
+        if len(set(rates)) == 1:
+            return rates[0]
+        shard = torch.bucketize(ids, self._streams.constant(ends, torch.int64), right=True)
+        return self._streams.constant(list(rates), torch.float32)[shard, None]
+
+
+def _sums(runs: _Runs, gradients: Sequence[BagGradients]) -> Tensor:
+    """Each run's sum at its first id, and zeros at the others."""
+    spread = concat([each.values for each in gradients]).index_select(0, runs.bag)
+    if runs.weights is not None:
+        spread *= runs.weights
+    return torch.zeros_like(spread).index_add_(0, runs.first, spread)
+
+
+def _touched(runs: _Runs, gradients: Sequence[BagGradients]) -> Tensor | None:
+    """For each id, whether the backward reached any bag that holds it; None if it reached every bag."""
+    if all(each.reached is None for each in gradients):
+        return None
+    by_bag = [values.new_ones(len(values)) if reached is None else reached for values, reached in gradients]
+    by_id = concat(by_bag)[runs.bag]
+    return torch.zeros_like(by_id).index_add_(0, runs.first, by_id)[runs.first, None] > 0

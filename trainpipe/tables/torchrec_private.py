@@ -1,0 +1,55 @@
+"""Every private name of torchrec's that the pipeline touches. A test fails if a release moves one of them.
+
+Nothing here imports torchrec. `module` is a sharded bag or sequence collection.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def environment(module: Any) -> Any:
+    """The ShardingEnv; None for a sharded module that has none."""
+    return getattr(module, "_env", None)
+
+
+def configs(module: Any) -> list[Any]:
+    """The tables' configs, in the unsharded module's order."""
+    return list(module._table_name_to_config.values())
+
+
+def fused_settings(module: Any) -> dict[str, dict[str, Any]]:
+    """For each table, the sharder's fused_params, overlaid with what was declared for the table."""
+    shardings = getattr(module, "_embedding_shardings", None) or module._sharding_type_to_sharding.values()
+    return {
+        table.name: table.fused_params or {}
+        for sharding in shardings
+        for on_one_rank in sharding._grouped_embedding_configs_per_rank
+        for grouped in on_one_rank
+        for table in grouped.embedding_tables
+    }
+
+
+def is_weighted(module: Any) -> bool:
+    return bool(getattr(module, "_is_weighted", False))
+
+
+def needs_indices(module: Any) -> bool:
+    return bool(module._need_indices)
+
+
+def output_names(module: Any) -> list[str]:
+    """Of a bag collection, in the order of its output's columns."""
+    return list(module._embedding_names)
+
+
+def without_weights(features: Any) -> Any:
+    """A KeyedJaggedTensor on the same ids. `to` is the one copy that keeps every kind of stride."""
+    copy = features.to(features.device())
+    copy._weights = copy._jt_dict = None
+    return copy
+
+
+def wrapped_optimizer(optimizer: Any) -> Any:
+    """The optimizer inside an OptimizerWrapper or a KeyedOptimizerWrapper; None for any other."""
+    return getattr(optimizer, "_optimizer", None)
