@@ -1,7 +1,8 @@
-"""Operations on any nest of tensors and jagged tensors.
+"""Operations on any pytree of tensors and jagged tensors.
 
-A nest is made of dicts, lists, tuples, dataclasses and objects with a `to` method, such as torchrec's
-Pipelineable. Anything else in it is a plain value and is passed along as it is.
+A pytree is made of dicts, lists, tuples, dataclasses and objects with a `to` method, such as torchrec's
+Pipelineable. Anything else in it is a plain value and is passed along as it is. The public
+functions call their argument `nest`, as they were released.
 """
 
 from __future__ import annotations
@@ -52,14 +53,14 @@ def map_children(fn: Callable[[Any], Any], node: Any) -> Any:
     if not (attributes := _attributes(node)):
         return node
     # No __init__: frozen classes, init=False fields and a __post_init__ that edits fields all survive.
-    twin = object.__new__(kind)
+    rebuilt = object.__new__(kind)
     for name, value in attributes.items():
-        object.__setattr__(twin, name, fn(value))
-    return twin
+        object.__setattr__(rebuilt, name, fn(value))
+    return rebuilt
 
 
 def leaves(nest: Any) -> Iterator[Any]:
-    """The tensors and jagged tensors of a nest, in order."""
+    """The tensors and jagged tensors of a pytree, in order."""
     if type(nest) in _PLAIN:
         return
     if isinstance(nest, Tensor) or is_jagged(nest):
@@ -72,13 +73,13 @@ def leaves(nest: Any) -> Iterator[Any]:
 
 
 def tensors(nest: Any) -> Iterator[Tensor]:
-    """Every tensor of a nest, those inside jagged tensors too."""
+    """Every tensor of a pytree, those inside jagged tensors too."""
     for leaf in leaves(nest):
         yield from (leaf,) if isinstance(leaf, Tensor) else jagged_tensors(leaf)
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], nest: T) -> T:
-    """A nest of the same shape, with `fn` applied to every tensor."""
+    """A pytree of the same shape, with `fn` applied to every tensor."""
 
     def visit(node: Any) -> Any:
         if isinstance(node, Tensor):
@@ -89,7 +90,7 @@ def map_tensors(fn: Callable[[Tensor], Tensor], nest: T) -> T:
 
 
 def to_device(nest: T, device: torch.device | str, non_blocking: bool = False) -> T:
-    """The nest on a device. An object with a `to` method of its own is moved by that."""
+    """The pytree on a device. An object with a `to` method of its own is moved by that."""
 
     def move(tensor: Tensor) -> Tensor:
         return tensor.to(device, non_blocking=non_blocking)
@@ -108,12 +109,12 @@ def to_device(nest: T, device: torch.device | str, non_blocking: bool = False) -
 
 
 def pin(nest: T) -> T:
-    """The nest with its host tensors in pinned memory."""
+    """The pytree with its host tensors in pinned memory."""
     return map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, nest)
 
 
 def record_stream(nest: Any, stream: torch.Stream) -> None:
-    """Keep the allocator from reusing the nest's device memory while `stream` may still read it."""
+    """Keep the allocator from reusing the pytree's device memory while `stream` may still read it."""
     for tensor in tensors(nest):
         if not tensor.is_cpu:
             tensor.record_stream(stream)

@@ -1,7 +1,8 @@
 from pathlib import Path
 
 import pytest
-import torch
+
+pytest_plugins = ["tests.emulated_cuda.plugin", "tests.shared_ranks"]
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -16,10 +17,3 @@ def real_data():
         return DATA / name
 
     return find
-
-
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))

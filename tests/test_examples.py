@@ -15,7 +15,7 @@ from scripts import train_sequences as sequences
 from scripts import train_two_towers as towers
 from tests.oracle import Plain, assert_same_weights, is_table, rank, table_parameters
 from trainpipe import checkpoint
-from trainpipe.testing import mock_pg, run_ranks
+from trainpipe.testing import mock_pg
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -42,29 +42,34 @@ def sequence_optimizers(model):
     ]
 
 
-def against_the_plain_loop():
-    for script, make, optimizers, weight in [
-        (towers, towers.TwoTowers, tower_optimizers, None),
-        (
-            graph,
-            lambda: graph.WithLoss(graph.Translations()),
-            graph_optimizers,
-            lambda edges: len(edges.relations),
-        ),
-        (sequences, sequences.NextItem, sequence_optimizers, sequences.positions),
-    ]:
-        for k in (1, 4):
-            data, reference = [script.make_batches(r, 10) for r in range(2)], make()
-            pipeline = script.make_pipeline(make(), torch.device("cpu"), k)
-            reference.load_state_dict(checkpoint.gather(pipeline.model))
-            list(pipeline.run(data[rank()]))
-            assert "not overlapped" not in pipeline.explain()
-            plain = Plain(reference, optimizers=optimizers, loss_weight=weight).train(data, k)
-            assert_same_weights(pipeline.model, plain, label=f"{script.__name__} K={k}")
+EXAMPLES = {
+    "towers": (towers, towers.TwoTowers, tower_optimizers, None),
+    "graph": (
+        graph,
+        lambda: graph.WithLoss(graph.Translations()),
+        graph_optimizers,
+        lambda e: len(e.relations),
+    ),
+    "sequences": (sequences, sequences.NextItem, sequence_optimizers, sequences.positions),
+}
 
 
-def test_two_ranks_equal_the_plain_loop():
-    run_ranks(against_the_plain_loop, 2)
+def against_the_plain_loop(name, k):
+    script, make, optimizers, weight = EXAMPLES[name]
+    data, reference = [script.make_batches(r, 10) for r in range(2)], make()
+    pipeline = script.make_pipeline(make(), torch.device("cpu"), k)
+    reference.load_state_dict(checkpoint.gather(pipeline.model))
+    list(pipeline.run(data[rank()]))
+    assert "not overlapped" not in pipeline.explain()
+    assert_same_weights(
+        pipeline.model, Plain(reference, optimizers=optimizers, loss_weight=weight).train(data, k)
+    )
+
+
+@pytest.mark.parametrize("k", [1, 4])
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_two_ranks_equal_the_plain_loop(on_ranks, name, k):
+    on_ranks(2, against_the_plain_loop, name, k)
 
 
 def losses_printed(*command):

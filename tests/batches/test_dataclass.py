@@ -1,4 +1,4 @@
-"""DataclassBatch, Jagged, and the operations on nests."""
+"""DataclassBatch, Jagged, and the operations on pytrees."""
 
 import collections
 import dataclasses
@@ -34,7 +34,7 @@ class Outer(DataclassBatch):
     keyed: KeyedJaggedTensor
     jagged: JaggedTensor
     inner: Inner
-    nests: dict
+    pytrees: dict
     nothing: None = None
     name: str = "plain"
 
@@ -43,12 +43,12 @@ def outer():
     keyed = Jagged.from_lists({"a": [[1], [], [2, 3]], "b": [[], [4], []]}).to_torchrec()
     keyed.to_dict()  # fills caches, which must not keep tensors on the old device
     jagged = JaggedTensor(torch.arange(3), offsets=torch.tensor([0, 1, 3]))
-    nests = {
+    pytrees = {
         "list": [torch.ones(1), 5],
         "point": Point(torch.ones(2), None),
         "ordered": collections.OrderedDict(t=torch.ones(1)),
     }
-    return Outer(torch.zeros(7, 2), keyed, jagged, Inner(torch.ones(4)), nests)
+    return Outer(torch.zeros(7, 2), keyed, jagged, Inner(torch.ones(4)), pytrees)
 
 
 def test_to_reaches_every_tensor_and_keeps_every_type():
@@ -57,13 +57,13 @@ def test_to_reaches_every_tensor_and_keeps_every_type():
     assert [t.is_meta for t in tree.tensors(moved)] == [True] * len(list(tree.tensors(batch)))
     assert all(tensor.is_cpu for tensor in tree.tensors(batch))
     assert moved.inner.doubled.is_meta
-    assert (moved.name, moved.nothing, moved.nests["list"][1], moved.keyed.keys()) == (
+    assert (moved.name, moved.nothing, moved.pytrees["list"][1], moved.keyed.keys()) == (
         "plain",
         None,
         5,
         ["a", "b"],
     )
-    assert [type(moved.nests[name]) for name in moved.nests] == [list, Point, collections.OrderedDict]
+    assert [type(moved.pytrees[name]) for name in moved.pytrees] == [list, Point, collections.OrderedDict]
     assert list(moved.as_dict()) == [each.name for each in dataclasses.fields(Outer)]
 
 

@@ -1,18 +1,15 @@
 """The engine's use of streams, on the simulated device."""
 
 import re
-import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import trainpipe
+from tests.hand_offs import hand_off_sites, source_files, without
 from tests.oracle import Model, Plain, assert_same_weights, build, check, make_data, rank, world
-from tests.trainpipe.stages.test_pipe import simulated_forward
-from trainpipe.streams import Handoff
 from trainpipe.testing import SimulatedDevice, StreamRace, run_ranks
 
 
@@ -57,13 +54,6 @@ def already_on_the_device():
         assert_same_weights(pipeline.model, Plain(Model()).train(data))
 
 
-def between_stages():
-    with mock.patch.object(
-        torch.Tensor, "to", lambda tensor, *_, **__: tensor.clone()
-    ):  # as between two GPUs
-        simulated_forward(SimulatedDevice())
-
-
 def sharded():
     tables(plan="table_wise")
 
@@ -90,36 +80,6 @@ def test_two_ranks_have_no_race():
     run_ranks(on_two_ranks, 2)
 
 
-def source_files():
-    return sorted(Path(trainpipe.__file__).parent.rglob("*.py"))
-
-
-def hand_off_sites():
-    return {
-        (str(file), number)
-        for file in source_files()
-        for number, line in enumerate(file.read_text().splitlines(), 1)
-        if re.search(r"\.take\(\)", line)
-    }
-
-
-def without(site, left_out):
-    """Handoff.take, less its wait or its record_stream at one place in the source."""
-    take = Handoff.take
-
-    def mutant(handoff):
-        caller = sys._getframe(1)
-        if (caller.f_code.co_filename, caller.f_lineno) != site or handoff._event is None:
-            return take(handoff)
-        if left_out == "wait":
-            handoff._streams.retain(handoff.value)
-        else:
-            handoff._streams.wait(handoff._event)
-        return handoff.value
-
-    return mock.patch.object(Handoff, "take", mutant)
-
-
 def caught(sites, scenarios):
     found = set()
     for site in sorted(sites):
@@ -137,9 +97,10 @@ def caught(sites, scenarios):
 
 
 def test_the_checker_misses_no_wait_and_no_record_stream():
-    sites = hand_off_sites()
+    # Those of Pipe take several devices: see tests/cuda/test_emulated_device.py.
+    sites = {site for site in hand_off_sites() if not site[0].endswith("stages/pipe.py")}
     assert len(sites) >= 5
-    found = caught(sites, [dense_only, rates_differ, already_on_the_device, between_stages])
+    found = caught(sites, [dense_only, rates_differ, already_on_the_device])
     left = {site for site in sites for each in ("wait", "record_stream") if (site, each) not in found}
     found |= run_ranks(caught, 2, left, [sharded])[0]
     assert found == {(site, left_out) for site in sites for left_out in ("wait", "record_stream")}

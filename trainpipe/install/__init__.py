@@ -31,6 +31,8 @@ _LIST_GPUS = "import torch\nfor i in range(torch.cuda.device_count()): print(tor
 
 @dataclass(frozen=True)
 class _Machine:
+    """What is installed, and what torch sees."""
+
     versions: dict[str, str]  # of those packages that are installed
     gpus: tuple[str, ...] = ()
     torch_error: str | None = None

@@ -136,11 +136,15 @@ class _Flight:
 
 
 def _copy(pytree: Any, source: Streams, made: Handoff[Any], target: Streams) -> Handoff[Any]:
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu and target.device.type == "cuda":
+            tensor = tensor.pin_memory()  # or the copy would block the host
+        return tensor.to(target.device, non_blocking=not target.on_host)
+
     # A copy between GPUs holds up the current stream of both, so both switch to their copy streams.
     with source.on("copy"), target.on("copy"):
         made.take()
-        moved = map_unique(lambda tensor: tensor.to(target.device, non_blocking=not target.on_host), pytree)
-        return target.hand_off(moved)
+        return target.hand_off(map_unique(move, pytree))
 
 
 def _place(groups: list[list[nn.Module]], devices: list[torch.device]) -> None:

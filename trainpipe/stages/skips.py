@@ -32,6 +32,8 @@ class Namespace:
 
 
 class Key(NamedTuple):
+    """Names one skip connection."""
+
     namespace: Any
     name: str
 
@@ -66,6 +68,8 @@ class pop:
 
 
 class _Held(threading.local):
+    """The skips that are in flight on this thread."""
+
     def __init__(self) -> None:
         self.skips: Skips = {}  # an unsplit model uses these
 

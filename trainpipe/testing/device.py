@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import gc
-from contextlib import AbstractContextManager
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self, TypeVar
 
 import torch
@@ -12,22 +15,53 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from batches import tree
 from trainpipe.streams import SideStreams, Streams
-from trainpipe.testing.races import Checker
+from trainpipe.testing.races import RaceChecker, Stream, makes_the_host_wait, written_arguments
 
 T = TypeVar("T")
-# The host must wait for these: it needs a value, or a shape that depends on one.
-_SYNCHRONIZING = {
-    "_local_scalar_dense",
-    "nonzero",
-    "masked_select",
-    "_unique2",
-    "unique_consecutive",
-    "bincount",
-}
 
 
 class StreamRace(AssertionError):
     """On a real GPU, this run could have read or overwritten the wrong data."""
+
+
+class SimulatedStreams(RaceChecker):
+    """Stands in for the stream functions of torch.cuda, on CPU tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._default = Stream("the default stream")
+        self._current = threading.local()
+        self._made = 0
+
+    def Stream(self, device: object = None) -> Any:
+        self._made += 1
+        return Stream(f"stream {self._made}")
+
+    def current_stream(self, device: object = None) -> Any:
+        return getattr(self._current, "stream", self._default)
+
+    @contextmanager
+    def stream(self, stream: Any) -> Iterator[None]:
+        before, self._current.stream = self.current_stream(), stream
+        try:
+            yield
+        finally:
+            self._current.stream = before
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self.knows(_key(tensor))
+
+    def observe(self, operation: str, reads: list[Tensor], writes: list[Tensor]) -> None:
+        """One operation on the current stream. What it writes is on the device from then on."""
+        for tensor in writes:
+            if not self.holds(tensor):
+                self.allocate(_key(tensor), self.current_stream())
+                weakref.finalize(tensor.untyped_storage(), self.free, _key(tensor)).atexit = False
+        self.run(operation, self.current_stream(), map(_key, reads), map(_key, writes))
+
+
+def _key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
 class SimulatedDevice(SideStreams):
@@ -38,7 +72,7 @@ class SimulatedDevice(SideStreams):
     """
 
     def __init__(self) -> None:
-        self.checker = Checker()
+        self.checker = SimulatedStreams()
         super().__init__(torch.device("cpu"), self.checker)
         self.on_host = False
         self.host_waits: list[str] = []
@@ -55,15 +89,15 @@ class SimulatedDevice(SideStreams):
             raise StreamRace("\n".join(list(dict.fromkeys(self.checker.faults))[:10]))
 
     def place(self, nest: T) -> T:
-        """The nest on the device, copied by the current stream."""
+        """The pytree on the device, copied by the current stream."""
         return self._copy(nest)
 
     def enter_thread(self) -> AbstractContextManager[Any]:
         return _Observer(self)
 
-    def retain(self, nest: Any) -> None:
-        for tensor in tree.tensors(nest):
-            self.checker.record(tensor)
+    def retain(self, value: Any) -> None:
+        for tensor in tree.tensors(value):
+            self.checker.record(_key(tensor), self.checker.current_stream())
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return self._copy(super().empty(size, dtype))
@@ -77,16 +111,16 @@ class SimulatedDevice(SideStreams):
     def _pin(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def _copy(self, nest: T) -> T:
+    def _copy(self, value: T) -> T:
         def copy(tensor: Tensor) -> Tensor:
             if self._holds(tensor):
                 return tensor
             with _disable_current_modes():
                 copied = tensor.clone()
-            self.checker.run("the copy to the device", [], [copied])
+            self.checker.observe("the copy to the device", [], [copied])
             return copied
 
-        return tree.map_tensors(copy, nest)
+        return tree.map_tensors(copy, value)
 
 
 class _Observer(TorchDispatchMode):
@@ -102,19 +136,16 @@ class _Observer(TorchDispatchMode):
         inputs = _strided([args, kwargs])
         if operator.is_view or not any(map(checker.holds, inputs)):
             return result
-        if name in _SYNCHRONIZING or (name == "repeat_interleave" and kwargs.get("output_size") is None):
+        if makes_the_host_wait(name, kwargs):
             self._device.host_waits.append(name)
-        given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
-        mutated = [
-            given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write
-        ]
+        mutated = written_arguments(operator, args, kwargs)
         if operator.namespace == "c10d":  # their schemas do not say that they fill the first argument
             mutated.append(args[0])
         reads = [] if name.startswith("new_") or name.endswith("_like") else inputs  # these read no values
-        checker.run(name, reads, _strided([mutated, None if operator.namespace == "c10d" else result]))
+        checker.observe(name, reads, _strided([mutated, None if operator.namespace == "c10d" else result]))
         return result
 
 
-def _strided(nest: Any) -> list[Tensor]:
-    leaves = torch.utils._pytree.tree_leaves(nest)
+def _strided(value: Any) -> list[Tensor]:
+    leaves = torch.utils._pytree.tree_leaves(value)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout == torch.strided]

@@ -1,21 +1,26 @@
-"""Simulated streams and events, and a happens-before checker for the memory that they share.
+"""A happens-before checker for the memory that streams share.
 
 Each stream has a vector clock: for every stream, the last of its operations known to have finished first.
+The checker knows memory only by a key, so that any stand-in for a GPU can drive it.
 """
 
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor
+# The host must wait for these: it needs a value, or a shape that depends on one.
+_SYNCHRONIZING = {
+    *("_local_scalar_dense", "equal"),
+    *("nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"),
+}
 
 
 class Stream:
+    """An event is a copy of a stream's clock."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.clock: dict[Stream, int] = {self: 0}
@@ -32,6 +37,8 @@ class Stream:
 
 
 class Access(NamedTuple):
+    """One operation's use of some memory."""
+
     stream: Stream
     time: int
     operation: str
@@ -41,9 +48,9 @@ class Access(NamedTuple):
 
 
 @dataclass
-class Block:
-    """One allocation. Once freed, the caching allocator gives it to the next request on its home stream,
-    except that it first waits for the streams that were recorded."""
+class Allocation:
+    """Once it is freed, the caching allocator gives it to the next request on its home stream, except that
+    it first waits for the streams that were recorded."""
 
     home: Stream
     write: Access | None = None
@@ -51,70 +58,65 @@ class Block:
     recorded: set[Stream] = field(default_factory=set)
 
 
-class Checker:
-    """Stands in for the stream functions of torch.cuda, and collects `faults`."""
+class RaceChecker:
+    """Collects `faults`. What `host` has waited for comes before everything that is issued later."""
 
     def __init__(self) -> None:
         self.faults: list[str] = []
-        self._default = Stream("the default stream")
-        self._current = threading.local()
-        self._blocks: dict[int, Block] = {}
+        self.host = Stream("the host")
+        self._allocations: dict[Hashable, Allocation] = {}
         self._lock = threading.RLock()
-        self._count = 0
 
-    def Stream(self, device: object = None) -> Any:
-        self._count += 1
-        return Stream(f"stream {self._count}")
+    def knows(self, key: Hashable) -> bool:
+        return key in self._allocations
 
-    def current_stream(self, device: object = None) -> Any:
-        return getattr(self._current, "stream", self._default)
+    def allocate(self, key: Hashable, stream: Stream) -> None:
+        self._allocations[key] = Allocation(stream)
 
-    @contextmanager
-    def stream(self, stream: Any) -> Iterator[None]:
-        before, self._current.stream = self.current_stream(), stream
-        try:
-            yield
-        finally:
-            self._current.stream = before
+    def record(self, key: Hashable, stream: Stream) -> None:
+        """As Tensor.record_stream."""
+        if (allocation := self._allocations.get(key)) is not None:
+            allocation.recorded.add(stream)
 
-    def holds(self, tensor: Tensor) -> bool:
-        return _key(tensor) in self._blocks
-
-    def record(self, tensor: Tensor) -> None:
-        if (block := self._blocks.get(_key(tensor))) is not None:
-            block.recorded.add(self.current_stream())
-
-    def run(self, operation: str, reads: list[Tensor], writes: list[Tensor]) -> None:
-        """One operation on the current stream. What it writes is on the device from then on."""
-        stream = self.current_stream()
+    def run(
+        self, operation: str, stream: Stream, reads: Iterable[Hashable], writes: Iterable[Hashable]
+    ) -> None:
         with self._lock:
+            stream.wait_event(self.host.clock)
             stream.clock[stream] += 1
             access = Access(stream, stream.clock[stream], operation)
-            for block in filter(None, (self._blocks.get(_key(tensor)) for tensor in reads)):
-                self._require_order(access, [block.write])
-                block.reads[stream] = access
-            for block in map(self._block, writes):
-                self._require_order(access, [block.write, *block.reads.values()])
-                block.write = access
+            for allocation in filter(None, map(self._allocations.get, reads)):
+                self._require_order(access, [allocation.write])
+                allocation.reads[stream] = access
+            for allocation in filter(None, map(self._allocations.get, writes)):
+                self._require_order(access, [allocation.write, *allocation.reads.values()])
+                allocation.write = access
 
     def _require_order(self, access: Access, earlier: list[Access | None]) -> None:
         for other in earlier:
             if other is not None and not access.stream.is_after(other):
                 self.faults.append(f"race: {access} does not wait for {other}")
 
-    def _block(self, tensor: Tensor) -> Block:
-        if (key := _key(tensor)) not in self._blocks:
-            self._blocks[key] = Block(self.current_stream())
-            weakref.finalize(tensor.untyped_storage(), self._free, key).atexit = False
-        return self._blocks[key]
-
-    def _free(self, key: int) -> None:
+    def free(self, key: Hashable) -> None:
         with self._lock:
-            block = self._blocks.pop(key)
-            for access in filter(None, [block.write, *block.reads.values()]):
-                if access.stream not in block.recorded and not block.home.is_after(access):
-                    self.faults.append(f"freed in use: {block.home.name} may reuse memory during {access}")
+            allocation = self._allocations.pop(key)
+            home = allocation.home
+            for access in filter(None, [allocation.write, *allocation.reads.values()]):
+                if not (
+                    access.stream in allocation.recorded
+                    or home.is_after(access)
+                    or self.host.is_after(access)
+                ):
+                    self.faults.append(f"freed in use: {home.name} may reuse memory during {access}")
 
 
-def _key(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def makes_the_host_wait(name: str, kwargs: Mapping[str, Any]) -> bool:
+    """Of an operator on a GPU."""
+    return name in _SYNCHRONIZING or (name == "repeat_interleave" and kwargs.get("output_size") is None)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Those that the operator's schema says it writes to."""
+    declared = operator._schema.arguments
+    given = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
+    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]

@@ -168,7 +168,7 @@ scalars = (
     | st.binary(max_size=3)
     | st.sampled_from(["$", "a/b"])
 )
-nests = st.recursive(
+pytrees = st.recursive(
     scalars,
     lambda inner: (
         st.lists(inner)
@@ -180,7 +180,7 @@ nests = st.recursive(
 )
 
 
-@given(nests)
+@given(pytrees)
 @settings(max_examples=200, derandomize=True, deadline=None)
 def test_plain_values_survive_json(value):
     assert repr(encoding.decode(json.loads(json.dumps(encoding.encode(value, {}))))) == repr(value)

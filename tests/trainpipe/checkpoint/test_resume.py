@@ -136,22 +136,14 @@ def test_resume_with_a_loss_scale(tmp_path):
     resume_case(tmp_path, 4, 2, amp_dtype=torch.float16, clip_norm=1.0, background=True)
 
 
-def on_ranks(folder):
-    plans = [
-        "table_wise",
-        "row_wise",
-        "column_wise",
-        "data_parallel",
-        "column_wise",
-        "row_wise",
-        "data_parallel",
-    ]
-    for n, (plan, kind) in enumerate(zip(plans, itertools.cycle(KINDS[::-1]))):
-        resume_case(folder / str(n), 3 + n % 3, 2, "shuffled", background=bool(n % 2), plan=plan, kind=kind)
+PLANS = ["table_wise", "row_wise", "column_wise", "data_parallel", "column_wise", "row_wise", "data_parallel"]
 
 
-def test_resume_on_two_ranks(tmp_path):
-    run_ranks(on_ranks, 2, tmp_path)
+@pytest.mark.parametrize(
+    ("n", "plan", "kind"), list(zip(itertools.count(), PLANS, itertools.cycle(KINDS[::-1])))
+)
+def test_resume_on_two_ranks(on_ranks, tmp_path, n, plan, kind):
+    on_ranks(2, resume_case, tmp_path, 3 + n % 3, 2, "shuffled", background=bool(n % 2), plan=plan, kind=kind)
 
 
 def leg(folder, number, plans):
@@ -179,7 +171,7 @@ def leg(folder, number, plans):
 RANKS = [1, 2, 3, 2, 1]
 
 
-def test_moves_between_rank_counts_plans_and_engines(tmp_path):
+def test_moves_between_rank_counts_and_plans(tmp_path):
     leg(tmp_path, 0, [None] * 3)
     run_ranks(leg, 2, tmp_path, 1, ["row_wise", "column_wise", "data_parallel"])
     run_ranks(leg, 3, tmp_path, 2, ["column_wise", "data_parallel", "row_wise"])

@@ -1,6 +1,7 @@
 """A staged run beside the plain single-process loop that it must equal."""
 
 import copy
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from trainpipe.stages import StagedModel, Topology, TrainPipelineStaged, build_sequential
-from trainpipe.testing import run_ranks
 
 
 def close(actual, expected, tolerance=1e-5):
@@ -89,19 +89,13 @@ def check(case, topology):
     return pipeline
 
 
-def check_all(cases, pipe):
-    """`cases` yields (name, Case), the same on every rank. Returns how many there were."""
+@functools.cache
+def topology_of(pipe):
+    """One for all the tests of a launch, since each has process groups of its own."""
+    return Topology(pipe=pipe)
+
+
+def check_named(cases, name, pipe):
+    """`cases()` is a dict of them, the same on every rank."""
     torch.manual_seed(0)
-    topology, count = Topology(pipe=pipe), 0
-    for name, case in cases():
-        try:
-            check(case, topology)
-        except Exception as error:
-            error.add_note(f"in the case {name}")
-            raise
-        count += 1
-    return count
-
-
-def launch(cases, pipe, data):
-    return run_ranks(check_all, pipe * data, cases, pipe, timeout=240)[0]
+    check(cases()[name], topology_of(pipe))

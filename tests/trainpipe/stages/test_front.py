@@ -10,7 +10,7 @@ from torch import nn
 import trainpipe
 from batches import ClickBatch, Jagged
 from tests import oracle
-from tests.trainpipe.stages.oracle import close
+from tests.trainpipe.stages.oracle import close, topology_of
 from trainpipe import checkpoint
 from trainpipe.models import DLRM
 from trainpipe.stages import StagedModel, Topology, TrainPipelineStaged
@@ -37,9 +37,9 @@ class Rebuilding(nn.Module):
         return self.numbers(batch.dense), self.tables(ids).values()
 
 
-def staged(model, topology, plan, **options):
+def staged(model, topology, plan, device="cpu", **options):
     front = trainpipe.shard(
-        model.front, "cpu", trainpipe.TableOptimizer("adagrad", oracle.LR, oracle.EPS), plan
+        model.front, device, trainpipe.TableOptimizer("adagrad", oracle.LR, oracle.EPS), plan
     )
     stages = StagedModel(
         model.layers,
@@ -51,7 +51,7 @@ def staged(model, topology, plan, **options):
     return TrainPipelineStaged(
         stages,
         oracle.dense_optimizer(stages),
-        "cpu",
+        device,
         micro_batches=3,
         loss_weight=model.loss_weight,
         **options,
@@ -71,24 +71,31 @@ def check_dlrm(topology, plan, rebuild=False, **options):
         close(gathered, {name.removeprefix("layers."): t for name, t in plain.model.state_dict().items()})
     pipeline.model.eval()
     output = pipeline.progress([data[0][0]])
-    close(output and output.logits, plain.predict(data[0][0]).logits if topology.is_last_stage else None)
+    close(
+        output and output.logits.cpu(), plain.predict(data[0][0]).logits if topology.is_last_stage else None
+    )
     return pipeline.explain()
 
 
-def dlrms(pipe):
+def on_stages(pipe, plan, options):
     torch.manual_seed(0)
-    topology = Topology(pipe=pipe)
-    check_dlrm(topology, "row_wise", schedule="zero_bubble", grad_accum=2, clip_norm=0.05)
-    check_dlrm(topology, {"a": "column_wise", "b": "data_parallel", "c": "table_wise"}, checkpoint="always")
-    inline = check_dlrm(topology, "table_wise", rebuild=True, grad_accum=3)
-    return check_dlrm(topology, "table_wise"), inline
+    return check_dlrm(topology_of(pipe), plan, **options)
 
 
+@pytest.mark.parametrize(
+    ("plan", "options"),
+    [
+        ("row_wise", {"schedule": "zero_bubble", "grad_accum": 2, "clip_norm": 0.05}),
+        ({"a": "column_wise", "b": "data_parallel", "c": "table_wise"}, {"checkpoint": "always"}),
+        ("table_wise", {"rebuild": True, "grad_accum": 3}),
+        ("table_wise", {}),
+    ],
+)
 @pytest.mark.parametrize(("pipe", "data"), [(2, 1), (2, 2), (1, 2)])
-def test_a_dlrm_behind_sharded_tables_equals_one_process(pipe, data):
+def test_a_dlrm_behind_sharded_tables_equals_one_process(on_ranks, pipe, data, plan, options):
     pytest.importorskip("torchrec")
-    prepared, inline = run_ranks(dlrms, pipe * data, pipe)[0]
-    assert ": overlapped (" in prepared and "not overlapped" in inline
+    explained = on_ranks(pipe * data, on_stages, pipe, plan, options)[0]
+    assert ("not overlapped" if "rebuild" in options else ": overlapped (") in explained
 
 
 def test_one_process_uses_local_tables():

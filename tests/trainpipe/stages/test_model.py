@@ -81,15 +81,20 @@ def wrapped_in_ddp():
     close([loss.item() for loss in pipeline.run(own_batches(turns, topology))], expected)
 
 
-def everything(rank):
-    wrapped_in_ddp()
-    specs(rank)
-    mistakes(rank)
-    return grid(rank)
+def test_stages_wrapped_in_ddp(on_ranks):
+    on_ranks(4, wrapped_in_ddp)
 
 
-def test_on_four_ranks():
-    rows = run_ranks(everything, 4)
+def test_a_rank_builds_only_its_own_layers(on_ranks):
+    on_ranks(4, lambda: specs(dist.get_rank()))
+
+
+def test_mistakes_are_named_on_every_rank(on_ranks):
+    on_ranks(4, lambda: mistakes(dist.get_rank()))
+
+
+def test_the_grid_and_its_sampler(on_ranks):
+    rows = on_ranks(4, lambda: grid(dist.get_rank()))
     assert rows[:2] == rows[2:] and sorted(rows[0] + rows[1]) == list(range(10))
 
 

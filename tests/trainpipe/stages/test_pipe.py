@@ -132,9 +132,9 @@ def test_copies_between_stages_are_ordered_by_the_device_seam(monkeypatch, left_
 
 def test_a_copy_has_weights_of_its_own():
     pipe, x = cpu_pipe([nn.Linear(2, 2, bias=False)], [1]), torch.ones(1, 2)
-    twin = copy.deepcopy(pipe)
-    nn.init.zeros_(twin[0].weight)
-    assert pipe(x).any() and not twin(x).any()
+    duplicate = copy.deepcopy(pipe)
+    nn.init.zeros_(duplicate[0].weight)
+    assert pipe(x).any() and not duplicate(x).any()
 
 
 def test_jagged_rows_are_split_and_scalars_averaged():
@@ -169,16 +169,3 @@ def test_a_pipe_changes_dtype_but_not_device():
     assert pipe(torch.ones(1, 2, dtype=torch.float64)).dtype == torch.float64
     with pytest.raises(TypeError, match="stays on its devices"):
         pipe.to("meta")
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("checkpoint", MODES)
-def test_on_gpus(checkpoint):
-    plain = nn.Sequential(Stash(nn.Linear(64, 64)), nn.Linear(64, 64), Add(nn.Linear(64, 64)))
-    devices = [0, "cpu", torch.cuda.device_count() - 1]
-    pipe, x = Pipe(copy.deepcopy(plain), [1, 1, 1], 4, checkpoint, devices), torch.randn(64, 64)
-    for model in (plain, pipe):
-        model(x).square().mean().backward()
-    assert_close(
-        [p.grad for p in pipe.parameters()], [p.grad for p in plain.parameters()], check_device=False
-    )

@@ -17,6 +17,7 @@ from tests.trainpipe.stages.oracle import (
     regression,
     sgd,
     staged_pipeline,
+    topology_of,
 )
 from trainpipe import BatchError, RankError, checkpoint
 from trainpipe.stages import (
@@ -141,17 +142,20 @@ def stages_of_the_users_own(topology):
     close(model.full_state_dict(), dict(plain.state_dict()))
 
 
-def run_all(*scenarios):
-    for scenario in scenarios:
-        torch.manual_seed(0)
-        scenario(Topology(pipe=2))
-    return len(scenarios)
+def on_two_stages(scenario):
+    torch.manual_seed(0)
+    scenario(topology_of(2))
 
 
-def test_features_on_two_stages():
-    shared = [mixed_precision, loss_scaling, skipping_a_nan, switching_iterators]
-    own = [evaluating_and_predicting, recomputing, other_forms_of_batch_and_loss, stages_of_the_users_own]
-    assert run_ranks(run_all, 2, *shared, *own) == [8, 8]
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        *(mixed_precision, loss_scaling, skipping_a_nan, switching_iterators),
+        *(evaluating_and_predicting, recomputing, other_forms_of_batch_and_loss, stages_of_the_users_own),
+    ],
+)
+def test_features_on_two_stages(on_ranks, scenario):
+    on_ranks(2, on_two_stages, scenario)
 
 
 def resumed_elsewhere(folder):
@@ -193,30 +197,30 @@ def broken_loader():
 
 def outcome(layers, batches, **options):
     """What stopped this rank."""
-    pipeline = staged_pipeline(Case(layers, pipeline={"micro_batches": 2, **options}), Topology(pipe=3))
+    pipeline = staged_pipeline(Case(layers, pipeline={"micro_batches": 2, **options}), topology_of(3))
     with pytest.raises(Exception) as caught:
         list(pipeline.run(batches))
     dist.barrier()
     return type(caught.value), str(caught.value)
 
 
-def failures(rank):
+def failure(name):
     torch.manual_seed(0)
-    good, embedding = [regression(4)], nn.Linear(4, 4)
+    good, embedding, rank = [regression(4)], nn.Linear(4, 4), dist.get_rank()
     return {
-        "forward": outcome([*mlp(1), explode, *mlp(1)], good),
-        "backward": outcome([*mlp(2), failing_backward], good, schedule="zero_bubble"),
-        "loader": outcome(mlp(3), broken_loader() if rank == 1 else good * 2),
-        "rows": outcome(mlp(3), [tuple(tensor + rank for tensor in good[0])]),
-        "surplus": outcome(mlp(3), good * (1 + rank // 2)),
-        "closure": outcome([embedding, *mlp(1), lambda x: x @ embedding.weight], good),
-        "unpicklable": outcome([lambda x: (x, threading.Lock()), *mlp(2)], good),
-    }
+        "forward": lambda: outcome([*mlp(1), explode, *mlp(1)], good),
+        "backward": lambda: outcome([*mlp(2), failing_backward], good, schedule="zero_bubble"),
+        "loader": lambda: outcome(mlp(3), broken_loader() if rank == 1 else good * 2),
+        "rows": lambda: outcome(mlp(3), [tuple(tensor + rank for tensor in good[0])]),
+        "surplus": lambda: outcome(mlp(3), good * (1 + rank // 2)),
+        "closure": lambda: outcome([embedding, *mlp(1), lambda x: x @ embedding.weight], good),
+        "unpicklable": lambda: outcome([lambda x: (x, threading.Lock()), *mlp(2)], good),
+    }[name]()
 
 
-def test_a_failure_stops_every_stage_and_names_its_cause():
-    results = run_ranks(failures, 3)
-    for name, culprit, kind, cause in [
+@pytest.mark.parametrize(
+    ("name", "culprit", "kind", "cause"),
+    [
         ("forward", 1, ArithmeticError, "boom"),
         ("backward", 2, ArithmeticError, "boom"),
         ("loader", 1, ArithmeticError, "boom"),
@@ -224,11 +228,12 @@ def test_a_failure_stops_every_stage_and_names_its_cause():
         ("surplus", 2, BatchError, "topology.sampler"),
         ("closure", 2, RuntimeError, "another rank's layer"),
         ("unpicklable", 0, TypeError, "picklable values can pass"),
-    ]:
-        assert [result[name][0] for result in results] == [
-            kind if r == culprit else RankError for r in range(3)
-        ]
-        assert all(cause in result[name][1] for result in results), name
+    ],
+)
+def test_a_failure_stops_every_stage_and_names_its_cause(on_ranks, name, culprit, kind, cause):
+    kinds, texts = zip(*on_ranks(3, failure, name), strict=True)
+    assert list(kinds) == [kind if rank == culprit else RankError for rank in range(3)]
+    assert all(cause in text for text in texts)
 
 
 def stuck(rank):
@@ -280,22 +285,3 @@ def test_streams_are_used_safely_on_a_simulated_device():
     ):
         list(pipeline.run(own_batches(turns, model.topology)))
     close(model.full_state_dict(), dict(plain.state_dict()))
-
-
-def on_gpus(rank):
-    torch.manual_seed(0)
-    case, topology = Case(mlp()), Topology(pipe=2)
-    plain, turns = build_sequential(copy.deepcopy(case.layers)), case.turns(1)
-    plain_loop(plain, case, turns)
-    topology.check()
-    for schedule in ("gpipe", "1f1b", "interleaved_1f1b", "zero_bubble"):
-        model = StagedModel(copy.deepcopy(case.layers), topology, case.loss)
-        with TrainPipelineStaged(model, sgd(model.parameters()), f"cuda:{rank}", 3, schedule, 1) as pipeline:
-            list(pipeline.run(own_batches(turns, topology)))
-        close(model.full_state_dict(), dict(plain.state_dict()))
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
-def test_every_schedule_on_nccl():
-    assert run_ranks(on_gpus, 2, backend="nccl") == [None, None]

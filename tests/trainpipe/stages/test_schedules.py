@@ -1,6 +1,8 @@
 """Every schedule against one process, on the models that trip torch.distributed.pipelining up."""
 
+import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.trainpipe.stages.nets import Add, PopNone, Stash, StashNone
-from tests.trainpipe.stages.oracle import Case, launch, mlp
+from tests.trainpipe.stages.oracle import Case, check_named, mlp
 from trainpipe.stages import LayerSpec, Namespace, TiedLayerSpec, groups
 
 SCHEDULES = [
@@ -22,15 +24,18 @@ SCHEDULES = [
 
 
 def every_schedule(micro_batches=(1, 3, 4, 7)):
-    for schedule, stages_per_rank in SCHEDULES:
-        for count in micro_batches:
-            options = {"schedule": schedule, "micro_batches": count, "grad_accum": 1 + count % 2}
-            yield options, Case(mlp(), model={"stages_per_rank": stages_per_rank}, pipeline=options)
+    cases = {}
+    for (schedule, stages_per_rank), count in itertools.product(SCHEDULES, micro_batches):
+        options = {"schedule": schedule, "micro_batches": count, "grad_accum": 1 + count % 2}
+        case = Case(mlp(), model={"stages_per_rank": stages_per_rank}, pipeline=options)
+        cases[f"{schedule}, {stages_per_rank} a rank, {count} micro-batches"] = case
+    return cases
 
 
+@pytest.mark.parametrize("name", every_schedule())
 @pytest.mark.parametrize(("pipe", "data"), [(1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (4, 1)])
-def test_every_schedule_on_ragged_batches(pipe, data):
-    assert launch(every_schedule, pipe, data) == 24
+def test_every_schedule_on_ragged_batches(on_ranks, pipe, data, name):
+    on_ranks(pipe * data, check_named, every_schedule, name, pipe)
 
 
 class Ignoring(nn.Linear):
@@ -109,37 +114,49 @@ def awkward_models():
     }
 
 
-def awkward_cases(settings):
-    for schedule, stages_per_rank, checkpoint in settings:
-        for name, case in awkward_models().items():
-            case.model["stages_per_rank"] = stages_per_rank
-            case.pipeline.update(schedule=schedule, micro_batches=3, checkpoint=checkpoint)
-            yield f"{name}, {case.pipeline}", case
+def awkward_cases(schedule, stages_per_rank, checkpoint):
+    cases = awkward_models()
+    for case in cases.values():
+        case.model["stages_per_rank"] = stages_per_rank
+        case.pipeline.update(schedule=schedule, micro_batches=3, checkpoint=checkpoint)
+    return cases
 
 
+@pytest.mark.parametrize("name", awkward_models())
 @pytest.mark.parametrize(
-    ("pipe", "data", "settings"),
+    ("pipe", "data", "schedule", "stages_per_rank", "checkpoint"),
     [
-        (2, 1, [("gpipe", 1, "except_last"), ("interleaved_1f1b", 2, 1), ("zero_bubble", 1, "never")]),
-        (2, 2, [("1f1b", 1, "always"), ("zero_bubble", 2, "except_last")]),
-        (4, 1, [("1f1b", 1, "never"), ("zero_bubble", 2, "never")]),
+        (2, 1, "gpipe", 1, "except_last"),
+        (2, 1, "interleaved_1f1b", 2, 1),
+        (2, 1, "zero_bubble", 1, "never"),
+        (2, 2, "1f1b", 1, "always"),
+        (2, 2, "zero_bubble", 2, "except_last"),
+        (4, 1, "1f1b", 1, "never"),
+        (4, 1, "zero_bubble", 2, "never"),
     ],
 )
-def test_awkward_models(pipe, data, settings):
-    assert launch(partial(awkward_cases, settings), pipe, data) == 12 * len(settings)
+def test_awkward_models(on_ranks, pipe, data, schedule, stages_per_rank, checkpoint, name):
+    on_ranks(
+        pipe * data, check_named, partial(awkward_cases, schedule, stages_per_rank, checkpoint), name, pipe
+    )
 
 
-def metadata_apart():
+def some_of_each():
+    return every_schedule([3]) | awkward_cases("zero_bubble", 2, "never")
+
+
+def with_metadata_apart(name):
     """As on NCCL, where the payload has another group than the metadata."""
-    together = groups.pipe_groups
-    metadata = dist.new_group()
-    groups.pipe_groups = lambda *arguments: together(*arguments)._replace(metadata=metadata)
-    yield from every_schedule([3])
-    yield from awkward_cases([("zero_bubble", 2, "never")])
+    together, metadata = groups.pipe_groups, dist.new_group()
+    with mock.patch.object(
+        groups, "pipe_groups", lambda *given: together(*given)._replace(metadata=metadata)
+    ):
+        check_named(some_of_each, name, 2)
 
 
-def test_metadata_that_travels_apart_from_the_payload():
-    assert launch(metadata_apart, 2, 1) == 18
+@pytest.mark.parametrize("name", some_of_each())
+def test_metadata_that_travels_apart_from_the_payload(on_ranks, name):
+    on_ranks(2, with_metadata_apart, name)
 
 
 def labelled(rows):
@@ -173,10 +190,16 @@ def losses_and_options():
         "by parameters": Case([*mlp(2), torch.tanh, torch.tanh], model={"balance": "parameters"}),
         "by time": Case([Stash(), *mlp(2), Add()], model={"balance": "time", "sample": torch.ones(2, 4)}),
     }
-    for name, case in cases.items():
+    for case in cases.values():
         case.pipeline.setdefault("micro_batches", 4)
-        yield name, case
+    return cases
 
 
-def test_losses_and_options():
-    assert launch(losses_and_options, 2, 2) == 12
+@pytest.mark.parametrize("name", losses_and_options())
+def test_losses_and_options(on_ranks, name):
+    on_ranks(4, check_named, losses_and_options, name, 2)
+
+
+def test_no_case_has_gone_missing():
+    counts = [len(cases()) for cases in (every_schedule, awkward_models, some_of_each, losses_and_options)]
+    assert counts == [24, 12, 18, 12]

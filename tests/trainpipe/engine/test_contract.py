@@ -1,4 +1,4 @@
-"""What real jobs do. Each case runs on local tables and, in one launch, on two ranks by every plan."""
+"""What real jobs do. Each case runs on local tables and on two ranks by every plan."""
 
 import copy
 import dataclasses
@@ -31,7 +31,6 @@ from tests.oracle import (
 )
 from trainpipe import BatchError, RankError
 from trainpipe.tables.discover.wrappers import unwrap
-from trainpipe.testing import run_ranks
 
 CASES = []
 
@@ -482,11 +481,7 @@ def test_local_tables(function):
     function(None)
 
 
-def all_cases(plan):
-    for function in CASES:
-        function(plan)
-
-
 @pytest.mark.parametrize("plan", ["table_wise", "row_wise", "column_wise", "data_parallel"])
-def test_two_ranks(plan):
-    run_ranks(all_cases, 2, plan, timeout=100)
+@pytest.mark.parametrize("function", CASES)
+def test_two_ranks(on_ranks, function, plan):
+    on_ranks(2, function, plan)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.oracle import Model, Plain, assert_same_weights, build, make_data, rank, world
-from tests.trainpipe.test_contract import Branches
+from tests.trainpipe.engine.test_contract import Branches
 from trainpipe import RankError, TrainPipelineSparseDist
 from trainpipe.engine import lockstep
 from trainpipe.testing import RanksFailed, run_ranks
@@ -45,8 +45,19 @@ def raises_everywhere(kind, text, culprit=1):
     )
 
 
-def errors_between_batches():
-    """The ranks raise at the same call, and can go on."""
+CASES = []
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+# After these, the ranks raise at the same call and can go on.
+
+
+@case
+def the_forward_raises():
     data = make_data([7] * world())
     for k in (1, 4):
         pipeline, batches = build(Saboteur(boom), plan="row_wise", grad_accum=k), iter(data[rank()])
@@ -55,7 +66,7 @@ def errors_between_batches():
             pipeline.progress(batches)
         plain = Plain(Branches()).train([own[:2] if k == 1 else [] for own in data])
         assert_same_weights(pipeline.model, plain)
-        # If any rank had begun its backward, the turn's batches are spent.
+        # If any rank had begun its backward, the call's batches are spent.
         left = sum(output is not None for output in pipeline.run(batches))
         counts = [None] * world()
         dist.all_gather_object(counts, left)
@@ -64,6 +75,10 @@ def errors_between_batches():
         rest = [own[:opened] + own[-n:] for own, n in zip(data, counts, strict=True)]
         assert_same_weights(pipeline.model, plain.train(rest, k))
 
+
+@case
+def the_loader_raises():
+    data = make_data([7] * world())
     pipeline = build(Model(), plan="table_wise", grad_accum=4)
     batches = map(lambda batch: boom() if rank() == 1 and batch is data[1][2] else batch, data[rank()])
     pipeline.progress(batches), pipeline.progress(batches)
@@ -74,6 +89,10 @@ def errors_between_batches():
         pipeline.model, Plain(Model()).train([own[:2] + own[2 + (n == 1) :] for n, own in enumerate(data)], 4)
     )
 
+
+@case
+def ctrl_c_in_the_forward():
+    data = make_data([7] * world())
     pipeline = build(Saboteur(lambda: signal.raise_signal(signal.SIGINT)), plan="table_wise", grad_accum=4)
     with (
         pytest.raises(KeyboardInterrupt)
@@ -83,9 +102,12 @@ def errors_between_batches():
         list(pipeline.run(data[rank()]))
 
 
-def errors_that_stop_the_pipeline():
-    data = make_data([6] * world())[rank()]
+# These stop the pipeline.
 
+
+@case
+def the_optimizer_raises():
+    data = make_data([6] * world())[rank()]
     pipeline = build(Model(), plan="table_wise")
     if rank() == 1:
         pipeline.optimizer.register_step_pre_hook(boom)
@@ -94,6 +116,10 @@ def errors_that_stop_the_pipeline():
     with pytest.raises(RuntimeError, match="stopped at an earlier error"):
         pipeline.progress(data)
 
+
+@case
+def the_backward_raises():
+    data = make_data([6] * world())[rank()]
     for k in (1, 4):
         pipeline = build(Saboteur(boom, backward=True), plan="row_wise", grad_accum=k)
         with raises_everywhere(KeyError, "boom"):
@@ -101,6 +127,10 @@ def errors_that_stop_the_pipeline():
         done = make_data([2 if k == 1 else 0] * world())
         assert_same_weights(pipeline.model, Plain(Branches()).train(done))
 
+
+@case
+def ranks_in_different_modes():
+    data = make_data([6] * world())[rank()]
     for warm in (False, True):  # at a header, and with a lookup prepared
         pipeline = build(Model(), plan="table_wise")
         if warm:
@@ -108,6 +138,11 @@ def errors_that_stop_the_pipeline():
         pipeline.model.train(rank() != 1)
         with pytest.raises(RankError, match=r"out of step: .*rank 1 is"):
             pipeline.progress(data)
+
+
+@case
+def a_stuck_loader():
+    data = make_data([6] * world())[rank()]
 
     def stuck():
         yield from data[:4]
@@ -118,27 +153,31 @@ def errors_that_stop_the_pipeline():
     with pytest.raises((RankError, TimeoutError), match=r"rank 1|the loader gave no batch"):
         list(build(Model(), plan="table_wise", timeout=2).run(stuck()))
 
+
+@case
+def a_stuck_model():
+    data = make_data([6] * world())[rank()]
     woken = threading.Event()
     pipeline = build(Saboteur(lambda: woken.wait(6)), plan="table_wise", timeout=2)
     with pytest.raises(RankError, match="rank 1 did not arrive within the timeout of 2 s"):
         list(pipeline.run(data))
 
 
-def disagreements_at_construction():
+@case
+def different_keywords():
     with pytest.raises(ValueError, match="grad_accum is 1 on rank 0 but 2 on rank 1"):
         build(Model(), grad_accum=1 + rank())
+
+
+@case
+def different_models():
     with pytest.raises(ValueError, match="different dense parameters"):
         TrainPipelineSparseDist(nn.Linear(1, 1 + rank()), None, "cpu")
 
 
-def everything():
-    errors_between_batches()
-    errors_that_stop_the_pipeline()
-    disagreements_at_construction()
-
-
-def test_errors_on_three_ranks():
-    run_ranks(everything, 3)
+@pytest.mark.parametrize("function", CASES)
+def test_three_ranks(on_ranks, function):
+    on_ranks(3, function)
 
 
 def killed(culprit):

@@ -1,8 +1,7 @@
-"""init_distributed, mock_pg and run_ranks."""
+"""Joining the ranks that a launcher started."""
 
 import os
 import sys
-import time
 from unittest import mock
 
 import pytest
@@ -12,7 +11,7 @@ import torch.distributed as dist
 import trainpipe
 from tests.oracle import Model
 from trainpipe.comm.launch import first_host
-from trainpipe.testing import RanksFailed, mock_pg, ranks, run_ranks
+from trainpipe.testing import run_ranks
 
 SRUN = {
     "SLURM_PROCID": "5",
@@ -59,36 +58,6 @@ def test_half_an_environment_is_an_error():
 )
 def test_first_host(nodes, host):
     assert first_host(nodes) == host
-
-
-def test_mock_pg_leaves_nothing_behind():
-    before = dict(os.environ), sys.excepthook
-    with pytest.raises(KeyError), mock_pg(), mock_pg():
-        assert dist.get_world_size() == 1
-        raise KeyError
-    assert not dist.is_initialized()
-    assert (dict(os.environ), sys.excepthook) == before
-
-
-def total(rank, world_size, scale):
-    dist.all_reduce(value := torch.tensor(rank * scale))
-    return world_size, value
-
-
-def test_run_ranks_returns_each_result():
-    assert run_ranks(total, 3, 10) == [(3, 30)] * 3
-    assert run_ranks(lambda rank: -rank, 2) == [0, -1]
-
-
-def test_run_ranks_reports_tracebacks_and_timeouts():
-    def misbehave(rank):
-        return [lambda: "fine", lambda: 1 / 0, lambda: time.sleep(600)][rank]()
-
-    with mock.patch.object(ranks, "_GRACE_SECONDS", 2), pytest.raises(RanksFailed) as caught:
-        run_ranks(misbehave, 3)
-    assert caught.value.results == {0: "fine"}
-    assert "ZeroDivisionError" in caught.value.tracebacks[1]
-    assert "timed out" in caught.value.tracebacks[2]
 
 
 def without_torchrec():

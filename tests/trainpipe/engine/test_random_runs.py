@@ -19,9 +19,8 @@ from tests.oracle import (
     rank,
     world,
 )
-from tests.trainpipe.test_contract import Branches
+from tests.trainpipe.engine.test_contract import Branches
 from trainpipe import checkpoint
-from trainpipe.testing import run_ranks
 
 
 def random_run(seed, folder):
@@ -47,18 +46,18 @@ def random_run(seed, folder):
     for batch in (batch for own in data for batch in own if draw.random() < 0.05):
         batch.dense.fill_(torch.nan)
     pipeline, plain = start(), Plain(model(), kind, clip_norm=clip)
-    turns, turn, opened = max(map(len, data)), 0, 0
+    calls, call, opened = max(map(len, data)), 0, 0
 
     def close_window():
-        window = [batch for own in data for batch in own[opened:turn]]
+        window = [batch for own in data for batch in own[opened:call]]
         if not any(batch.dense.isnan().any() for batch in window):
             plain.step(window)
-        return turn
+        return call
 
-    while turn < turns:
-        assert (pipeline.progress(data[rank()]) is None) == (turn >= len(data[rank()]))
-        turn += 1
-        if turn - opened == k or turn == turns:
+    while call < calls:
+        assert (pipeline.progress(data[rank()]) is None) == (call >= len(data[rank()]))
+        call += 1
+        if call - opened == k or call == calls:
             opened = close_window()
         event = draw.choice(["nothing", "nothing", "nothing", "evaluate", "flush", "resume"])
         if event == "evaluate":
@@ -73,21 +72,22 @@ def random_run(seed, folder):
         elif event == "resume":  # by another plan, from the start of the open window
             checkpoint.save(pipeline, folder)
             checkpoint.load(pipeline := start(), folder)
-            turn = opened
+            call = opened
     with pytest.raises(StopIteration):
         pipeline.progress(data[rank()])
     assert_same_weights(pipeline.model, plain, label=f"seed {seed}")
 
 
-def random_runs(seeds, folder):
-    for seed in seeds:
-        random_run(seed, folder / str(seed))
+@pytest.mark.parametrize("seed", range(25))
+def test_one_process(tmp_path, seed):
+    random_run(seed, tmp_path)
 
 
-def test_one_process(tmp_path):
-    random_runs(range(25), tmp_path)
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_two_ranks(on_ranks, tmp_path, seed):
+    on_ranks(2, random_run, seed, tmp_path)
 
 
-@pytest.mark.parametrize(("ranks", "seeds"), [(2, range(100, 112)), (3, range(200, 206))])
-def test_ranks(tmp_path, ranks, seeds):
-    run_ranks(random_runs, ranks, seeds, tmp_path)
+@pytest.mark.parametrize("seed", range(200, 206))
+def test_three_ranks(on_ranks, tmp_path, seed):
+    on_ranks(3, random_run, seed, tmp_path)

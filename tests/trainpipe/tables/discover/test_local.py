@@ -17,11 +17,15 @@ from tests.oracle import (
     Plain,
     assert_same_weights,
     build,
+    check,
     dense_optimizer,
     make_data,
     table_parameters,
 )
+from tests.trainpipe.tables.discover.test_sharded import generators, own_dmp
 from trainpipe import EmbeddingBags, Table, TableOptimizer, TrainPipelineSparseDist
+from trainpipe.tables.discover.placement import placement
+from trainpipe.testing import mock_pg
 
 
 def train(model, optimizer, data, **options):
@@ -169,3 +173,30 @@ def test_a_model_on_the_meta_device_gets_weights():
 def test_bad_settings_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def snapshot(model):
+    """Where its memory lies, and which attributes and hooks its modules and parameters have."""
+    parameters = [(p.data_ptr(), type(p), {k: id(v) for k, v in vars(p).items()}) for p in model.parameters()]
+    return parameters, [(list(vars(m)), len(m._load_state_dict_post_hooks)) for m in model.modules()]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_looking_at_a_model_does_not_change_it(sharded):
+    model = Model(True)
+    apply_optimizer_in_backward(torchrec.optim.Adagrad, table_parameters(model), {"lr": LR})
+    with mock_pg():
+        model = own_dmp(model, generators()) if sharded else model
+        before = snapshot(model)
+        assert [group["lr"] for group in trainpipe.table_optimizer(model).param_groups] == [LR] * 6
+        assert len(placement(model)) == 6
+        assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("plan", [None, "table_wise", "data_parallel"])
+def test_training_leaves_no_attribute_of_ours_on_the_users_objects(plan):
+    with mock_pg():
+        model = check(Model(), make_data([3]), plan=plan).model
+    assert [
+        name for each in (*model.modules(), *model.parameters()) for name in vars(each) if "trainpipe" in name
+    ] == []

@@ -1,6 +1,7 @@
 """Models that users have sharded with torchrec themselves, and torchrec's other features."""
 
 import copy
+import inspect
 import itertools
 from dataclasses import dataclass
 
@@ -47,9 +48,16 @@ from tests.oracle import (
     world,
 )
 from trainpipe import TrainPipelineSparseDist, checkpoint
-from trainpipe.testing import mock_pg, run_ranks
+from trainpipe.testing import mock_pg
 
 MODULES = ("bags", "weighted", "sequences")
+CASES = []
+
+
+def case(function):
+    """It runs on one rank and on two, and gets a folder if it takes one."""
+    CASES.append(function)
+    return function
 
 
 def generators(kernel="fused"):
@@ -95,6 +103,7 @@ def clicks(count=5):
     return make_data([count] * world(), torchrec=True)
 
 
+@case
 def declared_optimizers_with_a_schedule_over_the_combined_one():
     def schedule(optimizer):
         return torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
@@ -108,6 +117,7 @@ def declared_optimizers_with_a_schedule_over_the_combined_one():
         assert_same_weights(model, plain.train(clicks(), 2))
 
 
+@case
 def tables_without_a_group_follow_any_schedule_or_raise():
     """Only rank 0 has a fused table, and the replicated ones start from other rates."""
     rates, schedulers = [0.1, 0.1, 0.2, 0.1, 0.3, 0.05], torch.optim.lr_scheduler
@@ -138,6 +148,7 @@ def tables_without_a_group_follow_any_schedule_or_raise():
         train(model, dense_optimizer(model), clicks())
 
 
+@case
 def torchs_default_eps_and_torchrecs_row_wise_adagrad():
     model = Model(True)
     plain = Plain(
@@ -149,6 +160,7 @@ def torchs_default_eps_and_torchrecs_row_wise_adagrad():
     assert_same_weights(model, plain.train(clicks(), 2))
 
 
+@case
 def dense_kernels_under_the_dense_optimizer(folder):
     def start():
         model = own_dmp(Model(True), generators("dense"))
@@ -163,6 +175,7 @@ def dense_kernels_under_the_dense_optimizer(folder):
     assert_same_weights(pipeline.model, plain.train(clicks(), 2).train(clicks(), 2))
 
 
+@case
 def momentum_moves_a_shard_that_got_no_ids():
     def momentum(model):
         return torch.optim.SGD(model.parameters(), LR, 0.9)
@@ -175,6 +188,7 @@ def momentum_moves_a_shard_that_got_no_ids():
     assert_same_weights(model, plain.train(data, 2))
 
 
+@case
 def settings_on_the_sharder_and_none_at_all():
     sharder = EmbeddingBagCollectionSharder(
         {"optimizer": EmbOptimType.EXACT_ADAGRAD, "learning_rate": LR, "eps": EPS}
@@ -190,6 +204,7 @@ def settings_on_the_sharder_and_none_at_all():
     assert_same_weights(model, Plain(Model(True), optimizers=optimizers).train(clicks(), 2))
 
 
+@case
 def a_warmup_wrapper_resumes(folder):
     def start():
         model = trainpipe.shard(Model(True), "cpu", ("adagrad", {"lr": LR, "eps": EPS}), "table_wise")
@@ -209,6 +224,7 @@ def a_warmup_wrapper_resumes(folder):
     assert_same_weights(resumed.model, plain.train(clicks()).train(clicks()))
 
 
+@case
 def unsharded_under_ddp_or_nothing():
     for wrap in (DistributedDataParallel, lambda model: model):
         model, plain = Model(True, seed=rank()), Plain(Model(True))
@@ -217,16 +233,17 @@ def unsharded_under_ddp_or_nothing():
         assert_same_weights(model, plain.train(clicks(), 2))
 
 
+@case
 def usable_outside_the_pipeline():
     """torchrec's own forward sees the trained rows, and its own backward still sums over the ranks."""
     data = [[own[0]] * 3 for own in make_data([1] * world(), torchrec=True)]
     sharded = own_dmp(Model(True), generators()[:1])
     for model in (sharded, build(Model(True), plan="table_wise").model):
         train(model, dense_optimizer(model), data, 1)
-        twin = Model(True)
-        twin.load_state_dict(checkpoint.gather(model))
+        unsharded = Model(True)
+        unsharded.load_state_dict(checkpoint.gather(model))
         with torch.no_grad():
-            torch.testing.assert_close(model(data[rank()][0])[1], twin(data[rank()][0])[1])
+            torch.testing.assert_close(model(data[rank()][0])[1], unsharded(data[rank()][0])[1])
         for _ in range(3):
             model.zero_grad()
             model(data[rank()][0])[0].backward()
@@ -257,37 +274,49 @@ def jagged(seed, **more):
     )
 
 
-def other_features():
-    data = [[jagged(10 * r + n) for n in range(4)] for r in range(world())]
+def four_batches(**more):
+    return [[jagged(10 * r + n, **more) for n in range(4)] for r in range(world())]
 
-    def exact(model, data, plan="row_wise"):
-        plain = Plain(model, loss_weight=lambda features: features.stride()).train(data, 2)
-        pipeline = build(model, plan=plan, grad_accum=2)
-        list(pipeline.run(data[rank()]))
-        assert_same_weights(pipeline.model, plain)
 
-    def refused(model, message):
-        with pytest.raises(NotImplementedError, match=message):
-            TrainPipelineSparseDist(model, None, "cpu")
+def exact(model, data, plan="row_wise"):
+    plain = Plain(model, loss_weight=lambda features: features.stride()).train(data, 2)
+    pipeline = build(model, plan=plan, grad_accum=2)
+    list(pipeline.run(data[rank()]))
+    assert_same_weights(pipeline.model, plain)
 
-    def processed():
-        torch.manual_seed(0)
-        return Sums(
-            FeatureProcessedEmbeddingBagCollection(
-                collection(weighted=True), PositionWeightedModuleCollection({"a": 3, "b": 3})
-            )
+
+def refused(model, message):
+    with pytest.raises(NotImplementedError, match=message):
+        TrainPipelineSparseDist(model, None, "cpu")
+
+
+def processed():
+    torch.manual_seed(0)
+    return Sums(
+        FeatureProcessedEmbeddingBagCollection(
+            collection(weighted=True), PositionWeightedModuleCollection({"a": 3, "b": 3})
         )
+    )
 
-    exact(processed(), data)
+
+@case
+def feature_processors():
+    exact(processed(), four_batches())
     refused(DistributedModelParallel(processed()), "feature processors")
 
+
+@case
+def variable_batches():
     varying = {
         "stride_per_key_per_rank": [[2], [4]],
         "inverse_indices": (["b", "a"], torch.tensor([[3, 0, 0, 1, 2], [0, 1, 1, 0, 1]])),
     }
     torch.manual_seed(0)
-    exact(Sums(collection()), [[jagged(10 * r + n, **varying) for n in range(4)] for r in range(world())])
+    exact(Sums(collection()), four_batches(**varying))
 
+
+@case
+def managed_collision():
     tables = collection()
     remappers = {
         name: MCHManagedCollisionModule(20, torch.device("cpu"), DistanceLFU_EvictionPolicy(), 2)
@@ -304,21 +333,34 @@ def other_features():
         refused(colliding, "managed collision")
     refused(DistributedModelParallel(colliding, plan=ShardingPlan({"tables": plan})), "managed collision")
 
+
+@case
+def a_fused_collection():
+    tables = collection()
     refused(
         Sums(FusedEmbeddingBagCollection(tables.embedding_bag_configs(), torch.optim.SGD, {"lr": LR})),
         "inside backward",
     )
 
+
+@case
+def widths_that_fit_no_fused_kernel():
     odd = Sums(trainpipe.EmbeddingBags([trainpipe.Table("a", 20, 15), trainpipe.Table("b", 20, 1)]))
     odd.load_state_dict(checkpoint.gather(odd))
-    exact(odd, data, {})
+    exact(odd, four_batches(), {})
 
+
+@case
+def a_table_tied_to_a_layer():
     tied = Sums(collection())
     tied.decoder = nn.Linear(8, 20)
     tied.decoder.weight = tied.tables.embedding_bags["a"].weight
     with pytest.raises(NotImplementedError, match='table "a" shares its weights'):
         build(tied, plan="row_wise")
 
+
+@case
+def a_first_accumulator_value():
     model = Sums(collection())
     apply_optimizer_in_backward(
         torch.optim.Adagrad, model.tables.parameters(), {"initial_accumulator_value": 0.1}
@@ -326,21 +368,33 @@ def other_features():
     with pytest.raises(NotImplementedError, match="initial_accumulator_value"):
         trainpipe.shard(model, "cpu", plan="row_wise")
 
+
+@case
+def weight_decay_on_a_replica():
     model = Sums(collection())
     apply_optimizer_in_backward(RowWiseAdagrad, model.tables.parameters(), {"weight_decay": 0.1})
     refused(own_dmp(model, generators()[3:], ["tables"]), "weight_decay")
 
+
+@case
+def float16_tables():
     half = Sums(collection(data_type=torchrec.DataType.FP16))
     plan = plans.construct_module_sharding_plan(
         half.tables, dict.fromkeys("ab", generators()[0]), device_type="cpu"
     )
     refused(DistributedModelParallel(half, plan=ShardingPlan({"tables": plan})), "float16 tables")
 
+
+@case
+def momentum_and_decay_on_a_fused_kernel():
     for settings in ({"momentum": 0.9}, {"weight_decay": 0.1}):
         model = Sums(collection())
         apply_optimizer_in_backward(torch.optim.SGD, model.tables.parameters(), {"lr": LR, **settings})
         refused(own_dmp(model, generators()[:1], ["tables"]), next(iter(settings)))
 
+
+@case
+def uvm_caching_and_2d_sharding():
     model = own_dmp(Sums(collection()), generators()[:1], ["tables"])
     model.module.tables.module_sharding_plan[
         "a"
@@ -350,12 +404,16 @@ def other_features():
     model.module.tables._env.__class__ = ShardingEnv2D
     refused(model, "2D sharding")
 
+
+@case
+def row_wise_adagrad_on_split_rows():
     if world() > 1:
         model = own_dmp(Sums(collection()), generators("dense")[2:3], ["tables"])
         with pytest.raises(NotImplementedError, match="needs whole rows"):
             TrainPipelineSparseDist(model, RowWiseAdagrad(model.module.tables.parameters()), "cpu")
 
 
+@case
 def torchrecs_dlrm_and_batch():
     torch.manual_seed(0)
     model = DLRMTrain(DLRM(collection(), 3, [8], [4, 1]))
@@ -371,27 +429,19 @@ def torchrecs_dlrm_and_batch():
     assert_same_weights(pipeline.model, plain)
 
 
-def everything(folder):
-    declared_optimizers_with_a_schedule_over_the_combined_one()
-    tables_without_a_group_follow_any_schedule_or_raise()
-    torchs_default_eps_and_torchrecs_row_wise_adagrad()
-    dense_kernels_under_the_dense_optimizer(folder / "dense")
-    momentum_moves_a_shard_that_got_no_ids()
-    settings_on_the_sharder_and_none_at_all()
-    a_warmup_wrapper_resumes(folder / "warmup")
-    unsharded_under_ddp_or_nothing()
-    usable_outside_the_pipeline()
-    other_features()
-    torchrecs_dlrm_and_batch()
+def run(function, folder):
+    function(*[folder][: len(inspect.signature(function).parameters)])
 
 
-def test_one_rank(tmp_path):
+@pytest.mark.parametrize("function", CASES)
+def test_one_rank(tmp_path, function):
     with mock_pg():
-        everything(tmp_path)
+        run(function, tmp_path)
 
 
-def test_two_ranks(tmp_path):
-    run_ranks(everything, 2, tmp_path)
+@pytest.mark.parametrize("function", CASES)
+def test_two_ranks(on_ranks, tmp_path, function):
+    on_ranks(2, run, function, tmp_path)
 
 
 def test_the_private_names_that_we_read_are_still_there():
@@ -412,6 +462,8 @@ def test_the_private_names_that_we_read_are_still_there():
         None,
         None,
     )
+    inner = dense_optimizer(model)
+    assert KeyedOptimizerWrapper({}, lambda _: inner)._optimizer is inner
     assert model.bags.sharding_type_to_sharding_infos["table_wise"][0].param.shape == (23, 24)
 
 

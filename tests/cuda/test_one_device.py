@@ -1,0 +1,149 @@
+"""One GPU, real or emulated. The local tables need torch alone."""
+
+import pytest
+import torch
+
+import trainpipe
+from batches import tree
+from tests.oracle import (
+    EPS,
+    KINDS,
+    LR,
+    Model,
+    Plain,
+    assert_same_weights,
+    build,
+    check,
+    dense_optimizer,
+    make_data,
+    table_parameters,
+)
+from tests.trainpipe.checkpoint.test_resume import Noisy
+from tests.trainpipe.engine.test_contract import Branches, Fragile, ReadsATable
+from trainpipe import checkpoint
+
+pytestmark = pytest.mark.cuda
+# The ids of a lookup that was not prepared come back to the host to be bucketized.
+UNPREPARED = ["_integers", "_weights", "Jagged.to"]
+# A rank that has no gradient for a dense parameter must read whether another rank has.
+UNEVEN = ["Replicas._sum"]
+MAY_SKIP = pytest.mark.cuda(waits=["Updater._accept"])
+# With prefetch=0 there is no side stream and no pinned memory, so each copy to the device blocks.
+WITHOUT_STREAMS = ["to_device"]
+
+
+@pytest.mark.cuda(waits=WITHOUT_STREAMS)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("k", [1, 3])
+def test_streams_equal_no_streams_and_the_plain_loop(k, kind):
+    data = make_data([20])
+    with_streams = check(Model(), data, k, kind, device="cuda")
+    without = check(Model(), data, k, kind, device="cuda", prefetch=0)
+    assert_same_weights(with_streams.model, without.model)
+
+
+class Slow(Model):
+    """Lets the host and the copy stream run far ahead of the compute stream."""
+
+    def forward(self, batch):
+        if batch.dense.is_cuda:
+            torch.cuda._sleep(20_000_000)
+        return super().forward(batch)
+
+
+def test_a_lagging_compute_stream_reads_the_right_batches():
+    check(Slow(), make_data([30]), 2, device="cuda", clip_norm=0.1)
+
+
+# The loader thread waits for such batches: it bucketizes their ids on the host.
+@pytest.mark.cuda(waits=["to_device", "fingerprint", *UNPREPARED])
+def test_batches_on_the_device_and_a_compute_stream_of_the_users():
+    data = make_data([10])
+    with torch.cuda.stream(torch.cuda.Stream()), build(Slow(), device="cuda") as pipeline:
+        list(pipeline.run(batch.to("cuda") for batch in data[0]))
+    torch.cuda.synchronize()
+    assert_same_weights(pipeline.model, Plain(Slow()).train(data))
+
+
+def test_a_step_never_waits_for_the_gpu():
+    data = make_data([12])[0]
+    with build(Model(), "rowwise_adagrad", device="cuda", grad_accum=2, clip_norm=1.0) as pipeline:
+        list(pipeline.run(data[:2]))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert len(list(pipeline.run(data))) == 12
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=MAY_SKIP)])
+def test_amp(dtype):
+    data = make_data([6])
+    with build(Model(), "sgd", device="cuda", amp_dtype=dtype) as pipeline:
+        assert {output.dtype for output in pipeline.run(data[0])} == {dtype}
+    assert {parameter.dtype for parameter in pipeline.model.parameters()} == {torch.float32}
+
+
+def test_pin_and_record():
+    batch = make_data([1])[0][0].pin_memory()
+    assert all(tensor.is_pinned() for tensor in tree.tensors(batch))
+    moved = batch.to("cuda", non_blocking=True)
+    moved.record_stream(torch.cuda.Stream())
+    assert all(tensor.is_cuda for tensor in tree.tensors(moved))
+
+
+def test_checkpoint_moves_to_the_cpu(tmp_path):
+    data = make_data([4])
+    checkpoint.save(check(Model(), data, device="cuda"), tmp_path)
+    with build(Model(seed=1)) as pipeline:
+        checkpoint.load(pipeline, tmp_path, position=False)
+        list(pipeline.run(data[0]))
+    assert_same_weights(pipeline.model, Plain(Model()).train(data).train(data))
+
+
+@MAY_SKIP
+def test_a_nan_skips_its_window():
+    data = make_data([6])
+    data[0][2].dense[0, 0] = torch.nan
+    with build(Fragile(), device="cuda", grad_accum=2, skip_nonfinite=True) as pipeline:
+        list(pipeline.run(data[0]))
+    assert pipeline.skipped_windows == 1
+    assert_same_weights(pipeline.model, Plain(Fragile()).train([data[0][:2] + data[0][4:]], 2))
+
+
+@pytest.mark.cuda(waits=UNPREPARED)
+def test_branches_and_unprepared_lookups():
+    check(Branches(), make_data([7]), 3, device="cuda", clip_norm=0.1)
+
+
+def test_frozen_tables_and_a_table_read_as_a_matrix():
+    model = ReadsATable()
+    model.bags.embedding_bags["user"].requires_grad_(False)
+    check(model, make_data([4]), 2, device="cuda", clip_norm=0.1)
+
+
+def test_tables_at_different_rates():
+    def optimizers(model):
+        tables = table_parameters(model)
+        groups = [{"params": tables[:1], "lr": 0.5}, {"params": tables[1:]}]
+        return [dense_optimizer(model), torch.optim.Adagrad(groups, LR, eps=EPS)]
+
+    data = make_data([4])
+    with build(Model(), device="cuda") as pipeline:
+        trainpipe.table_optimizer(pipeline.model).param_groups[0]["lr"] = 0.5
+        list(pipeline.run(data[0]))
+    assert_same_weights(pipeline.model, Plain(Model(), optimizers=optimizers).train(data))
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_run_resumes_inside_a_window(tmp_path, background):
+    data = make_data([7])[0]
+    with build(Noisy(), device="cuda", grad_accum=2) as unbroken:
+        for n, _ in enumerate(unbroken.run(data)):
+            if n == 2:
+                checkpoint.save(unbroken, tmp_path, background=background)
+        checkpoint.wait(unbroken)
+    with build(Noisy(seed=1), device="cuda", grad_accum=2) as resumed:
+        checkpoint.load(resumed, tmp_path)
+        assert len(list(resumed.run(data))) == 5
+    assert_same_weights(resumed.model, unbroken.model)
