@@ -9,7 +9,7 @@ from batches import ClickLoader, synthetic_clicks
 from trainpipe.models import DLRM
 
 device = trainpipe.init_distributed()
-loader = ClickLoader(synthetic_clicks(), batch_size=256, shuffle=True)  # deals the rows to the ranks
+loader = ClickLoader(synthetic_clicks(), batch_size=256, shuffle=True)  # each rank gets its share
 tables = trainpipe.TableOptimizer("rowwise_adagrad", lr=0.05)
 model = trainpipe.shard(DLRM.from_schema(loader.schema), device, table_optimizer=tables)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.003)

@@ -1,3 +1,4 @@
+import inspect
 from pathlib import Path
 
 import pytest
@@ -17,3 +18,17 @@ def real_data():
         return DATA / name
 
     return find
+
+
+QUICK = tuple(f"tests/trainpipe/{room}/" for room in ("engine", "feed", "dense", "tables", "comm"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Quick are the tests of the core that start no other process and compile nothing."""
+    for item in items:
+        source = inspect.getsource(item.function)
+        if item.nodeid.startswith(QUICK) and not any(
+            word in source for word in ("_ranks(", "subprocess", "compile")
+        ):
+            item.add_marker(pytest.mark.quick)

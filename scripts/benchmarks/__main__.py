@@ -49,8 +49,8 @@ def show(name: str, result: dict[str, Any]) -> None:
         print(
             f"  {row:<28}{r['ms']:>11.3f}{r['speed']:>7.2f}x  {spread:<14}{f'{peak:.0f}' if peak else '':>8}"
         )
-    if stages := result["stages ms"].get("ours"):
-        print("  ours, ms by stage:", ", ".join(f"{stage} {ms:.2f}" for stage, ms in stages.items()))
+    if phases := result["stages ms"].get("ours"):
+        print("  ours, ms by phase:", ", ".join(f"{phase} {ms:.2f}" for phase, ms in phases.items()))
     if waits := result.get("loader ms"):
         alone, behind = (result["rows"][row]["rounds ms"] for row in ("ours, no wait", "ours"))
         ratio = statistics.median(

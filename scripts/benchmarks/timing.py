@@ -76,8 +76,8 @@ def time_case(case: Case, device: str, rounds: int, seconds: float) -> dict[str,
         if not _mean_loss(row) < loss or any(map(torch.equal, tables, _first_rows(row))):
             raise RuntimeError(f'"{name}" did not train: its loss did not fall, or a table did not move')
     stats = {name: row.pipeline.stats for name, row in rows.items() if row.pipeline}
-    stages = {name: {k: 1000 * v / s.batches for k, v in s.seconds.items()} for name, s in stats.items()}
-    return result | {"ms": times, "stages ms": stages}
+    phases = {name: {k: 1000 * v / s.batches for k, v in s.seconds.items()} for name, s in stats.items()}
+    return result | {"ms": times, "stages ms": phases}  # the key as released
 
 
 def _sleep_takes(seconds: float) -> float:

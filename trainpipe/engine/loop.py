@@ -211,16 +211,12 @@ class Engine:
     def _send_header(
         self, call: Call, segment: Segment, forward: Forward | None, own: Proposal | None
     ) -> Sent:
-        header = Header(
-            Activity.RUNNING_A_BATCH,
-            call.training,
-            weight=call.batch.weight if call.batch is not None and self._step.leads else 0.0,
-            adds_gradient=forward is not None
-            and forward.adds_gradient
-            and not self._step.backward_needs_peers,
-            announced=Announcement() if own is None else own.announcement,
-            mask=self.updater.mask() if call.training and segment.at_last_call else 0,
-        )
+        weight = call.batch.weight if call.batch is not None and self._step.leads else 0.0
+        # A step that agrees first adds nothing if another rank has failed.
+        adds_gradient = forward is not None and forward.adds_gradient and not self._step.backward_needs_peers
+        announced = Announcement() if own is None else own.announcement
+        mask = self.updater.mask() if call.training and segment.at_last_call else 0
+        header = Header(Activity.RUNNING_A_BATCH, call.training, weight, adds_gradient, announced, mask)
         with self._exchanging(call.index):
             return self._lockstep.send(header, None if own is None else own.outbox)
 

@@ -1,4 +1,4 @@
-"""The process groups of a staged pipeline, and which ranks hold copies of which parameters."""
+"""The process groups of a staged pipeline, and which ranks hold replicas of which parameters."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ def has_rows(pytree: Any, rows: int) -> bool:
 
 
 def split(pytree: T, counts: Sequence[int]) -> list[T]:
-    """Nests of `counts` rows each. Whatever has another number of rows than their sum goes to each, whole."""
+    """Parts of `counts` rows each. Whatever has another number of rows than their sum goes to each, whole."""
     rows, pieces = sum(counts), {}
     for leaf in tree.leaves(pytree):
         if isinstance(leaf, Tensor) and _rows(leaf) == rows:

@@ -65,7 +65,7 @@ class Topology:
         return pipe_rank * self.data + data_rank
 
     def sampler(self, dataset: Sized, **options: Any) -> DistributedSampler[int]:
-        """A DistributedSampler that deals rows to replicas: all stages of a replica get the same ones."""
+        """A DistributedSampler over the replicas: all stages of a replica get the same rows."""
         rows: Any = dataset
         return DistributedSampler(rows, num_replicas=self.data, rank=self.data_rank, **options)
 
