@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[1]
 ROOMS = [
     ["batches"],
     ["errors", "options", "stats", "streams", "install"],
-    ["comm", "feed", "timeline"],
+    ["comm", "timeline"],
+    ["feed"],
     ["tables.modules", "tables.patching", "tables.torchrec_private"],
     ["tables.optim", "tables.outputs"],
     ["tables.spec", "tables.optimizers"],
@@ -20,7 +21,8 @@ ROOMS = [
     ["tables.fused"],
     ["tables.exchange"],
     ["tables.explain"],
-    ["tables.model_tables", "dense"],
+    ["tables.model_tables"],
+    ["dense"],
     ["engine"],
     ["checkpoint"],
     ["pipeline"],
@@ -121,7 +123,7 @@ def test_no_file_touches_the_private_names_of_another():
     ours = set().union(*defined.values())
     # The same spelling, on objects of torch's or torchrec's.
     foreign = {("trainpipe.tables.torchrec_private", name) for name in ("_optimizer", "_weights")}
-    foreign |= {("trainpipe.tables.following", "_schedulers"), ("trainpipe.engine.loop", "_buffers")}
+    foreign |= {("trainpipe.tables.following", "_schedulers"), ("trainpipe.engine.binding", "_buffers")}
     touched = {(name, each) for name, each in private_names_of_others() if each in ours - defined[name]}
     assert touched - foreign == set()
 

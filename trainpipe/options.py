@@ -37,6 +37,7 @@ class Options:
     wire_dtype: torch.dtype | None = None
     compile: bool = False
     process_group: dist.ProcessGroup | None = None
+    table_norms: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -78,6 +79,10 @@ class Options:
     @cached_property
     def scales_loss(self) -> bool:
         return self.autocast is torch.float16 and self.enable_grad_scaling
+
+    @cached_property
+    def may_skip(self) -> bool:
+        return self.skip_nonfinite or self.scales_loss
 
     @cached_property
     def schedulers(self) -> list[Any]:

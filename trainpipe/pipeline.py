@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from trainpipe.dense.step import ModelStep
+from trainpipe.engine.compat import GradScalerView, refuse_overrides
 from trainpipe.engine.loop import Engine
 from trainpipe.engine.result import Step
 from trainpipe.engine.setup import connect
 from trainpipe.options import Options
 from trainpipe.streams import streams_for
+
+In = TypeVar("In")  # a batch
+Out = TypeVar("Out")  # its output
 
 
 class Pipeline:
@@ -23,10 +27,28 @@ class Pipeline:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine  # for the other parts of this package; no promise covers it
-        self.model = self._model = engine.model  # torchrec scripts read the names with an underscore
-        self.optimizer = self._optimizer = engine.optimizer
         self.device = self._device = engine.device
         self.rank, self.world_size, self.stats = engine.peers.rank, engine.peers.size, engine.stats
+
+    @property
+    def model(self) -> nn.Module:
+        return self.engine.model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        if model is not self.engine.model:
+            raise NotImplementedError("a pipeline stays with its model; build a new one for another model")
+
+    @property
+    def optimizer(self) -> Any:
+        """Assign another on every rank, between windows, to train with that from then on."""
+        return self.engine.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        self.engine.optimizer = optimizer
+
+    _model, _optimizer = model, optimizer  # torchrec's scripts use the names with an underscore
 
     @property
     def last_step(self) -> Step:
@@ -34,11 +56,11 @@ class Pipeline:
 
     @property
     def skipped_windows(self) -> int:
-        return self.engine.updater.skipped
+        return self.engine.counters.skipped
 
     @property
     def loss_scale(self) -> float:
-        return self.engine.updater.loss_scale
+        return self.engine.counters.loss_scale
 
     @property
     def batches_left(self) -> int:
@@ -106,7 +128,7 @@ class Pipeline:
         self.close()
 
 
-class TrainPipelineSparseDist(Pipeline):
+class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
     """Trains a model whose forward takes a batch and returns `(loss, output)`.
 
     Loading, the exchange of ids and the dense work of successive batches overlap. The weights are those
@@ -116,7 +138,12 @@ class TrainPipelineSparseDist(Pipeline):
         model: A plain module, DDP, or torchrec's DistributedModelParallel, on `device`.
         optimizer: For the parameters that have none of their own. None if there are none, or to predict.
         device: This rank's.
-        execute_all_batches: Accepted for torchrec's scripts. Every batch runs, whatever its value.
+        custom_model_fwd: Called with each batch in place of `model`, as in torchrec.
+        context_type: None or torchrec's default. This pipeline has no contexts.
+        execute_all_batches, apply_jit, pipeline_postproc, dmp_collection_sync_interval_batches,
+        enqueue_batch_after_forward, enable_inplace_copy_batch, free_features_storage_early,
+        clear_data_dist_inputs:
+            Accepted for torchrec's scripts, and without effect. Every batch runs.
         enable_amp: Run the forward under autocast. Weights stay float32.
         amp_dtype: bfloat16, the default, or float16. Giving one turns autocast on.
         enable_grad_scaling: Scale the loss as GradScaler does, under float16 only.
@@ -136,6 +163,7 @@ class TrainPipelineSparseDist(Pipeline):
         wire_dtype: bfloat16 or float16 for vectors and their gradients between ranks. Not exact.
         compile: Run the model through torch.compile, with dynamic shapes.
         process_group: The ranks that train together. By default the model's, or else all.
+        table_norms: Put the norm of each table's gradient into `last_step.table_grad_norms`.
     """
 
     def __init__(
@@ -144,6 +172,15 @@ class TrainPipelineSparseDist(Pipeline):
         optimizer: torch.optim.Optimizer | None,
         device: torch.device | str,
         execute_all_batches: bool = True,
+        apply_jit: bool = False,
+        context_type: type | None = None,
+        pipeline_postproc: bool = False,
+        custom_model_fwd: Callable[[In], tuple[torch.Tensor, Out]] | None = None,
+        dmp_collection_sync_interval_batches: int | None = 1,
+        enqueue_batch_after_forward: bool = False,
+        enable_inplace_copy_batch: bool = False,
+        free_features_storage_early: bool = False,
+        clear_data_dist_inputs: bool = False,
         *,
         enable_amp: bool = False,
         amp_dtype: torch.dtype | None = None,
@@ -163,9 +200,27 @@ class TrainPipelineSparseDist(Pipeline):
         wire_dtype: torch.dtype | None = None,
         compile: bool = False,
         process_group: dist.ProcessGroup | None = None,
+        table_norms: bool = False,
     ) -> None:
         options = Options.among(locals())
+        refuse_overrides(type(self), context_type)
         streams = streams_for(device, overlap=options.prefetch > 0)
         peers = connect(model, streams, options)
-        step = ModelStep(model, peers, streams.device, options)
+        step = ModelStep(model, peers, streams.device, options, custom_model_fwd)
         super().__init__(Engine(step, optimizer, peers, streams, options))
+
+    def detach(self) -> nn.Module:
+        """The model. torchrec undoes its rewriting here; this pipeline changes nothing outside `progress`."""
+        return self.model
+
+    def attach(self, model: nn.Module | None = None, sparse_dist: bool = True) -> None:
+        """The reverse of `detach`, and so nothing. Another model is refused."""
+        self.model = self.model if model is None else model
+
+    def reset(self) -> None:
+        """Drop the batches read ahead from all iterators and loaders. The next to train ends the window."""
+        self.engine.feed.close()
+
+    @property
+    def _grad_scaler(self) -> GradScalerView:
+        return GradScalerView(self.engine.counters)

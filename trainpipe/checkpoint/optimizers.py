@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from trainpipe.checkpoint import blocks
+from trainpipe.errors import CheckpointError
 from trainpipe.tables.optim.declarations import declared, parts
 from trainpipe.tables.optim.kinds import kind_of
+from trainpipe.tables.optim.rates import Rate
 from trainpipe.tables.spec import PlacedTable
 
 # These say how a step is computed, not what it gives, and belong to the machine.
@@ -27,6 +29,7 @@ class Trained(NamedTuple):
     optimizer: Any
     group: dict[str, Any]
     table: PlacedTable | None
+    rate: Rate | None = None
 
     @property
     def kind(self) -> str:
@@ -35,7 +38,9 @@ class Trained(NamedTuple):
         return kind_of(type(self.optimizer)) or type(self.optimizer).__name__
 
 
-def find(optimizer: Any, names: Mapping[Tensor, str], tables: list[PlacedTable]) -> dict[str, Trained]:
+def find(
+    optimizer: Any, names: Mapping[Tensor, str], tables: list[PlacedTable], rates: Mapping[Tensor, Rate]
+) -> dict[str, Trained]:
     """Each parameter that something trains on this rank, by name. A second declared optimizer adds a "+"."""
     table_of: dict[Tensor, PlacedTable] = {placed.parameter: placed for placed in tables}
     names = {**names, **{placed.parameter: placed.name for placed in tables}}
@@ -55,13 +60,24 @@ def find(optimizer: Any, names: Mapping[Tensor, str], tables: list[PlacedTable])
         if placed is not None and not placed.shards:
             continue
         if placed is not None and placed.sparse is not None:
-            found[name] = Trained(parameter, None, {}, placed)
+            found[name] = Trained(parameter, None, {}, placed, placed.rate)
         elif declared(parameter):
             for n, own in enumerate(declared(parameter)):
-                found[name + "+" * n] = Trained(parameter, own, own.param_groups[0], placed)
+                found[name + "+" * n] = Trained(
+                    parameter, own, own.param_groups[0], placed, rates.get(parameter)
+                )
         elif parameter in held:
             found[name] = Trained(parameter, *held[parameter], placed)
     return found
+
+
+def refuse_partitioned(optimizer: Any) -> None:
+    for part in parts(optimizer):
+        if type(part).__name__ == "ZeroRedundancyOptimizer" and any(part.optim.state.values()):
+            raise CheckpointError(
+                "ZeroRedundancyOptimizer keeps each parameter's state on one rank, and it would be lost; "
+                "use the optimizer that it wraps, or save its consolidated state_dict yourself"
+            )
 
 
 def _is_sharded_tensor(value: Any) -> bool:
@@ -71,8 +87,8 @@ def _is_sharded_tensor(value: Any) -> bool:
 
 def collect(trained: Trained) -> dict[str, Any]:
     settings = {name: value for name, value in trained.group.items() if name not in _NOT_SAVED}
-    if trained.table is not None and trained.table.rate is not None:
-        settings["lr"] = trained.table.rate()
+    if trained.rate is not None:
+        settings["lr"] = trained.rate()
     return {"kind": trained.kind, "settings": settings, "state": _live_state(trained)}
 
 
@@ -122,8 +138,8 @@ def problems(name: str, trained: Trained, saved: Mapping[str, Any] | None) -> li
 def restore(trained: Trained, saved: Mapping[str, Any]) -> None:
     if trained.group:
         trained.group.update(saved["settings"])
-    if trained.table is not None and trained.table.rate is not None:
-        trained.table.rate.set(saved["settings"]["lr"])
+    if trained.rate is not None:
+        trained.rate.set(saved["settings"]["lr"])
     if trained.optimizer is None:
         for key, target in _live_state(trained).items():
             blocks.fill(target, saved["state"][key])
@@ -131,9 +147,10 @@ def restore(trained: Trained, saved: Mapping[str, Any]) -> None:
     old = trained.optimizer.state.get(trained.parameter, {})
     # The sparse Adagrad update counts no steps, and torch's needs the entry.
     kept = {"step": old["step"]} if trained.kind.endswith("adagrad") and "step" in old else {}
-    trained.optimizer.state.pop(trained.parameter, None)
-    if state := kept | {key: _own_copy(trained, value) for key, value in saved["state"].items()}:
-        trained.optimizer.state[trained.parameter] = state
+    state = kept | {key: _own_copy(trained, value) for key, value in saved["state"].items()}
+    old.clear()  # in place: the user's optimizer may share this dict
+    if state:
+        trained.optimizer.state.setdefault(trained.parameter, old).update(state)
 
 
 def _own_copy(trained: Trained, value: Any) -> Any:

@@ -21,7 +21,9 @@ VERSION = 1
 
 def collect(engine: Engine) -> dict[str, Any]:
     own = engine.state_dict()
+    engine.follow_changes()
     engine.tables.flush()
+    optimizers.refuse_partitioned(engine.optimizer)
     live = weights.live_state(engine.model)
     before_window = own.pop("buffers")
     model = {
@@ -36,7 +38,7 @@ def collect(engine: Engine) -> dict[str, Any]:
         "world_size": engine.peers.size,
         "model": model,
         "optimizer": {name: optimizers.collect(trained) for name, trained in _trained(engine, live).items()},
-        "counters": engine.updater.state_dict(),
+        "counters": engine.counters.state_dict(),
         "ranks": {str(engine.peers.rank): own | schedulers.collect(engine.options.schedulers)},
     }
 
@@ -50,7 +52,7 @@ def _trained(engine: Engine, live: Mapping[str, Any]) -> dict[str, Trained]:
     # A parameter with several names goes by the first.
     parameters = [(name, value) for name, value in live.items() if isinstance(value, nn.Parameter)]
     names: dict[Tensor, str] = {parameter: name for name, parameter in reversed(parameters)}
-    return optimizers.find(engine.optimizer, names, engine.tables.all)
+    return optimizers.find(engine.optimizer, names, engine.tables.all, engine.tables.rates)
 
 
 class Restore:
@@ -67,6 +69,7 @@ class Restore:
         tables: Collection[str] | None = None,
     ) -> None:
         self._engine = engine
+        engine.follow_changes()
         engine.tables.flush()
         self.live = weights.live_state(engine.model)
         self.trained = {} if weights_only else _trained(engine, self.live)
@@ -79,10 +82,10 @@ class Restore:
             self.trained = {name: value for name, value in self.trained.items() if name in chosen}
 
     def _names_of(self, tables: Collection[str]) -> set[str]:
-        known = [placed.table.name for placed in self._engine.tables.all]
+        known = [table for table, _ in self._engine.tables.state_dict_keys]
         if unknown := [name for name in tables if name not in known]:
             raise ValueError(f'no table is named "{unknown[0]}"; the model has {known}')
-        return {placed.name for placed in self._engine.tables.all if placed.table.name in tables}
+        return {key for table, key in self._engine.tables.state_dict_keys if table in tables}
 
     def own_part(self, state: Mapping[str, Any]) -> str:
         """This rank's key in `ranks`. A rank that the saved run did not have takes another's."""
@@ -139,7 +142,7 @@ class Restore:
             for name, trained in self.trained.items():
                 optimizers.restore(trained, state["optimizer"][name])
         if self._whole:
-            engine.updater.load_state_dict(state["counters"])
+            engine.counters.load_state_dict(state["counters"])
             for part in parts(engine.optimizer):
                 if hasattr(
                     part, "post_load_state_dict"
@@ -148,8 +151,8 @@ class Restore:
             schedulers.restore(engine.options.schedulers, own, same_ranks)
         # Last, as the schedulers may have written other rates into the groups.
         for name, trained in self.trained.items():
-            if trained.table is not None and trained.table.rate is not None:
-                trained.table.rate.settle(state["optimizer"][name]["settings"]["lr"])
+            if trained.rate is not None:
+                trained.rate.settle(state["optimizer"][name]["settings"]["lr"])
         if self._position and not same_ranks:
             warnings.warn("the random state of another number of ranks is not loaded", stacklevel=3)
         engine.load_state_dict(own if self._position and same_ranks else None)

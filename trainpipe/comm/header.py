@@ -25,6 +25,7 @@ class Activity(IntEnum):
     FLUSHING = 2
     LOOKING_UP = 3  # in the middle of running a batch
     FAILING = 4
+    ADOPTING_A_CHANGED_MODEL = 5
 
 
 class Announcement(NamedTuple):
@@ -41,7 +42,7 @@ class Header(NamedTuple):
     activity: Activity
     training: bool
     weight: float = 0.0  # of the batch that it is running
-    adds_gradient: bool = False  # that batch's backward follows
+    adds_gradient: bool = False  # that batch changes the window's gradient, or has done so
     announced: Announcement = Announcement()
     mask: int = 0  # flags for the update, if one follows
 

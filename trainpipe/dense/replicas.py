@@ -38,12 +38,12 @@ class Replicas:
         self.counted = [p for group in groups if group.ranks[0] == peers.rank for p in group.parameters]
         self._first_bits = _first_bits(groups, peers)
 
-    def broadcast(self) -> None:
-        """Start every replica from the first rank's values."""
+    def broadcast(self, but_for: Collection[Tensor]) -> None:
+        """Start every replica from the first rank's values, but for those that have been started before."""
         for group in self._groups:
             if len(group.ranks) == 1:
                 continue
-            for alike in _by_dtype(group.parameters):
+            for alike in _by_dtype(p for p in group.parameters if p not in but_for):
                 flat = torch.cat([parameter.detach().reshape(-1) for parameter in alike])
                 self._peers.broadcast(flat, group.process_group)
                 for parameter, value in zip(alike, flat.split([p.numel() for p in alike]), strict=True):
@@ -73,30 +73,47 @@ class Replicas:
 
     def _sum(self, parameters: list[nn.Parameter], process_group: dist.ProcessGroup | None) -> Pending[None]:
         """A flag travels with each gradient: a parameter that no rank used keeps None, and is not stepped."""
+        sparse = [parameter for parameter in parameters if parameter in self._sparse]
         here = [parameter.grad is not None for parameter in parameters]
         pieces = [
             (torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).reshape(-1) for p in parameters
         ]
+        touched = [_touched_rows(parameter) for parameter in sparse]
         flags = pieces[0].new_ones(len(here)) if all(here) else self._streams.constant(here, pieces[0].dtype)
-        wait = self._peers.sum("summing dense gradients", torch.cat([*pieces, flags]), process_group)
+        wait = self._peers.sum(
+            "summing dense gradients", torch.cat([*pieces, *touched, flags]), process_group
+        )
+
+        sizes = [*map(len, pieces + touched), len(here)]
 
         def finish() -> None:
-            *sums, flags = wait().split_with_sizes([*(p.numel() for p in parameters), len(here)])
+            *sums, flags = wait().split_with_sizes(sizes)
+            rows = dict(zip(sparse, sums[len(parameters) :], strict=True))
             # Only a rank that lacks a gradient has to read the flags, and so to wait for a GPU.
             anywhere = here if all(here) else flags.tolist()
-            for parameter, flat, used in zip(parameters, sums, anywhere, strict=True):
+            for parameter, flat, used in zip(parameters, sums, anywhere, strict=False):
                 if used:
-                    parameter.grad = self._laid_out_for(parameter, flat.view(parameter.shape))
+                    parameter.grad = _laid_out_for(parameter, flat.view(parameter.shape), rows.get(parameter))
 
         return finish
 
-    def _laid_out_for(self, parameter: Tensor, gradient: Tensor) -> Tensor:
-        """As autograd would have left it: optimizers insist on that."""
-        if parameter in self._sparse:
-            return gradient.to_sparse(1)
-        if parameter.is_contiguous():
-            return gradient
-        return torch.empty_like(parameter).copy_(gradient)
+
+def _touched_rows(parameter: Tensor) -> Tensor:
+    """1 for the rows in its sparse gradient. SparseAdam moves those even if their gradient is zero."""
+    flags, gradient = parameter.new_zeros(len(parameter)), parameter.grad
+    if gradient is None:
+        return flags
+    return flags.index_fill_(0, gradient.coalesce().indices()[0], 1) if gradient.is_sparse else flags.fill_(1)
+
+
+def _laid_out_for(parameter: Tensor, gradient: Tensor, touched: Tensor | None) -> Tensor:
+    """As autograd would have left it: optimizers insist on that."""
+    if touched is not None:
+        rows = touched.nonzero().t()
+        return torch.sparse_coo_tensor(rows, gradient[rows[0]], gradient.shape, check_invariants=False)
+    if parameter.is_contiguous():
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)
 
 
 def _by_dtype(parameters: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:

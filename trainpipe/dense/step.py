@@ -74,18 +74,22 @@ class ModelForward(NamedTuple):
 
 
 class ModelStep:
-    """The step of a model that takes a batch and returns `(loss, output)`."""
+    """The step of a model that maps a batch to `(loss, output)`. `call` may stand in for its forward."""
 
     leads = True
     serves_unsharded = True
     backward_needs_peers = False
 
-    def __init__(self, model: nn.Module, peers: Peers, device: torch.device, options: Options) -> None:
+    def __init__(
+        self, model: nn.Module, peers: Peers, device: torch.device, options: Options, call: Any = None
+    ) -> None:
         refuse_sharded_dense(model)
         self.model, self._peers, self._device, self._dtype = model, peers, device, options.autocast
         self._inner = unwrap(model)
         self._without_ddp = WithoutDDP(model)
-        self._call = torch.compile(self._inner, dynamic=True) if options.compile else model
+        self._call = call or model
+        if options.compile:
+            self._call = torch.compile(call or self._inner, dynamic=True)
 
     @property
     def training(self) -> bool:

@@ -90,21 +90,22 @@ class Lockstep:
             raise RankError(self._peers.watchdog.fail(agreement.failure.text))
         return agreement
 
-    def look_up(self, call: ModuleCall, training: bool) -> Lookup | Failure:
+    def look_up(self, call: ModuleCall, training: bool, gradient_added: bool) -> Lookup | Failure:
         """Get the vectors of a call that was not prepared, now."""
         if not self._tables.exchanged:
             return self._look_up([call], Received([], []), training)
         sizes = self._tables.sizes(self._tables.outbox([call]))
-        received = self._channel.send(Header(Activity.LOOKING_UP, training), sizes)()
+        header = Header(Activity.LOOKING_UP, training, adds_gradient=gradient_added)
+        received = self._channel.send(header, sizes)()
         return self._check(received.headers) or self._look_up([call], received, training)
 
-    def report(self, error: BaseException, text: str) -> Failure | None:
+    def report(self, error: BaseException, text: str, gradient_added: bool) -> Failure | None:
         """Send this rank's failure in place of its header. None if the others could not be reached."""
         if not self._peers.others:
-            return Failure(text, here=True)
+            return Failure(text, True, gradient_added)
         try:
-            deadline = Deadline(_GRACE_SECONDS, text)
-            received = self._channel.send(Header(Activity.FAILING, False), None, deadline)()
+            header = Header(Activity.FAILING, False, adds_gradient=gradient_added)
+            received = self._channel.send(header, None, Deadline(_GRACE_SECONDS, text))()
             return self._check(received.headers, text)
         except RankError as verdict:
             if self._peers.watchdog.failure not in (None, text):

@@ -1,4 +1,4 @@
-"""Which batches have been announced to the other ranks, ahead of the one that is running.
+"""What runs ahead of the batch that is running: announcing later ones, and sending their ids.
 
 A *segment* is the batches that share one lookup: a window, what is left of one whose lookup was thrown away,
 or one batch to evaluate. Every rank has the same segments, whatever its loader does.
@@ -6,6 +6,7 @@ or one batch to evaluate. Every rank has the same segments, whatever its loader 
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -53,6 +54,11 @@ class Segment:
         return self.own.batches[self.done] if self.done < len(self.own.batches) else None
 
     @property
+    def prepared(self) -> PreparedCalls:
+        """For that batch."""
+        return {} if self.batch is None else self.own.prepared[self.done]
+
+    @property
     def at_last_call(self) -> bool:
         return self.done + 1 == self.agreed.batches
 
@@ -71,8 +77,6 @@ class Lookahead:
     ) -> None:
         self._tables, self._lockstep, self._peers, self._stats = tables, lockstep, peers, stats
         self._options, self._leads = options, leads
-        # Alone there is nothing to exchange, and so no reason to wait for the next window's batches.
-        self._looks_ahead = bool(options.staleness or (peers.others and options.prefetch))
         self._segments: weakref.WeakKeyDictionary[Epoch, deque[Segment]] = weakref.WeakKeyDictionary()
         self._windows = 0
 
@@ -100,9 +104,45 @@ class Lookahead:
             segments.clear()
         return self._announce(epoch, size, training)
 
-    def following(self, epoch: Epoch) -> Segment | None:
+    def look_up(self, epoch: Epoch, segment: Segment) -> None:
+        """Get the segment's vectors, and send the next one's ids. What is needed first leaves first."""
+        self._send_ids(segment)  # unless they left a window ago
+        following = self._following(epoch)
+        self._start_vectors(segment, self.version)
+        if self._tables.exchanged:
+            with self._stats.timed("exchange", epoch.next_index):
+                segment.lookup.wait_vectors()
+        if following is not None and following.agreed.batches:
+            self._send_ids(following)
+            if self._options.staleness and segment.own.training:
+                self._start_vectors(following, self.version + 1)
+
+    def before_update(self, epoch: Epoch) -> None:
+        """A stale lookup starts as the window before it opens, so its ids travel during this update."""
+        if self._options.staleness:
+            for later in self.segments(epoch):
+                self._send_ids(later)
+
+    def _send_ids(self, segment: Segment) -> None:
+        if self._tables.exchanged and segment.agreed.batches:
+            index = segment.own.first_index
+            with self._stats.timed("exchange", index):
+                segment.lookup.send_ids(functools.partial(self._stats.add, "exchange", index, hidden=True))
+
+    def _start_vectors(self, segment: Segment, version: int) -> None:
+        if segment.version is None:
+            segment.version = version
+            if self._tables.all:
+                with self._stats.timed("lookup", segment.own.first_index):
+                    segment.lookup.start_vectors()
+
+    def _looks_ahead(self, epoch: Epoch) -> bool:
+        """Alone there is nothing to exchange, and so no reason to wait for the next window's batches."""
+        return bool(self._options.staleness or (self._peers.others and epoch.is_read_ahead))
+
+    def _following(self, epoch: Epoch) -> Segment | None:
         """The segment after the current one. At an epoch's start it takes a header of its own."""
-        if not self._looks_ahead:
+        if not self._looks_ahead(epoch):
             return None
         segments = self.segments(epoch)
         if len(segments) == 1:
@@ -112,7 +152,7 @@ class Lookahead:
 
     def propose(self, epoch: Epoch, current: Segment) -> Proposal | None:
         """What this call's header should announce: in a segment's last call, the one after next."""
-        if not (self._looks_ahead and self._peers.others and current.at_last_call):
+        if not (self._peers.others and current.at_last_call and self._looks_ahead(epoch)):
             return None
         if current.agreed.failing is not None or not self.segments(epoch)[-1].agreed.batches:
             return None
@@ -123,13 +163,6 @@ class Lookahead:
         segment = Segment(own, agreement.announced, lookup)
         self.segments(epoch).append(segment)
         return segment
-
-    def start(self, segment: Segment, version: int) -> bool:
-        """Note which weights the segment is looked up for. False if it has been already."""
-        if segment.version is not None:
-            return False
-        segment.version = version
-        return True
 
     def advance(self, epoch: Epoch) -> None:
         """One call of the current segment has run."""
@@ -144,6 +177,9 @@ class Lookahead:
     def forget(self, epoch: Epoch) -> None:
         """Throw away what was agreed and looked up. No batch is lost by it."""
         self._segments.pop(epoch, None)
+
+    def forget_all(self) -> None:
+        self._segments.clear()
 
     def _full_size(self, training: bool) -> int:
         """An evaluation looks up batch by batch, as its caller may change weights between any two."""

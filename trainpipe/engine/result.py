@@ -7,25 +7,32 @@ from typing import NamedTuple
 from torch import Tensor
 
 
+class Norms(NamedTuple):
+    """Of a window's gradient, before clipping."""
+
+    whole: Tensor
+    by_table: dict[str, Tensor] | None
+
+
 class Update(NamedTuple):
     """What closing a window came to."""
 
     stepped: bool = False
     skipped: bool = False
-    norm: Tensor | None = None
+    norms: Norms | None = None
 
 
 class Step:
     """What the last `progress` or `flush` did. On a GPU, reading `loss` or `grad_norm` waits for it."""
 
-    __slots__ = ("_loss", "_norm", "rows", "skipped", "step", "stepped")
+    __slots__ = ("_loss", "_norms", "rows", "skipped", "step", "stepped")
 
     def __init__(
         self, loss: Tensor | None = None, rows: int = 0, step: int = 0, update: Update | None = None
     ) -> None:
         self._loss, self.rows = loss, rows  # of this rank's batch
         self.step = step  # optimizer steps so far
-        self.stepped, self.skipped, self._norm = update or Update()
+        self.stepped, self.skipped, self._norms = update or Update()
 
     @property
     def loss(self) -> float | None:
@@ -33,8 +40,15 @@ class Step:
 
     @property
     def grad_norm(self) -> float | None:
-        """Before clipping. None unless a window ended under `clip_norm`, `skip_nonfinite` or float16."""
-        return None if self._norm is None else float(self._norm)
+        """Before clipping. None unless a window ended under an option that needs it, like `clip_norm`."""
+        return None if self._norms is None else float(self._norms.whole)
+
+    @property
+    def table_grad_norms(self) -> dict[str, float] | None:
+        """The same for each table, over all its shards. None unless a window ended under `table_norms`."""
+        if self._norms is None or self._norms.by_table is None:
+            return None
+        return {name: float(norm) for name, norm in self._norms.by_table.items()}
 
     def __repr__(self) -> str:
         names = ("loss", "rows", "step", "stepped", "skipped", "grad_norm")

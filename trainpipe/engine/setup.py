@@ -38,6 +38,7 @@ def _check_options(peers: Peers, options: Options) -> None:
         "clip_norm": options.clip_norm,
         "skip_nonfinite": options.skip_nonfinite,
         "scales_loss": options.scales_loss,
+        "table_norms": options.table_norms,
         "staleness": options.staleness,
         "wire_dtype": options.wire_dtype,
     }

@@ -23,7 +23,7 @@ class Epoch:
     """
 
     def __init__(self, data: Any, preparation: Preparation, resume_at: Position | None) -> None:
-        self.data = data
+        self.data, self._preparation = data, preparation
         self._length = operator.length_hint(data) or None
         if resume_at is None:
             self.position = Position(0, None, position.random_state(preparation.streams, data), None)
@@ -40,6 +40,11 @@ class Epoch:
     def next_index(self) -> int:
         return self.position.batches
 
+    @property
+    def is_read_ahead(self) -> bool:
+        """By a thread; once the first batch is there, this stays as it is."""
+        return self._prefetcher.depth > 0
+
     def peek(
         self, skip: int, count: int, training: bool, while_waiting: Callable[[float], None]
     ) -> list[LoadedBatch]:
@@ -51,6 +56,7 @@ class Epoch:
                     break
                 self._ahead.append(loaded)
             found.append(self._ahead[index])
+            self._preparation.refresh(found[-1])
             if found[-1].failure(training):
                 break
         return found

@@ -9,13 +9,16 @@ from trainpipe.feed import position
 from trainpipe.feed.epoch import Epoch
 from trainpipe.feed.position import Position
 from trainpipe.feed.prefetch import Preparation
+from trainpipe.options import Options
+from trainpipe.stats import Stats
+from trainpipe.streams import Streams
 
 
 class Feed:
     """An open epoch for each iterator or loader, so that one can be evaluated in the middle of another."""
 
-    def __init__(self, preparation: Preparation) -> None:
-        self._preparation = preparation
+    def __init__(self, options: Options, streams: Streams, stats: Stats) -> None:
+        self._preparation = Preparation(options, streams, stats)
         self._open: dict[tuple[int, bool], Epoch] = {}
         self._trained: Epoch | None = None  # the one trained on last, while it is open
         self._resting_at: Position | None = None  # the position while there is none
@@ -25,6 +28,10 @@ class Feed:
     @property
     def position(self) -> Position | None:
         return self._resting_at if self._trained is None else self._trained.position
+
+    def prepare_with(self, prepare: Callable[[Any, Any], Any] | None) -> None:
+        """For every batch that has not run yet; see Preparation."""
+        self._preparation.prepare = prepare
 
     def epoch_of(self, data: Iterable[Any], training: bool) -> Epoch:
         """The pass over `data` that is under way, or else a new one."""

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from batches import tree
+from trainpipe.comm.ranks import collectives_issued
 from trainpipe.feed.position import fingerprint
 from trainpipe.options import Options
 from trainpipe.stats import Stats
@@ -35,6 +36,7 @@ class LoadedBatch:
     index: int  # within its epoch
     data: Handoff[Any] | None = None
     prepared: Any = ()  # whatever `Preparation.prepare` made of it
+    prepared_by: object = None
     rows: int = 0
     weight: float = 0.0
     loader_state: Any = None  # just after this batch was read
@@ -48,7 +50,7 @@ class LoadedBatch:
         return self.error
 
 
-@dataclass(frozen=True)
+@dataclass
 class Preparation:
     """What is done to each batch. It must not hold the pipeline, or the thread would keep that alive.
 
@@ -58,7 +60,7 @@ class Preparation:
     options: Options
     streams: Streams
     stats: Stats
-    prepare: Callable[[Any, Any], Any] | None
+    prepare: Callable[[Any, Any], Any] | None = None
 
     def fill(self, loaded: LoadedBatch, batch: Any) -> None:
         host = self.streams.snapshot(batch)
@@ -69,9 +71,17 @@ class Preparation:
         except Exception as error:
             loaded.weight_error = error
         loaded.data = self.streams.upload(host, is_snapshot=True)
-        if self.prepare is not None:
+        self._prepare(loaded, host)
+
+    def refresh(self, loaded: LoadedBatch) -> None:
+        """Prepare a batch again if `prepare` has been replaced since. By now only the device has it."""
+        if loaded.prepared_by is not self.prepare and loaded.data is not None:
+            self._prepare(loaded, loaded.data.value)
+
+    def _prepare(self, loaded: LoadedBatch, host: Any) -> None:
+        if (prepare := self.prepare) is not None and loaded.data is not None:
             with self.streams.on("copy"):
-                loaded.prepared = self.prepare(host, loaded.data.value)
+                loaded.prepared, loaded.prepared_by = prepare(host, loaded.data.value), prepare
 
     def _weigh(self, batch: Any, rows: int) -> float:
         if self.options.loss_weight is None or not rows:
@@ -93,7 +103,7 @@ class Prefetcher:
     ) -> None:
         self._iterator: Iterator[Any] | None = iterator
         self._stateful = stateful if hasattr(stateful, "state_dict") else None
-        self._preparation, self._depth = preparation, depth
+        self._preparation, self.depth = preparation, depth
         self.index = index  # of the next batch to read
         self.first: list[float] | None = None  # the fingerprint of batch 0
         self.reading = threading.Lock()  # held while the thread is inside the iterator
@@ -101,7 +111,7 @@ class Prefetcher:
         self._room: SimpleQueue[int] = SimpleQueue()  # how many more the thread may read; 0 ends it
         self._taken = 0  # since room was last made
         self._thread: threading.Thread | None = None
-        self._drained = False
+        self._drained = self._has_state = False
 
     @property
     def ended(self) -> bool:
@@ -117,7 +127,7 @@ class Prefetcher:
         """The next batch, or None after the last. `while_waiting` gets the seconds waited, and may raise."""
         if self._drained:
             return None
-        if self._depth:
+        if self.depth:
             loaded = self._wait(while_waiting)
         else:
             with torch.inference_mode(False):  # as on a thread; inference tensors have no version to watch
@@ -129,7 +139,7 @@ class Prefetcher:
         if self._thread is None:
             # The caller waits here while the first batch is read. A DataLoader draws its seeds then, so
             # they come at a fixed point among the model's random draws.
-            self._room.put(self._depth)
+            self._room.put(self.depth)
             self._thread = threading.Thread(target=self._work, name="trainpipe loader", daemon=True)
             self._thread.start()
             _running.add(self)
@@ -146,23 +156,33 @@ class Prefetcher:
     def _make_room(self) -> None:
         """For half of the depth at a time: waking the thread costs as much as a small batch."""
         self._taken += 1
-        if 2 * self._taken >= self._depth:
+        if 2 * self._taken >= self.depth:
             self._room.put(self._taken)
             self._taken = 0
 
     def _work(self) -> None:
+        # A collective from this thread would pair up with any that the user makes between calls. The caller
+        # waits for the first batch, so any collective until then is the iterator's, and the thread gives up.
+        issued: int | None = collectives_issued()
         with self._preparation.streams.enter_thread():
             while room := self._room.get():
                 for _ in range(room):
                     with self.reading:
-                        self._ready.put(self._read())
+                        loaded = self._read()
+                        if issued is not None and collectives_issued() != issued:
+                            self.depth = 0
+                        issued = None
+                        self._ready.put(loaded)
+                    del loaded
+                    if not self.depth:
+                        return
                     if self.ended:
                         self._ready.put(None)
                         return
 
     def _read(self) -> LoadedBatch | None:
         """An error is not raised here but travels as its batch, to be raised when that would have run."""
-        loaded, stats, hidden = LoadedBatch(self.index), self._preparation.stats, self._depth > 0
+        loaded, stats, hidden = LoadedBatch(self.index), self._preparation.stats, self.depth > 0
         # `stop` may clear these two from another thread at any moment.
         iterator, stateful = self._iterator, self._stateful
         try:
@@ -172,7 +192,7 @@ class Prefetcher:
                     self._iterator = self._stateful = None
                     return None
                 if stateful is not None:
-                    loaded.loader_state = copy.deepcopy(stateful.state_dict())
+                    loaded.loader_state = self._state_of(stateful)
                 if loaded.index == 0:
                     self.first = fingerprint(batch)
                 if self._preparation.options.transform is not None:
@@ -183,6 +203,17 @@ class Prefetcher:
             loaded.error = error
         self.index += 1
         return loaded
+
+    def _state_of(self, stateful: Any) -> Any:
+        try:
+            state = copy.deepcopy(stateful.state_dict())
+        except AttributeError:
+            if self._has_state:
+                raise
+            self._stateful = None  # Accelerate's loaders have the method even if they wrap one that has not
+            return None
+        self._has_state = True
+        return state
 
     def stop(self, patience: float) -> None:
         """A thread that is stuck in its loader is left behind: it is a daemon."""

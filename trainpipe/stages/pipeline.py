@@ -40,7 +40,8 @@ class TrainPipelineStaged(Pipeline):
         schedule: "gpipe", "1f1b", "interleaved_1f1b" or "zero_bubble".
         checkpoint: Recompute activations "never", "always", "except_last", or every so many layers.
         enable_amp, amp_dtype, enable_grad_scaling, grad_accum, scheduler, transform, loss_weight, prefetch,
-        check_batches, uneven, timeout, clip_norm, skip_nonfinite, max_skips, staleness, wire_dtype:
+        check_batches, uneven, timeout, clip_norm, skip_nonfinite, max_skips, staleness, wire_dtype,
+        table_norms:
             As for TrainPipelineSparseDist.
         compile: Must stay False; call `compile()` on the layers that you want.
         process_group: Must stay None: a Topology spans all ranks.
@@ -73,6 +74,7 @@ class TrainPipelineStaged(Pipeline):
         wire_dtype: torch.dtype | None = None,
         compile: bool = False,
         process_group: dist.ProcessGroup | None = None,
+        table_norms: bool = False,
     ) -> None:
         options = Options.among(locals())
         _check(model, micro_batches, options)

@@ -60,8 +60,14 @@ class SparseGradient:
         self._table, self._kernel, self._gradients = table, table.kernel, gradients
         self._runs = table.kernel.prepare(located, len(table.store.slots.weight))
 
-    def squared_norm(self) -> Tensor:
-        return self._kernel.squared_norm(self._runs, self._gradients)
+    @property
+    def tables(self) -> list[PlacedTable]:
+        """That of each shard."""
+        return [placed for placed, _ in self._table.members]
+
+    def squared_norms(self) -> Tensor:
+        """One for each shard."""
+        return self._kernel.squared_norms(self._runs, self._gradients, self._table.store.slots.ends)
 
     def step(self, scale: Tensor | float) -> None:
         """Step the rows that it touches, by the table's row optimizer."""

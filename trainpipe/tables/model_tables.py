@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainpipe.comm.flat import concat
 from trainpipe.comm.peers import Peers, Pending
 from trainpipe.options import Options
 from trainpipe.streams import Streams
-from trainpipe.tables.discover.survey import refuse_split_rows, settle_declarations, survey, take_over
+from trainpipe.tables.discover.survey import (
+    local_weights,
+    pass_declarations_on,
+    rate_of,
+    refuse_optimizers_of_shards,
+    settle_declarations,
+    survey,
+    take_over,
+)
 from trainpipe.tables.exchange.calls import ModuleCall, Outbox
 from trainpipe.tables.exchange.layout import Layout
 from trainpipe.tables.exchange.lookup import Lookup, Returned, Wiring
@@ -23,8 +32,13 @@ from trainpipe.tables.explain import explain
 from trainpipe.tables.following import RateFollower
 from trainpipe.tables.fused import SparseGradient
 from trainpipe.tables.kernels.base import BagGradients, Bags, concat_bags
-from trainpipe.tables.spec import PlacedTable, count_loads
-from trainpipe.tables.store.packing import PackedTables
+from trainpipe.tables.optim.declarations import declared
+from trainpipe.tables.optim.rates import Rate
+from trainpipe.tables.optim.shared_state import share_state
+from trainpipe.tables.spec import DenseTable, PlacedTable, count_loads
+from trainpipe.tables.store.packing import pack
+
+_claims: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
 class ModelTables:
@@ -38,15 +52,17 @@ class ModelTables:
         peers: Peers,
         streams: Streams,
         options: Options,
+        earlier: ModelTables | None,
     ) -> None:
+        if earlier is not None:
+            pass_declarations_on(earlier._weights)
         found = survey(model, peers.size, serve_unsharded)
-        refuse_split_rows(found, optimizer)
+        refuse_optimizers_of_shards(found, optimizer, peers.size)
         settle_declarations(model)  # the first change to the model: nothing is refused from here on
         self._found, self._peers, self._prefetch = found, peers, options.prefetch
         self.all = found.tables
-        for collection in found.collections:
-            take_over(collection)
-        self._packed = [PackedTables(each.tables) for each in found.collections if not each.sharded]
+        self._weights: dict[tuple[nn.Module, str], Tensor] = local_weights(model)
+        self._take_over(optimizer, earlier)
         self._layout = Layout(found.collections, peers, streams)
         self._wiring = Wiring(self._layout, peers, streams, options.wire_dtype or torch.float32)
         self.exchanged = self._layout.exchanged
@@ -59,6 +75,44 @@ class ModelTables:
         self._replicas = [placed for placed in by_torchrec if placed.replicated]
         self._sharded = [placed for placed in by_torchrec if not placed.replicated]
         self._sharded_dense = [placed for placed in self._sharded if placed.sparse is None]
+
+    def _take_over(self, optimizer: Any, earlier: ModelTables | None) -> None:
+        share_state(optimizer)  # before the unsharded tables take their state
+        for collection in self._found.collections:
+            take_over(collection)
+            if not collection.sharded:
+                pack(collection.tables, known=set(earlier._weights.values()) if earlier else ())
+        share_state(optimizer)  # again, now that the sharded ones have their optimizers
+
+        every: list[PlacedTable | DenseTable] = [*self.all, *self._found.dense_tables]
+        named = [(each.table.name, each.name, each.parameter) for each in every]
+        times = Counter(table for table, _, _ in named)
+        # By the table's name, or by that in the state dict where two modules use one name.
+        self.by_name = {table if times[table] == 1 else key: parameter for table, key, parameter in named}
+        self.state_dict_keys = [(table, key) for table, key, _ in named]
+        self.rates: dict[Tensor, Rate] = {p.parameter: p.rate for p in self.all if p.rate is not None}
+        for dense in self._found.dense_tables:
+            if dense.lr is not None:
+                self.rates[dense.parameter] = rate_of(
+                    dense.module, dense.table.name, dense.lr, declared(dense.parameter)
+                )
+        if earlier is not None:  # which of a table's groups was changed last, only its old rate knows
+            for name, parameter in self.by_name.items():
+                before = earlier.rates.get(earlier.by_name.get(name, parameter))
+                if before is not None and parameter in self.rates:
+                    self.rates[parameter].settle(before())
+
+    def claim(self, window: object) -> None:
+        """Say that this window is the one that trains the tables now."""
+        for collection in self._found.collections:
+            _claims[collection.module] = id(window)
+
+    def require_claim(self, window: object) -> None:
+        if any(_claims[collection.module] != id(window) for collection in self._found.collections):
+            raise NotImplementedError(
+                "another pipeline has trained these tables inside this one's open window; call flush() "
+                "before training with another pipeline"
+            )
 
     def outbox(self, calls: Sequence[ModuleCall]) -> Outbox:
         return Outbox(calls, self._peers.rank)
@@ -75,14 +129,8 @@ class ModelTables:
         """How often weights have been loaded into a table module."""
         return sum([count_loads(collection.module) for collection in self._found.collections])
 
-    def refresh(self) -> None:
-        """Take in whatever memory the user has put in the place of a table's."""
-        for packed in self._packed:
-            packed.refresh()
-
     def flush(self) -> None:
         """Make the model's own tensors current, before a checkpoint reads or writes them."""
-        self.refresh()
         for fused in self._layout.fused:
             fused.store.flush()
 
@@ -105,7 +153,6 @@ class ModelTables:
         """
         if not self.all:
             return list
-        self.refresh()
         self._refuse_direct_reads()
         used = self._used(lookups)
         pending = [lookup.send_gradients(boost) for lookup in lookups]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,11 +59,23 @@ class Collection:
     weighted: bool
     wrap: Callable[..., Any]  # builds what the module returns; see outputs.py
     sharded: bool = False
+    guard: AbstractContextManager[None] | None = None  # to enter while a batch runs
 
     @property
     def has_id_weights(self) -> bool:
         """A mean is a weighted sum too, which stays right when a bag's rows live on several ranks."""
         return self.weighted or any(placed.table.pooling == "mean" for placed in self.tables)
+
+
+@dataclass(eq=False)
+class DenseTable:
+    """A table of a module that runs its own forward. It trains like a dense layer."""
+
+    table: Table
+    name: str  # in the plain model's state dict
+    module: nn.Module
+    parameter: nn.Parameter
+    lr: float | None
 
 
 _loads: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()

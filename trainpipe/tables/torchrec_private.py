@@ -53,3 +53,8 @@ def without_weights(features: Any) -> Any:
 def wrapped_optimizer(optimizer: Any) -> Any:
     """The optimizer inside an OptimizerWrapper or a KeyedOptimizerWrapper; None for any other."""
     return getattr(optimizer, "_optimizer", None)
+
+
+def clips_by_norm(optimizer: Any) -> bool:
+    """Whether this is a GradientClippingOptimizer of that kind."""
+    return getattr(getattr(optimizer, "_clipping", None), "name", None) == "NORM"

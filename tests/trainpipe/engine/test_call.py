@@ -16,6 +16,8 @@ SPOILED = Recovery(drop_batch=True, drop_window=True)
         ({"point": Point.UPDATING}, False, Recovery(stop=True)),
         ({"point": Point.TAKING}, False, Recovery(stop=True)),
         ({"point": Point.BACKWARD, "adds_gradient": True}, False, Recovery(stop=True)),
+        ({"point": Point.CHECKING}, True, Recovery(drop_window=True)),
+        ({"point": Point.CHECKING}, False, Recovery(stop=True)),
         ({"point": Point.TAKING}, True, Recovery()),
         ({"point": Point.DONE, "failure": OWN, "adds_gradient": True}, False, Recovery()),
         ({"point": Point.BACKWARD, "adds_gradient": True}, True, SPOILED),

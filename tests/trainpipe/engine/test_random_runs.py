@@ -20,6 +20,7 @@ from tests.oracle import (
     world,
 )
 from tests.trainpipe.engine.test_contract import Branches
+from tests.trainpipe.engine.user_code import USER_CODE
 from trainpipe import checkpoint
 
 
@@ -59,7 +60,7 @@ def random_run(seed, folder):
         call += 1
         if call - opened == k or call == calls:
             opened = close_window()
-        event = draw.choice(["nothing", "nothing", "nothing", "evaluate", "flush", "resume"])
+        event = draw.choice(["nothing", "nothing", "nothing", "evaluate", "flush", "resume", "user code"])
         if event == "evaluate":
             pipeline.model.eval()
             outputs = itertools.islice(pipeline.run(iter(validation[rank()])), draw.randint(1, 4))
@@ -69,6 +70,8 @@ def random_run(seed, folder):
         elif event == "flush":
             pipeline.flush()
             opened = close_window()
+        elif event == "user code" and call == opened:
+            draw.choice(USER_CODE)(pipeline, plain, validation[0])
         elif event == "resume":  # by another plan, from the start of the open window
             checkpoint.save(pipeline, folder)
             checkpoint.load(pipeline := start(), folder)

@@ -15,8 +15,9 @@ from trainpipe.tables import outputs
 from trainpipe.tables.modules import EmbeddingBags, Embeddings, Table
 from trainpipe.tables.optim.base import RowOptimizer
 from trainpipe.tables.optim.declarations import Declaration, declarations, declared
+from trainpipe.tables.optim.in_backward import has_gradient_hooks
 from trainpipe.tables.optim.kinds import kind_of, row_optimizer, sparse_form
-from trainpipe.tables.spec import Collection, PlacedTable, Shard
+from trainpipe.tables.spec import Collection, DenseTable, PlacedTable, Shard
 
 
 def _base_class(module: nn.Module) -> Any:
@@ -78,14 +79,27 @@ def is_weighted(module: Any) -> bool:
     return module.is_weighted() if hasattr(module, "is_weighted") else getattr(module, "weighted", False)
 
 
+def hook_dicts(module: nn.Module) -> list[Any]:
+    """Those of the hooks that run when the module is called."""
+    return [
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    ]
+
+
 def obstacle(module: nn.Module, tied: set[Tensor]) -> str | None:
     """Why the module must run its own forward, as part of the dense network. That is exact too."""
     if type(module).forward is not _base_class(module).forward or "forward" in vars(module):
         return "it has a forward of its own"
     for name, table in getattr(module, holder(module)).items():
-        has_hooks = table._forward_hooks or table._forward_pre_hooks
-        if has_hooks or type(table) not in (nn.EmbeddingBag, nn.Embedding):
+        if any(hook_dicts(table)) or type(table) not in (nn.EmbeddingBag, nn.Embedding):
             return f'table "{name}" is wrapped or has hooks'
+        if has_gradient_hooks(table.weight):
+            return f'table "{name}" has a gradient hook'
+        if not table.weight.is_contiguous():
+            return f'table "{name}" is not contiguous'
         if table.sparse or table.scale_grad_by_freq or (table.padding_idx, table.max_norm) != (None, None):
             return f'table "{name}" has options of its own'
         if table.weight.dtype != torch.float32:
@@ -118,22 +132,50 @@ def effective_declarations(weight: Tensor) -> list[Declaration]:
 def _place(table: Table, name: str, weight: nn.Parameter, replicated: bool) -> PlacedTable:
     where = "replicated on every rank" if replicated else "local"
     placed = PlacedTable(table, name, weight, weight, [Shard(0, 0, weight.detach())], where, replicated)
-    if len(chosen := effective_declarations(weight)) == 1:
-        optimizer_class, settings, instance = chosen[0]
-        if instance is not None:
-            settings = instance.param_groups[0]
-        placed.lr = float(settings.get("initial_lr", settings["lr"]))  # a scheduler may have moved it already
-        placed.by_default = chosen[0].is_default
+    if (chosen := _only_declaration(weight)) is not None:
+        placed.lr, placed.by_default = _first_rate(chosen), chosen.is_default
         # A replica's gradient is summed over the ranks, and so is dense anyway.
-        placed.sparse = None if replicated else _row_optimizer(optimizer_class, settings)
+        placed.sparse = None if replicated else _row_optimizer(chosen)
     return placed
 
 
-def _row_optimizer(optimizer_class: type, settings: dict[str, Any]) -> RowOptimizer | None:
-    """None for Adam and the like: those get the table's dense gradient and step by themselves."""
-    settings = settings | {"initial_accumulator_value": 0}  # the optimizer's sums have that in them
+def describe_unserved(path: str, module: Any) -> list[DenseTable]:
+    """Its tables that are one parameter each. Pruning or a parametrization gives that another name."""
+    found = []
+    for table in tables_of(module):
+        inner = f"{holder(module)}.{table.name}"
+        if (
+            len(named := list(module.get_submodule(inner).named_parameters(f"{path}.{inner}".lstrip("."))))
+            == 1
+        ):
+            name, parameter = named[0]
+            chosen = _only_declaration(parameter)
+            found.append(DenseTable(table, name, module, parameter, chosen and _first_rate(chosen)))
+    return found
+
+
+def _only_declaration(weight: Tensor) -> Declaration | None:
+    """With the settings that its instance has now."""
+    if len(found := effective_declarations(weight)) != 1:
+        return None
+    if (instance := found[0].instance) is None:
+        return found[0]
+    return found[0]._replace(settings=type(found[0].settings)(instance.param_groups[0]))
+
+
+def _first_rate(chosen: Declaration) -> float:
+    """A scheduler may have moved it already."""
+    return float(chosen.settings.get("initial_lr", chosen.settings["lr"]))
+
+
+def _row_optimizer(chosen: Declaration) -> RowOptimizer | None:
+    """None for Adam and the like, or with step hooks: those get a dense gradient, and step by themselves."""
+    instance = chosen.instance
+    if instance is not None and (instance._optimizer_step_pre_hooks or instance._optimizer_step_post_hooks):
+        return None
+    settings = chosen.settings | {"initial_accumulator_value": 0}  # the optimizer's sums have that in them
     with suppress(ValueError):
-        return row_optimizer(sparse_form(kind_of(optimizer_class), "", settings))
+        return row_optimizer(sparse_form(kind_of(chosen.optimizer_class), "", settings))
     return None
 
 

@@ -11,8 +11,9 @@ from torch import nn
 from trainpipe.streams import resolve
 from trainpipe.tables.discover import local
 from trainpipe.tables.discover.survey import Survey, survey
-from trainpipe.tables.discover.wrappers import is_sharded, process_group
+from trainpipe.tables.discover.wrappers import is_sharded, process_group, walk
 from trainpipe.tables.optim.declarations import Declaration, DefaultSettings, declarations, declare
+from trainpipe.tables.optim.in_backward import step_in_backward
 from trainpipe.tables.optim.kinds import KINDS, TableOptimizer, as_table_optimizer
 from trainpipe.tables.optim.rates import TableSchedule, forget_schedule, schedule_group
 
@@ -40,7 +41,10 @@ def shard(
         return _planning().distribute(model, modules, optimizers, device, plan)
     _materialize(model, modules, device)
     for (path, name), declaration in optimizers.items():
-        declare(local.weights_of(modules[path])[name], [declaration])
+        weight = local.weights_of(modules[path])[name]
+        declare(weight, [declaration])
+        if not declaration.is_default and weight.is_leaf:
+            step_in_backward(weight)
         forget_schedule(modules[path])  # the rates of an earlier optimizer
     return model
 
@@ -93,12 +97,14 @@ def table_optimizer(model: nn.Module) -> torch.optim.Optimizer:
 
     Put it under a scheduler, or set a group's "lr"; a group's "name" is its table's.
     """
-    groups = [
-        schedule_group(collection.module, placed.table.name, placed.lr)
-        for collection in _survey(model).collections
-        for placed in collection.tables
-        if placed.lr is not None
+    found = _survey(model)
+    tables = [
+        (each.module, placed.table.name, placed.lr) for each in found.collections for placed in each.tables
     ]
+    tables += [(dense.module, dense.table.name, dense.lr) for dense in found.dense_tables]
+    order = {each.module: n for n, each in enumerate(walk(model))}
+    tables.sort(key=lambda table: order[table[0]])
+    groups = [schedule_group(module, name, lr) for module, name, lr in tables if lr is not None]
     if not groups:
         raise ValueError("no table of the model has an optimizer of its own; see trainpipe.shard")
     return TableSchedule(groups)

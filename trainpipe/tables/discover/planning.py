@@ -188,7 +188,10 @@ def _ask_planner(
 def _finish(
     path: str, module: Any, original: nn.Module, stand_in: nn.Module, owner: nn.Module, device: torch.device
 ) -> None:
-    """Bring over what torchrec drops: the initial weights, and which tables are frozen."""
+    """Bring over what torchrec drops: the hooks, the initial weights, and which tables are frozen."""
+    for name, value in vars(original).items():
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")):
+            vars(module)[name] = value  # the very dicts, so that the user's handles still remove their hooks
     originals = local.weights_of(original)
     origins = local.weights_of(stand_in)
     for name, weight in origins.items():

@@ -13,18 +13,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
-from torchrec.distributed.composable.table_batched_embedding_slice import TableBatchedEmbeddingSlice
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.types import ShardingEnv2D
 
 from batches import Jagged
 from trainpipe.tables import outputs, torchrec_private
-from trainpipe.tables.discover.local import from_config, holder
+from trainpipe.tables.discover import shard_parameters
+from trainpipe.tables.discover.local import from_config, holder, hook_dicts
 from trainpipe.tables.modules import outputs_of
 from trainpipe.tables.optim.declarations import Declaration, declarations, declare, declared
+from trainpipe.tables.optim.in_backward import has_gradient_hooks
 from trainpipe.tables.optim.kinds import (
     NEEDS_WHOLE_ROWS,
     dense_form,
@@ -69,6 +69,7 @@ def describe(path: str, module: Any, owner: Any) -> Collection:
     for config in torchrec_private.configs(module):
         try:
             placed.append(_place(path, module, config, weights))
+            _require_untouched(placed[-1], getattr(module, holder(module))[config.name])
             _find_optimizer(placed[-1], module, settings[config.name], of_sharder)
         except (ValueError, NotImplementedError) as reason:
             raise NotImplementedError(f'table "{config.name}" of {path or "the model"}: {reason}') from None
@@ -77,7 +78,8 @@ def describe(path: str, module: Any, owner: Any) -> Collection:
         wrap = outputs.pooled(tables, torchrec=True)
     else:
         wrap = outputs.sequences(tables, torchrec=True, with_ids=torchrec_private.needs_indices(module))
-    return Collection(path, module, placed, pooled, torchrec_private.is_weighted(module), wrap, sharded=True)
+    weighted, guard = torchrec_private.is_weighted(module), shard_parameters.RefusingReads()
+    return Collection(path, module, placed, pooled, weighted, wrap, sharded=True, guard=guard)
 
 
 def _sharder_settings(owner: Any, pooled: bool) -> dict[str, Any]:
@@ -106,6 +108,21 @@ def _place(path: str, module: Any, config: Any, weights: dict[str, Any]) -> Plac
         replicated=plan.sharding_type == "data_parallel",
         whole_rows=not any(shard.shard_offsets[1] for shard in everyones),
     )
+
+
+def _require_untouched(placed: PlacedTable, table: nn.Module) -> None:
+    """Lookups read the kernel's memory, and pass through neither the table's module nor its parameter."""
+    parameter = placed.parameter
+    if any(hook_dicts(table)) or has_gradient_hooks(parameter) or not isinstance(parameter, nn.Parameter):
+        raise ValueError(
+            "hooks, pruning and parametrizations do not work on a table that torchrec has sharded"
+        )
+    memory = range(parameter.data_ptr(), parameter.data_ptr() + parameter.nbytes)
+    if any(shard.weight.data_ptr() not in memory for shard in placed.shards):
+        raise ValueError(
+            "its parameter or its `.data` was replaced, which a sharded table does not follow; copy the "
+            "values in with `copy_`, load_state_dict or checkpoint.scatter"
+        )
 
 
 def _in_words(plan: Any) -> str:
@@ -183,45 +200,12 @@ def _find_fused_state(placed: PlacedTable, module: Any) -> None:
 def take_over(collection: Collection) -> None:
     """Put back what torchrec drops, so that the module trains and predicts as the unsharded one would."""
     for placed in collection.tables:
-        _make_freezable(placed.parameter, placed.origin.requires_grad)
+        spread = not placed.replicated and torchrec_private.environment(collection.module).world_size > 1
+        shard_parameters.adopt(placed.parameter, placed.table.name, placed.origin.requires_grad, spread)
         # It drops the declared optimizer of a replicated or dense-kernel table.
         if placed.declaration is not None and placed.shards and not declared(placed.parameter):
             declare(placed.parameter, [placed.declaration])
     vars(collection.module).setdefault("forward", functools.partial(_as_unsharded, collection.module))
-
-
-class _Freezable(TableBatchedEmbeddingSlice):
-    """A sharded table's parameter whose `requires_grad` can be set."""
-
-    __slots__ = ()
-    _trains: bool
-
-    @property
-    def requires_grad(self) -> bool:
-        return self._trains
-
-    @requires_grad.setter
-    def requires_grad(self, trains: bool) -> None:
-        self.__dict__["_trains"] = trains
-
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
-        self.requires_grad = requires_grad
-        return self
-
-
-_made_freezable = WeakIdKeyDictionary()  # tensors compare by value, so a plain weak set would not do
-
-
-def _make_freezable(parameter: Any, trains: bool) -> None:
-    """The first time only: afterwards the flag is the user's."""
-    if parameter in _made_freezable:
-        return
-    _made_freezable[parameter] = True
-    if type(parameter) is TableBatchedEmbeddingSlice:
-        # It is a view, whose flag torch lets nobody change. A new parameter in its place would not do: the
-        # user's optimizer and torchrec's hold this very object. So it changes class, as torch's lazy ones do.
-        parameter.__class__ = _Freezable
-    parameter.requires_grad_(trains)
 
 
 def _as_unsharded(module: Any, features: Any) -> Any:

@@ -6,14 +6,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from trainpipe.tables import torchrec_private
 from trainpipe.tables.discover import local
 from trainpipe.tables.discover.wrappers import Found, is_sharded, walk
-from trainpipe.tables.optim.declarations import declare, declared, parts
+from trainpipe.tables.optim.declarations import declarations, declare, declared, parts
+from trainpipe.tables.optim.in_backward import step_in_backward
 from trainpipe.tables.optim.kinds import NEEDS_WHOLE_ROWS, kind_of, needs_whole_rows
 from trainpipe.tables.optim.rates import Rate, first_group, schedule_group
-from trainpipe.tables.spec import Collection, PlacedTable
+from trainpipe.tables.spec import Collection, DenseTable, PlacedTable
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Survey:
 
     collections: list[Collection] = field(default_factory=list)
     unserved: dict[str, str] = field(default_factory=dict)  # by path; they run as part of the dense network
+    dense_tables: list[DenseTable] = field(default_factory=list)  # theirs
 
     @property
     def tables(self) -> list[PlacedTable]:
@@ -49,6 +52,7 @@ def survey(model: nn.Module, ranks: int, serve_unsharded: bool = True) -> Survey
                 found.collections.append(local.describe(path, module, replicated=ranks > 1))
             else:
                 found.unserved[path] = reason
+                found.dense_tables += local.describe_unserved(path, module)
         else:
             _refuse_other_tables(path, type(module).__name__, ranks)
     for collection in found.collections:
@@ -68,24 +72,51 @@ def _refuse_other_tables(path: str, kind: str, ranks: int) -> None:
         )
 
 
-def refuse_split_rows(found: Survey, optimizer: Any) -> None:
+def refuse_optimizers_of_shards(found: Survey, optimizer: Any, ranks: int) -> None:
     """A dense-kernel table may have the pipeline's optimizer, which then sees each shard on its own."""
-    split = {
-        placed.parameter: placed for placed in found.tables if not placed.whole_rows and placed.lr is None
-    }
+    tables = [
+        placed for collection in found.collections if collection.sharded for placed in collection.tables
+    ]
+    shards = {placed.parameter: placed for placed in tables if placed.lr is None and not placed.replicated}
     for part in parts(optimizer):
-        if needs_whole_rows(kind_of(type(part))):
-            for parameter in (p for group in part.param_groups for p in group["params"] if p in split):
-                raise NotImplementedError(f'table "{split[parameter].table.name}": {NEEDS_WHOLE_ROWS}')
+        for placed in (shards[p] for group in part.param_groups for p in group["params"] if p in shards):
+            if needs_whole_rows(kind_of(type(part))) and not placed.whole_rows:
+                raise NotImplementedError(f'table "{placed.table.name}": {NEEDS_WHOLE_ROWS}')
+            if ranks > 1 and torchrec_private.clips_by_norm(part):
+                raise NotImplementedError(
+                    "GradientClippingOptimizer would clip each rank by its own shard of table "
+                    f'"{placed.table.name}"; use clip_norm, which takes the norm over all ranks'
+                )
+
+
+def local_weights(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
+    """The parameter of every unsharded table, served or not, by its module and its name."""
+    modules = [each for each in walk(model) if local.is_local(each.module)]
+    tables = [table for path, module, _ in modules for table in local.describe_unserved(path, module)]
+    return {(each.module, each.table.name): each.parameter for each in tables}
 
 
 def settle_declarations(model: nn.Module) -> None:
-    """Give every unsharded table, served or not, the optimizers that it is to train by."""
-    for _, module, _ in walk(model):
-        if local.is_local(module):
-            for weight in local.weights_of(module).values():
-                if chosen := local.effective_declarations(weight):
-                    declare(weight, chosen)
+    """Give every unsharded table the optimizers that it is to train by."""
+    for weight in local_weights(model).values():
+        if (chosen := local.effective_declarations(weight)) and [e.instance for e in chosen] != declared(
+            weight
+        ):
+            declare(weight, chosen)
+
+
+def pass_declarations_on(before: dict[tuple[nn.Module, str], Tensor]) -> None:
+    """A table keeps its optimizer when its parameter is replaced, as by `load_state_dict(assign=True)`."""
+    for (module, name), old in before.items():
+        new = getattr(module, local.holder(module))[name]._parameters.get("weight")
+        if new is None or new is old or declarations(new) or not (chosen := declarations(old)):
+            continue
+        declare(new, [each._replace(instance=None) for each in chosen])
+        for earlier, optimizer in zip(declared(old), declared(new), strict=False):
+            if new.shape == old.shape:
+                optimizer.load_state_dict(earlier.state_dict())
+        if not chosen[0].is_default:
+            step_in_backward(new)
 
 
 def take_over(collection: Collection) -> None:
@@ -98,12 +129,12 @@ def take_over(collection: Collection) -> None:
         local.take_over(collection)
     for placed in collection.tables:
         if placed.lr is not None:
-            placed.rate = _rate(collection.module, placed, placed.lr)
+            optimizers = [placed.fused_optimizer, *declared(placed.parameter), *declared(placed.origin)]
+            placed.rate = rate_of(collection.module, placed.table.name, placed.lr, optimizers)
 
 
-def _rate(module: nn.Module, placed: PlacedTable, lr: float) -> Rate:
-    """It follows every optimizer that a user may hold for the table."""
-    own = schedule_group(module, placed.table.name, lr)
-    optimizers = [placed.fused_optimizer, *declared(placed.parameter), *declared(placed.origin)]
+def rate_of(module: nn.Module, table: str, lr: float, optimizers: list[Any]) -> Rate:
+    """It follows the table's group in `trainpipe.table_optimizer`, and the optimizers that users hold."""
+    own = schedule_group(module, table, lr)
     with_groups = [each for each in dict.fromkeys(optimizers) if each is not None and each.param_groups]
     return Rate(lr, [lambda: own, *map(first_group, with_groups)])

@@ -19,10 +19,12 @@ from batches import tree
 from batches.jagged import is_keyed
 from trainpipe.errors import BatchError
 from trainpipe.streams import Handoff, Streams
+from trainpipe.tables.discover.local import holder
 from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.exchange.features import select
 from trainpipe.tables.exchange.routing import Request, Router
 from trainpipe.tables.patching import Patches
+from trainpipe.tables.spec import Collection
 
 
 class Candidate:
@@ -103,6 +105,11 @@ class Server:
             if router.collection.sharded:
                 patches.append((router.collection.module, "input_dist", functools.partial(_refuse, router)))
         self._patches = Patches(patches)
+        self._guards = [router.collection.guard for router in routers if router.collection.guard is not None][
+            :1
+        ]
+        # For each module: its tables' own dicts of parameters, and what they are to hold.
+        self._weights = {router: _parameter_dicts(router.collection) for router in routers}
 
     def candidates(self, on_host: Any, on_device: Any) -> list[Candidate]:
         """Of a batch, given as it was read and as the model will see it."""
@@ -126,13 +133,20 @@ class Server:
 
     def __enter__(self) -> None:
         self._patches.__enter__()
+        for guard in self._guards:
+            guard.__enter__()
 
     def __exit__(self, *error: object) -> None:
+        for guard in self._guards:
+            guard.__exit__(None, None, None)
         self._patches.__exit__()
         # The loader thread holds this object, and must not keep the pipeline alive through `look_up`.
         self._prepared, self._unprepared, self._look_up = {}, [], None
 
     def _serve(self, router: Router, features: Any) -> Any:
+        swapped = any([held.get("weight") is not weight for held, weight in self._weights[router]])
+        if swapped or torch._C._are_functorch_transforms_active():
+            return self._leave_to_the_module(router, features)
         per_id = not router.collection.pooled or _learns_weights(router, features)
         call, reason = self._find(router, features)
         self.counts[router][reason] += 1
@@ -145,6 +159,16 @@ class Server:
         if not router.collection.pooled:
             return _sequences(router, features, vectors)
         return router.collection.wrap(_pool_here(router, features, vectors) if per_id else vectors[0])
+
+    def _leave_to_the_module(self, router: Router, features: Any) -> Any:
+        """Its own forward takes whatever weights it has just now. Their gradient comes through `.grad`."""
+        module = router.collection.module
+        if router.collection.sharded:
+            raise NotImplementedError(
+                f"{router.collection.path} is sharded, and takes neither torch.func nor other weights"
+            )
+        self.counts[router]["it is called under torch.func, or with other weights"] += 1
+        return type(module).forward(module, features)
 
     def _find(self, router: Router, features: Any) -> tuple[ModuleCall | None, str | None]:
         """The prepared call, or the reason why there is none."""
@@ -172,6 +196,11 @@ class Server:
         self._look_up(call)
         self._unprepared.append((request, call))
         return call
+
+
+def _parameter_dicts(collection: Collection) -> list[tuple[dict[str, Any], Tensor]]:
+    tables = getattr(collection.module, holder(collection.module))
+    return [(tables[placed.table.name]._parameters, placed.parameter) for placed in collection.tables]
 
 
 def _sequences(router: Router, jagged: Any, vectors: Sequence[Tensor]) -> Any:

@@ -35,7 +35,8 @@ typedef struct {
     const Piece *pieces;
     int rule;
     float eps, scale, *table, *state;
-    const int64_t *ends; /* the row at which each learning rate ends */
+    double *squares;     /* NORM_ONLY adds to these, one a shard, in place of stepping `table` */
+    const int64_t *ends; /* the row at which each shard ends */
     const float *rates;
     int threads;
 } Job;
@@ -123,13 +124,12 @@ static inline void fetch_ahead(const Job *job, uint64_t key, const float **sourc
     if (job->rule == ROWWISE_ADAGRAD) __builtin_prefetch(job->state + row, 1);
 }
 
-/* Returns the rows' squared norm if the rule is NORM_ONLY. `sum` is room for one row. */
-VECTORIZED static double visit_rows(const Job *job, const uint64_t *keys, int64_t count, const float **sources,
-                                    float *restrict sum) {
+/* `sum` is room for one row. */
+VECTORIZED static void visit_rows(const Job *job, const uint64_t *keys, int64_t count, const float **sources,
+                                  float *restrict sum) {
     const int64_t width = job->width;
     const float scale = job->scale;
     int64_t shard = 0;
-    double squares = 0;
     for (int64_t i = 0; i < count;) {
         const int64_t row = row_of(keys[i]);
         int touched = 0;
@@ -145,16 +145,15 @@ VECTORIZED static double visit_rows(const Job *job, const uint64_t *keys, int64_
             touched = 1;
         }
         if (!touched) continue;
+        while (row >= job->ends[shard]) shard++;
         if (job->rule == NORM_ONLY) {
-            squares += sum_of_squares(sum, width);
+            job->squares[shard] += sum_of_squares(sum, width);
             continue;
         }
         if (scale != 1)
             for (int64_t j = 0; j < width; j++) sum[j] *= scale;
-        while (row >= job->ends[shard]) shard++;
         step_row(job, row, job->rates[shard], sum);
     }
-    return squares;
 }
 
 /* Where a thread's share begins. No row is split, so the result does not depend on the threads. */
@@ -164,16 +163,17 @@ static int64_t share_start(const Job *job, int share, int shares) {
     return i;
 }
 
-static double visit_all(const Job *job, const float **sources, float *sums, int64_t stride) {
+static void visit_all(const Job *job, const float **sources, float *sums, int64_t stride) {
     /* The norm is one sum over all rows, whose rounding would depend on the threads. */
-    if (job->rule == NORM_ONLY || job->count * job->width / FLOATS_A_THREAD < job->threads || job->threads == 1)
-        return visit_rows(job, job->keys, job->count, sources, sums);
+    if (job->rule == NORM_ONLY || job->count * job->width / FLOATS_A_THREAD < job->threads || job->threads == 1) {
+        visit_rows(job, job->keys, job->count, sources, sums);
+        return;
+    }
 #pragma omp parallel for num_threads(job->threads)
     for (int share = 0; share < job->threads; share++) {
         const int64_t start = share_start(job, share, job->threads), end = share_start(job, share + 1, job->threads);
         visit_rows(job, job->keys + start, end - start, sources, sums + share * stride);
     }
-    return 0;
 }
 
 static PyObject *sort(PyObject *self, PyObject *args) {
@@ -200,20 +200,19 @@ static PyObject *visit(PyObject *self, PyObject *args) {
                           &job.rates, &ignored, &job.threads))
         return NULL;
     job.keys = (uint64_t *)keys, job.weights = (float *)weights, job.lengths = (int64_t *)lengths;
-    job.table = (float *)table, job.state = (float *)state;
+    job.table = (float *)table, job.squares = (double *)table, job.state = (float *)state;
 
     const int64_t stride = job.width + 2 * FLOATS_A_LINE; /* the threads' sums share no cache line */
     const float **sources = malloc(job.count * sizeof *sources + job.threads * stride * sizeof(float));
     if (!sources) return PyErr_NoMemory();
-    double squares = 0;
     int adds_up;
     Py_BEGIN_ALLOW_THREADS
     adds_up = find_sources(&job, sources);
-    if (adds_up) squares = visit_all(&job, sources, (float *)(sources + job.count), stride);
+    if (adds_up) visit_all(&job, sources, (float *)(sources + job.count), stride);
     Py_END_ALLOW_THREADS
     free(sources);
     if (!adds_up) return PyErr_Format(PyExc_IndexError, "the lengths do not add up to the number of ids");
-    return PyFloat_FromDouble(squares);
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {{"sort", sort, METH_VARARGS, NULL}, {"visit", visit, METH_VARARGS, NULL}, {NULL}};

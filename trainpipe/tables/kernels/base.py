@@ -47,8 +47,8 @@ class Kernel(Protocol):
     def prepare(self, bags: Bags, slots: int) -> Any:
         """Sort the ids into a run for each row. It needs neither weights nor gradients."""
 
-    def squared_norm(self, runs: Any, gradients: Sequence[BagGradients]) -> Tensor:
-        """Of the gradient by row, as a float64 scalar. It changes nothing."""
+    def squared_norms(self, runs: Any, gradients: Sequence[BagGradients], ends: list[int]) -> Tensor:
+        """Of each shard's gradient by row, in float64. `ends` are those of `Slots`. It changes nothing."""
 
     def update(
         self,

@@ -50,9 +50,13 @@ class NativeKernel:
         extension.sort(bags.ids.data_ptr(), len(keys), slots, keys.data_ptr())
         return _Runs(keys, bags, slots)
 
-    def squared_norm(self, runs: _Runs, gradients: Sequence[BagGradients]) -> Tensor:
-        no_step = (_NORM_ONLY, 0.0, 1.0, 0, 0, b"", b"")
-        return torch.tensor(_visit(runs, gradients, no_step), dtype=torch.float64)
+    def squared_norms(self, runs: _Runs, gradients: Sequence[BagGradients], ends: list[int]) -> Tensor:
+        assert ends[-1] == runs.slots
+        squares = torch.zeros(len(ends), dtype=torch.float64, device="cpu")
+        _visit(
+            runs, gradients, (_NORM_ONLY, 0.0, 1.0, squares.data_ptr(), 0, array("q", ends).tobytes(), b"")
+        )
+        return squares
 
     def update(
         self,
@@ -69,7 +73,7 @@ class NativeKernel:
         _visit(runs, gradients, (_RULES[optimizer.kind], optimizer.eps, float(scale), *memory, *by_shard))
 
 
-def _visit(runs: _Runs, gradients: Sequence[BagGradients], step: tuple[Any, ...]) -> float:
+def _visit(runs: _Runs, gradients: Sequence[BagGradients], step: tuple[Any, ...]) -> None:
     bags, width = runs.bags, gradients[0].values.shape[1]
     # The list keeps these tensors alive while C reads them.
     pieces = [
@@ -79,7 +83,7 @@ def _visit(runs: _Runs, gradients: Sequence[BagGradients], step: tuple[Any, ...]
     table = [n for values, reached in pieces for n in (values.data_ptr(), _address(reached), len(values))]
     ids = runs.keys.data_ptr(), len(runs.keys), _address(bags.weights)
     lengths = bags.lengths.data_ptr(), len(bags.lengths)
-    return extension.visit(*ids, *lengths, array("q", table).tobytes(), width, *step, torch.get_num_threads())
+    extension.visit(*ids, *lengths, array("q", table).tobytes(), width, *step, torch.get_num_threads())
 
 
 def _floats(tensor: Tensor) -> Tensor:

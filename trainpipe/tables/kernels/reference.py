@@ -40,6 +40,7 @@ class TorchKernel:
 
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
+        self._ends: dict[tuple[int, ...], Tensor] = {}  # on the device
 
     def pool(self, weight: Tensor, bags: Bags) -> Tensor:
         return pool_bags(weight, bags)
@@ -50,8 +51,9 @@ class TorchKernel:
         weights = None if bags.weights is None else bags.weights[order, None]
         return _Runs(ids, bag, weights, torch.searchsorted(ids, ids))
 
-    def squared_norm(self, runs: _Runs, gradients: Sequence[BagGradients]) -> Tensor:
-        return torch.linalg.vector_norm(_sums(runs, gradients)).double().square()
+    def squared_norms(self, runs: _Runs, gradients: Sequence[BagGradients], ends: list[int]) -> Tensor:
+        by_row = torch.linalg.vector_norm(_sums(runs, gradients), dim=1).double().square()
+        return by_row.new_zeros(len(ends)).index_add_(0, self._shard_of_each(runs.ids, ends), by_row)
 
     def update(
         self,
@@ -79,8 +81,12 @@ class TorchKernel:
     def _rate_of_each(self, ids: Tensor, ends: list[int], rates: Sequence[float]) -> Tensor | float:
         if len(set(rates)) == 1:
             return rates[0]
-        shard = torch.bucketize(ids, self._streams.constant(ends, torch.int64), right=True)
-        return self._streams.constant(list(rates), torch.float32)[shard, None]
+        return self._streams.constant(list(rates), torch.float32)[self._shard_of_each(ids, ends), None]
+
+    def _shard_of_each(self, ids: Tensor, ends: list[int]) -> Tensor:
+        if (key := tuple(ends)) not in self._ends:
+            self._ends[key] = self._streams.constant(ends, torch.int64)
+        return torch.bucketize(ids, self._ends[key], right=True)
 
 
 def _sums(runs: _Runs, gradients: Sequence[BagGradients]) -> Tensor:

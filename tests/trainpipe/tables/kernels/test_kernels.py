@@ -47,14 +47,15 @@ def test_one_step(kernel, kind, rows, width, lengths, weighted, scale, seed):
 
     pooled, runs = kernel.pool(slots.weight, bags), kernel.prepare(bags, rows)
     gradients = [BagGradients(piece) for piece in upstream.clone().tensor_split([0, seed % 7, 7])]
-    squared_norm = kernel.squared_norm(runs, gradients)
+    squared_norms = kernel.squared_norms(runs, gradients, slots.ends)
     kernel.update(runs, gradients, slots, optimizer, [0.1, 0.2], scale)
 
     before, vectors = table.detach().clone(), table[ids] * (1 if weights is None else weights[:, None])
     expected = torch.zeros_like(upstream).index_add(0, torch.repeat_interleave(lengths), vectors)
     torch.testing.assert_close(pooled, expected.detach())
     (expected * upstream).sum().backward()
-    assert float(squared_norm) == pytest.approx(float(table.grad.square().sum()), rel=1e-5)
+    by_shard = [float(shard.square().sum()) for shard in table.grad.tensor_split([rows // 2])]
+    assert squared_norms.tolist() == pytest.approx(by_shard, rel=1e-5)
     table.grad *= scale
     plain_table_optimizer([table], kind).step()
     step = table.detach() - before

@@ -1,0 +1,93 @@
+"""Noticing, cheaply enough for every call, that the user has changed the model or optimizer."""
+
+from __future__ import annotations
+
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainpipe.tables.discover import local
+from trainpipe.tables.discover.wrappers import is_sharded, walk
+from trainpipe.tables.optim.declarations import declared
+from trainpipe.tables.optim.in_backward import has_gradient_hooks
+from trainpipe.tables.optim.shared_state import holders
+
+_OPTIONS = attrgetter("sparse", "scale_grad_by_freq", "padding_idx", "max_norm")
+_GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_STEP_HOOKS = attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_STATE = attrgetter("state")
+
+
+class Fingerprint:
+    """What a binding relies on: which parameters there are, which optimizers hold them, and the tables'
+    memory, hooks and options. Other changes, such as a hook on a dense layer, are none of its business.
+
+    Walking the model would be too slow for every call. So this keeps the model's own dicts, and looks into
+    them; it walks again only when a submodule has come or gone.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Any) -> None:
+        self._model = model
+        self._find(optimizer)
+        self._objects = self._objects_now(optimizer)  # held, so that no other can take their ids
+        self._facts = self._facts_now(self._objects)
+
+    def holds(self, optimizer: Any) -> bool:
+        """Whether the model, and this optimizer, are as they were."""
+        if list(map(id, _values(self._child_dicts))) != self._child_ids or self._shallow() != self._seen:
+            self._find(optimizer)
+        return self._facts_now(self._objects_now(optimizer)) == self._facts
+
+    def _find(self, optimizer: Any) -> None:
+        modules = list(self._model.modules())
+        self._child_dicts = [module._modules for module in modules]
+        self._children = list(_values(self._child_dicts))
+        self._child_ids = list(map(id, self._children))
+        self._parameter_dicts = [module._parameters for module in modules]
+
+        collections = [each.module for each in walk(self._model) if _has_tables(each.module)]
+        tables = [table for module in collections for table in getattr(module, local.holder(module)).values()]
+        self._collections = [module for module in collections if not is_sharded(module)]
+        self._tables = tables
+        self._plain_tables = [table for table in tables if isinstance(table, (nn.Embedding, nn.EmbeddingBag))]
+        self._weights = [weight for table in tables for weight in table.parameters()]
+        self._declared = [own for weight in self._weights for own in declared(weight) if own.param_groups]
+        self._stateful = self._declared + list(dict.fromkeys(holder for _, holder in holders(optimizer)))
+        self._hook_dicts = [hooks for table in tables for hooks in local.hook_dicts(table)]
+        self._hook_dicts += [hooks for own in self._declared for hooks in _STEP_HOOKS(own)]
+        self._hooked = list(map(has_gradient_hooks, self._weights))
+        self._seen = self._shallow()
+
+    def _shallow(self) -> list[Any]:
+        """If this changes, look again. It may come to nothing, as our own hooks count here too."""
+        hooks = chain.from_iterable(map(_GRADIENT_HOOKS, self._weights))
+        declarations = [len(getattr(weight, "_in_backward_optimizers", ())) for weight in self._weights]
+        return [[list(each) for each in hooks if each], declarations]
+
+    def _objects_now(self, optimizer: Any) -> list[Any]:
+        objects = [optimizer, *_values(self._parameter_dicts), *self._collections, *self._declared]
+        objects += map(_STATE, self._stateful)  # torch's load_state_dict replaces it
+        for group in () if optimizer is None else optimizer.param_groups:
+            objects += group["params"]
+        return objects
+
+    def _facts_now(self, objects: list[Any]) -> list[Any]:
+        return [
+            list(map(id, objects)),
+            list(map(Tensor.data_ptr, self._weights)),
+            list(map(bool, self._hook_dicts)),
+            list(map(type, self._tables)),  # a parametrization changes it
+            list(map(_OPTIONS, self._plain_tables)),
+            ["forward" in vars(module) for module in self._collections],
+            self._hooked,
+        ]
+
+
+def _values(dicts: list[Any]) -> Any:
+    return chain.from_iterable([each.values() for each in dicts if each])
+
+
+def _has_tables(module: nn.Module) -> bool:
+    return local.is_local(module) or (is_sharded(module) and hasattr(module, local.holder(module)))
