@@ -56,7 +56,8 @@ install_project() {
     pip_install --requirement "$root/requirements.txt"
     pip_install --no-deps --editable "$root"
     if [ "$(uname -s)" = Linux ]; then
-        "$venv/bin/python" -m trainpipe.install
+        # This environment is for this machine, whichever build of torch it got.
+        "$venv/bin/python" -m trainpipe.install --cpu
     else
         say "torchrec needs Linux; training will use local tables, in one process"
     fi

@@ -1,15 +1,23 @@
 """Sharded tables on two and three GPUs, real or emulated."""
 
+import os
+import socket
+import time
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import trainpipe
 from tests.cuda.test_one_device import UNEVEN, UNPREPARED, WITHOUT_STREAMS, Slow
+from tests.emulated_cuda import is_active
 from tests.oracle import Model, Plain, assert_same_weights, build, check, make_data, rank, world
 from tests.trainpipe.engine.test_contract import Branches
 from tests.trainpipe.engine.test_failures import boom, raises_everywhere
-from trainpipe import checkpoint
+from trainpipe import RankError, checkpoint
+from trainpipe.stages import Topology
+from trainpipe.testing import run_ranks
 
 pytest.importorskip("torchrec")
 pytestmark = pytest.mark.cuda
@@ -91,3 +99,78 @@ def train_and_save(folder, plan, seeds):
 def test_a_checkpoint_moves_to_other_ranks_and_another_plan(on_ranks, tmp_path):
     assert on_ranks(2, train_and_save, tmp_path, "row_wise", [(2, 0)], backend="nccl") == ["nccl"] * 2
     on_ranks(3, train_and_save, tmp_path, "table_wise", [(2, 0), (3, 1)], backend="nccl")
+
+
+class FailsInBackward(Model):
+    def logits(self, batch):
+        logits = super().logits(batch)
+        if rank() == 1:
+            logits.register_hook(boom)
+        return logits
+
+
+def a_backward_raises():
+    """Rank 0 has sent its gradients by then, and waits on its GPU for rank 1's."""
+    pipeline = build(FailsInBackward(), plan="table_wise", device=trainpipe.init_distributed())
+    if rank() == 1:  # so that rank 0 gets there first
+        fail = pipeline.engine.peers.watchdog.stop_others
+        pipeline.engine.peers.watchdog.stop_others = lambda *args: (time.sleep(2), fail(*args))
+    with raises_everywhere(KeyError, "boom"):
+        for _ in pipeline.run(make_data([3] * world())[rank()]):
+            assert pipeline.last_step.loss is not None
+    if rank() == 0:
+        with pytest.raises(checkpoint.CheckpointError, match="may be garbage"):
+            pipeline.state_dict()
+
+
+def test_a_rank_that_waits_on_nccl_hears_of_a_failure_and_saves_nothing(on_ranks):
+    on_ranks(2, a_backward_raises, backend="nccl", timeout=60)
+
+
+def a_rank_is_stuck_in_backward():
+    gave_up = dist.new_group(backend="gloo")
+
+    class Stuck(Model):
+        def logits(self, batch):
+            logits = super().logits(batch)
+            if rank() == 1:
+                logits.register_hook(lambda _: dist.barrier(gave_up) and None)
+            return logits
+
+    pipeline = build(Stuck(), plan="table_wise", device=trainpipe.init_distributed(), timeout=3)
+    with pytest.raises(RankError, match="rank 1 did not arrive within the timeout of 3 s"):
+        list(pipeline.run(make_data([3] * world())[rank()]))
+    if rank() == 0:
+        dist.barrier(gave_up)
+
+
+def test_a_wait_on_nccl_times_out(on_ranks):
+    on_ranks(2, a_rank_is_stuck_in_backward, backend="nccl", timeout=60)
+
+
+def under_slurm(port):
+    """Each task is shown one GPU, as its number 0."""
+    task = rank()
+    dist.destroy_process_group()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    os.environ.update(SLURM_PROCID=str(task), SLURM_LOCALID=str(task), SLURM_NTASKS="2", SLURM_STEP_ID="0")
+    os.environ.update(SLURM_STEP_TASKS_PER_NODE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    with mock.patch.object(torch.cuda, "device_count", return_value=1):
+        assert trainpipe.init_distributed() == trainpipe.init_distributed() == torch.device("cuda", 0)
+        sharded(Model, "row_wise", [2, 2])
+
+    # And a group that names no backend.
+    store = dist.PrefixStore("again", dist.group.WORLD.get_group_store())
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group(store=store, rank=task, world_size=2)
+    assert Topology(pipe=2).mesh.device_type == "cuda"
+    assert checkpoint.gather(Model(seed=task).cuda())["head.bias"] == Model().head.bias
+
+
+@pytest.mark.skipif(torch.cuda.is_available() and not is_active(), reason="both tasks would get one real GPU")
+def test_one_gpu_a_task_and_a_group_without_a_backend():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    run_ranks(under_slurm, 2, port)

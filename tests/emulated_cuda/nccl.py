@@ -1,10 +1,14 @@
 """NCCL process groups on the emulated device. gloo carries the bytes.
 
 As with the real one, such a group takes no CPU tensor, runs its collectives on a stream of its own, and
-`wait()` orders the current stream after them. Unlike it, `wait()` also blocks until the values are there.
+`wait()` orders the current stream after them. Unlike it, `wait()` also blocks until the values are there,
+or the group is aborted; that stands for the host's next read.
 """
 
+import contextlib
+import datetime
 import functools
+import time
 import types
 import warnings
 import weakref
@@ -32,6 +36,7 @@ _OPERATORS = (
 _METHODS = ("allreduce", "broadcast", "allgather", "all_to_all_single", "send", "recv")
 _library = torch.library.Library("c10d", "IMPL")
 _streams = weakref.WeakKeyDictionary()
+_aborted = weakref.WeakSet()
 
 
 class ProcessGroupNCCL(dist.ProcessGroupGloo):
@@ -41,6 +46,15 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
 
     def __init__(self, store, rank, size, options):
         super().__init__(store, rank, size, options._timeout)
+
+
+def _abort(group):
+    """As on NCCL, whoever waits for unfinished work goes on, with garbage. gloo's own abort does nothing."""
+    _aborted.add(group)
+    backend = group._get_backend(torch.device("cuda"))
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):  # a receive that times out closes the connections
+            backend.recv([torch.empty(1)], peer, 2**30).wait(datetime.timedelta(milliseconds=1))
 
 
 def _for_the_host(group):
@@ -72,7 +86,8 @@ def _through_the_host(name, *args):
 class Work:
     """Like NCCL's, it keeps its tensors alive until it has been waited for, or else until it is done."""
 
-    def __init__(self, work, stream, tensors):
+    def __init__(self, work, group, tensors):
+        self._group, stream = group, _streams[group]
         self._work, self._stream, self._done, self._tensors = work, stream, stream.record_event(), tensors
 
     def __del__(self):
@@ -80,10 +95,23 @@ class Work:
             tensor.record_stream(self._stream)
 
     def wait(self, *args, **kwargs):
-        finished = self._work.wait(*args, **kwargs)
+        try:
+            self._work.wait(*args, **kwargs)
+        except RuntimeError:
+            if args or kwargs:  # the caller asked for a timeout
+                raise
+            while self._group not in _aborted:  # NCCL notices no dead peer
+                time.sleep(0.01)
         torch.cuda.current_stream(self._stream.device).wait_event(self._done)
         self._tensors = []
-        return finished
+        return True
+
+    def is_completed(self):
+        """Work that gloo has given up on would, on NCCL, never finish."""
+        try:
+            return self._work.is_completed() and self._work.wait()
+        except RuntimeError:
+            return False
 
     def __getattr__(self, name):
         return getattr(self._work, name)
@@ -100,7 +128,7 @@ def _on_its_own_stream(method):
             _streams[group] = torch.cuda.Stream(device)
         _streams[group].wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(_streams[group]):
-            return Work(method(group, *args, **kwargs), _streams[group], tensors)
+            return Work(method(group, *args, **kwargs), group, tensors)
 
     return issue
 
@@ -111,5 +139,7 @@ def install():
     with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
         for name in _OPERATORS:
             _library.impl(name, functools.partial(_through_the_host, name), "CUDA")
+    dist.ProcessGroup.abort = _abort
+    dist.ProcessGroupGloo._group_start = dist.ProcessGroupGloo._group_end = lambda backend: None
     for name in _METHODS:
         setattr(dist.ProcessGroup, name, _on_its_own_stream(getattr(dist.ProcessGroup, name)))

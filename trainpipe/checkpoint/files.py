@@ -161,9 +161,20 @@ def load(
     def read() -> None:
         loaded.update(_read(outline, restore, storage.Reader(found)))
 
-    _together(pipeline, f"{found} is damaged or not a checkpoint", inspect)
+    def unless_damaged(what: str, action: Callable[[], None]) -> None:
+        try:
+            _together(pipeline, what, action)
+        except CheckpointError as error:
+            if (older := folders.before(found)) is None:
+                raise
+            raise CheckpointError(
+                f"{error}. The one before it is {older}: load that, or move {found.name} out of its folder "
+                "and resume as before"
+            ) from error.__cause__
+
+    unless_damaged(f"{found} is damaged or not a checkpoint", inspect)
     restore.check(outline)
-    _together(pipeline, f"{found} is damaged", read)
+    unless_damaged(f"{found} is damaged", read)
     restore.apply(loaded)
     return loaded["extra"]
 

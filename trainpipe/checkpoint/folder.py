@@ -32,6 +32,12 @@ def latest(folder: str | os.PathLike[str]) -> Path | None:
     return next(reversed(_checkpoints(Path(folder))), None)
 
 
+def before(path: Path) -> Path | None:
+    """The checkpoint that was saved to the same folder before this one, if it is still there."""
+    older = _checkpoints(path.parent)
+    return older[older.index(path) - 1] if path in older[1:] else None
+
+
 def begin(folder: Path, step: int) -> Path:
     """Make the place to write the next checkpoint, and clear away what a killed save left."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -61,11 +61,20 @@ def _alone(action: Any, tensors: dict[str, Tensor], **where: Any) -> None:
     try:
         action(tensors, no_dist=True, **where)
     except CheckpointException as failure:
-        raise next(iter(failure.failures.values()))[0] from None
+        raise _root_cause(next(iter(failure.failures.values()))[0]) from None
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """On a full disk torch.save says "unexpected pos 704 vs 598", while it handles the real error."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    return cause or error
 
 
 def write(path: Path, tensors: dict[str, Tensor]) -> None:
-    _alone(dcp.save, tensors, storage_writer=_Writer(path))
+    # Copying ahead would pin every shard, and use the thread's current GPU, which may not be this rank's.
+    _alone(dcp.save, tensors, storage_writer=_Writer(path, per_thread_copy_ahead=0))
 
 
 class Reader:

@@ -104,8 +104,7 @@ def _block_of_rank(value: Any, at: Any, like: Tensor, rank: int, group: dist.Pro
     own = group is None or group.rank() == rank
     tensor = dict(blocks.blocks_of(value))[at].detach() if own else torch.empty(like.shape, dtype=like.dtype)
     if group is not None and group.size() > 1:
-        tensor = tensor.to("cpu" if "gloo" in dist.get_backend(group) else "cuda").contiguous()
-        dist.broadcast(tensor.view(-1).view(torch.uint8), dist.get_global_rank(group, rank), group)
+        return ranks.broadcast(tensor, rank, group)
     return tensor
 
 

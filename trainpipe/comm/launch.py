@@ -21,19 +21,34 @@ def init_distributed(device: torch.device | str | None = None, *, timeout: float
     chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if chosen.type == "cuda":
         if chosen.index is None:
-            # Slurm can show each task its own GPU only.
-            bound = "RANK" not in os.environ and torch.cuda.device_count() == 1
-            chosen = torch.device("cuda", 0 if bound else local_rank)
+            if "SLURM_PROCID" in os.environ and "RANK" not in os.environ and torch.cuda.device_count() == 1:
+                # Slurm shows this task its own GPU only. To torchrec and to a second call it is then a host
+                # of its own.
+                local_rank, os.environ["LOCAL_WORLD_SIZE"] = 0, "1"
+            chosen = torch.device("cuda", local_rank)
         torch.cuda.set_device(resolve(chosen))
     chosen = resolve(chosen)
     if dist.is_initialized():
         return chosen
     if world_size > 1 and "RANK" not in os.environ:
         _describe_slurm_job(rank, world_size, local_rank)
-    store = dist.HashStore() if world_size == 1 else None
-    backend, limit = Streams(chosen).backend, timedelta(seconds=timeout)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=limit)
+    limit = timedelta(seconds=timeout)
+    store = _store(rank, world_size, limit)
+    dist.init_process_group(
+        Streams(chosen).backend, store=store, rank=rank, world_size=world_size, timeout=limit
+    )
     return chosen
+
+
+def _store(rank: int, world_size: int, timeout: timedelta) -> dist.Store | None:
+    """None for the one that the environment describes."""
+    if world_size == 1:
+        return dist.HashStore()
+    if (attempt := os.environ.get("TORCHELASTIC_RESTART_COUNT")) is None:
+        return None
+    # torchrun's store outlives the ranks that it restarts, and still has the addresses of the dead ones.
+    store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
+    return dist.PrefixStore(f"trainpipe/attempt {attempt}", store)
 
 
 def _place() -> tuple[int, int, int]:

@@ -26,6 +26,8 @@ from trainpipe.streams import Streams
 T = TypeVar("T")
 Pending = Callable[[], T]  # call it to wait for the result
 
+OWN_GROUPS = "trainpipe"  # the description of the process groups that are made here
+
 # Up to this many bytes sent, one all-to-all beats the several hops of a ring.
 _DIRECT_SUM_BYTES = 1 << 20
 
@@ -41,6 +43,7 @@ class _Connection(NamedTuple):
 # Groups cost threads and sockets, so the pipelines of one process share them until a failure cuts them.
 _connections: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, _Connection]]
 _connections = weakref.WeakKeyDictionary()
+_latest: weakref.WeakKeyDictionary[dist.ProcessGroup, Peers] = weakref.WeakKeyDictionary()
 
 
 def _connect(parent: dist.ProcessGroup, backend: str) -> _Connection:
@@ -49,6 +52,7 @@ def _connect(parent: dist.ProcessGroup, backend: str) -> _Connection:
         ranks = dist.get_process_group_ranks(parent)
         settings: dict[str, Any] = {
             "timeout": timedelta(days=1),  # the watchdog keeps the time
+            "group_desc": OWN_GROUPS,
             "use_local_synchronization": len(ranks) < dist.get_world_size(),
         }
         control = dist.new_group(ranks, backend="gloo", **settings)
@@ -95,6 +99,14 @@ class Peers:
         self._merging: dict[torch.dtype, _MergedAllToAll] | None = None
         if group is not None and self.others:
             self._control, self._data, self.watchdog = _connect(group, streams.backend)
+            _latest[group] = self
+
+    @staticmethod
+    def already_connected(group: dist.ProcessGroup | None) -> Peers | None:
+        """Those that were last made for these ranks, by default all, unless a failure has cut them."""
+        parent = group or dist.group.WORLD
+        peers = None if parent is None else _latest.get(parent)
+        return None if peers is None or peers.watchdog.failure is not None else peers
 
     def tell(self, rows: list[list[float]], deadline: Deadline | None = None) -> Pending[list[list[float]]]:
         """Send row r to rank r, from host to host. The result has the row that each rank sent here."""
@@ -189,6 +201,10 @@ class Peers:
         first = dist.get_global_rank(chosen, 0)
         self._start("copying weights", dist.broadcast, chosen, tensor, first, numbered=group is None)()
 
+    def broadcast_on_host(self, tensor: Tensor, source: int) -> None:
+        first = dist.get_global_rank(self._control, source)
+        self._start("gathering weights", dist.broadcast, self._control, tensor, first)()
+
     def check(self) -> None:
         """Raise RankError if another rank has posted a failure."""
         if self.others:
@@ -210,6 +226,7 @@ class Peers:
         start = perf_counter()
         work = collective(*args, group=group, async_op=True)
         if group is not self._control and self._streams.backend == "nccl":
+            self.watchdog.watch(work.is_completed, number, self.timeout)
             return work.wait  # type: ignore[no-any-return]  # the stream waits; the host goes on
         if on_done is not None:
             work.get_future().add_done_callback(lambda _: on_done(start, perf_counter()))

@@ -8,8 +8,10 @@ every collective in flight fails at once, on every rank, and they all report the
 from __future__ import annotations
 
 import json
+import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn
@@ -17,10 +19,11 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
+from trainpipe.comm.nccl import NcclWatcher, abort_together
 from trainpipe.errors import RankError
 
 _POLL = timedelta(seconds=0.5)
-_ROLL_CALL_SECONDS = 2.0
+_ROLL_CALL_SECONDS, _LONG_ROLL_CALL_SECONDS = 2.0, 15.0
 
 
 class Deadline(NamedTuple):
@@ -38,6 +41,9 @@ class Watchdog:
         self._store = control.get_group_store()
         self._groups = [control]
         self.failure: str | None = None
+        self.aborted = False  # NCCL was cut under unfinished work, whose results are garbage
+        self._watcher: NcclWatcher | None = None
+        self._failing = threading.Lock()
         self._count = 0
         self._issued: deque[tuple[int, str]] = deque(maxlen=16)
 
@@ -61,20 +67,37 @@ class Watchdog:
             except RuntimeError:
                 if work.is_completed():
                     break
-            self.check()
-            if deadline is not None and time.monotonic() - start > min(deadline.seconds, timeout):
+            waited = time.monotonic() - start
+            if deadline is not None and waited > min(deadline.seconds, timeout):
+                self.check()
                 self._stop(deadline.cause)
-            others = self._check_order()
-            if time.monotonic() - start > timeout:
-                late = [rank for rank, issued in others.items() if max(issued, default=0) < number]
-                self._stop(
-                    f"{_names(late or list(others))} did not arrive within the timeout of {timeout:g} s: "
-                    "stuck in the loader or the model, or no longer calling progress()"
-                )
+            self._look_into_delay(number, waited, timeout)
         try:
             work.wait()
         except RuntimeError as error:
             self.blame(error)
+
+    def watch(self, is_done: Callable[[], bool], number: int, timeout: float) -> None:
+        """For work on NCCL. If it cannot finish, the groups are aborted and the next collective raises."""
+        if self._watcher is None:
+            self._watcher = NcclWatcher(self._on_nccl_delay)
+        self._watcher.watch(is_done, number, timeout)
+
+    def _on_nccl_delay(self, number: int, waited: float, timeout: float) -> None:
+        with suppress(RankError):  # the training thread will raise it
+            self._look_into_delay(number, waited, timeout)
+
+    def _look_into_delay(self, number: int, waited: float, timeout: float) -> None:
+        self.check()
+        if self._read("roll call") is not None:
+            self._write(f"alive/{self._rank}", "")
+        others = self._check_order()
+        if waited > timeout:
+            late = [rank for rank, issued in others.items() if max(issued, default=0) < number]
+            self._stop(
+                f"{_names(late or list(others))} did not arrive within the timeout of {timeout:g} s: "
+                "stuck in the loader or the model, or no longer calling progress()"
+            )
 
     def check(self) -> None:
         """Raise if any rank has posted a failure."""
@@ -84,11 +107,15 @@ class Watchdog:
     def blame(self, error: BaseException) -> NoReturn:
         """A connection broke. The ranks that still answer are not the cause."""
         self._write(f"alive/{self._rank}", "")
-        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        self._write("roll call", "")  # a rank whose own connections are whole would not know to answer
+        start = time.monotonic()
         while True:
             self.check()
             silent = [r for r in self._others() if self._read(f"alive/{r}") is None]
-            if not silent or time.monotonic() > deadline:
+            # Ranks seldom die together, so among several that are silent, some are only busy.
+            patience = _ROLL_CALL_SECONDS if len(silent) == 1 else _LONG_ROLL_CALL_SECONDS
+            store_is_gone = self._read("roll call") is None
+            if not silent or store_is_gone or time.monotonic() - start > patience:
                 break
             time.sleep(0.05)
         if self._read(f"alive/{self._rank}") is None and self._rank != 0:
@@ -99,16 +126,27 @@ class Watchdog:
 
     def fail(self, cause: str) -> str:
         """Stop every rank. Returns the cause that they report, which is the first one posted."""
-        if self.failure is None:
-            self.failure = cause
-            with suppress(RuntimeError):
-                self.failure = self._store.compare_set("failure", "", cause).decode()
-            self._write(f"informed/{self._rank}", "")
-            for group in self._groups:
+        with self._failing:  # the watcher's thread may get here too
+            if self.failure is None:
+                with suppress(RuntimeError):
+                    cause = self._store.compare_set("failure", "", cause).decode()
+                self.aborted = self._watcher is not None and self._watcher.is_busy()
+                self.failure = cause
+                self._write(f"informed/{self._rank}", "")
+                self._cut_all()
+                if self._rank == 0:
+                    self._linger()
+            return self.failure
+
+    def _cut_all(self) -> None:
+        on_nccl = [group for group in self._groups if dist.get_backend(group) == "nccl"]
+        if on_nccl:
+            abort_together(on_nccl)
+        for group in self._groups:
+            if group not in on_nccl:
                 _cut(group)
-            if self._rank == 0:
-                self._linger()
-        return self.failure
+        if self._watcher is not None:
+            self._watcher.stop()
 
     def stop_others(self, cause: str, error: BaseException) -> None:
         """This rank has raised `error`. Raises RankError if that only followed from another rank's end."""
@@ -164,9 +202,6 @@ def _names(ranks: list[int]) -> str:
 
 
 def _cut(group: dist.ProcessGroup) -> None:
-    if "nccl" in dist.get_backend(group):
-        group.abort()
-        return
     # gloo's abort() does nothing, but a receive that times out closes the group's connections.
     for peer in range(group.size()):
         if peer != group.rank():

@@ -42,6 +42,7 @@ class Agreement(NamedTuple):
     announced: Announcement = Announcement()
     incoming: Sequence[Sequence[int]] = ()  # the sizes that each rank announced to this one
     lookups: Sequence[Lookup] = ()  # the unprepared ones, made on the way
+    fewest: int = 0  # of the batches that any rank announced
     failure: Failure | None = None  # if there is one, the rest means nothing
 
 
@@ -72,7 +73,7 @@ class Lockstep:
         """Wait for every rank's header, serving those that are still in the middle of their forward."""
         header, sizes, wait = sent
         if wait is None:
-            return Agreement(header.weight, [header.mask], header.announced)
+            return Agreement(header.weight, [header.mask], header.announced, fewest=header.announced.batches)
         lookups: list[Lookup] = []
         while True:
             received = wait()
@@ -127,7 +128,9 @@ class Lockstep:
             min((each.failing for each in announced if each.failing is not None), default=None),
         )
         weight, masks = sum(other.weight for other in headers), [other.mask for other in headers]
-        return Agreement(weight, masks, together, received.sizes, lookups)
+        return Agreement(
+            weight, masks, together, received.sizes, lookups, min(each.batches for each in announced)
+        )
 
     def _look_up(self, calls: list[ModuleCall], received: Received, training: bool) -> Lookup:
         # The sizes of a rank that is not looking up are those of batches that it announces for later.

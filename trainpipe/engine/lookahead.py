@@ -44,6 +44,7 @@ class Segment:
 
     own: Proposal
     agreed: Announcement  # `batches` is the number of calls: fewer than wanted at the end of the data
+    fewest: int  # batches on any rank
     lookup: Lookup
     done: int = 0  # calls
     version: int | None = None  # of the weights that the lookup is good for, once it has started
@@ -160,7 +161,7 @@ class Lookahead:
 
     def accept(self, epoch: Epoch, own: Proposal, agreement: Agreement) -> Segment:
         lookup = self._tables.lookup(own.outbox, agreement.incoming, own.training)
-        segment = Segment(own, agreement.announced, lookup)
+        segment = Segment(own, agreement.announced, agreement.fewest, lookup)
         self.segments(epoch).append(segment)
         return segment
 

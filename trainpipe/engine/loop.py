@@ -18,6 +18,7 @@ import torch
 
 from trainpipe.comm.header import Activity, Announcement, Header
 from trainpipe.comm.peers import Peers
+from trainpipe.comm.ranks import users_collectives
 from trainpipe.dense.step import DenseStep, Forward
 from trainpipe.engine.binding import Binding, Lasting
 from trainpipe.engine.call import Call, Point, recovery
@@ -60,6 +61,7 @@ class Engine:
         self._start: WindowStart | None = None  # before the batches that have run but taken no step
         self._unusable: str | None = None  # why, once it is
         self._half_stepped = False
+        self._model_communicates = False  # its last forward issued a collective of its own
         self.last_step = Step()
         self.batches_left = 0  # on this rank, when uneven="stop" last ended an epoch
 
@@ -198,9 +200,15 @@ class Engine:
                 if batch is not None and (error := batch.failure(call.training)) is not None:
                     raise error
                 return None
+            if segment.done >= segment.fewest and self._model_communicates:
+                raise NotImplementedError(
+                    "a rank has run out of batches, and would never join the collective in the model's own "
+                    'forward; pass uneven="stop", or give all ranks the same number'
+                )
             if batch is None or batch.data is None:
                 return self._step.idle()
             share = 0.0 if call.window is None else call.window.share_of(batch.weight)
+            issued = self._users_collectives()
             try:
                 with guard:
                     forward = self._step.forward(
@@ -208,6 +216,7 @@ class Engine:
                     )
             finally:
                 call.adds_gradient = call.training and guard.disturbed()
+            self._model_communicates = self._users_collectives() != issued
             if call.training:
                 guard.check()
             return forward
@@ -218,6 +227,12 @@ class Engine:
             text = failure_text(self.peers.rank, call.index, error)
             call.failure = self._bound.lockstep.report(error, text, call.adds_gradient)
             raise error  # noqa: B904  (`locate` has set its cause)
+
+    def _users_collectives(self) -> int:
+        """Among all the ranks, counted only where a rank could be missing from one."""
+        return (
+            users_collectives(self.peers.size) if self.peers.others and self.options.uneven == "join" else 0
+        )
 
     def _look_up_now(self, call: Call, module_call: ModuleCall) -> None:
         """The model is waiting for these vectors, in the middle of its forward."""
@@ -354,6 +369,11 @@ class Engine:
         """The place in the data, the random state and the buffers that differ, as of the last update."""
         if self._half_stepped:
             raise CheckpointError("an error interrupted the last update, so the weights are half stepped")
+        if self.peers.others and self.peers.watchdog.aborted:
+            raise CheckpointError(
+                "a failure cut NCCL's collectives short, so the weights may be garbage; resume from the last "
+                "checkpoint"
+            )
         if self._start is None:
             return self.feed.state_dict() | {"buffers": {}}
         at, random, buffers = self._start

@@ -86,7 +86,7 @@ class Feed:
         if (at := self._resting_at) is None:
             return None
         if position.is_between_epochs(at):
-            position.next_epoch(data, at)
+            position.next_epoch(data, at, self._preparation.streams)
             return None
         if self._loaded_random is not None and isinstance(data, Iterator):
             # The run that was saved had its iterator already; making this one may have drawn a seed.

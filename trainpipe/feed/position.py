@@ -34,7 +34,28 @@ def random_state(streams: Streams, loader: Any = None) -> dict[str, Any]:
         state["numpy"] = numpy.random.get_state()
     if generators := _generators(loader):
         state["loader"] = [generator.get_state() for generator in generators]
-    return state
+    return state | _workers(loader)
+
+
+def _workers(loader: Any) -> dict[str, bool]:
+    """A DataLoader draws a seed for its workers as they start. Persistent ones start once, so whether they
+    have decides which of the random numbers goes to the epoch's shuffle."""
+    if not getattr(loader, "persistent_workers", False) or hasattr(loader, "load_state_dict"):
+        return {}
+    return {"workers_started": vars(loader).get("_iterator") is not None}
+
+
+def _match_workers(loader: Any, start: dict[str, Any], streams: Streams) -> None:
+    """Start or stop the workers, to be as they were. The random state stays as it is."""
+    now = _workers(loader).get("workers_started")
+    if now is None or start.get("workers_started", now) == now:
+        return
+    if now:
+        vars(loader)["_iterator"] = None
+    else:
+        before = random_state(streams, loader)
+        iter(loader)
+        set_random_state(streams, before, loader)
 
 
 def set_random_state(streams: Streams, state: dict[str, Any], loader: Any = None) -> None:
@@ -63,11 +84,12 @@ def _generators(loader: Any) -> list[Any]:
 
 
 def between_epochs(loader: Any) -> Position | None:
-    """All that outlasts an epoch is the state of a loader's own generators."""
-    if not (generators := _generators(loader)):
+    """All that outlasts an epoch is the state of a loader's own generators, and its workers."""
+    generators, workers = _generators(loader), _workers(loader)
+    if not (generators or workers):
         return None
     start = {"loader": [each.get_state() for each in generators], "seed": _seed(loader)}
-    return Position(0, None, start, None)
+    return Position(0, None, start | workers, None)
 
 
 def is_between_epochs(position: Position | None) -> bool:
@@ -79,9 +101,10 @@ def _seed(loader: Any) -> int | None:
     return None if generator is None else generator.initial_seed()
 
 
-def next_epoch(loader: Any, position: Position) -> None:
+def next_epoch(loader: Any, position: Position, streams: Streams) -> None:
     """After a load. A loader with another seed is another loader, and keeps its own state."""
     if _seed(loader) == position.start["seed"]:
+        _match_workers(loader, position.start, streams)
         _set_generators(loader, position.start)
 
 
@@ -95,6 +118,7 @@ def fingerprint(batch: Any) -> list[float]:
 
 def resume(data: Any, position: Position, streams: Streams) -> Iterator[Any]:
     """An iterator over what `data` has left after `position`. The random state stays as it is."""
+    _match_workers(data, position.start, streams)
     if not position.batches:  # the shuffle is still to be drawn
         set_random_state(streams, position.start, data)
         return iter(data)

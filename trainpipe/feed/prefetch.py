@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from batches import tree
-from trainpipe.comm.ranks import collectives_issued
+from trainpipe.comm.ranks import users_collectives
 from trainpipe.feed.position import fingerprint
 from trainpipe.options import Options
 from trainpipe.stats import Stats
@@ -163,13 +163,13 @@ class Prefetcher:
     def _work(self) -> None:
         # A collective from this thread would pair up with any that the user makes between calls. The caller
         # waits for the first batch, so any collective until then is the iterator's, and the thread gives up.
-        issued: int | None = collectives_issued()
+        issued: int | None = users_collectives()
         with self._preparation.streams.enter_thread():
             while room := self._room.get():
                 for _ in range(room):
                     with self.reading:
                         loaded = self._read()
-                        if issued is not None and collectives_issued() != issued:
+                        if issued is not None and users_collectives() != issued:
                             self.depth = 0
                         issued = None
                         self._ready.put(loaded)

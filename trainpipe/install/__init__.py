@@ -9,11 +9,13 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
 from importlib import metadata
 
 from packaging.requirements import Requirement
@@ -26,7 +28,13 @@ _PARTNERS = {"2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
 _CPU_BUILD, _GPU_BUILD = "fbgemm-gpu-cpu", "fbgemm-gpu"
 # These all unpack into one folder, so a second one damages the first.
 _BUILDS = (_CPU_BUILD, _GPU_BUILD, "fbgemm-gpu-nightly", "fbgemm-gpu-nightly-cpu")
-_LIST_GPUS = "import torch\nfor i in range(torch.cuda.device_count()): print(torch.cuda.get_device_name(i))"
+_ASK_TORCH = """
+import torch
+print(torch.version.cuda is not None)
+for index in range(torch.cuda.device_count()):
+    print(torch.cuda.get_device_name(index))
+"""
+_VENDORS = "torch {} is a vendor's or a nightly build; install the torchrec and fbgemm that were built for it"
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,18 @@ class _Machine:
     versions: dict[str, str]  # of those packages that are installed
     gpus: tuple[str, ...] = ()
     torch_error: str | None = None
+    cuda_build: bool = False  # of torch
+
+    @property
+    def wants_gpu_build(self) -> bool:
+        """A login node or an image that is being built has no GPU, yet prepares for machines that have."""
+        return bool(self.gpus) or self.cuda_build
+
+    @property
+    def vendors_torch(self) -> bool:
+        """Such as 2.11.0a0+eb65b36914.nv26.2: no published fbgemm was built against it."""
+        version = Version(self.versions["torch"])
+        return version.is_prerelease or not re.fullmatch(r"(cpu|cu\d+)?", version.local or "")
 
     @property
     def partner(self) -> str:
@@ -49,18 +69,28 @@ class _Machine:
         return name in self.versions and _release(self.versions[name]) == self.partner
 
 
-def setup() -> int:
-    """Install the torchrec and fbgemm that match this torch, which stays as it is. Returns an exit code."""
+def setup(cpu: bool = False) -> int:
+    """Install the torchrec and fbgemm that match this torch, which stays as it is. Returns an exit code.
+
+    fbgemm's build goes by torch's. With `cpu`, a machine without a GPU gets the CPU build in any case.
+    """
     machine = _inspect()
+    if cpu:
+        machine = replace(machine, cuda_build=False)
     if problem := _torch_problem(machine):
         print(f"trainpipe setup: {problem}", file=sys.stderr)
         return 1
     if "torchrec" in machine.versions and not _torchrec_problems(machine):
-        print(f"torchrec {machine.versions['torchrec']} already works with torch {machine.versions['torch']}")
+        print(f"torchrec {machine.versions['torchrec']} already matches torch {machine.versions['torch']}")
         return 0
+    if machine.vendors_torch:
+        print(f"trainpipe setup: {_VENDORS.format(machine.versions['torch'])}", file=sys.stderr)
+        return 1
     # Naming the installed torch makes pip fail rather than replace it.
     keep_torch = f"torch=={machine.versions['torch']}"
-    if not (all(map(_pip, _commands(machine))) and _pip(["install", keep_torch, *_torchrec_needs()])):
+    with tempfile.TemporaryDirectory() as folder:
+        installed = all(map(_pip, _commands(machine, folder)))
+    if not (installed and _pip(["install", keep_torch, *_torchrec_needs()])):
         print("trainpipe setup: pip failed; torch is unchanged, and one process can train", file=sys.stderr)
         return 1
     return doctor()
@@ -78,7 +108,9 @@ def doctor() -> int:
     problems = [problem] if (problem := _torch_problem(machine)) else _torchrec_problems(machine)
     for problem in problems:
         print(f"problem: {problem}")
-    if not problems and "torchrec" in machine.versions:
+    if not problems and _waits_for_a_gpu(machine):
+        print("Ready for sharded tables where there is a GPU. To shard them here: `trainpipe setup --cpu`.")
+    elif not problems and "torchrec" in machine.versions:
         print("Ready for local and sharded tables.")
     elif not problems:
         print("Ready for local tables, in one process. `trainpipe setup` adds sharded tables.")
@@ -93,8 +125,9 @@ def _inspect() -> _Machine:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
             continue
-    gpus, error = _run_python(_LIST_GPUS)
-    return _Machine(versions, tuple(gpus.splitlines()), error)
+    answer, error = _run_python(_ASK_TORCH)
+    cuda_build, *gpus = answer.splitlines() or [""]
+    return _Machine(versions, tuple(gpus), error, cuda_build == "True")
 
 
 def _run_python(code: str) -> tuple[str, str | None]:
@@ -115,7 +148,7 @@ def _torch_problem(machine: _Machine) -> str | None:
         return "torch is not installed; install the build for your machine first"
     if machine.torch_error:
         return f"torch does not import: {machine.torch_error}"
-    if _release(machine.versions["torch"]) not in _PARTNERS:
+    if not machine.vendors_torch and _release(machine.versions["torch"]) not in _PARTNERS:
         known = ", ".join(_PARTNERS)
         return f"no torchrec is known to match torch {machine.versions['torch']}; use torch {known}"
     return None
@@ -123,6 +156,9 @@ def _torch_problem(machine: _Machine) -> str | None:
 
 def _torchrec_problems(machine: _Machine) -> list[str]:
     versions, problems = machine.versions, []
+    if machine.vendors_torch:  # whose torchrec has version numbers of its own too
+        error = _import_error(machine)
+        return [f"torchrec does not import: {error}; {_VENDORS.format(versions['torch'])}"] if error else []
     for name in ("torchrec", *machine.builds):
         if name in versions and not machine.has_matching(name):
             problems.append(f"torch {versions['torch']} needs {name} {machine.partner}, not {versions[name]}")
@@ -134,23 +170,41 @@ def _torchrec_problems(machine: _Machine) -> list[str]:
         problems.append(f"{_CPU_BUILD} has no kernels for this machine's GPUs")
     elif "torchrec" in versions and not machine.builds:
         problems.append("torchrec is installed without fbgemm")
-    if not problems and "torchrec" in versions and (error := _run_python("import torchrec")[1]):
+    if not problems and (error := _import_error(machine)):
         no_driver = _GPU_BUILD in versions and not machine.gpus
         cause = f"{_GPU_BUILD} is a GPU build, and torch sees no GPU" if no_driver else error
         problems.append(f"torchrec does not import: {cause}")
     return [f"{problem}; run `trainpipe setup`" for problem in problems]
 
 
-def _commands(machine: _Machine) -> list[list[str]]:
+def _waits_for_a_gpu(machine: _Machine) -> bool:
+    """fbgemm's GPU build does not import without a driver, and that says nothing against it."""
+    return machine.cuda_build and not machine.gpus and _GPU_BUILD in machine.versions
+
+
+def _import_error(machine: _Machine) -> str | None:
+    if "torchrec" not in machine.versions or _waits_for_a_gpu(machine):
+        return None
+    return _run_python("import torchrec")[1]
+
+
+def _commands(machine: _Machine, folder: str) -> list[list[str]]:
     """The pip commands that leave one matching fbgemm and torchrec, without their dependencies."""
-    fbgemm = [f"{_GPU_BUILD if machine.gpus else _CPU_BUILD}=={machine.partner}.*"]
+    fbgemm = [f"{_GPU_BUILD if machine.wants_gpu_build else _CPU_BUILD}=={machine.partner}.*"]
     # A version such as 2.13.0+cu126 comes from PyTorch's own index, as must kernels for that toolkit.
-    if machine.gpus and (toolkit := Version(machine.versions["torch"]).local):
+    if machine.wants_gpu_build and (toolkit := Version(machine.versions["torch"]).local):
         fbgemm += ["--index-url", f"https://download.pytorch.org/whl/{toolkit}"]
-    # Even the right build goes: removing another one, now or earlier, takes the files they share.
-    removal = [["uninstall", *machine.builds]] if machine.builds else []
-    torchrec = f"torchrec=={machine.partner}.*"
-    return [*removal, ["install", "--no-deps", *fbgemm], ["install", "--no-deps", torchrec]]
+    torchrec = ["install", "--no-deps", f"torchrec=={machine.partner}.*"]
+    if not machine.builds:
+        return [["install", "--no-deps", *fbgemm], torchrec]
+    # Even the right build goes: removing another one, now or earlier, takes the files they share. But not
+    # before its replacement is at hand.
+    return [
+        ["download", "--no-deps", "--dest", folder, *fbgemm],
+        ["uninstall", *machine.builds],
+        ["install", "--no-deps", "--find-links", folder, *fbgemm],
+        torchrec,
+    ]
 
 
 def _torchrec_needs() -> list[str]:
@@ -163,13 +217,14 @@ def _torchrec_needs() -> list[str]:
 
 def _pip(arguments: list[str]) -> bool:
     action, *rest = arguments
-    if importlib.util.find_spec("pip") is None and (
-        uv := shutil.which("uv")
-    ):  # uv's environments have no pip
+    uv = shutil.which("uv")
+    if uv and importlib.util.find_spec("pip") is None:  # uv's environments have no pip
+        if action == "download":  # which uv lacks; installing elsewhere fills its cache
+            action, rest = "install", ["--target" if each == "--dest" else each for each in rest]
         command = [uv, "pip", action, "--python", sys.executable, *rest]
     else:
         # pip would report, as an error, that torchrec lacks the GPU build of fbgemm.
-        flag = "--yes" if action == "uninstall" else "--no-warn-conflicts"
-        command = [sys.executable, "-m", "pip", action, "--quiet", flag, *rest]
+        flags = {"uninstall": ["--yes"], "install": ["--no-warn-conflicts"], "download": []}[action]
+        command = [sys.executable, "-m", "pip", action, "--quiet", *flags, *rest]
     print(f"pip {shlex.join(arguments)}", flush=True)
     return subprocess.run(command).returncode == 0

@@ -4,4 +4,4 @@ import sys
 
 from trainpipe.install import setup
 
-sys.exit(setup())
+sys.exit(setup(cpu="--cpu" in sys.argv[1:]))

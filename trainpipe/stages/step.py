@@ -11,6 +11,7 @@ So only the front, which alone may look up tables, runs before the engine's head
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -111,6 +112,17 @@ class StagedStep:
         return BatchRun(self.training, self._predicting, self._autocast, unused=unused)
 
     def backward(self, forward: BatchRun) -> tuple[Tensor | None, Any]:
+        if self._peers.others and self._streams.backend == "nccl":
+            # The library starts the transfers, so the watchdog is given the batch as a whole.
+            finished = threading.Event()
+            self._peers.watchdog.watch(finished.is_set, 0, self._peers.timeout)
+            try:
+                return self._finish(forward)
+            finally:
+                finished.set()
+        return self._finish(forward)
+
+    def _finish(self, forward: BatchRun) -> tuple[Tensor | None, Any]:
         with self._without_ddp, torch.set_grad_enabled(forward.training):
             self._run_schedule(forward)
             if reached := [(output, leaf.grad) for output, leaf in forward.cuts if leaf.grad is not None]:

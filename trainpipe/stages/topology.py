@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils.data import DistributedSampler
 
-from trainpipe.comm.ranks import gather
+from trainpipe.comm.ranks import gather, uses_nccl
 from trainpipe.errors import RankError, describe
 from trainpipe.streams import resolve
 
@@ -37,7 +37,7 @@ class Topology:
         self.pipe_rank, self.data_rank = divmod(self.rank, self.data)
         self.mesh: DeviceMesh | None = None
         if joined:
-            kind = "cuda" if "nccl" in dist.get_backend() else "cpu"
+            kind = "cuda" if uses_nccl() else "cpu"
             self.mesh = init_device_mesh(kind, (self.pipe, self.data), mesh_dim_names=("pipe", "data"))
 
     @property

@@ -12,7 +12,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -97,12 +97,13 @@ def _context() -> Any:
 
 
 def _dumps(job: Any) -> bytes:
-    try:
-        return pickle.dumps(job)
-    except (pickle.PicklingError, AttributeError):
-        import cloudpickle  # lambdas and local functions
+    """By name where a new process can find the name; by value for lambdas, local functions and notebooks."""
+    if os.path.isfile(getattr(sys.modules["__main__"], "__file__", "")):
+        with suppress(pickle.PicklingError, AttributeError):
+            return pickle.dumps(job)
+    import cloudpickle
 
-        return cloudpickle.dumps(job)
+    return cloudpickle.dumps(job)
 
 
 def _collect(

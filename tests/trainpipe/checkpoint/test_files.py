@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import pickle
+import resource
 import shutil
 import signal
 import threading
@@ -73,6 +74,18 @@ def test_a_full_disk_on_one_rank_raises_on_all_and_spares_the_last_checkpoint(tm
     run_ranks(full_disk, 2, tmp_path)
 
 
+def over_the_size_limit(path):
+    pipeline = trained()
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, -1))
+    with pytest.raises(CheckpointError, match="File too large"):
+        checkpoint.save(pipeline, path, extra=torch.ones(1 << 20))
+
+
+def test_a_write_that_fails_halfway_names_its_cause(tmp_path):
+    run_ranks(over_the_size_limit, 1, tmp_path)
+
+
 def killed_while_saving(path, moment):
     """Dies at the nth change to the file system."""
     pipeline, changes = trained(3), itertools.count()
@@ -126,6 +139,14 @@ def assert_refused(path, message, model=None):
 def test_damage_is_noticed(tmp_path, name, damage):
     damage(checkpoint.save(trained(), tmp_path) / name)
     assert_refused(tmp_path, "damaged|not a trainpipe checkpoint")
+
+
+def test_a_damaged_checkpoint_points_to_the_one_before(tmp_path):
+    older, newest = (checkpoint.save(trained(), tmp_path, extra=n) for n in range(2))
+    flip(newest / "rank-0/__0_0.distcp")
+    assert_refused(tmp_path, f"damaged.*The one before it is {older}: load that, or move {newest.name}")
+    newest.rename(tmp_path / "aside")
+    assert checkpoint.load(build(Model()), tmp_path) == 0
 
 
 def test_foreign_things_are_refused(tmp_path):

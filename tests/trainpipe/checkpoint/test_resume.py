@@ -55,7 +55,7 @@ def loader_of(kind):
     batches = make_data([7] * world())[rank()]
     if kind == "list":
         return batches
-    generator = torch.Generator().manual_seed(3) if kind == "generator" else None
+    generator = torch.Generator().manual_seed(3) if "generator" in kind else None
     kind_of_loader = StatefulDataLoader if "stateful" in kind else DataLoader
     return kind_of_loader(
         batches,
@@ -63,6 +63,7 @@ def loader_of(kind):
         shuffle=True,
         num_workers=int("workers" in kind),
         generator=generator,
+        persistent_workers="persistent" in kind,
         collate_fn=lambda batch: batch,
     )
 
@@ -106,7 +107,16 @@ def test_resume_with_the_users_own_iterator(tmp_path, loader):
     resume_case(tmp_path, 4, 2, loader, as_iterator=True)
 
 
-@pytest.mark.parametrize("loader", ["shuffled", "generator", "stateful"])
+PERSISTENT = ["persistent workers", "persistent workers with a generator"]
+
+
+@pytest.mark.parametrize("loader", PERSISTENT)
+@pytest.mark.parametrize("stop", [2, 9])
+def test_resume_with_persistent_workers(tmp_path, stop, loader):
+    resume_case(tmp_path, stop, 2, loader)
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "generator", "stateful", *PERSISTENT])
 def test_resume_between_epochs(tmp_path, loader):
     unbroken, data = start(0, 2), loader_of(loader)
     list(unbroken.run(data))
@@ -266,3 +276,20 @@ def scatters():
 def test_scatter():
     scatters()
     run_ranks(scatters, 2)
+
+
+def with_partitioned_state(folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = trainpipe.shard(Model(), "cpu", "sgd")
+    dense = [p for name, p in model.named_parameters() if not is_table(name)]
+    pipeline = trainpipe.TrainPipelineSparseDist(
+        model, ZeroRedundancyOptimizer(dense, torch.optim.Adam), "cpu"
+    )
+    list(pipeline.run(loader_of("list")))
+    with pytest.raises(CheckpointError, match="ZeroRedundancyOptimizer keeps"):
+        checkpoint.save(pipeline, folder)
+
+
+def test_optimizer_state_that_would_be_lost_is_refused(on_ranks, tmp_path):
+    on_ranks(2, with_partitioned_state, tmp_path)

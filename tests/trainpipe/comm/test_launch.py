@@ -1,6 +1,7 @@
 """Joining the ranks that a launcher started."""
 
 import os
+import subprocess
 import sys
 from unittest import mock
 
@@ -68,3 +69,30 @@ def without_torchrec():
 
 def test_several_ranks_without_torchrec_name_the_remedy():
     run_ranks(without_torchrec, 2)
+
+
+RESTARTED = """
+import os, torch, torch.distributed as dist, trainpipe
+trainpipe.init_distributed()
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).mean(), None
+model = Model(2, 1)
+pipeline = trainpipe.TrainPipelineSparseDist(model, torch.optim.SGD(model.parameters()), "cpu")
+for n, _ in enumerate(pipeline.run([torch.ones(3, 2)] * 5)):
+    if (n, pipeline.rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (2, 1, "0"):
+        os.kill(os.getpid(), 9)
+print("steps", pipeline.last_step.step)
+dist.destroy_process_group()
+"""
+
+
+def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
+    (tmp_path / "job.py").write_text(RESTARTED)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [*launcher, tmp_path / "job.py"], capture_output=True, text=True, timeout=200, env=environment
+    )
+    assert (done.returncode, done.stdout.count("steps")) == (0, 2), done.stderr

@@ -10,9 +10,11 @@ CPU = {"torch": "2.13.0+cpu", "torchrec": "1.8.0", "fbgemm-gpu-cpu": "1.8.0"}
 class FakeMachine:
     """Installed packages, with a pip that edits the list."""
 
-    def __init__(self, monkeypatch, versions, gpus=(), pip_works=True):
+    def __init__(self, monkeypatch, versions, gpus=(), pip_works=True, cuda_build=False):
         self.versions, self.gpus, self.pip_works, self.commands = dict(versions), gpus, pip_works, []
-        monkeypatch.setattr(install, "_inspect", lambda: install._Machine(dict(self.versions), gpus))
+        monkeypatch.setattr(
+            install, "_inspect", lambda: install._Machine(dict(self.versions), gpus, None, cuda_build)
+        )
         monkeypatch.setattr(install, "_pip", self.pip)
         monkeypatch.setattr(install, "_run_python", self.import_torchrec)
         monkeypatch.setattr(metadata, "requires", lambda name: ["fbgemm-gpu", "tensordict"])
@@ -22,6 +24,8 @@ class FakeMachine:
 
     def pip(self, arguments):
         self.commands.append(arguments)
+        if arguments[0] == "download":
+            return self.pip_works
         for argument in arguments[1:] if self.pip_works else []:
             if arguments[0] == "uninstall":
                 del self.versions[argument]
@@ -85,3 +89,32 @@ def test_setup_stops_when_pip_fails(monkeypatch, capsys):
 def test_doctor_on_this_installation(capsys):
     assert install.doctor() == 0
     assert metadata.version("torch") in capsys.readouterr().out
+
+
+ON_A_CLUSTER = {"torch": "2.13.0", "torchrec": "1.8.0", "fbgemm-gpu": "1.8.0"}
+
+
+def test_a_login_node_keeps_its_gpu_build_unless_asked(monkeypatch, capsys):
+    machine = FakeMachine(monkeypatch, ON_A_CLUSTER, cuda_build=True)
+    assert (install.doctor(), install.setup(), machine.commands) == (0, 0, [])
+    assert "trainpipe setup --cpu" in capsys.readouterr().out
+    assert install.setup(cpu=True) == 0
+    assert "fbgemm-gpu-cpu" in machine.versions
+
+
+def test_an_image_that_is_built_without_a_gpu_gets_the_build_of_its_torch(monkeypatch):
+    machine = FakeMachine(monkeypatch, {"torch": "2.13.0"}, cuda_build=True)
+    assert install.setup() == 0
+    assert "fbgemm-gpu" in machine.versions
+
+
+def test_nothing_is_removed_before_its_replacement_is_at_hand(monkeypatch):
+    machine = FakeMachine(monkeypatch, CPU | {"fbgemm-gpu-cpu": "1.6.0"}, pip_works=False)
+    assert install.setup() == 1
+    assert [command[0] for command in machine.commands] == ["download"]
+
+
+@pytest.mark.parametrize(("others", "code"), [({"torchrec": "1.4.0", "fbgemm-gpu": "2026.2.1"}, 0), ({}, 1)])
+def test_a_vendors_torch_is_left_alone(monkeypatch, others, code):
+    machine = FakeMachine(monkeypatch, {"torch": "2.11.0a0+eb65b36914.nv26.2", **others}, ("H100",))
+    assert (install.doctor(), install.setup(), machine.commands) == (0, code, [])

@@ -1,6 +1,7 @@
 """mock_pg and run_ranks."""
 
 import os
+import subprocess
 import sys
 import time
 from unittest import mock
@@ -40,3 +41,10 @@ def test_run_ranks_reports_tracebacks_and_timeouts():
     assert caught.value.results == {0: "fine"}
     assert "ZeroDivisionError" in caught.value.tracebacks[1]
     assert "timed out" in caught.value.tracebacks[2]
+
+
+def test_run_ranks_in_a_notebook():
+    cell = "from trainpipe.testing import run_ranks\ndef one(): return 1\nprint(run_ranks(one, 2))"
+    assert (
+        subprocess.run([sys.executable, "-c", cell], capture_output=True, timeout=200).stdout == b"[1, 1]\n"
+    )

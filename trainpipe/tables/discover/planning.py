@@ -19,13 +19,17 @@ from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardingPlan
 
+from trainpipe.comm.peers import Peers
+from trainpipe.streams import Streams
 from trainpipe.tables.discover import local, sharded
 from trainpipe.tables.modules import EmbeddingBags, Embeddings, Table
 from trainpipe.tables.optim.declarations import Declaration, declarations, declare
 from trainpipe.tables.optim.kinds import KINDS, kind_of, sparse_form
 
+_PLANNING_SECONDS = 1800.0
 _PLACEMENTS = ("table_wise", "row_wise", "column_wise", "data_parallel")
 
 
@@ -147,10 +151,15 @@ def _plan(
         for name, weight in local.weights_of(stand_in).items():
             if name in wanted:
                 generator = _generator(wanted[name], weight.shape[1], placed_so_far)
-                placed = generator(weight, get_local_size(), dist.get_world_size(), device.type, sharder)
+                placed = generator(weight, _local_size(device), dist.get_world_size(), device.type, sharder)
                 plans.setdefault(path, sharding_plan.EmbeddingModuleShardingPlan())[name] = placed
                 placed_so_far += 1
     return ShardingPlan(plans)
+
+
+def _local_size(device: torch.device) -> int:
+    """torchrec puts a rank's shards on GPU number `rank % local size`. A rank may be shown only its own."""
+    return 1 if device.type == "cuda" and torch.cuda.device_count() == 1 else get_local_size()
 
 
 def _generator(kind: Any, dim: int, first_rank: int) -> Any:
@@ -178,10 +187,22 @@ def _ask_planner(
     """Only whole rows, which every table optimizer can train, and no replicas, whose gradient is dense."""
     allowed = ParameterConstraints(sharding_types=["table_wise", "row_wise"], compute_kernels=["fused"])
     constraints = {name: allowed for stand_in in stand_ins.values() for name in local.weights_of(stand_in)}
-    topology = Topology(dist.get_world_size(), device.type, local_world_size=get_local_size())
+    topology = Topology(dist.get_world_size(), device.type, local_world_size=_local_size(device))
+    peers = Peers(dist.group.WORLD, Streams(device), _PLANNING_SECONDS)
     planner = EmbeddingShardingPlanner(topology, constraints=constraints)
     holder = nn.ModuleDict({str(index): stand_in for index, stand_in in enumerate(stand_ins.values())})
-    plan = planner.collective_plan(holder, sharders, dist.group.WORLD).plan if stand_ins else {}
+    if not stand_ins:
+        return {}
+    # One rank plans for all, and tells them if it cannot.
+    plan = reason = None
+    if peers.rank == 0:
+        try:
+            plan = planner.plan(holder, sharders).plan
+        except PlannerError as error:
+            reason = str(error)
+    plan, reason = peers.gather((plan, reason))[0]
+    if plan is None:
+        raise PlannerError(f"no plan fits the tables onto {peers.size} ranks: {reason}")
     return {path: plan[str(index)] for index, path in enumerate(stand_ins)}
 
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -29,6 +30,7 @@ from torchrec.modules.mc_modules import (
     MCHManagedCollisionModule,
 )
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
+from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
@@ -411,6 +413,15 @@ def row_wise_adagrad_on_split_rows():
         model = own_dmp(Sums(collection()), generators("dense")[2:3], ["tables"])
         with pytest.raises(NotImplementedError, match="needs whole rows"):
             TrainPipelineSparseDist(model, RowWiseAdagrad(model.module.tables.parameters()), "cpu")
+
+
+@case
+def clipping_each_shard_by_its_own_norm():
+    model = own_dmp(Sums(collection()), generators("dense")[1:2], ["tables"])
+    inner = KeyedOptimizerWrapper(dict(model.named_parameters()), torch.optim.SGD)
+    optimizer = GradientClippingOptimizer(inner, GradientClipping.NORM, 0.1)
+    with pytest.raises(NotImplementedError, match="use clip_norm") if world() > 1 else nullcontext():
+        TrainPipelineSparseDist(model, optimizer, "cpu")
 
 
 @case
