@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -66,10 +66,26 @@ def leaves(nest: Any) -> Iterator[Any]:
     if isinstance(nest, Tensor) or is_jagged(nest):
         yield nest
         return
-    if not isinstance(nest, (list, tuple)):
-        nest = (nest if isinstance(nest, Mapping) else _attributes(nest)).values()
-    for child in nest:
+    for child in _children(nest):
         yield from leaves(child)
+
+
+def _children(node: Any) -> Iterable[Any]:
+    if isinstance(node, (list, tuple)):
+        return node
+    return (node if isinstance(node, Mapping) else _attributes(node)).values()
+
+
+def pipelineables(nest: Any) -> Iterator[Any]:
+    """The objects with `to` and `record_stream` methods of their own. They may hide tensors from `leaves`."""
+    if type(nest) in _PLAIN or isinstance(nest, Tensor) or is_jagged(nest):
+        return
+    method = getattr(type(nest), "record_stream", None)
+    if method is not None and hasattr(nest, "to") and not method.__module__.startswith(f"{__package__}."):
+        yield nest
+        return
+    for child in _children(nest):
+        yield from pipelineables(child)
 
 
 def tensors(nest: Any) -> Iterator[Tensor]:
@@ -117,7 +133,21 @@ def record_stream(nest: Any, stream: torch.Stream) -> None:
     """Keep the allocator from reusing the pytree's device memory while `stream` may still read it."""
     for tensor in tensors(nest):
         if not tensor.is_cpu:
-            tensor.record_stream(stream)
+            for part in _dense_parts(tensor):
+                part.record_stream(stream)
+
+
+def _dense_parts(tensor: Tensor) -> list[Tensor]:
+    """torch has no `record_stream` for a sparse or a nested tensor, but has for those that it is made of."""
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if tensor.layout == torch.jagged:
+        return [tensor.values(), tensor.offsets()]  # type: ignore[attr-defined]
+    return [tensor.values() if tensor.is_nested else tensor]
 
 
 def snapshot(nest: T, copy_tensor: Callable[[Tensor], Tensor] = Tensor.clone) -> T:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,50 @@ def logs(tmp_path, monkeypatch):
 )
 def test_page(logs, page, ranks):
     run_ranks(execute, ranks, logs, "\n".join(samples(f"docs/{page}.md")))
+
+
+def test_the_frameworks_page(logs):
+    pytest.importorskip("accelerate"), pytest.importorskip("lightning")
+    run_ranks(execute, 2, logs, "\n".join(samples("docs/frameworks.md")))
+
+
+TWO_HOSTS = """
+import os, signal, sys, torch, trainpipe
+from trainpipe import checkpoint
+from tests.oracle import Model, build, make_data
+trainpipe.init_distributed()
+pipeline, folder = build(Model(), plan="row_wise"), sys.argv[1]
+
+def loader():
+    for n, batch in enumerate(make_data([40])[0]):
+        if (n, pipeline.rank) == (9, 1):
+            os.kill(os.getpid(), signal.SIGTERM)
+        yield batch
+
+loader = loader()
+"""
+
+
+def test_the_clusters_page_with_two_launchers(tmp_path):
+    """Each stands for a host. One of them is told to stop, and both save and exit."""
+    (tmp_path / "train.py").write_text(
+        TWO_HOSTS + samples("docs/clusters.md")[0].replace("143", "0") + "1 / 0"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        endpoint = f"127.0.0.1:{free.getsockname()[1]}"
+    command = samples("docs/clusters.md", "sh")[0].replace("\\\n", "").replace("FIRST_HOST:29400", endpoint)
+    _, *options, script = (
+        command.replace("per-node 8", "per-node 1").replace("restarts 3", "restarts 0").split()
+    )
+    launcher = [sys.executable, "-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+    hosts = [subprocess.Popen([*launcher, script, "saved"], cwd=tmp_path, env=environment) for _ in range(2)]
+    try:
+        assert [host.wait(200) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.terminate()
+    assert {part.name for part in tmp_path.glob("saved/000001-step*/rank-*")} == {"rank-0", "rank-1"}
 
 
 def test_the_command_line_page(logs):

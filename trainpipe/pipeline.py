@@ -95,6 +95,11 @@ class Pipeline:
         """End the open window now, with a step on the batches it has so far."""
         self.engine.flush()
 
+    def request_stop(self) -> None:
+        """From any one rank, and from a signal handler too. It stops nothing by itself: as a window ends,
+        `last_step.stop_requested` is true on every rank, once, and that is the moment to save and leave."""
+        self.engine.request_stop()
+
     def release(self, batches: Iterable[Any]) -> None:
         """Stop reading ahead from this iterator or loader, and drop what has been read."""
         self.engine.feed.release(batches)

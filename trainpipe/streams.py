@@ -115,7 +115,10 @@ class SideStreams(Streams):
         self._api.current_stream(self.device).wait_event(event)
 
     def retain(self, value: Any) -> None:
-        tree.record_stream(value, self._api.current_stream(self.device))
+        stream = self._api.current_stream(self.device)
+        tree.record_stream(value, stream)
+        for each in tree.pipelineables(value):
+            each.record_stream(stream)
 
     def snapshot(self, batch: T) -> T:
         return tree.snapshot(

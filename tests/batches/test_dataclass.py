@@ -135,3 +135,21 @@ def test_jagged_agrees_with_torchrec(columns):
 def test_jagged_refuses_ragged_columns():
     with pytest.raises(ValueError, match="same number of rows"):
         Jagged.from_lists({"a": [[1]], "b": []})
+
+
+@pytest.mark.filterwarnings("ignore:Sparse", "ignore:The PyTorch API of nested")
+@pytest.mark.parametrize(
+    ("make", "parts"),
+    [
+        (torch.Tensor.to_sparse, 2),
+        (torch.Tensor.to_sparse_csr, 3),
+        (torch.Tensor.to_sparse_csc, 3),
+        (lambda dense: torch.nested.nested_tensor(list(dense), layout=torch.jagged), 2),
+        (lambda dense: torch.nested.nested_tensor(list(dense)), 1),
+    ],
+)
+def test_a_sparse_or_nested_tensor_is_recorded_by_its_dense_parts(make, parts):
+    recorded, tensor = [], make(torch.eye(3))
+    with mock.patch.multiple(torch.Tensor, is_cpu=False, record_stream=lambda part, _: recorded.append(part)):
+        tree.record_stream({"features": tensor}, None)
+    assert [(part.layout, part.is_nested) for part in recorded] == [(torch.strided, False)] * parts

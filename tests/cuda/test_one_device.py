@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.optim import _apply_optimizer_in_backward
 
 import trainpipe
 from batches import tree
@@ -20,6 +21,7 @@ from tests.oracle import (
 )
 from tests.trainpipe.checkpoint.test_resume import Noisy
 from tests.trainpipe.engine.test_contract import Branches, Fragile, ReadsATable
+from tests.trainpipe.simple import Line, numbers
 from trainpipe import checkpoint
 
 pytestmark = pytest.mark.cuda
@@ -147,3 +149,40 @@ def test_a_run_resumes_inside_a_window(tmp_path, background):
         checkpoint.load(resumed, tmp_path)
         assert len(list(resumed.run(data))) == 5
     assert_same_weights(resumed.model, unbroken.model)
+
+
+class Opaque:
+    """A Pipelineable that keeps its tensor where no walk through its attributes finds it."""
+
+    def __init__(self, tensor):
+        self.get, self.batch_size = lambda: tensor, len(tensor)
+
+    def to(self, device, non_blocking=False):
+        return Opaque(self.get().pin_memory().to(device, non_blocking=non_blocking))
+
+    def record_stream(self, stream):
+        self.get().record_stream(stream)
+
+
+def test_a_pipelineable_records_its_own_tensors():
+    model = Line(lambda batch: batch["inner"].get()).cuda()
+    with trainpipe.TrainPipelineSparseDist(model, torch.optim.SGD(model.parameters()), "cuda") as pipeline:
+        outputs = [output.item() for output in pipeline.run([{"inner": Opaque(x)} for x in numbers(1, 2, 3)])]
+    assert outputs == [1, 2, 3]
+
+
+def test_a_keyed_jagged_tensor_built_from_offsets():
+    torchrec = pytest.importorskip("torchrec")
+    data = make_data([4])
+    for batch in data[0]:
+        ids = batch.ids
+        batch.ids = torchrec.KeyedJaggedTensor(ids.keys(), ids.values(), ids.weights(), offsets=ids.offsets())
+    check(Model(), data, 2, device="cuda")
+
+
+def test_an_optimizer_declared_on_the_cpu_follows_its_tables():
+    model, data = Model(), make_data([3])
+    _apply_optimizer_in_backward(torch.optim.Adagrad, table_parameters(model), {"lr": LR, "eps": EPS})
+    model = trainpipe.shard(model, "cuda")
+    list(trainpipe.TrainPipelineSparseDist(model, dense_optimizer(model), "cuda").run(data[0]))
+    assert_same_weights(model, Plain(Model()).train(data))

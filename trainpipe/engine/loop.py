@@ -26,6 +26,7 @@ from trainpipe.engine.counters import Counters
 from trainpipe.engine.lockstep import Agreement, Failure, Sent, failure_text
 from trainpipe.engine.lookahead import Proposal, Segment
 from trainpipe.engine.result import Step
+from trainpipe.engine.update import any_requests_a_stop
 from trainpipe.engine.window import Window, WindowStart
 from trainpipe.errors import CheckpointError, RankError, describe
 from trainpipe.feed import position
@@ -61,6 +62,7 @@ class Engine:
         self._start: WindowStart | None = None  # before the batches that have run but taken no step
         self._unusable: str | None = None  # why, once it is
         self._half_stepped = False
+        self._stop_requested = False  # on this rank, and not yet told to the others
         self._model_communicates = False  # its last forward issued a collective of its own
         self.last_step = Step()
         self.batches_left = 0  # on this rank, when uneven="stop" last ended an epoch
@@ -82,6 +84,9 @@ class Engine:
 
     def flush(self) -> None:
         self._guarded(self._flush)
+
+    def request_stop(self) -> None:
+        self._stop_requested = True
 
     def _progress(self, call: Call, data: Iterable[Any]) -> None:
         if call.training and not torch.is_grad_enabled():
@@ -250,7 +255,7 @@ class Engine:
         # A step that agrees first adds nothing if another rank has failed.
         follows = forward is not None and forward.adds_gradient and not self._step.backward_needs_peers
         announced = Announcement() if own is None else own.announcement
-        mask = self._bound.updater.mask() if call.training and segment.at_last_call else 0
+        mask = self._bound.updater.mask(self._stop_requested) if call.training and segment.at_last_call else 0
         header = Header(
             Activity.RUNNING_A_BATCH, call.training, weight, call.adds_gradient or follows, announced, mask
         )
@@ -288,7 +293,7 @@ class Engine:
     def _flush(self, call: Call) -> None:
         if (window := self._window) is not None:
             self._check_the_model(call, continues_window=True)
-            header = Header(Activity.FLUSHING, True, mask=self._bound.updater.mask())
+            header = Header(Activity.FLUSHING, True, mask=self._bound.updater.mask(self._stop_requested))
             self._close_window(call, window, self._bound.lockstep.meet(header).masks)
 
     def _close_window(self, call: Call, window: Window, masks: Sequence[int]) -> None:
@@ -299,7 +304,9 @@ class Engine:
             for buffer, before in self._start.buffers.items():  # such as BatchNorm's, which a NaN poisons
                 buffer.copy_(before)
         self._end_window(update.stepped)
-        self._start, self.last_step = None, Step(call.loss, call.rows, self.counters.steps, update)
+        if stop := any_requests_a_stop(masks):
+            self._stop_requested = False
+        self._start, self.last_step = None, Step(call.loss, call.rows, self.counters.steps, update, stop)
         call.point = Point.DONE
         if update.skipped and self.counters.skipped_in_a_row >= self.options.max_skips:
             text = (

@@ -25,12 +25,18 @@ class Update(NamedTuple):
 class Step:
     """What the last `progress` or `flush` did. On a GPU, reading `loss` or `grad_norm` waits for it."""
 
-    __slots__ = ("_loss", "_norms", "rows", "skipped", "step", "stepped")
+    __slots__ = ("_loss", "_norms", "rows", "skipped", "step", "stepped", "stop_requested")
 
     def __init__(
-        self, loss: Tensor | None = None, rows: int = 0, step: int = 0, update: Update | None = None
+        self,
+        loss: Tensor | None = None,
+        rows: int = 0,
+        step: int = 0,
+        update: Update | None = None,
+        stop_requested: bool = False,
     ) -> None:
         self._loss, self.rows = loss, rows  # of this rank's batch
+        self.stop_requested = stop_requested  # by any rank; all hear of it as the same window ends
         self.step = step  # optimizer steps so far
         self.stepped, self.skipped, self._norms = update or Update()
 

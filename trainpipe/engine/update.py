@@ -19,6 +19,13 @@ from trainpipe.streams import Streams
 from trainpipe.tables.fused import SparseGradient
 from trainpipe.tables.model_tables import ModelTables
 
+_RATES_CHANGED, _STOP_REQUESTED = 1, 2
+_FLAGS = 2
+
+
+def any_requests_a_stop(masks: Sequence[int]) -> bool:
+    return any(mask & _STOP_REQUESTED for mask in masks)
+
 
 class Updater:
     """Steps the weights."""
@@ -35,18 +42,19 @@ class Updater:
         self._dense, self._tables, self._counters = dense, tables, counters
         self._peers, self._device, self._options = peers, streams.device, options
         self._needs_norm = options.may_skip or options.clip_norm is not None or options.table_norms
-        self.mask_bits = 1 + len(dense.replicas.parameters)
+        self.mask_bits = _FLAGS + len(dense.replicas.parameters)
 
-    def mask(self) -> int:
-        """For the header. Bit 0: the tables' learning rates have changed. The rest is the replicas' mask."""
+    def mask(self, stop_requested: bool) -> int:
+        """For the header. The flags below; and above them, the replicas' mask."""
         replicas = self._dense.replicas.mask() if self._peers.others else 0
-        return replicas << 1 | self._tables.follower.changed()
+        flags = _RATES_CHANGED * self._tables.follower.changed() | _STOP_REQUESTED * stop_requested
+        return replicas << _FLAGS | flags
 
     def apply(self, window: Window, masks: Sequence[int]) -> Update:
         """`masks` are every rank's."""
         if not window.weight:
             return Update()
-        if any(mask & 1 for mask in masks):
+        if any(mask & _RATES_CHANGED for mask in masks):
             self._tables.follower.catch_up()
         self._dense.held_back.give_back()
         scale: Tensor | float = window.correction() / self._counters.loss_scale
@@ -56,7 +64,7 @@ class Updater:
         with self._peers.merging("closing a window"):
             wait_for_tables = self._tables.send_gradients(window.lookups, self._boost(window))
             wait_for_dense = functools.cache(
-                self._dense.replicas.sum_gradients([mask >> 1 for mask in masks])
+                self._dense.replicas.sum_gradients([mask >> _FLAGS for mask in masks])
             )
         sparse = wait_for_tables()
 

@@ -82,6 +82,8 @@ class Preparation:
         if (prepare := self.prepare) is not None and loaded.data is not None:
             with self.streams.on("copy"):
                 loaded.prepared, loaded.prepared_by = prepare(host, loaded.data.value), prepare
+                # Again: asked for its lengths, a KeyedJaggedTensor may have computed and kept them.
+                loaded.data = self.streams.hand_off(loaded.data.value)
 
     def _weigh(self, batch: Any, rows: int) -> float:
         if self.options.loss_weight is None or not rows:

@@ -32,7 +32,7 @@ from trainpipe.tables.explain import explain
 from trainpipe.tables.following import RateFollower
 from trainpipe.tables.fused import SparseGradient
 from trainpipe.tables.kernels.base import BagGradients, Bags, concat_bags
-from trainpipe.tables.optim.declarations import declared
+from trainpipe.tables.optim.declarations import declared, move_state
 from trainpipe.tables.optim.rates import Rate
 from trainpipe.tables.optim.shared_state import share_state
 from trainpipe.tables.spec import DenseTable, PlacedTable, count_loads
@@ -61,6 +61,8 @@ class ModelTables:
         settle_declarations(model)  # the first change to the model: nothing is refused from here on
         self._found, self._peers, self._prefetch = found, peers, options.prefetch
         self.all = found.tables
+        for parameter in model.parameters():
+            move_state(parameter)
         self._weights: dict[tuple[nn.Module, str], Tensor] = local_weights(model)
         self._take_over(optimizer, earlier)
         self._layout = Layout(found.collections, peers, streams)

@@ -13,7 +13,7 @@ from trainpipe.trainer.loop import Callback, Trainer
 
 
 class Checkpoints(Callback):
-    """Saves after every epoch, every `every` steps, and when `seconds` have passed without a save.
+    """Saves after every epoch, every `every` steps, after `seconds` without a save, and on SIGTERM.
 
     With `resume`, the fit continues from the folder's latest checkpoint if it has one.
     """
@@ -59,6 +59,9 @@ class Checkpoints(Callback):
             self._save(trainer)
 
     def on_epoch_end(self, trainer: Trainer) -> None:
+        self._save(trainer)
+
+    def on_preempted(self, trainer: Trainer) -> None:
         self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:

@@ -14,6 +14,7 @@ from trainpipe.comm import ranks
 from trainpipe.metrics import ClickMetrics
 from trainpipe.models.base import ClickOutput
 from trainpipe.trainer.display import Display, log, summary
+from trainpipe.trainer.preemption import EXIT_CODE, stopping_on_sigterm
 from trainpipe.trainer.state import MeanLoss, State
 
 _VERSION = 1
@@ -40,6 +41,9 @@ class Callback:
 
     def on_checkpoint(self, trainer: Trainer) -> None:
         """After a checkpoint is complete."""
+
+    def on_preempted(self, trainer: Trainer) -> None:
+        """After SIGTERM on any rank, at the end of a window. The process exits next, with no `on_fit_end`."""
 
     def on_fit_end(self, trainer: Trainer) -> None: ...
 
@@ -100,6 +104,10 @@ class Trainer:
         self.state, self._unreported, self._display = State(), MeanLoss(), None
         with ExitStack() as stack:
             stack.enter_context(self._mode(training=True))
+            if any(
+                map(_restores_others, self.callbacks)
+            ):  # or there is nothing to save, and no reason to wait
+                stack.enter_context(stopping_on_sigterm(self.pipeline))
             if progress and ranks.rank() == 0:
                 self._display = stack.enter_context(closing(Display(operator.length_hint(train) or None)))
             for callback in self.callbacks:
@@ -122,7 +130,9 @@ class Trainer:
         _set_epoch(train, state.epoch)
         with closing(self.pipeline.run(train)) as outputs:
             while self._train_batch(outputs):
-                if not self.pipeline.last_step.stepped:
+                step = self.pipeline.last_step
+                if not step.stepped:
+                    self._exit_if_preempted(step)
                     continue
                 state.step += 1
                 due = eval_every is not None and state.step % eval_every == 0
@@ -133,6 +143,7 @@ class Trainer:
                 if self._display is not None:
                     self._display.stepped(state)
                 self._call("on_step")
+                self._exit_if_preempted(step)
                 if self._finished(max_steps):
                     self._report()
                     return
@@ -146,6 +157,14 @@ class Trainer:
             self._display.epoch_ended(state)
         self._call("on_epoch_end")
         self._agree_on_stopping()
+
+    def _exit_if_preempted(self, step: Any) -> None:
+        if getattr(step, "stop_requested", False):
+            for callback in self.callbacks:
+                if hasattr(callback, "on_preempted"):
+                    callback.on_preempted(self)
+            log.warning("stopping at step %d, as asked; resume to go on", self.state.step)
+            raise SystemExit(EXIT_CODE)
 
     def _train_batch(self, outputs: Iterator[Any]) -> bool:
         with self.state.timer("train"):

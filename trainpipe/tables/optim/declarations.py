@@ -64,6 +64,17 @@ def declare(weight: Any, chosen: list[Declaration], build: bool = True) -> None:
     ]
 
 
+def move_state(weight: Tensor) -> None:
+    """`model.to` leaves behind the state of an optimizer that was built before it."""
+    for optimizer in declared(weight):
+        state = optimizer.state.get(weight, {})
+        for name, value in state.items():
+            if (
+                isinstance(value, Tensor) and value.dim() and not value.is_meta
+            ):  # torch keeps counts on the CPU
+                state[name] = value.to(weight.device)
+
+
 def parts(optimizer: Any) -> Iterator[Any]:
     """The optimizer, then whatever torchrec's combined and wrapping optimizers hold."""
     if optimizer is not None:

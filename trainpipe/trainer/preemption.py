@@ -1,0 +1,25 @@
+"""SIGTERM, which a scheduler sends some time before it kills a job."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+EXIT_CODE = 128 + signal.SIGTERM  # as if the signal had ended the process: the job is not done
+
+
+@contextmanager
+def stopping_on_sigterm(pipeline: Any) -> Iterator[None]:
+    """Turns the signal into a request to stop. Only the main thread can, and a user's handler stays."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda *_: pipeline.request_stop())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
