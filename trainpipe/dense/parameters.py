@@ -17,6 +17,7 @@ from trainpipe.streams import Streams
 from trainpipe.tables.model_tables import ModelTables
 from trainpipe.tables.optim.declarations import declared, parts
 from trainpipe.tables.optim.in_backward import HeldBack
+from trainpipe.tables.optim.shared_state import share_state
 
 Mark = tuple[Tensor, Tensor, int]  # a parameter, its gradient, and the version of that
 _USERS_FRAME = 4  # from a warning here up to the line that builds the pipeline
@@ -44,6 +45,7 @@ class DenseParameters:
         self._counted = self.replicas.counted + owned
         self._everything = list({*self._stepped, *unreplicated})
         self._declared = [parameter for parameter in self._stepped if declared(parameter)]
+        self._first_step = True
         self.held_back = HeldBack(self._everything)
 
         trained = {*held, *self._declared}
@@ -103,6 +105,9 @@ class DenseParameters:
         if self._optimizer is not None:
             with self._checking_hooks() if self._held_in_vain else nullcontext():
                 self._optimizer.step()
+            if self._first_step:
+                self._first_step = False
+                share_state(self._optimizer, even_if_empty=True)
 
     @contextmanager
     def _checking_hooks(self) -> Iterator[None]:

@@ -78,6 +78,8 @@ class Lookahead:
     ) -> None:
         self._tables, self._lockstep, self._peers, self._stats = tables, lockstep, peers, stats
         self._options, self._leads = options, leads
+        # Alone there is nothing to exchange, and so no reason to wait for the next window's batches.
+        self._looks_ahead = bool(options.staleness or (peers.others and options.prefetch))
         self._segments: weakref.WeakKeyDictionary[Epoch, deque[Segment]] = weakref.WeakKeyDictionary()
         self._windows = 0
 
@@ -107,6 +109,8 @@ class Lookahead:
 
     def look_up(self, epoch: Epoch, segment: Segment) -> None:
         """Get the segment's vectors, and send the next one's ids. What is needed first leaves first."""
+        if not (self._tables.all or self._looks_ahead):
+            return
         self._send_ids(segment)  # unless they left a window ago
         following = self._following(epoch)
         self._start_vectors(segment, self.version)
@@ -137,13 +141,9 @@ class Lookahead:
                 with self._stats.timed("lookup", segment.own.first_index):
                     segment.lookup.start_vectors()
 
-    def _looks_ahead(self, epoch: Epoch) -> bool:
-        """Alone there is nothing to exchange, and so no reason to wait for the next window's batches."""
-        return bool(self._options.staleness or (self._peers.others and epoch.is_read_ahead))
-
     def _following(self, epoch: Epoch) -> Segment | None:
         """The segment after the current one. At an epoch's start it takes a header of its own."""
-        if not self._looks_ahead(epoch):
+        if not self._looks_ahead:
             return None
         segments = self.segments(epoch)
         if len(segments) == 1:
@@ -153,7 +153,7 @@ class Lookahead:
 
     def propose(self, epoch: Epoch, current: Segment) -> Proposal | None:
         """What this call's header should announce: in a segment's last call, the one after next."""
-        if not (self._peers.others and current.at_last_call and self._looks_ahead(epoch)):
+        if not (self._peers.others and current.at_last_call and self._looks_ahead):
             return None
         if current.agreed.failing is not None or not self.segments(epoch)[-1].agreed.batches:
             return None

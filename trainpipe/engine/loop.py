@@ -18,13 +18,13 @@ import torch
 
 from trainpipe.comm.header import Activity, Announcement, Header
 from trainpipe.comm.peers import Peers
-from trainpipe.comm.ranks import users_collectives
 from trainpipe.dense.step import DenseStep, Forward
 from trainpipe.engine.binding import Binding, Lasting
 from trainpipe.engine.call import Call, Point, recovery
 from trainpipe.engine.counters import Counters
 from trainpipe.engine.lockstep import Agreement, Failure, Sent, failure_text
 from trainpipe.engine.lookahead import Proposal, Segment
+from trainpipe.engine.own_collectives import OwnCollectives
 from trainpipe.engine.result import Step
 from trainpipe.engine.update import any_requests_a_stop
 from trainpipe.engine.window import Window, WindowStart
@@ -37,6 +37,7 @@ from trainpipe.stats import Stats
 from trainpipe.streams import Streams
 from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.model_tables import ModelTables
+from trainpipe.tables.optim.shared_state import share_state
 
 log = logging.getLogger("trainpipe")
 
@@ -63,7 +64,7 @@ class Engine:
         self._unusable: str | None = None  # why, once it is
         self._half_stepped = False
         self._stop_requested = False  # on this rank, and not yet told to the others
-        self._model_communicates = False  # its last forward issued a collective of its own
+        self._own_collectives = OwnCollectives(peers, options.uneven == "join")
         self.last_step = Step()
         self.batches_left = 0  # on this rank, when uneven="stop" last ended an epoch
 
@@ -184,6 +185,7 @@ class Engine:
     def _join_window(self, epoch: Epoch, segment: Segment) -> Window:
         if self._window is None:
             self._bound.dense.clear_gradients()
+            self._bound.guard.forget()
             self._window, self._bound_for_window = Window(epoch), self._bound
             self._start = self._window_start(epoch)
             self.tables.claim(self._window)
@@ -205,23 +207,18 @@ class Engine:
                 if batch is not None and (error := batch.failure(call.training)) is not None:
                     raise error
                 return None
-            if segment.done >= segment.fewest and self._model_communicates:
-                raise NotImplementedError(
-                    "a rank has run out of batches, and would never join the collective in the model's own "
-                    'forward; pass uneven="stop", or give all ranks the same number'
-                )
+            if segment.done >= segment.fewest:
+                self._own_collectives.refuse_if_any(call.training)
             if batch is None or batch.data is None:
                 return self._step.idle()
             share = 0.0 if call.window is None else call.window.share_of(batch.weight)
-            issued = self._users_collectives()
             try:
-                with guard:
+                with guard, self._own_collectives.watching(call.training):
                     forward = self._step.forward(
                         batch.data.take(), batch.rows, share * self.counters.loss_scale
                     )
             finally:
                 call.adds_gradient = call.training and guard.disturbed()
-            self._model_communicates = self._users_collectives() != issued
             if call.training:
                 guard.check()
             return forward
@@ -232,12 +229,6 @@ class Engine:
             text = failure_text(self.peers.rank, call.index, error)
             call.failure = self._bound.lockstep.report(error, text, call.adds_gradient)
             raise error  # noqa: B904  (`locate` has set its cause)
-
-    def _users_collectives(self) -> int:
-        """Among all the ranks, counted only where a rank could be missing from one."""
-        return (
-            users_collectives(self.peers.size) if self.peers.others and self.options.uneven == "join" else 0
-        )
 
     def _look_up_now(self, call: Call, module_call: ModuleCall) -> None:
         """The model is waiting for these vectors, in the middle of its forward."""
@@ -321,7 +312,6 @@ class Engine:
             self._window.lookups.clear()  # an error's traceback may keep the window, but not their memory
         self._bound_for_window.tables.end_window(stepped)
         self._window, self._bound_for_window = None, self._bound
-        self._bound.guard.forget()
         self._bound.lookahead.window_ended()
 
     def _drop_window(self) -> None:
@@ -389,6 +379,7 @@ class Engine:
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """After the weights have been loaded. With None, the data goes on from where it is."""
         self.tables.follower.accept()
+        share_state(self.optimizer, even_if_empty=True)
         self._drop_window()
         self._start, self.last_step = None, Step(step=self.counters.steps)
         if state is not None:

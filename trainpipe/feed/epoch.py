@@ -40,11 +40,6 @@ class Epoch:
     def next_index(self) -> int:
         return self.position.batches
 
-    @property
-    def is_read_ahead(self) -> bool:
-        """By a thread; once the first batch is there, this stays as it is."""
-        return self._prefetcher.depth > 0
-
     def peek(
         self, skip: int, count: int, training: bool, while_waiting: Callable[[float], None]
     ) -> list[LoadedBatch]:

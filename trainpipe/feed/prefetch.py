@@ -105,7 +105,7 @@ class Prefetcher:
     ) -> None:
         self._iterator: Iterator[Any] | None = iterator
         self._stateful = stateful if hasattr(stateful, "state_dict") else None
-        self._preparation, self.depth = preparation, depth
+        self._preparation, self._depth = preparation, depth
         self.index = index  # of the next batch to read
         self.first: list[float] | None = None  # the fingerprint of batch 0
         self.reading = threading.Lock()  # held while the thread is inside the iterator
@@ -129,7 +129,7 @@ class Prefetcher:
         """The next batch, or None after the last. `while_waiting` gets the seconds waited, and may raise."""
         if self._drained:
             return None
-        if self.depth:
+        if self._depth:
             loaded = self._wait(while_waiting)
         else:
             with torch.inference_mode(False):  # as on a thread; inference tensors have no version to watch
@@ -141,7 +141,7 @@ class Prefetcher:
         if self._thread is None:
             # The caller waits here while the first batch is read. A DataLoader draws its seeds then, so
             # they come at a fixed point among the model's random draws.
-            self._room.put(self.depth)
+            self._room.put(self._depth)
             self._thread = threading.Thread(target=self._work, name="trainpipe loader", daemon=True)
             self._thread.start()
             _running.add(self)
@@ -158,7 +158,7 @@ class Prefetcher:
     def _make_room(self) -> None:
         """For half of the depth at a time: waking the thread costs as much as a small batch."""
         self._taken += 1
-        if 2 * self._taken >= self.depth:
+        if 2 * self._taken >= self._depth:
             self._room.put(self._taken)
             self._taken = 0
 
@@ -172,11 +172,11 @@ class Prefetcher:
                     with self.reading:
                         loaded = self._read()
                         if issued is not None and users_collectives() != issued:
-                            self.depth = 0
+                            self._depth = 0
                         issued = None
                         self._ready.put(loaded)
                     del loaded
-                    if not self.depth:
+                    if not self._depth:
                         return
                     if self.ended:
                         self._ready.put(None)
@@ -184,7 +184,7 @@ class Prefetcher:
 
     def _read(self) -> LoadedBatch | None:
         """An error is not raised here but travels as its batch, to be raised when that would have run."""
-        loaded, stats, hidden = LoadedBatch(self.index), self._preparation.stats, self.depth > 0
+        loaded, stats, hidden = LoadedBatch(self.index), self._preparation.stats, self._depth > 0
         # `stop` may clear these two from another thread at any moment.
         iterator, stateful = self._iterator, self._stateful
         try:

@@ -67,6 +67,7 @@ class ModelTables:
         self._take_over(optimizer, earlier)
         self._layout = Layout(found.collections, peers, streams)
         self._wiring = Wiring(self._layout, peers, streams, options.wire_dtype or torch.float32)
+        self._empty = Outbox([], peers.rank)
         self.exchanged = self._layout.exchanged
         self.sizes_a_rank = 2 * self._layout.most_fused  # the length of a row of `sizes`
         routers = [Router(c, n, self._layout, options.check_batches) for n, c in enumerate(found.collections)]
@@ -117,7 +118,7 @@ class ModelTables:
             )
 
     def outbox(self, calls: Sequence[ModuleCall]) -> Outbox:
-        return Outbox(calls, self._peers.rank)
+        return Outbox(calls, self._peers.rank) if calls else self._empty
 
     def sizes(self, outbox: Outbox) -> list[list[int]]:
         """What to announce to each rank before a lookup of this outbox."""

@@ -13,11 +13,15 @@ class Patches:
         self._patches = [(vars(module), name, function) for module, name, function in patches]
 
     def __enter__(self) -> None:
+        if not self._patches:  # as for most models' DDP wrappers, twice a batch
+            return
         self._before = [attributes.get(name) for attributes, name, _ in self._patches]
         for attributes, name, function in self._patches:
             attributes[name] = function
 
     def __exit__(self, *error: object) -> None:
+        if not self._patches:
+            return
         for (attributes, name, _), before in zip(self._patches, self._before, strict=True):
             if before is None:
                 del attributes[name]

@@ -510,5 +510,33 @@ def a_collective_in_the_iterator():
     assert_same_weights(pipeline.model, Plain(Model()).train(data, 2))
 
 
+def compiled():
+    check(Model(), each(2), plan="row_wise", compile=True)
+
+
+def test_the_guards_leave_a_compiled_model_alone(on_ranks):
+    on_ranks(2, compiled)
+
+
 def test_a_collective_in_the_iterator_does_not_pair_up_with_the_users(on_ranks):
     on_ranks(2, a_collective_in_the_iterator)
+
+
+def test_an_optimizer_has_no_state_before_its_first_step():
+    """Or torch's get_state_dict would not make the rest of it, and a load would skip that in silence."""
+    model = trainpipe.shard(Model(), "cpu", "adagrad")
+    assert not TrainPipelineSparseDist(model, torch.optim.Adam(model.parameters()), "cpu").optimizer.state
+
+
+def test_a_backward_inside_an_evaluation_does_not_trouble_the_next_window():
+    class Explains(Model):
+        def forward(self, batch):
+            if not self.training:
+                with torch.enable_grad():
+                    self.head(torch.ones(8)).backward()
+            return super().forward(batch)
+
+    data, pipeline = each(2), build(Explains())
+    pipeline.model.eval(), pipeline.progress(data[0]), pipeline.model.train()
+    list(pipeline.run(data[0]))
+    assert_same_weights(pipeline.model, Plain(Model()).train(data))

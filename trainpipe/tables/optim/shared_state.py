@@ -36,9 +36,13 @@ def _keeps_state(optimizer: Any) -> bool:
     return type(optimizer) is not torch.optim.SGD or bool(optimizer.param_groups[0]["momentum"])
 
 
-def share_state(optimizer: Any) -> None:
-    """Of two different dicts, the one that was loaded last counts."""
-    for parameter, holder in holders(optimizer):
+def share_state(optimizer: Any, even_if_empty: bool = False) -> None:
+    """Of two different dicts, the one that was loaded last counts.
+
+    An optimizer that has no state yet is left so until its first step. Loaders such as torch's
+    `get_state_dict` take any state for all of it, and would then load none for the other parameters.
+    """
+    for parameter, holder in [pair for pair in holders(optimizer) if even_if_empty or pair[1].state]:
         own = declared(parameter)[0]
         ours, theirs = own.state[parameter], holder.state.get(parameter, {})
         ours_was_loaded = _shared_last.get(parameter, ours) is not ours

@@ -1,0 +1,41 @@
+"""Noticing a model that issues collectives itself, in which a rank without a batch would be missing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from trainpipe.comm.peers import Peers
+from trainpipe.comm.ranks import users_collectives
+
+_UNWATCHED = nullcontext()
+
+
+class OwnCollectives:
+    """For training and for evaluation: whether every forward so far had a collective among all the ranks.
+
+    Every one, because the count is the whole process's, and another thread may add to it now and then.
+    """
+
+    def __init__(self, peers: Peers, ranks_may_run_out: bool) -> None:
+        self._size = peers.size
+        unknown = None if peers.others and ranks_may_run_out else False
+        self._always: dict[bool, bool | None] = {True: unknown, False: unknown}
+
+    def watching(self, training: bool) -> AbstractContextManager[None]:
+        """Around a forward."""
+        return _UNWATCHED if self._always[training] is False else self._count(training)
+
+    @contextmanager
+    def _count(self, training: bool) -> Iterator[None]:
+        before = users_collectives(self._size)
+        yield
+        self._always[training] = users_collectives(self._size) != before
+
+    def refuse_if_any(self, training: bool) -> None:
+        """Some rank has no batch for this call."""
+        if self._always[training]:
+            raise NotImplementedError(
+                "a rank has run out of batches, and would never join the collective in the model's own "
+                'forward; pass uneven="stop", or give all ranks the same number'
+            )
