@@ -10,11 +10,11 @@ from batches.jagged import Jagged
 
 if TYPE_CHECKING:
     from batches.files.source import Source
-    from batches.fit import Encoding
+    from batches.fit.base import Encoding
     from batches.infer import infer_schema
     from batches.loader import ClickLoader
     from batches.schema import Schema
-    from batches.split import Split
+    from batches.split import RandomSplit, Split
     from batches.synthetic import synthetic_clicks
 
 from_fields = DataclassBatch.from_fields
@@ -26,6 +26,7 @@ __all__ = [
     "DataclassBatch",
     "Encoding",
     "Jagged",
+    "RandomSplit",
     "Schema",
     "Source",
     "Split",
@@ -37,7 +38,8 @@ __all__ = [
 # The readers need NumPy and pyarrow, and the batch types must not, so the readers load on first use.
 _HOMES = {
     "ClickLoader": "loader",
-    "Encoding": "fit",
+    "Encoding": "fit.base",
+    "RandomSplit": "split",
     "Schema": "schema",
     "Source": "files.source",
     "Split": "split",

@@ -12,6 +12,8 @@ from batches.jagged import Jagged
 
 @dataclass
 class ClickBatch(DataclassBatch):
+    """Some rows of a log, encoded by a schema."""
+
     dense: Tensor  # float32 [rows, numeric columns]
     sparse: Jagged  # table rows, under the keys of the schema's features
     labels: Tensor | None = None  # float32, 0 or 1

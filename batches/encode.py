@@ -2,117 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-
 import numpy as np
 import torch
 
+from batches.cells import read_groups, read_ids, read_numbers, read_weights
 from batches.clicks import ClickBatch
-from batches.files.source import Chunk
+from batches.drift import Drift
+from batches.files.chunk import Chunk
 from batches.jagged import Jagged
+from batches.rows import WEIGHTED_ID, Rows
 from batches.schema import Column, Schema
-from batches.values.ids import to_bags, to_ids
-from batches.values.numbers import Decimal, to_numbers, to_signs, to_weights
-from batches.values.times import to_seconds
+from batches.values.numbers import signed_log, to_signs
 
 _CLIP = 6.0  # in standard deviations: one wild value must not swamp a batch
-
-
-def decimal_of(chunk: Chunk, name: str) -> Decimal:
-    return partial(chunk.conventions.decimal, chunk.spelling[name])
-
-
-def read_numbers(chunk: Chunk, column: Column) -> np.ndarray:
-    if column.kind == "timestamp":
-        order = partial(chunk.conventions.date_order, chunk.spelling[column.name])
-        return chunk.parse(column.name, partial(to_seconds, date_order=order))
-    numbers = chunk.parse(column.name, partial(to_numbers, decimal=decimal_of(chunk, column.name)))
-    # A float32 in a Parquet file and its text in a CSV file must fall into the same bucket.
-    return numbers.astype(np.float32).astype(np.float64)
-
-
-def read_ids(chunk: Chunk, column: Column) -> tuple[np.ndarray, np.ndarray | None]:
-    """The ids' hashes and, for a list, how many each row has."""
-    if column.kind == "list":
-        return chunk.parse(column.name, partial(to_bags, separator=column.separator, form=column.form))
-    return chunk.parse(column.name, partial(to_ids, form=column.form)), None
-
-
-def read_weights(chunk: Chunk, name: str) -> np.ndarray:
-    return chunk.parse(name, partial(to_weights, decimal=decimal_of(chunk, name)))
-
-
-def signed_log(values: np.ndarray) -> np.ndarray:
-    return np.sign(values) * np.log1p(np.abs(values))
-
-
-@dataclass
-class Rows:
-    """Encoded rows. `fields` hold one entry a row; `bags` hold (ids, lengths) by the feature's position."""
-
-    fields: dict[str, np.ndarray]
-    bags: dict[int, tuple[np.ndarray, np.ndarray]]
-
-    @cached_property
-    def _starts(self) -> dict[int, np.ndarray]:
-        return {position: np.cumsum(lengths) - lengths for position, (_, lengths) in self.bags.items()}
-
-    def __len__(self) -> int:
-        return len(self.fields["rows"])
-
-    def take(self, index: np.ndarray) -> Rows:
-        bags = {}
-        for position, (ids, all_lengths) in self.bags.items():
-            starts, lengths = self._starts[position][index], all_lengths[index]
-            places = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
-            bags[position] = ids[places], lengths
-        return Rows({name: field[index] for name, field in self.fields.items()}, bags)
-
-    @staticmethod
-    def join(parts: Sequence[Rows]) -> Rows:
-        fields = {name: np.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields}
-        bags = {
-            at: (
-                np.concatenate([p.bags[at][0] for p in parts]),
-                np.concatenate([p.bags[at][1] for p in parts]),
-            )
-            for at in parts[0].bags
-        }
-        return Rows(fields, bags)
+_HEAVIEST_ITEM = 100.0
 
 
 class Encoder:
+    """Applies a schema. It keeps no state, so several threads may share it."""
+
     def __init__(self, schema: Schema, labelled: bool) -> None:
         self._inputs = schema.inputs
         self._keys = [feature.key for feature in schema.features]
-        self._dense = len(schema.dense)
-        self._label, self._weight, self._group = (
-            (schema.label, schema.weight, schema.group) if labelled else (None, None, None)
-        )
+        self._weighted = schema.weighted_ids
+        self._label = schema.label if labelled else None
+        self._weight = schema.weight if labelled else None
+        self._group = schema.group if labelled else None
         extras = [name for name in (self._label, self._weight, self._group) if name is not None]
         self.columns = list(dict.fromkeys([column.name for column in self._inputs] + extras))
-        listed = sum(column.mean_length + 2 for column in self._inputs if column.kind == "list")
-        self.row_bytes = 4 * (len(self._keys) + self._dense + listed) + 24
 
-    def encode(self, chunk: Chunk) -> Rows:
+        # Each column's places among the features, and among the dense numbers.
+        self._places: dict[str, tuple[slice, slice]] = {}
+        features = numbers = 0
+        for column in self._inputs:
+            ends = features + len(column.table_rows()), numbers + len(column.dense_names())
+            self._places[column.name] = slice(features, ends[0]), slice(numbers, ends[1])
+            features, numbers = ends
+        self._dense = numbers
+        lists = [column for column in self._inputs if column.kind == "list"]
+        listed = sum(column.mean_length * (1 + column.weighted) + 2 for column in lists)
+        self.row_bytes = 4 * (features + numbers + listed) + 24
+
+    def encode(self, chunk: Chunk, drift: Drift | None = None) -> Rows:
+        """`drift` is told of the values as they pass."""
         ids = np.zeros((len(self._keys), len(chunk)), np.int32)
         dense = np.zeros((self._dense, len(chunk)), np.float32)
-        bags, position, place = {}, 0, 0
+        bags = {}
         for column in self._inputs:
-            if column.kind in ("numeric", "timestamp"):
-                numbers = read_numbers(chunk, column)
-                dense[place], found = _normalised(numbers, column), _buckets(numbers, column)
-                place += 1
-            else:
-                hashes, lengths = read_ids(chunk, column)
-                found = [_table_rows(hashes, column)]
-                if lengths is not None:
-                    bags[position], found = (found[0], lengths), [np.zeros(1, np.int32)]
-            for feature in found:
-                ids[position] = feature
+            features, places = self._places[column.name]
+            position = features.start
+            if column.holds_ids:
+                found = read_ids(chunk, column)
+                table_rows = _table_rows(found.ids, column)
+                if found.lengths is None:
+                    ids[position] = table_rows
+                else:
+                    bags[position] = _bag_items(table_rows, found.weights, column), found.lengths
                 position += 1
+                if drift is not None:
+                    drift.saw_ids(column, found, table_rows)
+            if column.dense_names():
+                numbers = read_numbers(chunk, column)
+                dense[places] = _normalised(numbers, column).T
+                for offset, bucket in enumerate(_buckets(numbers, column)):
+                    ids[position + offset] = bucket
+                if drift is not None and not column.holds_ids:
+                    drift.saw_numbers(column, numbers)
         fields = {"rows": chunk.rows, "ids": ids.T.copy(), "dense": dense.T.copy(), **self._targets(chunk)}
         return Rows(fields, bags)
 
@@ -123,8 +78,19 @@ class Encoder:
         if self._weight is not None:
             fields["weights"] = read_weights(chunk, self._weight)
         if self._group is not None:
-            fields["groups"] = chunk.parse(self._group, partial(to_ids, form="integer")).view(np.int64)
+            fields["groups"] = read_groups(chunk, self._group).view(np.int64)
         return fields
+
+    def with_column_of(self, rows: Rows, other: Rows, name: str) -> Rows:
+        """`rows`, but with all that one column gives the model taken from `other`."""
+        fields, bags = dict(rows.fields), dict(rows.bags)
+        features, numbers = self._places[name]
+        for field, places in (("ids", features), ("dense", numbers)):
+            fields[field] = fields[field].copy()
+            fields[field][:, places] = other.fields[field][:, places]
+        if features.start in bags and features.stop > features.start:
+            bags[features.start] = other.bags[features.start]
+        return Rows(fields, bags)
 
     def batch(self, rows: Rows) -> ClickBatch:
         """The batch shares the arrays of `rows`."""
@@ -133,21 +99,36 @@ class Encoder:
         lengths = np.ones(ids.shape, np.int64)
         if rows.bags:
             pieces = list(ids)
-            for position, bag in rows.bags.items():
-                pieces[position], lengths[position] = bag
+            for position, (items, bag_lengths) in rows.bags.items():
+                pieces[position] = items["id"] if items.dtype == WEIGHTED_ID else items
+                lengths[position] = bag_lengths
             values = np.concatenate(pieces, dtype=np.int64)
         else:
             values = ids.astype(np.int64, order="C").reshape(-1)
-        sparse = Jagged(self._keys, torch.from_numpy(values), torch.from_numpy(lengths.reshape(-1)))
+        weights = torch.from_numpy(self._id_weights(rows)) if self._weighted else None
+        sparse = Jagged(self._keys, torch.from_numpy(values), torch.from_numpy(lengths.reshape(-1)), weights)
         return ClickBatch(sparse=sparse, **{name: torch.from_numpy(field) for name, field in fields.items()})
+
+    def _id_weights(self, rows: Rows) -> np.ndarray:
+        """Weighted tables only sum, so a list without weights gets those that make its sum a mean."""
+        pieces = [np.ones(len(rows))] * len(self._keys)
+        for position, (items, lengths) in rows.bags.items():
+            weighted = items.dtype == WEIGHTED_ID
+            pieces[position] = items["weight"] if weighted else 1 / np.repeat(lengths, lengths)
+        return np.concatenate(pieces, dtype=np.float32)
 
 
 def _normalised(numbers: np.ndarray, column: Column) -> np.ndarray:
-    scaled = ((signed_log(numbers) if column.log else numbers) - column.center) / column.scale
+    if column.kind == "vector":
+        scaled = (numbers - column.centers) / column.scales
+    else:
+        scaled = ((signed_log(numbers) if column.log else numbers) - column.center) / column.scale
     return np.where(np.isnan(scaled), 0.0, scaled.clip(-_CLIP, _CLIP))
 
 
 def _buckets(numbers: np.ndarray, column: Column) -> list[np.ndarray]:
+    if column.kind == "vector":
+        return [~np.isnan(numbers).all(1)]
     found = [np.searchsorted(column.edges, numbers)] if column.edges else []
     if column.kind == "timestamp":
         found += [numbers // 3600 % 24, (numbers // 86_400 + 3) % 7]  # 1970 began on a Thursday
@@ -161,3 +142,12 @@ def _table_rows(hashes: np.ndarray, column: Column) -> np.ndarray:
         return np.zeros(len(hashes), np.int32)
     places = np.searchsorted(column.vocabulary, hashes).clip(max=len(column.vocabulary) - 1)
     return np.where(column.vocabulary[places] == hashes, places + 1, 0).astype(np.int32)
+
+
+def _bag_items(table_rows: np.ndarray, weights: np.ndarray | None, column: Column) -> np.ndarray:
+    if weights is None:
+        return table_rows
+    items = np.empty(len(table_rows), WEIGHTED_ID)
+    items["id"] = table_rows
+    items["weight"] = (signed_log(weights) if column.log else weights).clip(-_HEAVIEST_ITEM, _HEAVIEST_ITEM)
+    return items

@@ -11,9 +11,12 @@ import pyarrow as pa
 from batches import kinds as guessing
 from batches import names
 from batches.errors import DataError, listed, shown
-from batches.files.dialect import CRITEO_IDS, CRITEO_NUMBERS
+from batches.files.formats import one_column_advice
+from batches.files.separators import spelled_separator
 from batches.files.source import Source, as_source
-from batches.fit import FITTERS, Encoding, Fitter, LabelFitter
+from batches.fit.base import Encoding
+from batches.fit.table import FITTERS, SchemaFitter
+from batches.readers import Readers
 from batches.schema import Schema
 from batches.values.numbers import label_signs
 from batches.values.text import is_empty, is_list, to_text
@@ -30,26 +33,62 @@ def infer_schema(
     group: str | None = None,
     rows: Callable[[np.ndarray], np.ndarray] | None = None,
     encoding: Encoding | None = None,
+    list_separator: str | None = None,
+    workers: int = 0,
+    across_ranks: bool = False,
 ) -> Schema:
     """Reads `data` (whatever Source takes) once, checks every value and describes every column.
 
     `kinds` overrides the guesses, as `{"zip": "categorical"}`. With no `label`, a column with a label's
     usual name is taken. `group` names the column for grouped AUC. Vocabularies and scales come only from
-    the `rows` chosen, such as `Split().train`.
+    the `rows` chosen, such as `Split().train`. A column whose text holds `list_separator` is a list.
+
+    `workers` threads share the reading. With `across_ranks`, so do the ranks of the process group, which
+    must all make this call. Neither changes the result.
     """
-    source = as_source(data)
-    asked = _asked(source, label, kinds or {})
-    sample = _sample(source)
-    chosen = {**_by_format(source, sample, asked), **asked}
-    columns = [guessing.guess(name, sample[name], chosen.get(name)) for name in source.names]
-    for column in columns:
-        if column.name in chosen and column.name not in asked:
-            column.reason = "raw Criteo" if source.raw_criteo else "by the name"
-    schema = Schema(columns, group=group and names.match([group], source.names, source.name)[0])
-    encoding = encoding or Encoding()
-    used = [column for column in columns if column.kind != "ignored"]
-    _fit(schema, source, [FITTERS[c.kind](c, encoding, c.name in asked) for c in used], rows)
-    return schema
+    guess = Guess(as_source(data), label, kinds or {}, group, list_separator)
+    return guess.fit(rows, encoding or Encoding(), Readers(workers, across_ranks))
+
+
+class Guess:
+    """The columns' kinds, by the top of the data. A split by time needs them before anything is fitted."""
+
+    def __init__(
+        self,
+        source: Source,
+        label: str | None,
+        kinds: Mapping[str, str],
+        group: str | None,
+        list_separator: str | None,
+    ) -> None:
+        self._source, self._asked = source, _asked(source, label, kinds)
+        separator = None if list_separator is None else spelled_separator(list_separator, "list separator")
+        sample = _sample(source)
+        named_label = _label_by_name(source, sample, self._asked)
+        columns = []
+        for name in source.names:
+            if name in self._asked:
+                column = guessing.as_kind(name, sample[name], self._asked[name], "as asked", separator)
+            elif name == named_label:
+                reason = "raw Criteo" if source.raw_criteo else "by the name"
+                column = guessing.as_kind(name, sample[name], "label", reason)
+            else:
+                column = guessing.guess(name, sample[name], source.parts[0].declared.get(name), separator)
+            columns.append(column)
+        self.schema = Schema(columns, group=group and names.match([group], source.names, source.name)[0])
+        self.schema.notes += filter(None, [one_column_advice(source.parts[0])])
+
+    def fit(
+        self, rows: Callable[[np.ndarray], np.ndarray] | None, encoding: Encoding, readers: Readers
+    ) -> Schema:
+        """Once only: the columns are fitted in place."""
+        used = [column.name for column in self.schema.columns if column.kind != "ignored"]
+        fitter = readers.summarise(
+            self._source,
+            used or self._source.names[:1],
+            lambda: SchemaFitter(self.schema, encoding, self._asked, rows),
+        )
+        return fitter.finish()
 
 
 def label_candidates(source: Source) -> list[str]:
@@ -62,9 +101,9 @@ def _asked(source: Source, label: str | None, kinds: Mapping[str, str]) -> dict[
     found = names.match([name for name, _ in pairs], source.names, source.name)
     asked: dict[str, str] = {}
     for name, (_, kind) in zip(found, pairs, strict=True):
-        if kind not in (*FITTERS, "ignored"):
+        if kind not in ("label", *FITTERS, "ignored"):
             raise DataError(
-                f"column {shown(name)}: no kind {shown(kind)}; use {', '.join(FITTERS)} or ignored"
+                f"column {shown(name)}: no kind {shown(kind)}; use label, {', '.join(FITTERS)} or ignored"
             )
         if asked.setdefault(name, kind) != kind:
             raise DataError(f"column {shown(name)} cannot be both {asked[name]} and {kind}")
@@ -108,30 +147,10 @@ def _label_share(values: pa.Array) -> float:
     return float((~np.isnan(label_signs(values))).mean())
 
 
-def _by_format(source: Source, sample: dict[str, pa.Array], asked: dict[str, str]) -> dict[str, str]:
-    chosen = {}
-    if source.raw_criteo:
-        chosen = {**dict.fromkeys(CRITEO_NUMBERS, "numeric"), **dict.fromkeys(CRITEO_IDS, "categorical")}
-    if "label" not in asked.values():
-        named = [name for name in source.names if names.key(name) in _LABEL_NAMES and name not in asked]
-        # A few bad values are mistakes to report; with many, "y" or "target" means something else.
-        named = [name for name in named if source.raw_criteo or _label_share(sample[name]) > 0.9]
-        if len(named) == 1:
-            chosen[named[0]] = "label"
-    return chosen
-
-
-def _fit(
-    schema: Schema, source: Source, fitters: list[Fitter], rows: Callable[[np.ndarray], np.ndarray] | None
-) -> None:
-    for chunk in source.chunks([fitter.column.name for fitter in fitters] or source.names[:1]):
-        training = np.ones(len(chunk), bool) if rows is None else rows(chunk.rows)
-        schema.rows += len(chunk)
-        schema.fitted_rows += int(training.sum())
-        for fitter in fitters:
-            fitter.add(chunk, training)
-    for fitter in fitters:
-        fitter.finish()
-        schema.notes += fitter.notes
-        if isinstance(fitter, LabelFitter) and fitter.rows:
-            schema.positive_rate = fitter.positives / fitter.rows
+def _label_by_name(source: Source, sample: dict[str, pa.Array], asked: dict[str, str]) -> str | None:
+    if "label" in asked.values():
+        return None
+    named = [name for name in source.names if names.key(name) in _LABEL_NAMES and name not in asked]
+    # A few bad values are mistakes to report; with many, "y" or "target" means something else.
+    named = [name for name in named if source.raw_criteo or _label_share(sample[name]) > 0.9]
+    return named[0] if len(named) == 1 else None

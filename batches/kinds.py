@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batches import names
+from batches import list_kinds, names
 from batches.errors import BadValue
+from batches.files.part import Declared
 from batches.schema import Column
-from batches.values.ids import split_items
+from batches.values.lists import split_items
 from batches.values.numbers import BOOLEAN_WORDS, looks_numeric
-from batches.values.text import is_empty, is_list, is_missing, mask, matches, to_text
-from batches.values.times import looks_like_time, looks_like_time_count
+from batches.values.text import HIVE_NULL, is_empty, is_list, is_missing, mask, matches, mostly, to_text
+from batches.values.times import hourly_form, looks_like_time, looks_like_time_count
 
 
 def _set(words: str) -> frozenset[str]:
@@ -31,43 +31,75 @@ _AMOUNT_WORDS = _set(
     "views clicks impressions visits purchases orders likes followers votes position rank value temperature "
     "tenure recency frequency dense numeric int float"
 )
-_LIST_WORDS = _set("ids items tags genres categories list history")  # 101,102 may be two ids or one number
+_LIST_WORDS = _set(
+    "ids items tags genres categories list history hist seq"
+)  # 101,102 may be two ids or one number
 _TIME_WORDS = _set("time timestamp ts date datetime day dt at epoch created updated")
-# Above this share of values, the rest are mistakes to report rather than a sign of another kind.
-_MOSTLY = 0.9
+_HOUR_WORDS = _set("hour hr yymmddhh")
+_RAGGED = "lists of numbers that differ in length"
+_UNDECIDED = "whole numbers"
 
 
-def guess(name: str, values: pa.Array, kind: str | None = None) -> Column:
-    """With a `kind`, only the details of reading the column as that kind are guessed."""
-    if kind is None:
-        kind, reason = _kind(name, values)
-    else:
-        reason = "as asked"
+def guess(name: str, values: pa.Array, declared: Declared | None, list_separator: str | None) -> Column:
+    """`declared` is what the file's format says of the column."""
+    try:
+        kind, reason = _kind(name, values, list_separator)
+    except BadValue:  # the full pass meets the same value and knows its line
+        kind, reason = "list", "lists"
+    # RecBole calls its times floats, and lets lists of floats differ in length.
+    if declared is None or (declared.kind, kind) == ("numeric", "timestamp"):
+        column = as_kind(name, values, kind, reason, list_separator)
+        column.amount = reason == _UNDECIDED  # until all rows have been seen
+        return column
+    if declared.kind == "vector" and not list_kinds.has_one_length(values):
+        return Column(name, "ignored", _RAGGED)
+    return as_kind(name, values, declared.kind, declared.reason, declared.separator or list_separator)
+
+
+def as_kind(name: str, values: pa.Array, kind: str, reason: str, list_separator: str | None = None) -> Column:
+    """Guesses only the details of reading the column as that kind."""
     column = Column(name, kind, reason)
+    column.null = HIVE_NULL if column.holds_ids else ""
     try:
         if kind == "list":
-            text = None if is_list(values.type) else _filled(values)
-            column.separator = "|" if text is None else _separator(text) or _any_separator(text)
-            column.form = _form(split_items(values, column.separator)[0])
+            _describe_list(column, values, list_separator)
         elif kind == "categorical":
             column.form = _form(_filled(values))
+        elif kind == "vector":
+            column.width = list_kinds.vector_width(values)
+        elif kind == "timestamp" and len(text := _filled(values)):
+            column.form = _hourly_form(names.words(name), text.filter(~is_missing(text)))
     except BadValue:
-        pass  # the full pass meets the same value and knows its line
+        column.width = int(kind == "vector")  # the full pass meets the same value and knows its line
     return column
+
+
+def _describe_list(column: Column, values: pa.Array, separator: str | None) -> None:
+    if not is_list(values.type):
+        values = _filled(values)
+        found = list_kinds.find_separator(values) or list_kinds.any_separator(values)
+        # A separator that was given yields only to a bar that this column has in its place.
+        if separator is None or (_holds(values, found) and found == "|" and not _holds(values, separator)):
+            separator = found
+        column.separator = separator
+    items, rows = split_items(values, column.separator)
+    column.weighted, column.padded = list_kinds.is_weighted(items), list_kinds.is_padded(items, rows)
+    column.form = _form(items)
+
+
+def _holds(text: pa.Array, separator: str) -> bool:
+    return bool(pc.any(pc.match_substring(text, separator)).as_py())
 
 
 def _filled(values: pa.Array) -> pa.Array:
     text = to_text(values)
-    return text.filter(~is_empty(text))
+    return text.filter(~(is_empty(text) | mask(pc.equal(text, HIVE_NULL))))
 
 
-def _kind(name: str, values: pa.Array) -> tuple[str, str]:
+def _kind(name: str, values: pa.Array, list_separator: str | None) -> tuple[str, str]:
     kind = values.type
     if is_list(kind):
-        item = kind.value_type
-        if pa.types.is_nested(item) or pa.types.is_temporal(item) or pa.types.is_floating(item):
-            return "ignored", f"a list of {item}, not of ids"
-        return "list", "lists"
+        return _kind_of_lists(values)
     if pa.types.is_nested(kind):
         return "ignored", "nested values"
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
@@ -76,30 +108,57 @@ def _kind(name: str, values: pa.Array) -> tuple[str, str]:
         return "numeric", "durations"
     text = _filled(values)
     text = text.filter(~is_missing(text))
-    return _kind_of_text(names.words(name), text) if len(text) else ("categorical", "text")
+    return _kind_of_text(names.words(name), text, list_separator) if len(text) else ("categorical", "text")
 
 
-def _kind_of_text(words: list[str], text: pa.Array) -> tuple[str, str]:
-    if _mostly(looks_like_time(text)):
+def _kind_of_lists(values: pa.Array) -> tuple[str, str]:
+    item = values.type.value_type
+    if pa.types.is_nested(item) or pa.types.is_temporal(item):
+        return "ignored", f"a list of {item}, not of ids"
+    if pa.types.is_floating(item):
+        return ("vector", "lists of floats") if list_kinds.has_one_length(values) else ("ignored", _RAGGED)
+    return ("vector", "lists of numbers") if list_kinds.is_vector(values) else ("list", "lists")
+
+
+def _hourly_form(words: list[str], text: pa.Array) -> str:
+    return hourly_form(text, bool(_HOUR_WORDS.intersection(words))) if len(text) else ""
+
+
+def _kind_of_text(words: list[str], text: pa.Array, list_separator: str | None) -> tuple[str, str]:
+    if mostly(looks_like_time(text)):
         return "timestamp", "dates"
-    if _TIME_WORDS.intersection(words) and not _names_ids(words) and _mostly(looks_like_time_count(text)):
-        return "timestamp", "counts of time"
-    numeric = looks_numeric(text)
-    separator = _separator(text)
-    if _mostly(numeric) and not (separator == "," and (_LIST_WORDS.intersection(words) or not numeric.all())):
+    if (_TIME_WORDS | _HOUR_WORDS).intersection(words) and not _names_ids(words):
+        if form := _hourly_form(words, text):
+            return "timestamp", form
+        if _TIME_WORDS.intersection(words) and mostly(looks_like_time_count(text)):
+            return "timestamp", "counts of time"
+    if list_kinds.is_vector(text):
+        return "vector", "lists of numbers"
+    numeric, named_as_list = looks_numeric(text), bool(_LIST_WORDS.intersection(words))
+    separator = list_kinds.find_separator(text, named_as_list)
+    if list_separator is not None and _holds(text, list_separator):
+        separator = list_separator
+    if mostly(numeric) and not _lists_of_numbers(separator, named_as_list, bool(numeric.all())):
         return _kind_of_numbers(words, text.filter(numeric))
     if separator:
-        return "list", f"split at {separator}"
+        return "list", f"split at {separator.encode('unicode_escape').decode().replace(' ', 'spaces')}"
     if _names_amount(words) and not _names_ids(words) and numeric.mean() > 0.5:
         return "numeric", "amounts, by the name"
     return "categorical", "text"
 
 
+def _lists_of_numbers(separator: str | None, named_as_list: bool, all_numbers: bool) -> bool:
+    """Whether values that mostly read as single numbers are lists all the same."""
+    if separator in (",", " "):  # these also mark thousands
+        return named_as_list or not all_numbers
+    return separator is not None and named_as_list
+
+
 def _kind_of_numbers(words: list[str], text: pa.Array) -> tuple[str, str]:
-    """A magnitude read as ids loses little, and ids read as a magnitude lose all: in doubt, ids."""
+    """Whole numbers that neither name nor spelling settles are left to the pass over all rows."""
     if _names_ids(words):
         return "categorical", "ids, by the name"
-    if not _mostly(matches(text, r"[-+]?\d+(?:[.,]0{1,2})?")):
+    if not mostly(matches(text, r"[-+]?\d+(?:[.,]0{1,2})?")):
         return "numeric", "fractions"
     if matches(text, r"0\d+|-?\d{16,}").any():
         return "categorical", "leading zeros or long numbers"
@@ -110,11 +169,7 @@ def _kind_of_numbers(words: list[str], text: pa.Array) -> tuple[str, str]:
     # -1 often stands for "none" among ids, and signed hashes are long.
     if len(pc.unique(text.filter(matches(text, r"-\d{1,6}(?:[.,]0+)?")))) > 1:
         return "numeric", "negative numbers"
-    return "categorical", "whole numbers"
-
-
-def _mostly(flags: np.ndarray) -> bool:
-    return bool(flags.mean() >= _MOSTLY or (len(flags) > 3 and (~flags).sum() == 1))
+    return "categorical", _UNDECIDED
 
 
 def _names_ids(words: list[str]) -> bool:
@@ -132,27 +187,6 @@ def _names_amount(words: list[str]) -> bool:
     return bool(_AMOUNT_WORDS.intersection(words)) or (
         len(words) == 2 and words[0] == "i" and words[1].isdigit()
     )
-
-
-def _separator(text: pa.Array) -> str | None:
-    """A bar means a list. Commas and the like also occur in prose, so there the items must recur."""
-    if len(text) and _mostly(matches(text, r"(?s)\[.*\]")):
-        return "|"
-    for separator in "|;,^ ":
-        share = mask(pc.match_substring(text, separator)).mean() if len(text) else 0
-        if separator == "|" and share >= 0.01:
-            return separator
-        if share >= 0.2 and (separator != " " or _mostly(matches(text, r"\w*\d\w*(?: \w*\d\w*)*"))):
-            lists = pc.split_pattern(text.slice(0, 5000), separator, max_splits=1000)
-            items = pc.unique(pc.utf8_trim_whitespace(lists.flatten()))
-            varied = len(pc.unique(pc.list_value_length(lists))) > 2
-            if varied and len(items) < max(len(pc.unique(text.slice(0, 5000))), len(lists.flatten()) / 3):
-                return separator
-    return None
-
-
-def _any_separator(text: pa.Array) -> str:
-    return next((mark for mark in "|;,^ " if pc.any(pc.match_substring(text, mark)).as_py()), "|")
 
 
 def _form(text: pa.Array) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,32 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from batches.clicks import ClickBatch
-from batches.encode import Encoder, Rows
+from batches.encode import Encoder
 from batches.errors import DataError
 from batches.files.source import as_source
 from batches.infer import infer_schema
+from batches.readers import Readers
+from batches.rows import Rows
 from batches.schema import Schema
+from batches.shares import own_chunks
+from batches.spool import Spool
 from batches.values.ids import row_keys
 
-_VERSION = 1
+_VERSION = 2
+
+Reader = tuple[int, int]  # its number, and how many there are over all ranks
 
 
 class ClickLoader(IterableDataset[ClickBatch]):
     """Each iteration is one epoch of ClickBatches from `data` (whatever Source takes).
 
-    The chosen `rows` are dealt in turn to the ranks (by default, those of the process group) and to their
-    DataLoader workers; `batch_size` is per rank. `shuffle` mixes as many rows at a time as fit in
-    `buffer_bytes` once encoded, in an order set by `seed` and the epoch. Data that fits there is read once.
+    The chosen `rows` are divided among the ranks (by default, those of the process group) and their
+    DataLoader workers; `batch_size` is per rank. `workers` threads parse and encode, and change no batch.
     With `labelled=False` the label, weight and group columns need not exist.
+
+    `shuffle` mixes all of a rank's rows, in an order set by `seed` and the epoch. They are read once, and
+    kept encoded: in memory up to `buffer_bytes`, and beyond that in a temporary file. `streaming` needs no
+    such file: it mixes only a buffer's rows at a time, and the ranks take rows in turn, so each parses all.
     """
 
     def __init__(
@@ -42,6 +52,8 @@ class ClickLoader(IterableDataset[ClickBatch]):
         rank: int | None = None,
         world_size: int | None = None,
         buffer_bytes: int = 32 * 2**20,
+        workers: int = 0,
+        streaming: bool = False,
     ) -> None:
         grouped = dist.is_available() and dist.is_initialized()
         self.rank = rank if rank is not None else dist.get_rank() if grouped else 0
@@ -50,13 +62,17 @@ class ClickLoader(IterableDataset[ClickBatch]):
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         if not 0 <= self.rank < self.world_size:
             raise ValueError(f"there is no rank {self.rank} among {self.world_size}")
+        self._readers = Readers(workers)
         self.source = as_source(data)
-        self.schema = schema or infer_schema(self.source, rows=rows)
+        self.schema = schema or infer_schema(self.source, rows=rows, workers=workers)
         self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
-        self._rows, self._buffer_bytes = rows, buffer_bytes
+        self._rows, self._buffer_bytes, self._streaming = rows, buffer_bytes, streaming
         self._encoder = Encoder(self.schema, labelled)
         self._epoch = self._given = self._resume_at = 0
-        self._cached: tuple[tuple[int, int], Rows] | None = None
+        self._kept: dict[Reader, Rows | Spool] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": {}}  # an open file cannot travel to another process
 
     def set_epoch(self, epoch: int) -> None:
         """A finished epoch moves on by itself, except in DataLoader workers, which iterate over copies."""
@@ -65,19 +81,31 @@ class ClickLoader(IterableDataset[ClickBatch]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch given out."""
-        return {"version": _VERSION, "epoch": self._epoch, "batches": self._given, "order": self._order()}
+        position = {"epoch": self._epoch, "batches": self._given}
+        return {"version": _VERSION, **position, "order": self._order(), "streaming": self._streaming}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") != _VERSION:
-            raise DataError(f"the position has version {state.get('version')}; this release reads {_VERSION}")
-        if changed := [f"{k} was {v}" for k, v in state["order"].items() if self._order()[k] != v]:
+        """The loader goes on in the saved order, `streaming` or not. In version 1 all loaders streamed."""
+        if state.get("version") not in (1, _VERSION):
+            raise DataError(
+                f"the position has version {state.get('version')}; this release reads up to {_VERSION}"
+            )
+        order = self._order()
+        if changed := [f"{name} was {was}" for name, was in state["order"].items() if order[name] != was]:
             raise DataError(f"the position belongs to another order of the rows: {', '.join(changed)}")
+        if (streaming := state.get("streaming", True)) != self._streaming:
+            self._streaming, self._kept = streaming, {}
         self._epoch = state["epoch"]
         self._given = self._resume_at = state["batches"]
 
     def _order(self) -> dict[str, int]:
-        settings = ("batch_size", "shuffle", "seed", "world_size", "_buffer_bytes")
-        return {name.lstrip("_"): getattr(self, name) for name in settings}
+        return {
+            "batch_size": self.batch_size,
+            "shuffle": self.shuffle,
+            "seed": self.seed,
+            "world_size": self.world_size,
+            "buffer_bytes": self._buffer_bytes,
+        }
 
     def __length_hint__(self) -> int:
         """For progress bars: the batches in an epoch, if these are the rows that the schema was fitted on."""
@@ -90,54 +118,99 @@ class ClickLoader(IterableDataset[ClickBatch]):
     def _batches(self, epoch: int, done: int) -> Iterator[ClickBatch]:
         worker = get_worker_info()
         place, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        share = (place * self.world_size + self.rank, workers * self.world_size)
-        # A whole number of batches, so that a position tells which windows to pass over unread.
-        per_window = max(1, int(self._buffer_bytes / self._encoder.row_bytes) // self.batch_size)
-        passed, start = divmod(done, per_window)
-        for window in self._windows(share, per_window * self.batch_size, passed):
+        reader = (place * self.world_size + self.rank, workers * self.world_size)
+        ordered = self._in_order(self._windows(reader, epoch, done * self.batch_size), epoch)
+        for rows in _regrouped(ordered, self.batch_size):
+            batch = self._encoder.batch(rows)
+            self._given = done = done + 1
+            yield batch
+        if self._epoch == epoch:
+            self._epoch, self._given = epoch + 1, 0
+
+    def _in_order(self, windows: Iterator[tuple[Rows, int]], epoch: int) -> Iterator[Rows]:
+        """Copies of the windows' rows, cut into batches. A batch across two windows comes in two pieces."""
+        given = 0
+        for window, start in windows:
             order = np.arange(len(window))
             if self.shuffle:
                 # Keyed by row number, so any number of ranks sees nearly the same global batches.
                 order = np.argsort(row_keys(window.fields["rows"], self.seed, epoch, 3))
-            for first in range(start * self.batch_size, len(window), self.batch_size):
-                batch = self._encoder.batch(window.take(order[first : first + self.batch_size]))
-                self._given = done = done + 1
-                yield batch
-            start = 0
+            while start < len(window):
+                index = order[start : start + self.batch_size - given % self.batch_size]
+                start, given = start + len(index), given + len(index)
+                yield window.take(index)
             del window  # or two windows would be held while the next one fills
-        if self._epoch == epoch:
-            self._epoch, self._given = epoch + 1, 0
 
-    def _windows(self, share: tuple[int, int], size: int, passed: int) -> Iterator[Rows]:
-        if self._cached is not None and self._cached[0] == share:
-            yield from [self._cached[1]][passed:]
+    def _windows(self, reader: Reader, epoch: int, skip: int) -> Iterator[tuple[Rows, int]]:
+        """The rows that are shuffled together, each time with how many of them `skip` still passes over."""
+        if reader not in self._kept:
+            # A whole number of batches, so that a position tells which windows to pass over unread.
+            batches = max(1, int(self._buffer_bytes / self._encoder.row_bytes) // self.batch_size)
+            size = batches * self.batch_size
+            if self.shuffle and not self._streaming:
+                self._keep_all(reader, size)
+            else:
+                yield from self._streamed(reader, size, skip)
+                return
+        kept = self._kept.get(reader)
+        if isinstance(kept, Rows):
+            yield kept, skip
+        elif kept is not None:
+            sizes = kept.window_sizes()
+            for index in np.argsort(row_keys(np.arange(len(sizes)), self.seed, epoch, 5)):
+                if skip < sizes[index]:
+                    yield kept.window(index), skip
+                skip = max(skip - sizes[index], 0)
+
+    def _streamed(self, reader: Reader, size: int, skip: int) -> Iterator[tuple[Rows, int]]:
+        unread, start = skip - skip % size, skip % size
+        first = not unread
+        for window in _regrouped(self._encoded(reader, unread), size):
+            if first and len(window) < size:  # then it is the only one
+                self._kept[reader] = window
+            yield window, start
+            first, start = False, 0
+            del window
+
+    def _keep_all(self, reader: Reader, size: int) -> None:
+        runs = _regrouped(self._encoded(reader, 0), size)
+        if (first := next(runs, None)) is None:
             return
-        parts: list[Rows] = []
-        whole = not passed
-        for rows in self._encoded(share, passed * size):
-            while len(rows) > (room := size - sum(map(len, parts))):
-                parts.append(rows.take(np.arange(room)))
-                rows, whole = rows.take(np.arange(room, len(rows))), False
-                yield _drain(parts)
-            parts.append(rows)
-        if parts:
-            window = _drain(parts)
-            self._cached = (share, window) if whole else None
-            yield window
+        if len(first) < size:
+            self._kept[reader] = first
+            return
+        spool = Spool(self.seed)
+        runs = chain(iter([first]), runs)
+        del first
+        for run in runs:
+            spool.add(run)
+            del run
+        self._kept[reader] = spool
 
-    def _encoded(self, share: tuple[int, int], skip: int) -> Iterator[Rows]:
-        """This reader's rows, after the first `skip` of them. The others are parsed but not encoded."""
-        mine, readers = share
-        dealt = 0
-        for chunk in self.source.chunks(self._encoder.columns):
-            chosen = np.ones(len(chunk), bool) if self._rows is None else self._rows(chunk.rows)
-            turn = dealt + np.cumsum(chosen) - 1
-            dealt += int(chosen.sum())
-            if (keep := chosen & (turn % readers == mine) & (turn // readers >= skip)).any():
-                yield self._encoder.encode(chunk.take(keep))
+    def _encoded(self, reader: Reader, skip: int) -> Iterator[Rows]:
+        columns = self._encoder.columns
+        chunks = own_chunks(self.source, columns, self._rows, *reader, in_turn=self._streaming, skip=skip)
+        return self._readers.map(self._encoder.encode, chunks)
+
+
+def _regrouped(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
+    """The same rows, `size` at a time, and last those that are left."""
+    held: list[Rows] = []
+    room = size
+    for rows in pieces:
+        start = 0
+        while start < len(rows):
+            stop = min(start + room, len(rows))
+            held.append(rows if stop - start == len(rows) else rows.take(np.arange(start, stop)))
+            start, room = stop, room - (stop - start)
+            if not room:
+                yield _drain(held)
+                room = size
+    if held:
+        yield _drain(held)
 
 
 def _drain(parts: list[Rows]) -> Rows:
-    joined = Rows.join(parts)
+    joined = parts[0] if len(parts) == 1 else Rows.join(parts)
     parts.clear()
     return joined

@@ -19,11 +19,18 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
 
 
+def split_type(name: str) -> tuple[str, str]:
+    """RecBole writes a column's type after its name: `user_id:token`. Any other name has the type ""."""
+    typed = re.fullmatch(r"(.+):(token|float|token_seq|float_seq)", name)
+    return (typed[1], typed[2]) if typed else (name, "")
+
+
 def match(wanted: Sequence[str], names: Sequence[str], where: str) -> list[str]:
     """For each wanted name, the one of `names` that it means."""
     by_key: dict[str, list[str]] = {}
     for name in names:
         by_key.setdefault(key(name), []).append(name)
+    wanted = [name if key(name) in by_key else split_type(name)[0] for name in wanted]
     if missing := [name for name in wanted if key(name) not in by_key]:
         raise DataError(f"{where}: no column {listed(missing)}; the columns are {listed(list(names))}")
     found = []

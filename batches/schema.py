@@ -16,13 +16,21 @@ import numpy as np
 from batches import names
 from batches.errors import DataError
 
-VERSION = 1
-FEATURE_KINDS = ("numeric", "categorical", "list", "timestamp")
+VERSION = 2
+FEATURE_KINDS = ("numeric", "categorical", "list", "timestamp", "vector")
+_ARRAYS = {"vocabulary": "column_{}", "sample": "sample_{}"}  # their names in vocabulary.npz
+
+
+def _no_hashes() -> np.ndarray:
+    return np.zeros(0, np.uint64)
 
 
 @dataclass
 class Column:
-    """`kind` is label, weight, numeric, categorical, list, timestamp or ignored; `reason` says why."""
+    """`kind` is label, weight, numeric, categorical, list, timestamp, vector or ignored; `reason` says why.
+
+    The defaults of the fields that version 1 lacks make a column read as it did then.
+    """
 
     name: str
     kind: str
@@ -34,20 +42,44 @@ class Column:
     separator: str = "|"
     mean_length: float = 1.0
     hashed_rows: int = 0
-    vocabulary: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64), repr=False, compare=False)
+    vocabulary: np.ndarray = field(default_factory=_no_hashes, repr=False, compare=False)
     # Numbers and times: a bucket between `edges`, and a value of (log or not, less `center`) / `scale`.
     edges: list[float] = field(default_factory=list, repr=False)
     log: bool = False
     center: float = 0.0
     scale: float = 1.0
+    infinite: int = 0  # how many were clipped
+    amount: bool = False  # ids that are also given to the model as numbers
+    # Vectors: `width` numbers, each with its own centre and scale.
+    width: int = 0
+    centers: list[float] = field(default_factory=list, repr=False)
+    scales: list[float] = field(default_factory=list, repr=False)
+    # How ids are spelled: the text for a missing one; whether 0 pads a list; whether items are `id:weight`.
+    null: str = ""
+    padded: bool = False
+    weighted: bool = False
+    # To notice changed data: the share of unknown ids to expect, and a hashed column's smallest hashes.
+    unknown_share: float = 0.0
+    sample: np.ndarray = field(default_factory=_no_hashes, repr=False, compare=False)
+
+    @property
+    def holds_ids(self) -> bool:
+        return self.kind in ("categorical", "list")
 
     def table_rows(self) -> dict[str, int]:
         """The sizes of the tables that this column feeds, by the ending of their names."""
-        if self.kind in ("categorical", "list"):
-            return {"": self.hashed_rows or len(self.vocabulary) + 1}
-        # Row 0 is for a missing value.
-        buckets = {"": len(self.edges) + 2} if self.edges else {}
-        return {**buckets, "_hour": 25, "_weekday": 8} if self.kind == "timestamp" else buckets
+        if self.kind == "vector":
+            return {"": 2}  # missing or not
+        tables = {"": self.hashed_rows or len(self.vocabulary) + 1} if self.holds_ids else {}
+        if self.edges:
+            tables["_amount" if self.holds_ids else ""] = len(self.edges) + 2  # row 0 is for a missing value
+        return {**tables, "_hour": 25, "_weekday": 8} if self.kind == "timestamp" else tables
+
+    def dense_names(self) -> list[str]:
+        """One for each number that this column adds to a batch's `dense` field."""
+        if self.kind == "vector":
+            return [f"{self.name}[{index}]" for index in range(self.width)]
+        return [self.name] if self.amount or self.kind in ("numeric", "timestamp") else []
 
 
 class Feature(NamedTuple):
@@ -61,7 +93,10 @@ class Feature(NamedTuple):
 
 @dataclass
 class Schema:
-    """Made by `infer_schema`. `rows` counts all rows read, `fitted_rows` those the statistics come from."""
+    """Made by `infer_schema`. `rows` counts all rows read, `fitted_rows` those the statistics come from.
+
+    `warnings` name the columns that are likely leaks of the label.
+    """
 
     columns: list[Column]
     rows: int = 0
@@ -69,6 +104,7 @@ class Schema:
     positive_rate: float | None = None
     group: str | None = None
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Column:
         known = [column.name for column in self.columns]
@@ -91,7 +127,12 @@ class Schema:
     @property
     def dense(self) -> list[str]:
         """The columns of a batch's `dense` field."""
-        return [column.name for column in self.inputs if column.kind in ("numeric", "timestamp")]
+        return [name for column in self.inputs for name in column.dense_names()]
+
+    @property
+    def weighted_ids(self) -> bool:
+        """Whether a batch's `sparse` field has weights. Then every table must pool by a weighted sum."""
+        return any(column.weighted for column in self.inputs)
 
     @property
     def features(self) -> list[Feature]:
@@ -109,7 +150,11 @@ class Schema:
         """Writes schema.json, and vocabulary.npz beside it."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         content = {"version": VERSION, **dataclasses.asdict(self)}
-        arrays = {f"column_{i}": column.pop("vocabulary") for i, column in enumerate(content["columns"])}
+        arrays = {
+            stored.format(index): column.pop(name)
+            for index, column in enumerate(content["columns"])
+            for name, stored in _ARRAYS.items()
+        }
         np.savez(Path(folder) / "vocabulary.npz", version=VERSION, **arrays)
         (Path(folder) / "schema.json").write_text(json.dumps(content, indent=1) + "\n")
 
@@ -118,11 +163,17 @@ class Schema:
         path = Path(folder) / "schema.json"
         try:
             content = json.loads(path.read_text())
-            if (version := content.pop("version")) != VERSION:
-                raise DataError(f"{path}: format version {version}, but this release reads version {VERSION}")
+            if (version := content.pop("version")) not in (1, VERSION):
+                raise DataError(f"{path}: format version {version}, but this release reads up to {VERSION}")
+            columns = [Column(**described) for described in content.pop("columns")]
             with np.load(path.with_name("vocabulary.npz")) as arrays:
-                described = enumerate(content.pop("columns"))
-                return cls([Column(**c, vocabulary=arrays[f"column_{i}"]) for i, c in described], **content)
+                for index, column in enumerate(columns):
+                    for name in _ARRAYS if version > 1 else ["vocabulary"]:
+                        setattr(column, name, arrays[_ARRAYS[name].format(index)])
+            schema = cls(columns, **content)
+            if version == 1:
+                _estimate_unknown_shares(schema)
+            return schema
         except DataError:
             raise
         except (
@@ -135,3 +186,13 @@ class Schema:
             zipfile.BadZipFile,
         ) as error:
             raise DataError(f"{path} or its vocabulary.npz is missing or damaged: {error}") from None
+
+
+def _estimate_unknown_shares(schema: Schema) -> None:
+    """Version 1 did not store them. An id outside the vocabulary was seen about once; we allow twice."""
+    for column in schema.columns:
+        if column.holds_ids and not column.hashed_rows:
+            left_out = max(column.distinct - len(column.vocabulary), 0)
+            single = column.kind == "categorical"
+            ids = schema.fitted_rows - column.missing if single else schema.fitted_rows * column.mean_length
+            column.unknown_share = min(2 * left_out / max(ids, 1), 1.0)

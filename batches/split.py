@@ -8,6 +8,8 @@ import numpy as np
 
 from batches.values.ids import row_keys
 
+_TESTS_A_BLOCK = 100
+
 
 @dataclass(frozen=True)
 class Split:
@@ -33,3 +35,21 @@ class Split:
 
     def train(self, rows: np.ndarray) -> np.ndarray:
         return ~(self.test(rows) | self.validate(rows))
+
+
+@dataclass(frozen=True)
+class RandomSplit(Split):
+    """One row in `test_every` tests, by a hash of its number and `seed`, so no layout lines up with it."""
+
+    seed: int = 0
+
+    def test(self, rows: np.ndarray) -> np.ndarray:
+        if not self.test_every:
+            return np.zeros(len(rows), bool)
+        # The lowest hashes of each block test, so that the share is exact and not left to chance.
+        size = _TESTS_A_BLOCK * self.test_every
+        blocks = rows // size
+        numbers = np.unique(blocks)
+        keys = row_keys(numbers[:, None] * size + np.arange(size), self.seed, 6)
+        limits = np.partition(keys, _TESTS_A_BLOCK)[:, _TESTS_A_BLOCK]
+        return row_keys(rows, self.seed, 6) < limits[np.searchsorted(numbers, blocks)]

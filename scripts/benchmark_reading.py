@@ -1,6 +1,6 @@
-"""Is reading faster than training, and does memory stay flat as the file grows?
+"""Is reading faster than training, does memory stay flat as the file grows, and do ranks share the work?
 
-    python scripts/benchmark_reading.py [--rows 5000000]
+    python scripts/benchmark_reading.py [--rows 5000000] [--ranks]
 
 Writes two synthetic Criteo-shaped files to a temporary folder, one with a tenth of the rows (1.4 GB in all
 at the default size). Each measurement runs on one thread in a process of its own, so that its peak memory
@@ -22,13 +22,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from pyarrow import csv
+from pyarrow import csv, parquet
 
 import trainpipe
-from batches import ClickBatch, ClickLoader, Jagged, Split, infer_schema
+from batches import ClickBatch, ClickLoader, Jagged, Schema, Source, Split, infer_schema
 from trainpipe.models import DLRM
+from trainpipe.testing import run_ranks
 
-BATCH_ROWS, DIM = 256, 16
+BATCH_ROWS, DIM, RANKS = 256, 16, 8
+LAYOUTS = ("raw Criteo", "quoted CSV", "Parquet", "Parquet of one row group", "one gzip file")
 # As in click logs, from a handful of values to millions, so that some columns are hashed.
 CARDINALITIES = np.geomspace(4, 10_000_000, 26)
 
@@ -90,6 +92,53 @@ def job(path: Path) -> dict[str, float]:
     return {**speeds, "peak": peak / 1e6, "tables": tables / 1e6}
 
 
+def cpu_seconds(path: Path, rank: int, ranks: int) -> float:
+    """One rank's CPU time for an epoch. With no rank to ask, it also scans the file for its segments."""
+    schema = Schema.load(path.parent)
+    start = time.process_time()
+    for _ in ClickLoader(path, schema, BATCH_ROWS, shuffle=True, rank=rank, world_size=ranks):
+        pass
+    return time.process_time() - start
+
+
+def schema_cpu_seconds(path: Path) -> float:
+    start = time.process_time()
+    infer_schema(path, rows=Split().train, across_ranks=True)
+    return time.process_time() - start
+
+
+def rewrite(path: Path, layout: str) -> Path:
+    """The same rows in another layout."""
+    table = csv.read_csv(
+        path,
+        csv.ReadOptions(column_names=Source(path).names),
+        csv.ParseOptions(delimiter="\t"),
+        csv.ConvertOptions(column_types={f"C{i}": pa.string() for i in range(1, 27)}),
+    )
+    other = path.with_name(layout.replace(" ", "_"))
+    if layout == "quoted CSV":
+        csv.write_csv(table, other)
+    elif layout.startswith("Parquet"):
+        parquet.write_table(table, other, row_group_size=len(table) if "one" in layout else 50_000)
+    else:
+        with pa.output_stream(other, compression="gzip") as file:
+            file.write(path.read_bytes())
+    return other
+
+
+def compare_ranks(rows: int) -> None:
+    print(f"CPU time of the slowest of {RANKS} ranks, as a share of one process's, on {rows:,} rows")
+    with tempfile.TemporaryDirectory() as folder:
+        generate(path := Path(folder) / "clicks.txt", rows)
+        infer_schema(path).save(folder)
+        for layout in LAYOUTS:
+            file = path if layout == LAYOUTS[0] else rewrite(path, layout)
+            slowest = max(cpu_seconds(file, rank, RANKS) for rank in (0, RANKS - 1))
+            print(f"  an epoch, {layout}: {slowest / cpu_seconds(file, 0, 1):.2f}", flush=True)
+        slowest = max(run_ranks(schema_cpu_seconds, RANKS, path))
+        print(f"  the schema, {LAYOUTS[0]}: {slowest / schema_cpu_seconds(path):.2f}")
+
+
 def one_thread() -> None:
     torch.set_num_threads(1)
     pa.set_cpu_count(1)
@@ -104,7 +153,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=5_000_000, help="rows of the larger file")
     parser.add_argument("--steps", type=int, default=1000, help="timed steps of the small workload")
+    parser.add_argument("--ranks", action="store_true", help="compare a rank with one process instead")
     arguments = parser.parse_args()
+    if arguments.ranks:
+        one_thread()
+        compare_ranks(arguments.rows)
+        return
     print(f"{'rows':>10} {'schema rows/s':>14} {'reading rows/s':>15} {'peak MB':>8} {'tables MB':>10}")
     results = []
     for rows in (arguments.rows // 10, arguments.rows):

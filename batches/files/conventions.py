@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import pyarrow as pa
 
 from batches.files.part import Part
@@ -11,6 +13,8 @@ from batches.values.times import date_order_evidence
 
 
 class Conventions:
+    """The answers depend on the file alone, not on which of its rows a reader has seen."""
+
     def __init__(self, part: Part, decimal: str | None, date_order: str | None) -> None:
         self._part = part
         self._given_decimal, self._given_order = decimal, date_order
@@ -19,11 +23,11 @@ class Conventions:
         self._top: dict[str, str | None] | None = None
 
     def decimal(self, column: str, values: pa.Array) -> str | None:
-        """By the column's top, else the values at hand, else the other columns' tops, else the separator."""
+        """By the column's top, else the rest of it, else the other columns' tops, else the separator."""
         if self._given_decimal:
             return self._given_decimal
-        if not self._decimals.get(column):
-            self._decimals[column] = self._top_marks().get(column) or decimal_evidence(values)
+        if column not in self._decimals:
+            self._decimals[column] = self._top_marks().get(column) or self._search(column, decimal_evidence)
         if mark := self._decimals[column]:
             return mark
         if len(marks := set(self._top_marks().values()) - {None}) == 1:
@@ -36,7 +40,7 @@ class Conventions:
 
     def _top_marks(self) -> dict[str, str | None]:
         if self._top is None:
-            top = next(self._part.pieces(self._part.names)).table.slice(0, 2000)
+            top = next(self._part.pieces(self._part.names)).load().slice(0, 2000)
             columns = {name: plain(top[name]) for name in top.column_names}
             self._top = {k: decimal_evidence(to_text(v)) for k, v in columns.items() if is_text(v.type)}
         return self._top
@@ -46,8 +50,12 @@ class Conventions:
         if self._given_order:
             return self._given_order
         if column not in self._orders:
-            orders = (
-                date_order_evidence(to_text(plain(p.table[column]))) for p in self._part.pieces([column])
-            )
-            self._orders[column] = next(filter(None, orders), None)
+            self._orders[column] = self._search(column, date_order_evidence)
         return self._orders[column]
+
+    def _search(self, column: str, evidence: Callable[[pa.Array], str | None]) -> str | None:
+        """The first evidence in the column."""
+        for piece in self._part.pieces([column]):
+            if found := evidence(to_text(plain(piece.load()[column]))):
+                return found
+        return None

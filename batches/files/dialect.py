@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 from batches.errors import MAX_COLUMNS, MAX_LINE_BYTES, DataError, shown
+from batches.files.separators import SPACES, delimiter_of, with_delimiter
 
 CRITEO_NUMBERS = [f"I{i}" for i in range(1, 14)]
 CRITEO_IDS = [f"C{i}" for i in range(1, 27)]
 
-_SEPARATORS = "\t,;|\x01"
+_SEPARATORS = ("\t", ",", ";", "|", "\x01", "::")
 _RECORDS = 200
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]\d+)?")
 _WORDLIKE_VALUE = re.compile(r"(?i)na|n/a|nan|null|none|true|false|yes|no|[0-9a-f]{8,}")
@@ -22,6 +22,8 @@ _WORDLIKE_VALUE = re.compile(r"(?i)na|n/a|nan|null|none|true|false|yes|no|[0-9a-
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a text file lays out its cells."""
+
     separator: str
     names: list[str]
     skip: int  # bytes before the first row of data
@@ -32,6 +34,8 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Record:
+    """One row, and the bytes that it spans."""
+
     cells: list[str]
     start: int
     end: int
@@ -66,28 +70,39 @@ def _decode(cell: bytes) -> str:
         return cell.decode("cp1252", errors="replace")
 
 
-def sniff(head: bytes, path: Path, separator: str | None = None) -> Dialect:
+def sniff(head: bytes, path: str, separator: str | None = None) -> Dialect:
     """`head` is the file's beginning, in whole lines."""
-    if b"\x00" in head[:1024] and re.search(rb"[\x00-\x08\x0e-\x1a]{2}", head[:1024]):
-        raise DataError(f"{path}: this is neither text nor Parquet; give a CSV, TSV or Parquet file")
-    if head.lstrip()[:2] in (b'{"', b"[{"):
-        raise DataError(f"{path}: this is JSON; give a CSV, TSV or Parquet file")
     if declared := re.match(rb'"?sep=([\x01-\x7f])"?[,;]*\r?\n', head):
         separator = separator or declared[1].decode()
     offset = declared.end() if declared else 0
-    tried = {sep: _top(head[offset:], sep) for sep in separator or _SEPARATORS}
-    separator = max(tried, key=lambda sep: _fit(tried[sep]))
-    if not (rows := tried[separator]):
+    separator = separator or _find_separator(head[offset:])
+    text = with_delimiter(head[offset:], separator)
+    if not (rows := _top(text, delimiter_of(separator))):
         raise DataError(f"{path}: the file is empty")
     if (width := _usual_width(rows)) > MAX_COLUMNS:
         raise DataError(f"{path}: more than {MAX_COLUMNS:,} columns, which is the limit")
     if names := _criteo_names(rows, width, separator):
         return Dialect(separator, names, offset, headed=False, criteo=True)
-    rows = _below_title(rows, width, head[offset:])
+    rows = _below_title(rows, width, text)
     if not _is_header(rows):
         return Dialect(separator, [f"column_{i + 1}" for i in range(width)], offset, headed=False)
-    padded = f"{separator} ".encode() in head[offset + rows[0].start : offset + rows[0].end]
-    return Dialect(separator, _names(rows, width, path), offset + rows[0].end, headed=True, padded=padded)
+    padded = f"{delimiter_of(separator)} ".encode() in text[rows[0].start : rows[0].end]
+    # By lines, since a replaced separator has moved the bytes.
+    header_lines = len(text[: rows[0].end].splitlines())
+    skip = offset + sum(map(len, head[offset:].splitlines(keepends=True)[:header_lines]))
+    return Dialect(separator, _names(rows, width, path), skip, headed=True, padded=padded)
+
+
+def _find_separator(head: bytes) -> str:
+    def fit(separator: str) -> tuple[float, int]:
+        if separator[0].encode() not in head:
+            return 0.0, 0
+        return _fit(_top(with_delimiter(head, separator), delimiter_of(separator)))
+
+    fits = {separator: fit(separator) for separator in _SEPARATORS}
+    best = max(fits, key=fits.__getitem__)
+    # Spaces also occur within cells, so they separate only where nothing else does.
+    return SPACES if fits[best][0] < 0.9 and fit(SPACES)[0] >= 1 else best
 
 
 def _top(head: bytes, separator: str) -> list[Record]:
@@ -167,7 +182,7 @@ def _is_value(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell) or _WORDLIKE_VALUE.fullmatch(cell))
 
 
-def _names(rows: list[Record], width: int, path: Path) -> list[str]:
+def _names(rows: list[Record], width: int, path: str) -> list[str]:
     names = list(rows[0].cells)
     # A trailing separator on the header alone, or on every row but the header.
     if len(names) == width + 1 and not names[-1]:

@@ -1,27 +1,51 @@
-"""One file or table of a data set, and the two kinds that need no parsing."""
+"""One file or table of a data set: the seam that every format implements."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from batches.errors import MAX_COLUMNS, DataError, shown
 
-_PIECE_ROWS = 16_384
+PIECE_ROWS = 16_384
+
+Wanted = Callable[[range], bool]  # whether a reader needs any of these rows
+
+
+class Segment(NamedTuple):
+    """Rows that can be read without those before them: a row group, a stripe, or a range of bytes."""
+
+    rows: int
+    # In text files only:
+    offset: int = 0
+    size: int = 0
+    line: int = 0
+    encoding: str | None = None
 
 
 class Piece(NamedTuple):
-    table: pa.Table
+    """Some rows of a part. `load` does the parsing, so that it can run on a worker, or not at all."""
+
+    rows: range
+    load: Callable[[], pa.Table]
     locate: Callable[[int], str]  # a row's index in the table -> "clicks.csv, line 12"
 
 
+class Declared(NamedTuple):
+    """What a file's format says of a column."""
+
+    kind: str
+    reason: str
+    separator: str | None = None
+
+
 class Part:
+    """A format gives `names`, `find_segments` and `pieces`."""
+
     separator: str | None = None
 
     def __init__(self, name: str, names: list[str]) -> None:
@@ -31,41 +55,20 @@ class Part:
             raise DataError(f"{name}: two columns are named {shown(doubled[0])}; rename one")
         self.name = name
         self.names = names
+        self.declared: dict[str, Declared] = {}
+        self.segments: list[Segment] | None = None  # kept once found, by this rank or by another
 
-    def pieces(self, columns: list[str]) -> Iterator[Piece]:
+    def find_segments(self) -> list[Segment]:
         raise NotImplementedError
 
-    def _row(self, first: int, index: int) -> str:
-        return f"{self.name}, row {first + index + 1}"
+    def pieces(self, columns: list[str], wanted: Wanted | None = None) -> Iterator[Piece]:
+        """In order: all of them, or those with a wanted row."""
+        raise NotImplementedError
 
-
-class ParquetFile(Part):
-    """`partitions` are columns that the file's folders hold, as Spark and Hive write them: day=7/part-0."""
-
-    def __init__(self, path: Path, partitions: dict[str, str]) -> None:
-        self.path = path
-        try:
-            stored = pq.read_schema(path).names
-        except (pa.ArrowException, OSError) as error:
-            raise self._damaged(error) from None
-        self._partitions = {name: value for name, value in partitions.items() if name not in stored}
-        super().__init__(str(path), [*stored, *self._partitions])
-
-    def pieces(self, columns: list[str]) -> Iterator[Piece]:
-        first, stored = 0, [name for name in columns if name not in self._partitions]
-        try:
-            # Without a buffer size, a row group's columns are read whole, and a row group has no limit.
-            with pq.ParquetFile(self.path, buffer_size=2**18, pre_buffer=False) as file:
-                for batch in file.iter_batches(_PIECE_ROWS, columns=stored, use_threads=False):
-                    found = {name: pa.repeat(value, len(batch)) for name, value in self._partitions.items()}
-                    found.update(zip(batch.schema.names, batch.columns, strict=True))
-                    yield Piece(pa.table(found).select(columns), partial(self._row, first))
-                    first += batch.num_rows
-        except (pa.ArrowException, OSError) as error:
-            raise self._damaged(error) from None
-
-    def _damaged(self, error: Exception) -> DataError:
-        return DataError(f"{self.path}: damaged or unfinished Parquet file ({str(error).splitlines()[0]})")
+    def parsed_piece(self, table: pa.Table, columns: list[str], first: int) -> Piece:
+        """For formats that have rows and no lines."""
+        rows = range(first, first + table.num_rows)
+        return Piece(rows, partial(table.select, columns), lambda at: f"{self.name}, row {rows[at] + 1}")
 
 
 class MemoryTable(Part):
@@ -82,9 +85,14 @@ class MemoryTable(Part):
             raise DataError(f"a {type(data).__name__} cannot be read as a table: {error}") from None
         super().__init__("the table", self.table.column_names)
 
-    def pieces(self, columns: list[str]) -> Iterator[Piece]:
-        for first in range(0, self.table.num_rows, _PIECE_ROWS):
-            yield Piece(self.table.select(columns).slice(first, _PIECE_ROWS), partial(self._row, first))
+    def find_segments(self) -> list[Segment]:
+        return [Segment(len(piece.rows)) for piece in self.pieces([])]
+
+    def pieces(self, columns: list[str], wanted: Wanted | None = None) -> Iterator[Piece]:
+        for first in range(0, self.table.num_rows, PIECE_ROWS):
+            piece = self.parsed_piece(self.table.slice(first, PIECE_ROWS), columns, first)
+            if wanted is None or wanted(piece.rows):
+                yield piece
 
 
 def _from_pandas(series: Any) -> pa.Array:

@@ -1,4 +1,4 @@
-"""Ids and lists of ids, as 64-bit hashes of their text.
+"""Ids, as 64-bit hashes of their text.
 
 An id is its text: the integer 196 in a Parquet file and `196` in a CSV file are one id, `0196` is another.
 Saved runs hold these hashes, so the function must never change within a version of the schema format.
@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batches.errors import MAX_LIST_LENGTH, BadValue
-from batches.values.text import buffers, holds, is_empty, is_list, mask, plain, refuse, to_text
+from batches.values.text import buffers, holds, to_text
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _KEEP_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
@@ -49,9 +48,14 @@ def hash_text(text: pa.Array) -> np.ndarray:
     return mix(total + lengths.astype(np.uint64) * _GOLDEN)
 
 
-def id_text(values: pa.Array, form: str) -> pa.Array:
-    """`form` names spellings that mean one id: 7.0 and 7 among whole numbers; TRUE and yes among flags."""
+def id_text(values: pa.Array, form: str, null: str = "") -> pa.Array:
+    """`form` names spellings that mean one id: 7.0 and 7 among whole numbers; TRUE and yes among flags.
+
+    The text `null` is a missing value, as an empty cell is.
+    """
     text = to_text(values)
+    if null and holds(text, null[:1].encode()):
+        text = pc.if_else(pc.equal(text, null), "", text)
     if form == "boolean":
         text = pc.replace_substring_regex(text, r"^(?i:true|yes|1)$", "true")
         return pc.replace_substring_regex(text, r"^(?i:false|no|0)$", "false")
@@ -61,37 +65,5 @@ def id_text(values: pa.Array, form: str) -> pa.Array:
     return pc.utf8_normalize(text, "NFC") if buffers(text)[1].max(initial=0) > 127 else text
 
 
-def to_ids(values: pa.Array, form: str = "") -> np.ndarray:
-    return hash_text(id_text(values, form))
-
-
-def split_items(values: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
-    """The items of Arrow lists, of `a|b` or of `['a', 'b']`, and the row of each. An empty item is none."""
-    lists = values if is_list(values.type) else _split(to_text(values), separator)
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    refuse(lengths > MAX_LIST_LENGTH, f"has more than {MAX_LIST_LENGTH:,} items, which is the limit")
-    rows = np.repeat(np.arange(len(lists)), lengths)
-    try:
-        items = to_text(plain(lists.flatten()))
-    except BadValue as bad:
-        raise BadValue(rows[bad.index], "is not a flat list of ids") from None
-    filled = ~is_empty(items)
-    return items.filter(filled), rows[filled]
-
-
-def _split(text: pa.Array, separator: str) -> pa.Array:
-    if holds(text, b"["):
-        printed = mask(pc.match_substring_regex(text, r"(?s)^\[.*\]$"))
-        # Python prints commas between the items, NumPy only spaces.
-        inner = pc.replace_substring_regex(text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
-        inner = pc.replace_substring_regex(inner, r"""['"]?\s*,\s*['"]?|['"]\s+['"]""", "\x1f")
-        spaced = pc.match_substring_regex(text, r"^\[[-\d\s]+\]$")
-        inner = pc.if_else(spaced, pc.replace_substring_regex(inner, r"\s+", "\x1f"), inner)
-        text = pc.if_else(printed, pc.replace_substring(inner, "\x1f", separator), text)
-    return pc.split_pattern(text, separator, max_splits=MAX_LIST_LENGTH)
-
-
-def to_bags(values: pa.Array, separator: str, form: str = "") -> tuple[np.ndarray, np.ndarray]:
-    """All ids in order, and how many each row has."""
-    items, rows = split_items(values, separator)
-    return to_ids(items, form), np.bincount(rows, minlength=len(values))
+def to_ids(values: pa.Array, form: str = "", null: str = "") -> np.ndarray:
+    return hash_text(id_text(values, form, null))

@@ -13,6 +13,7 @@ from batches.values.text import holds, is_empty, is_missing, is_text, mask, matc
 Decimal = Callable[[pa.Array], "str | None"]  # the column's text -> its decimal mark, if that can be told
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_INFINITY = r"[-+]?(?i:inf|infinity|∞)"
 _POSITIVE = ["1", "+1", "true", "yes", "t", "y"]
 _NEGATIVE = ["0", "-1", "false", "no", "f", "n"]
 BOOLEAN_WORDS = ("true", "false", "yes", "no")
@@ -44,7 +45,7 @@ def looks_numeric(text: pa.Array) -> np.ndarray:
     """Stricter than the parser about exponents, since 12e45678 is far more often a hexadecimal id."""
     bare = _undecorated(text)
     spelled = "|".join(_pattern(*marks, exponent=r"[eE][-+]\d{1,3}") for marks in _SPELLINGS.values())
-    return matches(bare, rf"{spelled}|[-+]?\d[.,]\d+[eE]\d{{1,3}}")
+    return matches(bare, rf"{spelled}|[-+]?\d[.,]\d+[eE]\d{{1,3}}|{_INFINITY}")
 
 
 def decimal_evidence(text: pa.Array) -> str | None:
@@ -58,7 +59,7 @@ def decimal_evidence(text: pa.Array) -> str | None:
 
 
 def to_numbers(values: pa.Array, decimal: Decimal) -> np.ndarray:
-    """float64, with NaN for a missing value."""
+    """float64, with NaN for a missing value. An infinite one stays so."""
     kind = values.type
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -66,8 +67,22 @@ def to_numbers(values: pa.Array, decimal: Decimal) -> np.ndarray:
         numbers = values.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
     else:
         numbers = _parse(to_text(values), decimal if is_text(kind) else lambda _: ".")
-    refuse(np.abs(numbers) > _FLOAT32_MAX, "is infinite or too large; empty the cell or cap the value")
     return numbers
+
+
+def to_whole_numbers(values: pa.Array) -> np.ndarray:
+    """The amounts of a column that is also read as ids. Any text is an id, so none is refused: it is NaN."""
+    if pa.types.is_integer(values.type):
+        return to_numbers(values, lambda _: ".")
+    text = to_text(values)
+    digits = mask(pc.ascii_is_decimal(text))
+    if (digits | is_empty(text)).all():
+        return _cast(text, ~digits)
+    return _cast(pc.replace_substring(text, ",", "."), ~matches(text, r"[-+]?\d+(?:\.\d+|,0{1,2})?"))
+
+
+def signed_log(values: np.ndarray) -> np.ndarray:
+    return np.sign(values) * np.log1p(np.abs(values))
 
 
 def _parse(text: pa.Array, decimal: Decimal) -> np.ndarray:
@@ -84,10 +99,11 @@ def _parse(text: pa.Array, decimal: Decimal) -> np.ndarray:
         mark = "."
     advice = " with a decimal comma" if mark == "," else ""
     refuse(
-        ~(matches(bare, _pattern(*_SPELLINGS[mark])) | missing),
+        ~(matches(bare, f"{_pattern(*_SPELLINGS[mark])}|{_INFINITY}") | missing),
         f"is not a number{advice}; correct it, or read the column as ids with --categorical",
     )
     bare = pc.replace_substring(pc.replace_substring(bare, "," if mark == "." else ".", ""), ",", ".")
+    bare = pc.replace_substring(bare, "∞", "inf")
     return _cast(bare, missing) * np.where(mask(pc.ends_with(text, "%")), 0.01, 1.0)
 
 
@@ -117,5 +133,6 @@ def to_signs(values: pa.Array) -> np.ndarray:
 
 def to_weights(values: pa.Array, decimal: Decimal) -> np.ndarray:
     weights = to_numbers(values, decimal)
+    refuse(weights > _FLOAT32_MAX, "is infinite or too large for a weight")
     refuse(~(weights >= 0), "is not a weight; weights are numbers from 0 up")
     return weights.astype(np.float32)

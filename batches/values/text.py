@@ -10,6 +10,7 @@ from batches.errors import BadValue
 
 # What stands for "no value" among numbers and dates. Among ids, NA is an id.
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "-", "?"])
+HIVE_NULL = "\\N"  # no value among ids either
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -101,6 +102,11 @@ def is_missing(text: pa.Array) -> np.ndarray:
 
 def is_empty(text: pa.Array) -> np.ndarray:
     return np.diff(buffers(text)[0]) == 0
+
+
+def mostly(flags: np.ndarray) -> bool:
+    """Whether the values that are not flagged are mistakes to report, rather than a sign of another kind."""
+    return bool(len(flags) and (flags.mean() >= 0.9 or (len(flags) > 3 and (~flags).sum() == 1)))
 
 
 def refuse(bad: np.ndarray, problem: str) -> None:

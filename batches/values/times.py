@@ -28,6 +28,10 @@ _SPELLINGS = [
     _EITHER_ORDER,
 ]
 _COMPACT = r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)"
+_MONTH_DAY = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+_HOUR = r"([01]\d|2[0-3])"
+# Digits alone, which other spellings claim too, so a column's form must say that it has them.
+_HOURLY = {"yymmddhh": rf"(\d\d){_MONTH_DAY}{_HOUR}", "yyyymmddhh": rf"(?:20)(\d\d){_MONTH_DAY}{_HOUR}"}
 _SPREADSHEET_DAY_OF_1970 = 25_569
 
 
@@ -44,6 +48,13 @@ def looks_like_time_count(text: pa.Array) -> np.ndarray:
     return matches(text, rf"{epoch}|4\d{{4}}(?:[.,]\d+)?|(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d")
 
 
+def hourly_form(text: pa.Array, named_hour: bool) -> str:
+    """The hourly form that the values have, if any. 20011012 may be a day too: then the name decides."""
+    if matches(text, rf"(?:19|20)\d\d{_MONTH_DAY}").all() and not named_hour:
+        return ""
+    return next((form for form, pattern in _HOURLY.items() if matches(text, pattern).mean() >= 0.99), "")
+
+
 def date_order_evidence(text: pa.Array) -> str | None:
     parts = pc.extract_regex(pc.ascii_lower(text), f"^{_EITHER_ORDER}$").drop_null()
     days_first, days_next = _field(parts, "first") > 12, _field(parts, "next") > 12
@@ -52,13 +63,15 @@ def date_order_evidence(text: pa.Array) -> str | None:
     return "dmy" if days_first[np.argmax(days_first | days_next)] else "mdy"
 
 
-def to_seconds(values: pa.Array, date_order: Callable[[], str | None]) -> np.ndarray:
+def to_seconds(values: pa.Array, date_order: Callable[[], str | None], form: str = "") -> np.ndarray:
     """float64, with NaN for a missing value."""
     if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
         moments = values.to_numpy(zero_copy_only=False).astype("datetime64[s]")
         return np.where(np.isnat(moments), np.nan, moments.astype(np.int64))
     coded = pc.ascii_lower(to_text(values)).dictionary_encode()
     text, rows = coded.dictionary, coded.indices.to_numpy()
+    if form:
+        text = pc.replace_substring_regex(text, f"^{_HOURLY[form]}(?:[.,]0+)?$", r"20\1-\2-\3 \4:00")
     seconds, pending = np.full(len(text), np.nan), ~is_missing(text)
     wanted = pending.copy()
     for spelling in (*_SPELLINGS, _COMPACT):

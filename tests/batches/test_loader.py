@@ -19,7 +19,7 @@ SMALL = 9000  # bytes: about ten windows
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(part, "_PIECE_ROWS", 150)
+    monkeypatch.setattr(part, "PIECE_ROWS", 150)
 
 
 def loader(**options):

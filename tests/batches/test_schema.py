@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from batches import ClickLoader, DataError, Encoding, Schema, Split, infer_schema, synthetic_clicks
-from batches.sketches import IdCounts, NumberSample
+from batches.sketches import IdCounts, Sample
 from batches.values.ids import row_keys
 from tests.batches.logs import encoded
 
@@ -32,7 +32,8 @@ from tests.batches.logs import encoded
         ("x", ["2024-01-31", "2024-02-01"], "timestamp"),
         ("ts", [1_700_000_000, 1_700_000_900], "timestamp"),
         ("date", [45_322, 45_323], "timestamp"),
-        ("x", [[0.5], [1.5]], "ignored"),
+        ("x", [[0.5], [1.5]], "vector"),
+        ("x", [[0.5], [1.5, 2.5]], "ignored"),
         ("x", [{"a": 1}, {"a": 2}], "ignored"),
         ("x", [None], "ignored"),
         ("x", ["same"], "ignored"),
@@ -54,7 +55,7 @@ def test_a_column_unique_in_every_row_is_left_out_unless_asked_for():
     )
 
 
-def test_a_column_that_starts_empty_is_judged_by_its_later_values():
+def test_a_column_that_starts_empty_gets_its_kind_from_its_later_values():
     assert infer_schema(pa.table({"x": [None] * 40_000 + [0.5, 1.5]}))["x"].kind == "numeric"
 
 
@@ -91,8 +92,8 @@ def test_rare_ids_share_the_unknown_row_and_missing_ones_have_their_own():
 
 
 def test_many_ids_are_hashed_into_a_table_sized_by_their_number():
-    table = pa.table({"item": np.arange(100_000) // 2})
-    column = infer_schema(table, encoding=Encoding(max_vocabulary=5000))["item"]
+    table = pa.table({"item_id": np.arange(100_000) // 2})
+    column = infer_schema(table, encoding=Encoding(max_vocabulary=5000))["item_id"]
     assert column.distinct == pytest.approx(50_000, rel=0.05)
     assert (column.hashed_rows, len(column.vocabulary)) == (2 * column.distinct, 0)
     assert set(encoded(table, encoding=Encoding(max_vocabulary=0, max_table_rows=7))[1]) == set(range(7))
@@ -108,11 +109,11 @@ def test_sketches_stay_small_and_ignore_chunking():
     keys = row_keys(np.arange(20_000), 5)
     results = []
     for pieces in (1, 37):
-        counts, sample = IdCounts(500), NumberSample(500)
+        counts, sample = IdCounts(500), Sample(500)
         for part in np.array_split(np.arange(20_000), pieces):
             counts.add(keys[part // 2])
             sample.add(part.astype(float), keys[part])
-        results.append((counts.distinct, counts.at_least(2).tolist(), sample.values.tolist()))
+        results.append((counts.distinct, counts.at_least(2).tolist(), sample.values().tolist()))
     assert results[0] == results[1]
     assert len(results[0][1]) == len(results[0][2]) == 500
 
@@ -125,8 +126,8 @@ def test_a_saved_schema_encodes_alike_and_carries_a_version(tmp_path):
     (tmp_path / "vocabulary.npz").write_bytes(b"PK")
     with pytest.raises(DataError, match="missing or damaged"):
         Schema.load(tmp_path)
-    (tmp_path / "schema.json").write_text(json.dumps({**content, "version": 2}))
-    with pytest.raises(DataError, match="format version 2"):
+    (tmp_path / "schema.json").write_text(json.dumps({**content, "version": 3}))
+    with pytest.raises(DataError, match="format version 3"):
         Schema.load(tmp_path)
 
 

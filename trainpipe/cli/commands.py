@@ -1,5 +1,6 @@
 """The commands."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -39,6 +40,8 @@ def _root(
 def _changes(arguments: dict[str, Any]) -> list[dict[str, Any]]:
     """The config file's settings, then those of the flags that were given."""
     arguments = {**arguments, "list": arguments.get("lists")}
+    with contextlib.suppress(ValueError):  # a number is a share of the rows; other text names a file
+        arguments["validation"] = float(arguments.get("validation") or "")
     names = {field.name for field in dataclasses.fields(Settings)}
     flags = {
         name: value for name, value in arguments.items() if name in names and value not in (None, [], ())
@@ -57,8 +60,12 @@ def train(
     categorical: o.Categorical = None,
     lists: o.Lists = None,
     timestamp: o.Timestamp = None,
+    vector: o.Vector = None,
     ignore: o.Ignore = None,
+    time: o.Time = None,
     test: o.Test = None,
+    validation: o.Validation = None,
+    split: o.Split = None,
     model: o.Model = None,
     dim: o.Dim = None,
     epochs: o.Epochs = None,
@@ -67,6 +74,7 @@ def train(
     table_lr: o.TableLr = None,
     seed: o.Seed = None,
     ranks: o.Ranks = None,
+    workers: o.Workers = None,
     stages: o.Stages = None,
     grad_accum: o.GradAccum = None,
     amp: o.Amp = None,
@@ -82,6 +90,7 @@ def train(
     separator: o.Separator = None,
     decimal: o.Decimal = None,
     date_order: o.DateOrder = None,
+    list_separator: o.ListSeparator = None,
 ) -> None:
     """Train a click model and print its quality on held-out rows."""
     changes = _changes(locals())
@@ -110,20 +119,30 @@ def inspect(
     categorical: o.Categorical = None,
     lists: o.Lists = None,
     timestamp: o.Timestamp = None,
+    vector: o.Vector = None,
     ignore: o.Ignore = None,
     dim: o.Dim = None,
+    workers: o.Workers = None,
     separator: o.Separator = None,
     decimal: o.Decimal = None,
     date_order: o.DateOrder = None,
+    list_separator: o.ListSeparator = None,
 ) -> None:
     """Show how a file would be read: kinds, missing values, cardinalities and table memory."""
     changes = _changes(locals())
+    from batches.readers import Readers
     from trainpipe.job import plan
+    from trainpipe.job.columns import find_schema
+    from trainpipe.job.data import open_data
 
     settings = plan.resolve_settings(changes, None, resume=False)
     with display.busy("reading the data"):
-        schema = plan.find_schema(settings, plan.open_data(settings), all_rows=True)
-    (display.show_schema_json if as_json else display.show_schema)(schema, settings)
+        schema = find_schema(settings, open_data(settings), None, Readers(settings.workers))
+    if as_json:
+        display.show_schema_json(schema, settings)
+    else:
+        display.show_schema(schema, settings)
+        display.show_warnings(schema.warnings)
 
 
 @app.command()
@@ -131,6 +150,7 @@ def evaluate(
     run: o.Run,
     data: o.Files,
     as_json: o.Json = False,
+    group: o.Group = None,
     device: o.Device = None,
     separator: o.Separator = None,
     decimal: o.Decimal = None,
@@ -140,11 +160,12 @@ def evaluate(
     from batches import Source
 
     source = Source(data, separator=separator, decimal=decimal, date_order=date_order)
-    results = trainpipe.load(run, device or "cpu").evaluate(source)
+    results = trainpipe.load(run, device or "cpu").evaluate(source, group)
     if as_json:
         print(json.dumps({"version": VERSION, **results}, indent=1))
     else:
         display.show_metrics(results)
+    display.show_warnings(results["warnings"])
 
 
 @app.command()
@@ -164,12 +185,15 @@ def predict(
 ) -> None:
     """Score every row of a file, in order. It needs no label."""
     from batches import Source
+    from batches.drift import Drift
     from trainpipe.job.scores import write_scores
 
     source = Source(data, separator=separator, decimal=decimal, date_order=date_order)
-    rows = write_scores(trainpipe.load(run, device or "cpu"), source, tuple(keep or ()), out)
+    predictor, drift = trainpipe.load(run, device or "cpu"), Drift()
+    rows = write_scores(predictor, source, tuple(keep or ()), out, drift)
     if out is not None:
         print(f"{rows:,} scores in {out}")
+    display.show_warnings(drift.warnings(predictor.schema))
 
 
 @app.command()

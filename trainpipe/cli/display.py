@@ -6,12 +6,13 @@ import dataclasses
 import json
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TextIO
 
 from rich.console import Console
-from rich.table import Table
 
+from trainpipe.cli.table import table_lines, wrapped
 from trainpipe.job.settings import Settings
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ _METRICS = {
     "logloss": "log loss",
     "auc": "AUC",
 }
+_MOST_IMPORTANT = 10
+_ANY_WIDTH = 10**6
 
 
 def printable(text: str) -> str:
@@ -42,18 +45,26 @@ def show_schema(schema: Schema, settings: Settings, file: TextIO | None = None) 
     from trainpipe.job import describe
 
     file = file or sys.stdout
-    table = Table(box=None, pad_edge=False)
-    for heading in describe.HEADINGS:
-        numeric = heading in ("missing", "distinct", "table rows", "memory")
-        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
-    for row in describe.schema_rows(schema, settings):
-        table.add_row(*map(printable, row))
-    console = Console(
-        file=file, markup=False, emoji=False, highlight=False, width=None if file.isatty() else 1000
-    )
-    console.print(table)
-    for line in (describe.totals(schema, settings), *describe.remarks(schema)):
-        print(printable(line), file=file)
+    rows = [describe.HEADINGS, *([*map(printable, row)] for row in describe.schema_rows(schema, settings))]
+    numbers = ("missing", "distinct", "table rows", "memory")
+    for line in table_lines(rows, _width(file), numbers, ("table rows", "encoding", "memory", "distinct")):
+        print(line, file=file)
+    _say([describe.totals(schema, settings), *describe.remarks(schema)], file)
+
+
+def show_warnings(warnings: Iterable[str], notes: Iterable[str] = ()) -> None:
+    sys.stdout.flush()  # so that the two streams stay in order where they meet
+    _say([*(f"note: {text}" for text in notes), *(f"warning: {text}" for text in warnings)], sys.stderr)
+    sys.stderr.flush()
+
+
+def _say(texts: Iterable[str], file: TextIO) -> None:
+    for text in texts:
+        print("\n".join(wrapped(printable(text), _width(file))), file=file)
+
+
+def _width(file: TextIO) -> int:
+    return Console(file=file).width if file.isatty() else _ANY_WIDTH
 
 
 def show_schema_json(schema: Schema, settings: Settings) -> None:
@@ -62,6 +73,7 @@ def show_schema_json(schema: Schema, settings: Settings) -> None:
     content = dataclasses.asdict(schema)
     for column, described in zip(schema.columns, content["columns"], strict=True):
         rows = sum(column.table_rows().values()) if column.kind in FEATURE_KINDS else 0
+        del described["sample"]
         described.update(
             vocabulary=len(column.vocabulary), table_rows=rows, table_bytes=rows * settings.dim * 4
         )
@@ -72,6 +84,7 @@ def show_plan(plan: Plan) -> None:
     if not plan.settings.data:
         print("No file given: training on synthetic clicks.", file=sys.stderr)
     show_schema(plan.schema, plan.settings, sys.stderr)
+    show_warnings(plan.warnings, plan.notes)  # now, while stopping still saves the time
     if plan.resume and plan.folder is not None:
         print(f"Resuming {plan.folder.path}.", file=sys.stderr)
 
@@ -87,11 +100,28 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
         print(f"trace {plan.trace}")
     print(outcome.bottleneck)
     print(f"samples a second {outcome.samples_per_second:.0f}")
+    _show_importance(outcome.metrics["importance"])
+    print(f"tested on {printable(outcome.metrics['tested_on'])}")
     show_metrics(outcome.metrics["test"], "held-out rows")
+    show_warnings(outcome.metrics["warnings"], outcome.metrics["notes"])
+
+
+def _show_importance(importance: list[dict[str, Any]]) -> None:
+    if importance:
+        print("importance, as the rise in validation logloss when a column is shuffled:")
+    for entry in importance[:_MOST_IMPORTANT]:
+        print(f"  {entry['logloss']:+.4f}  {printable(entry['column'])}")
+    if rest := importance[_MOST_IMPORTANT:]:
+        print(f"  and {len(rest)} more, of at most {rest[0]['logloss']:+.4f}")
 
 
 def show_metrics(results: dict[str, Any], rows: str = "rows") -> None:
     print(f"{rows} {results['rows']}")
+    if results.get("auc") is not None:
+        # Spelled as in the JSON, so that a script that looks for "AUC" or "log loss" still finds one line.
+        spans = ["{:.4f} to {:.4f}".format(*results[f"{key}_interval"]) for key in ("auc", "logloss")]
+        print(f"95% interval: auc {spans[0]}, logloss {spans[1]}")
+        print(f"a constant scores: auc 0.5000, logloss {results['constant_logloss']:.4f}")
     for key, name in _METRICS.items():
         if results.get(key) is not None:
             print(f"{name} {results[key]:.4f}")

@@ -7,21 +7,22 @@ from typing import Annotated, Any
 
 import typer
 
-from trainpipe.job.settings import MODELS, Settings
+from trainpipe.job.settings import MODELS, SPLITS, Settings
 
 
 def _option(name: str, text: str, panel: str, metavar: str | None = None) -> Any:
     default = getattr(Settings, name.replace("-", "_"), None)
-    shown = str(default) if default not in (None, ()) or default == 0 else False
-    shown = False if isinstance(default, bool) else shown
+    shown = False if default in (None, ()) or isinstance(default, bool) else str(default)
     return typer.Option(f"--{name}", help=text, rich_help_panel=panel, metavar=metavar, show_default=shown)
 
 
 def _column(name: str, text: str) -> Any:
-    return _option(name, text, "Columns", "COLUMNS" if name not in ("label", "weight", "group") else "COLUMN")
+    return _option(
+        name, text, "Columns", "COLUMNS" if name not in ("label", "weight", "group", "time") else "COLUMN"
+    )
 
 
-_DATA = "CSV, TSV, Parquet or raw Criteo files, folders or globs."
+_DATA = "Files, folders, globs or URLs: CSV, Parquet, JSON Lines, Feather, ORC, libsvm or raw Criteo."
 Files = Annotated[list[str], typer.Argument(metavar="FILE", help=_DATA, show_default=False)]
 TrainingFiles = Annotated[
     list[str] | None, typer.Argument(metavar="FILE", help=f"{_DATA} With none, synthetic clicks.")
@@ -39,22 +40,39 @@ Numeric = Annotated[list[str] | None, _column("numeric", "Read as amounts. Repea
 Categorical = Annotated[list[str] | None, _column("categorical", "Read as ids.")]
 Lists = Annotated[list[str] | None, _column("list", "Read as lists of ids, such as a|b.")]
 Timestamp = Annotated[list[str] | None, _column("timestamp", "Read as dates or times.")]
+Vector = Annotated[list[str] | None, _column("vector", "Read as vectors of numbers, such as 0.1,0.7.")]
+Time = Annotated[str | None, _column("time", "What --split time orders by, if several could.")]
 Ignore = Annotated[list[str] | None, _column("ignore", "Leave out.")]
 
-Separator = Annotated[str | None, _option("separator", "One character, or tab.", "Text files", "CHAR")]
+Separator = Annotated[
+    str | None, _option("separator", "Such as ; or :: or tab or spaces.", "Text files", "TEXT")
+]
+ListSeparator = Annotated[
+    str | None, _option("list-separator", "Between a list's items.", "Text files", "TEXT")
+]
 Decimal = Annotated[str | None, _option("decimal", "The decimal mark: . or ,", "Text files", "CHAR")]
 DateOrder = Annotated[str | None, _option("date-order", "How to read 01/02/2024.", "Text files", "dmy|mdy")]
 
-Test = Annotated[str | None, _option("test", "Test on this, not on every tenth row.", "Training", "FILE")]
+Test = Annotated[str | None, _option("test", "Test on this, not on a tenth of the rows.", "Training", "FILE")]
+Validation = Annotated[
+    str | None,
+    _option("validation", "Stop early by this file, or this share of the rows.", "Training", "FILE"),
+]
+Split = Annotated[
+    str | None, _option("split", f"Which rows are held out: {', '.join(SPLITS)}.", "Training", "NAME")
+]
 Model = Annotated[str | None, _option("model", f"One of {', '.join(MODELS)}.", "Training", "NAME")]
 Dim = Annotated[int | None, _option("dim", "The size of a table's vectors.", "Training", "N")]
 Epochs = Annotated[int | None, _option("epochs", "At most this many; it stops early.", "Training", "N")]
 BatchSize = Annotated[int | None, _option("batch-size", "Rows a batch, over all ranks.", "Training", "N")]
-Lr = Annotated[float | None, _option("lr", "The dense layers' learning rate.", "Training", "RATE")]
+Lr = Annotated[
+    float | None, _option("lr", "The dense layers' rate: 0.001, or 0.003 on amounts.", "Training", "RATE")
+]
 TableLr = Annotated[float | None, _option("table-lr", "The tables' learning rate.", "Training", "RATE")]
 Seed = Annotated[int | None, _option("seed", "One seed gives one result.", "Training", "N")]
 
 Ranks = Annotated[int | None, _option("ranks", "Processes to start and shard tables over.", "Machine", "N")]
+Workers = Annotated[int | None, _option("workers", "Threads that read for each rank.", "Machine", "N")]
 Stages = Annotated[
     int | None, _option("stages", "Cut the dense layers over this many ranks.", "Machine", "N")
 ]

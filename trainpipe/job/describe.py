@@ -23,8 +23,11 @@ def schema_rows(schema: Schema, settings: Settings) -> list[tuple[str, ...]]:
 
 
 def _encoding(column: Column) -> str:
-    if column.kind in ("categorical", "list"):
-        return "hash" if column.hashed_rows else "vocabulary"
+    if column.holds_ids:
+        extras = {"amount": column.amount, "weights": column.weighted, "0 pads": column.padded}
+        return ", ".join(["hash" if column.hashed_rows else "vocabulary", *filter(extras.get, extras)])
+    if column.kind == "vector":
+        return f"{column.width} numbers, scaled"
     if column.kind == "timestamp":
         return "hour, weekday, time"
     if column.kind == "numeric":

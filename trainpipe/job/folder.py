@@ -11,14 +11,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainpipe.job.settings import JobError, Settings
+from trainpipe.job.settings import JobError, Settings, check_local
 
-VERSION = 1
+VERSION = 2  # of settings.json, metrics.json, the report and `evaluate --json`
+
+# What version 1 did without being asked. A run keeps it, or it would resume on other rows in another order.
+_AS_IN_VERSION_1 = {"split": "tenth", "streaming": True, "plateau_patience": 0}
 
 
 class RunFolder:
+    """The paths of a run's files."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
+        check_local(self.path, "a run's folder")
         self.settings = self.path / "settings.json"
         self.model = self.path / "model.safetensors"
         self.metrics = self.path / "metrics.json"
@@ -49,7 +55,10 @@ class RunFolder:
         """Clears out an earlier run, and nothing else."""
         self.path.mkdir(parents=True, exist_ok=True)
         for path in self._contents():
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         self.write_settings(settings, fingerprint)
 
     def write_settings(self, settings: Settings, fingerprint: str) -> None:
@@ -61,9 +70,8 @@ class RunFolder:
         content = read_json(self.settings)
         if not isinstance(content.get("settings"), dict):
             raise JobError(f"{self.settings}: damaged: it holds no settings")
-        return Settings().updated(content["settings"], str(self.settings)), content.get(
-            "data_fingerprint", ""
-        )
+        stored = content["settings"] | (_AS_IN_VERSION_1 if str(content["version"]) == "1" else {})
+        return Settings().updated(stored, str(self.settings)), content.get("data_fingerprint", "")
 
 
 @contextmanager
@@ -85,12 +93,12 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text())
-        check_version(path, content["version"])
+        check_version(path, content["version"], VERSION)
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise JobError(f"{path}: damaged, or not written by trainpipe") from None
     return dict(content)
 
 
-def check_version(path: Path, version: object) -> None:
-    if str(version) != str(VERSION):
-        raise JobError(f"{path}: format version {version}, but this release reads version {VERSION}")
+def check_version(path: Path, version: object, latest: int) -> None:
+    if str(version) not in map(str, range(1, latest + 1)):
+        raise JobError(f"{path}: format version {version}, but this release reads up to version {latest}")

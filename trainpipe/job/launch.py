@@ -87,9 +87,9 @@ def _run_in_own_ranks(plan: Plan) -> Outcome:
             while not queue.empty():
                 messages.append(queue.get())
     except processes.ProcessExitedException as error:
-        raise (messages or [None if queue.empty() else queue.get()])[0] or JobError(
-            f"a rank died: {error}"
-        ) from None
+        if not messages and not queue.empty():
+            messages.append(queue.get())
+        raise (messages[0] if messages else JobError(f"a rank died: {error}")) from None
     finally:
         for process in group.processes:
             process.kill()

@@ -3,30 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batches import ClickLoader, Encoding, Schema, Source, Split, infer_schema, names, synthetic_clicks
-from batches.errors import listed, shown
-from batches.infer import label_candidates
+from batches import Schema
+from batches.errors import listed
+from batches.files.location import Location, is_url
+from trainpipe.comm import ranks
+from trainpipe.job.checks import check_held_out, split_notes
+from trainpipe.job.columns import check_trainable, find_schema
+from trainpipe.job.data import Data, Files, open_files, readers_of, split_data
 from trainpipe.job.folder import RunFolder
-from trainpipe.job.settings import KINDS, JobError, Settings, flag
+from trainpipe.job.network import with_defaults_for
+from trainpipe.job.settings import JobError, Settings, flag
 
 # These may change on a resume. Changed data shows in its fingerprint, so moving the files is fine.
-_FREE_ON_RESUME = {"data", "test", "epochs", "checkpoint_every", "device"}
+_FREE_ON_RESUME = {"data", "test", "epochs", "checkpoint_every", "device", "workers"}
 
 
 @dataclass(frozen=True)
 class Plan:
+    """All that a rank needs to train. `warnings` and `notes` are those known beforehand."""
+
     settings: Settings
+    data: Data
     schema: Schema
     fingerprint: str
     folder: RunFolder | None
     resume: bool
     trace: Path | None
+    warnings: list[str]
+    notes: list[str]
 
     def open_folder(self) -> None:
         """On one rank only."""
@@ -37,6 +46,11 @@ class Plan:
         else:
             self.folder.start(self.settings, self.fingerprint)
             self.schema.save(self.folder.path)
+
+    def replica(self) -> tuple[int, int]:
+        """This rank's replica, and how many there are. The stages of one replica read the same rows."""
+        replicas = self.settings.ranks // self.settings.stages
+        return ranks.rank() % replicas, replicas
 
 
 def resolve_settings(changes: list[dict[str, Any]], folder: RunFolder | None, resume: bool) -> Settings:
@@ -49,50 +63,107 @@ def resolve_settings(changes: list[dict[str, Any]], folder: RunFolder | None, re
     settings = before = folder.read_settings()[0] if resuming and folder else Settings()
     for change in changes:
         settings = settings.updated(change)
-    for name, old in dataclasses.asdict(before).items():
-        if resuming and name not in _FREE_ON_RESUME and getattr(settings, name) != old:
-            raise JobError(f"cannot resume with {flag(name)} {getattr(settings, name)}: the run has {old}")
-    if resuming and before.test is None and settings.test is not None:
-        raise JobError(
-            "cannot resume with --test: the run holds out every tenth row; use `trainpipe evaluate`"
-        )
+    if resuming:
+        _check_resumable(before, settings)
+    if settings.time is not None and settings.split != "time":
+        raise JobError("--time names the column for --split time; add that, or leave --time out")
     return settings
+
+
+def _check_resumable(before: Settings, settings: Settings) -> None:
+    moved = {"validation"} if before.validation_file and settings.validation_file else set()
+    for name, old in dataclasses.asdict(before).items():
+        if name not in _FREE_ON_RESUME | moved and getattr(settings, name) != old:
+            raise JobError(f"cannot resume with {flag(name)} {getattr(settings, name)}: the run has {old}")
+    if before.test is None and settings.test is not None:
+        raise JobError(
+            "cannot resume with --test: the run holds out rows of its own; use `trainpipe evaluate`"
+        )
 
 
 def make_plan(
     settings: Settings, folder: RunFolder | None, resume: bool, overwrite: bool, trace: str | None
 ) -> Plan:
+    """Under a launcher, every rank calls it and reads a part of the data."""
     if resume and overwrite:
         raise JobError("--resume continues a run and --overwrite discards it; give one of them")
     trace_file = _trace_file(trace, folder)
     if folder is not None:
         folder.check_free(overwrite or resume)
-    source = open_data(settings)
-    fingerprint = _fingerprint(source)
     if resume and folder is not None and not folder.checkpoints.exists():
         if folder.model.exists():
             raise JobError(f"{folder.path}: the run has finished, and its checkpoints are gone")
         resume = False  # killed before it saved anything
-    if resume and folder is not None:
-        if folder.read_settings()[1] != fingerprint:
-            raise JobError(f"cannot resume: {source.name} is not the data that the run began with")
-        schema = Schema.load(folder.path)
+    resumed = folder if resume else None
+
+    named = open_files(settings)
+    files = named.apart() if resumed is None else _files_of_run(resumed, named)
+    data, readers = split_data(settings, files), readers_of(settings)
+    if resumed is not None:
+        schema = Schema.load(resumed.path)
     else:
-        schema = find_schema(settings, source)
-        _check_trainable(schema, source)
-    if settings.test is not None:
-        test = Source(settings.test, **settings.reading)
-        if not sum(batch.batch_size for batch in ClickLoader(test, schema, 2**14, rank=0, world_size=1)):
-            raise JobError(f"{settings.test}: no rows of data")
-    # A resume may start from another directory.
-    located = dataclasses.replace(
-        settings, data=tuple(map(_absolute, settings.data)), test=settings.test and _absolute(settings.test)
+        schema = find_schema(settings, files.training, data.train.chosen, readers)
+        check_trainable(schema, files.training)
+
+    settings = with_defaults_for(schema, settings)
+
+    warnings = schema.warnings + _overlap_warnings(files)
+    for role, source in (("validation", files.validation), ("test", files.test)):
+        if source is not None:
+            warnings += [f"in the {role} file, {text}" for text in check_held_out(source, schema, readers)]
+    if settings.ranks > 1:  # once, instead of on each rank for itself
+        for source in filter(None, (files.training, files.validation, files.test)):
+            readers.find_segments(source)
+    notes = _left_out_notes(named, files) + split_notes(settings, schema)
+    return Plan(
+        _located(settings), data, schema, files.fingerprint(), folder, resume, trace_file, warnings, notes
     )
-    return Plan(located, schema, fingerprint, folder, resume, trace_file)
+
+
+def _files_of_run(folder: RunFolder, named: Files) -> Files:
+    """The files that the run began with."""
+    fingerprint = folder.read_settings()[1]
+    # Runs of format version 1 trained on a test file that lay among the others, and must keep their rows.
+    if named.fingerprint() == fingerprint:
+        return named
+    if len(named.doubled()) < len(named.training.locations) and named.apart().fingerprint() == fingerprint:
+        return named.apart()
+    raise JobError(f"cannot resume: {named.training.name} is not the data that the run began with")
+
+
+def _overlap_warnings(files: Files) -> list[str]:
+    found = []
+    if doubled := files.doubled():
+        found.append(f"this run began by training on {_names(doubled)}, so its score is too good; train anew")
+    if files.validation is not None and Files(files.validation, None, files.test).doubled():
+        found.append(
+            "the test rows also validate, so they choose the weights and the score is a little too good"
+        )
+    return found
+
+
+def _left_out_notes(named: Files, files: Files) -> list[str]:
+    if not named.doubled() or files.doubled():
+        return []
+    return [f"{_names(named.doubled())}: held out, so left out of the training files"]
+
+
+def _names(files: list[Location]) -> str:
+    return listed([os.path.basename(file.name) for file in files])
+
+
+def _located(settings: Settings) -> Settings:
+    """A resume may start from another directory."""
+    return dataclasses.replace(
+        settings,
+        data=tuple(map(_absolute, settings.data)),
+        test=settings.test and _absolute(settings.test),
+        validation=_absolute(settings.validation_file) if settings.validation_file else settings.validation,
+    )
 
 
 def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def _trace_file(trace: str | None, folder: RunFolder | None) -> Path | None:
@@ -103,68 +174,3 @@ def _trace_file(trace: str | None, folder: RunFolder | None) -> Path | None:
     if trace == "" and folder is not None:
         return folder.trace
     return Path(trace) if trace else None
-
-
-def open_data(settings: Settings) -> Source:
-    return Source(settings.data or synthetic_clicks(), **settings.reading)
-
-
-def split_of(settings: Settings) -> Split:
-    return Split(test_every=10 if settings.test is None else 0, validation=settings.validation)
-
-
-def find_schema(settings: Settings, source: Source, all_rows: bool = False) -> Schema:
-    chosen = [(name, kind) for option, kind in KINDS.items() for name in _columns(settings, option, source)]
-    kinds: dict[str, str] = {} if settings.weight is None else {settings.weight: "weight"}
-    for name, kind in chosen:
-        if kinds.setdefault(name, kind) != kind:
-            raise JobError(f"column {shown(name)} cannot be both {kinds[name]} and {kind}")
-    encoding = Encoding(
-        settings.min_count, settings.max_vocabulary, settings.max_table_rows, settings.buckets
-    )
-    rows = None if all_rows else split_of(settings).train
-    return infer_schema(
-        source, settings.label, kinds=kinds, group=settings.group, rows=rows, encoding=encoding
-    )
-
-
-def _columns(settings: Settings, option: str, source: Source) -> list[str]:
-    return split_names(getattr(settings, option), source)
-
-
-def split_names(given: tuple[str, ...], source: Source) -> list[str]:
-    """`a,b` names two columns, unless one is called just that."""
-    known = set(map(names.key, source.names))
-    return [
-        part for text in given for part in ([text] if names.key(text) in known else text.split(",")) if part
-    ]
-
-
-def _check_trainable(schema: Schema, source: Source) -> None:
-    if schema.label is None:
-        candidates = label_candidates(source)
-        hint = (
-            f"it could be {listed(candidates)}" if candidates else f"the columns are {listed(source.names)}"
-        )
-        raise JobError(f"{source.name}: not raw Criteo (40 fields), so name the label with --label; {hint}")
-    if schema.positive_rate is None:
-        raise JobError(f"{source.name}: too few rows ({schema.rows}) to train on")
-    if schema.positive_rate in (0, 1):
-        raise JobError(
-            f"{source.name}: only one class: {shown(schema.label)} is {schema.positive_rate:.0f} in all "
-            f"{schema.fitted_rows:,} training rows"
-        )
-    if not schema.features:
-        raise JobError(f"{source.name}: no column is left to learn from; `trainpipe inspect` shows why")
-
-
-def _fingerprint(source: Source) -> str:
-    """Sizes and both ends of the files: cheap at any size, and unlike a time stamp it survives a copy."""
-    digest = hashlib.sha256()
-    for path in source.files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            digest.update(b"%d:" % size + file.read(2**22))
-            file.seek(max(size - 2**22, 0))
-            digest.update(file.read())
-    return digest.hexdigest()

@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 
+from batches.files.location import without_secrets
 from trainpipe.job import describe
 from trainpipe.job.charts import line_chart, timeline_chart
 from trainpipe.job.folder import VERSION, replacing
@@ -28,14 +29,17 @@ def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Spa
     template = environment.from_string(
         resources.files(__package__).joinpath("report.html").read_text("utf-8")
     )
-    chosen = {
-        k: v for k, v in dataclasses.asdict(settings).items() if v not in (None, ()) and k not in _PATHS
-    }
+    chosen = {name: value for name, value in dataclasses.asdict(settings).items() if value not in (None, ())}
+    # Reports get passed around, and a full path tells more than it should.
+    for name in ("data", "test"):
+        chosen.pop(name, None)
+    if settings.validation_file is not None:
+        chosen["validation"] = Path(without_secrets(settings.validation_file)).name
     page = template.render(
         version=VERSION,
         model=CLASSES[settings.model].__name__,
-        data=", ".join(Path(name).name for name in settings.data) or "synthetic clicks",
-        tested_on="every tenth row" if settings.test is None else Path(settings.test).name,
+        data=", ".join(Path(without_secrets(name)).name for name in settings.data) or "synthetic clicks",
+        tested_on=plan.data.tested_on,
         totals=describe.totals(plan.schema, settings),
         outcome=outcome,
         test=test,
@@ -52,9 +56,6 @@ def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Spa
     )
     with replacing(plan.folder.report) as partial:
         partial.write_text(page, "utf-8", errors="replace")
-
-
-_PATHS = ("data", "test")  # reports get passed around, and a full path tells more than it should
 
 
 def _curve(state: State, metric: str) -> list[list[Any]]:

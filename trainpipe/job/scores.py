@@ -12,23 +12,26 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batches import Source, names
+from batches.drift import Drift
 from batches.values.text import buffers, holds, is_list, is_text, matches, plain, to_text
+from trainpipe.job.columns import split_names
 from trainpipe.job.folder import replacing
-from trainpipe.job.plan import split_names
 from trainpipe.job.predictor import Predictor, scored_chunks
-from trainpipe.job.settings import JobError
+from trainpipe.job.settings import JobError, check_local
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
-def write_scores(predictor: Predictor, source: Source, keep: tuple[str, ...], out: Path | None) -> int:
-    """To standard output if `out` is None. Returns the number of rows."""
+def write_scores(
+    predictor: Predictor, source: Source, keep: tuple[str, ...], out: Path | None, drift: Drift
+) -> int:
+    """To standard output if `out` is None. Returns the number of rows, and tells `drift` of them."""
     kept = list(dict.fromkeys(names.match(split_names(keep, source), source.names, source.name)))
     if "score" in kept:
         raise JobError("cannot keep a column named 'score': the scores have that name")
     tables = (
         pa.table({**{name: chunk.column(name) for name in kept}, "score": scores})
-        for chunk, scores in scored_chunks(predictor, source, kept)
+        for chunk, scores in scored_chunks(predictor, source, drift, kept)
     )
     header = [*kept, "score"]
     if out is None:
@@ -41,6 +44,7 @@ def write_scores(predictor: Predictor, source: Source, keep: tuple[str, ...], ou
 
 
 def _check_destination(out: Path, source: Source) -> None:
+    check_local(out, "--out")
     if out.suffix.lower() not in (*_SEPARATORS, ".parquet"):
         raise JobError(f"{out}: the name must end in .csv, .tsv or .parquet")
     if not out.parent.is_dir():
@@ -81,9 +85,8 @@ def _cells(values: pa.Array) -> pa.Array:
         raise JobError(f"a kept column of type {values.type} does not fit a CSV file; write .parquet")
     text = values.cast(pa.string()).fill_null("") if is_text(values.type) else to_text(values)
     if holds(text, b"=+-@\t\r"):
-        formula = matches(text, r"(?s)(?:\s*[=+\-@]|[\t\r]).*") & ~matches(
-            text, r"[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
-        )
+        number = matches(text, r"[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+        formula = matches(text, r"(?s)(?:\s*[=+\-@]|[\t\r]).*") & ~number
         text = pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
     # Semicolons too: where they separate cells, what follows one would start a cell of its own.
     if holds(text, b',;\t"\r\n'):

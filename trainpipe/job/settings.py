@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import math
+import re
 import tomllib
 import typing
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from typing import Any
 from trainpipe.errors import CheckpointError, RankError
 
 MODELS = ("deepfm", "dlrm", "dcnv2")
-KINDS = {"numeric": "numeric", "categorical": "categorical", "list": "list", "timestamp": "timestamp"}
+SPLITS = ("random", "time", "group", "tenth")
+KINDS = {kind: kind for kind in ("numeric", "categorical", "list", "timestamp", "vector")}
 KINDS |= {"ignore": "ignored"}
 
 
@@ -35,6 +37,9 @@ class Settings:
     separator: str | None = None
     decimal: str | None = None
     date_order: str | None = None
+    list_separator: str | None = None
+    split: str = "random"
+    time: str | None = None
 
     label: str | None = None
     weight: str | None = None
@@ -43,6 +48,7 @@ class Settings:
     categorical: tuple[str, ...] = ()
     list: tuple[str, ...] = ()
     timestamp: tuple[str, ...] = ()
+    vector: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     min_count: int = 2
     max_vocabulary: int = 100_000
@@ -53,20 +59,23 @@ class Settings:
     dim: int = 32
     hidden: tuple[int, ...] = (64, 32)
     dropout: float = 0.2
-    l2: float = 0.01
+    l2: float | None = None  # this and lr: by the data, once its schema is known
 
     epochs: int = 30
     batch_size: int = 512
-    lr: float = 0.001
+    lr: float | None = None
     table_lr: float = 0.05
     table_optimizer: str = "adagrad"
-    validation: float = 0.1
+    validation: float | str = 0.1  # a share of the rows, or a file
     patience: int = 3
+    plateau_patience: int = 20
     eval_every: int = 2000
     checkpoint_every: int | None = None
     seed: int = 0
+    streaming: bool = False
 
     ranks: int = 1
+    workers: int = 0
     stages: int = 1
     grad_accum: int = 1
     amp: bool = False
@@ -90,10 +99,11 @@ class Settings:
         self._require(
             "checkpoint_every", self.checkpoint_every is None or self.checkpoint_every > 0, "1 or more"
         )
-        for name in ("lr", "table_lr", "l2"):
-            self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
-        for name in ("dropout", "validation"):
-            self._require(name, 0 <= getattr(self, name) < 1, "from 0 to below 1")
+        for name in ("lr", "table_lr", "l2", "workers", "plateau_patience"):
+            self._require(name, 0 <= (getattr(self, name) or 0) < math.inf, "0 or more")
+        self._require("dropout", 0 <= self.dropout < 1, "from 0 to below 1")
+        self._require("validation", 0 <= self.validation_share < 1, "a file, or a share from 0 to below 1")
+        self._require("split", self.split in SPLITS, f"one of {', '.join(SPLITS)}")
         self._require("seed", 0 <= self.seed < 2**62, "from 0 to 2**62")
         self._require("dim", self.dim % 4 == 0, "a multiple of 4, which sharded tables need")
         self._require("hidden", all(units > 0 for units in self.hidden), "positive sizes")
@@ -123,6 +133,14 @@ class Settings:
         return dataclasses.replace(self, **changes)
 
     @property
+    def validation_file(self) -> str | None:
+        return self.validation if isinstance(self.validation, str) else None
+
+    @property
+    def validation_share(self) -> float:
+        return 0.0 if isinstance(self.validation, str) else self.validation
+
+    @property
     def reading(self) -> dict[str, Any]:
         return {"separator": self.separator, "decimal": self.decimal, "date_order": self.date_order}
 
@@ -147,13 +165,22 @@ def read_config(path: Path) -> dict[str, Any]:
     if (version := config.pop("version", 1)) != 1:
         raise JobError(f"{path}: format version {version}, but this release reads version 1")
     if "data" in config:
-        config["data"] = [
-            str(path.parent / Path(name).expanduser()) for name in _checked("data", config["data"], str(path))
-        ]
-    if "test" in config:
-        config["test"] = str(path.parent / Path(_checked("test", config["test"], str(path))).expanduser())
+        config["data"] = [_beside(path, name) for name in _checked("data", config["data"], str(path))]
+    for key in ("test", "validation"):
+        if isinstance(config.get(key), str):
+            config[key] = _beside(path, config[key])
     Settings().updated(config, str(path))  # so that a mistake is blamed on the file
     return config
+
+
+def _beside(config: Path, name: str) -> str:
+    return name if "://" in name else str(config.parent / Path(name).expanduser())
+
+
+def check_local(path: Path, option: str) -> None:
+    """As a Path, s3://bucket/run would be a folder named s3: here."""
+    if re.match(r"[A-Za-z][\w+.-]+:/", str(path)):
+        raise JobError(f"{option} must be on this machine, not a URL; copy it afterwards")
 
 
 def _checked(name: str, value: Any, origin: str) -> Any:

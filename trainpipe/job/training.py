@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from functools import partial
 from typing import Any
 
 import torch
 
 import trainpipe
-from batches import ClickLoader, Source
+from batches import ClickLoader
 from trainpipe import checkpoint
 from trainpipe.comm import ranks
+from trainpipe.job.checks import score_warnings
+from trainpipe.job.data import Selection
 from trainpipe.job.folder import write_json
+from trainpipe.job.importance import column_importance
 from trainpipe.job.network import build_model, save_weights
 from trainpipe.job.outcome import Outcome
-from trainpipe.job.plan import Plan, open_data, split_of
+from trainpipe.job.plan import Plan
 from trainpipe.job.report import write_report
 from trainpipe.job.settings import JobError
 from trainpipe.pipeline import Pipeline
@@ -35,15 +39,21 @@ def train(plan: Plan) -> Outcome:
         # The same draws on every rank would drop the same units in each part of a batch.
         torch.manual_seed(settings.seed + ranks.rank())
         training, validation, test = _loaders(plan)
-        stopping, timings = EarlyStopping(patience=settings.patience), _Timings(plan)
+        stopping = EarlyStopping(patience=settings.patience, plateau_patience=settings.plateau_patience)
+        timings = _Timings(plan)
         trainer = Trainer(pipeline, [stopping, timings, *_writers(plan)])
         state = trainer.fit(training, validation, epochs=settings.epochs, eval_every=settings.eval_every)
+        results = trainer.evaluate(test)
         metrics = {
+            "warnings": plan.warnings + score_warnings(results),
+            "notes": plan.notes,
+            "tested_on": plan.data.tested_on,
             "rows": plan.schema.rows,
             "train_rows": plan.schema.fitted_rows,
             "steps": state.step,
             "validation": stopping.best,
-            "test": trainer.evaluate(test),
+            "test": results,
+            "importance": column_importance(trainer, plan, stopping.best["rows"] if stopping.best else 0),
         }
         where = placement(pipeline.model)
         outcome = Outcome(metrics, state.samples_per_second, timings.table, timings.bottleneck, where)
@@ -62,6 +72,7 @@ def _pipeline(plan: Plan, device: torch.device) -> Pipeline:
     settings = plan.settings
     model = build_model(plan.schema, settings)
     tables = trainpipe.TableOptimizer(settings.table_optimizer, settings.table_lr, _TABLE_EPS)
+    assert settings.lr is not None  # the plan has filled it in
     adam = partial(torch.optim.Adam, lr=settings.lr, fused=True)
     options: dict[str, Any] = {"enable_amp": settings.amp, "grad_accum": settings.grad_accum}
     options |= {"staleness": settings.staleness, "compile": settings.compile}
@@ -86,20 +97,28 @@ def _pipeline(plan: Plan, device: torch.device) -> Pipeline:
 
 
 def _loaders(plan: Plan) -> tuple[ClickLoader, ClickLoader | None, ClickLoader]:
-    settings, source, split = plan.settings, open_data(plan.settings), split_of(plan.settings)
-    # The stages of one replica read the same rows.
-    replicas = settings.ranks // settings.stages
-    replica = ranks.rank() % replicas
-    loader = partial(
-        ClickLoader, schema=plan.schema, batch_size=_EVALUATION_ROWS, rank=replica, world_size=replicas
-    )
+    settings, data = plan.settings, plan.data
+    replica, replicas = plan.replica()
+
+    def loader(
+        selection: Selection, batch_size: int = _EVALUATION_ROWS, shuffle: bool = False
+    ) -> ClickLoader:
+        return ClickLoader(
+            selection.source,
+            plan.schema,
+            batch_size,
+            rows=selection.chosen,
+            shuffle=shuffle,
+            seed=settings.seed if shuffle else 0,
+            rank=replica,
+            world_size=replicas,
+            workers=settings.workers,
+            streaming=settings.streaming,
+        )
+
     # --batch-size counts the rows of all ranks, so that the number of ranks does not change the training.
-    share = -(-settings.batch_size // replicas)
-    training = loader(source, batch_size=share, rows=split.train, shuffle=True, seed=settings.seed)
-    validation = loader(source, rows=split.validate) if settings.validation else None
-    if settings.test is None:
-        return training, validation, loader(source, rows=split.test)
-    return training, validation, loader(Source(settings.test, **settings.reading))
+    training = loader(data.train, math.ceil(settings.batch_size / replicas), shuffle=True)
+    return training, None if data.validation is None else loader(data.validation), loader(data.test)
 
 
 def _writers(plan: Plan) -> list[Callback]:
@@ -128,5 +147,6 @@ class _Timings(Callback):
         for keywords, flag in (
             ("enable_amp or compile", "--amp or --compile"),
             ("grad_accum", "--grad-accum"),
+            ("more workers", "more --workers"),
         ):
             self.bottleneck = self.bottleneck.replace(keywords, flag)

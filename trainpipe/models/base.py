@@ -41,9 +41,11 @@ class ClickOutput(NamedTuple):
 
 
 class Front(nn.Module):
-    def __init__(self, tables: Sequence[Table]) -> None:
+    """The tables. With `weighted`, each id counts by its weight in the batch."""
+
+    def __init__(self, tables: Sequence[Table], weighted: bool = False) -> None:
         super().__init__()
-        self.tables = EmbeddingBags(tables)
+        self.tables = EmbeddingBags(tables, weighted)
 
     def forward(self, batch: ClickBatch) -> Pair:
         return batch.dense, self.tables(batch.sparse).values()
@@ -74,19 +76,24 @@ class Crossing(nn.Module):
 
 
 class Hidden(nn.Module):
+    """One layer of the MLP."""
+
     def __init__(self, inputs: int, units: int, dropout: float) -> None:
         super().__init__()
         self.linear = nn.Linear(inputs, units)
         self.dropout = dropout
 
     def forward(self, inputs: Pair) -> Pair:
-        hidden = self.linear(inputs[0]).relu_()
-        return nn.functional.dropout(hidden, self.dropout, self.training) if self.dropout else hidden, inputs[
-            1
-        ]
+        hidden, bypass = inputs
+        hidden = self.linear(hidden).relu_()
+        if self.dropout:
+            hidden = nn.functional.dropout(hidden, self.dropout, self.training)
+        return hidden, bypass
 
 
 class Logit(nn.Module):
+    """The last layer: it gives each row's logit and its penalty."""
+
     def __init__(self, inputs: int) -> None:
         super().__init__()
         self.linear = nn.Linear(inputs, 1)
@@ -100,11 +107,16 @@ class ClickModel(nn.Module):
     """`forward(batch)` gives `(loss, ClickOutput)`; the loss is None for a batch without labels."""
 
     def __init__(
-        self, tables: Sequence[Table], crossing: Crossing, hidden: Sequence[int], dropout: float
+        self,
+        tables: Sequence[Table],
+        crossing: Crossing,
+        hidden: Sequence[int],
+        dropout: float,
+        weighted: bool = False,
     ) -> None:
         super().__init__()
         widths = [crossing.width, *hidden]
-        self.front = Front(tables)
+        self.front = Front(tables, weighted)
         self.layers = nn.Sequential(
             crossing, *(Hidden(*sizes, dropout) for sizes in pairwise(widths)), Logit(widths[-1])
         )
@@ -116,17 +128,20 @@ class ClickModel(nn.Module):
             raise ValueError(
                 "the schema has no feature for a table; give it an id column or bucket its numbers"
             )
-        # Not torchrec's rows ** -0.5, under which a small table's vectors start far larger than the rest.
-        tables = [
-            Table(f.key, f.rows, dim, pooling="mean" if f.multi else "sum", init_range=0.05) for f in features
-        ]
+        if schema.weighted_ids:
+            options["weighted"] = True
+        tables = []
+        for feature in features:
+            # Weighted tables only sum; the loader's weights then make the mean of a plain list.
+            pooling = "mean" if feature.multi and not schema.weighted_ids else "sum"
+            # Not torchrec's rows ** -0.5, under which a small table's vectors start far larger than the rest.
+            tables.append(Table(feature.key, feature.rows, dim, pooling=pooling, init_range=0.05))
         model = cls(tables, len(schema.dense), **options)  # type: ignore[arg-type]
         if schema.positive_rate is not None and 0 < schema.positive_rate < 1:
             # Start at the base rate, or the first updates push every vector the same way to learn it.
             odds = schema.positive_rate / (1 - schema.positive_rate)
-            nn.init.constant_(
-                model.get_parameter(f"layers.{len(model.layers) - 1}.linear.bias"), math.log(odds)
-            )
+            bias = model.get_parameter(f"layers.{len(model.layers) - 1}.linear.bias")
+            nn.init.constant_(bias, math.log(odds))
         return model
 
     def forward(self, batch: ClickBatch) -> tuple[Tensor | None, ClickOutput]:
@@ -139,9 +154,8 @@ class ClickModel(nn.Module):
         output = ClickOutput(logits.detach(), batch.labels, batch.weights, batch.groups)
         if batch.labels is None:
             return None, output
-        losses = (
-            nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, reduction="none") + penalty
-        )
+        log_losses = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, reduction="none")
+        losses = log_losses + penalty
         if batch.weights is None:
             return losses.mean(), output
         return (losses * batch.weights).sum() / batch.weights.sum().clamp_min(1e-30), output

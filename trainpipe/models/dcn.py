@@ -12,6 +12,8 @@ from trainpipe.tables.modules import Table
 
 
 class DCNv2(ClickModel):
+    """Each of `cross_layers` multiplies the features by a projection of rank `cross_rank`."""
+
     def __init__(
         self,
         tables: Sequence[Table],
@@ -21,12 +23,17 @@ class DCNv2(ClickModel):
         hidden: Sequence[int] = (128, 64),
         dropout: float = 0.0,
         l2: float = 0.0,
+        weighted: bool = False,
     ) -> None:
         width = dense_features + sum(table.dim * len(table.features) for table in tables)
-        super().__init__(tables, _CrossNetwork(width, cross_layers, cross_rank, l2), hidden, dropout)
+        super().__init__(
+            tables, _CrossNetwork(width, cross_layers, cross_rank, l2), hidden, dropout, weighted
+        )
 
 
 class _CrossNetwork(Crossing):
+    """x0 * (U V x + b) + x, layer after layer."""
+
     def __init__(self, width: int, layers: int, rank: int, l2: float) -> None:
         super().__init__(l2)
         self.width = width

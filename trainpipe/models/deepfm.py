@@ -23,11 +23,16 @@ class DeepFM(ClickModel):
         hidden: Sequence[int] = (128, 64),
         dropout: float = 0.0,
         l2: float = 0.0,
+        weighted: bool = False,
     ) -> None:
-        super().__init__(tables, _Factorisation(*common_dim(tables), dense_features, l2), hidden, dropout)
+        super().__init__(
+            tables, _Factorisation(*common_dim(tables), dense_features, l2), hidden, dropout, weighted
+        )
 
 
 class _Factorisation(Crossing):
+    """First-order and pairwise terms, which go straight into the logit."""
+
     def __init__(self, count: int, dim: int, dense_features: int, l2: float) -> None:
         super().__init__(l2)
         self.shape = (count, dim)

@@ -24,11 +24,16 @@ class DLRM(ClickModel):
         hidden: Sequence[int] = (128, 64),
         dropout: float = 0.0,
         l2: float = 0.0,
+        weighted: bool = False,
     ) -> None:
-        super().__init__(tables, _Dots(*common_dim(tables), dense_features, bottom, l2), hidden, dropout)
+        super().__init__(
+            tables, _Dots(*common_dim(tables), dense_features, bottom, l2), hidden, dropout, weighted
+        )
 
 
 class _Dots(Crossing):
+    """The bottom MLP's vector, and the dot products among it and the tables' vectors."""
+
     def __init__(self, count: int, dim: int, dense_features: int, bottom: Sequence[int], l2: float) -> None:
         super().__init__(l2)
         self.shape = (count, dim)

@@ -15,20 +15,32 @@ from trainpipe.trainer.callbacks import Checkpoints
 from trainpipe.trainer.display import log
 from trainpipe.trainer.loop import Callback, Trainer
 
+_NEARLY_CONSTANT = 0.99  # in normalised entropy
+
 
 class EarlyStopping(Callback):
     """Stops after `patience` evaluations in a row without a better `metric`, and ends on the best weights.
 
     Higher is better for an AUC and lower for the rest, unless `maximize` says otherwise. The best weights are
     held in host memory, and beside the checkpoints if the trainer has a Checkpoints callback.
+
+    A click model may sit at the score of a constant for many epochs before it finds how features interact.
+    While its best evaluation is no better than that, it gets `plateau_patience` evaluations instead. It then
+    goes on to learn in steps, so afterwards it may wait twice as long as that took, up to the same limit.
     """
 
     def __init__(
-        self, metric: str = "loss", patience: int = 3, min_delta: float = 0.0, maximize: bool | None = None
+        self,
+        metric: str = "loss",
+        patience: int = 3,
+        min_delta: float = 0.0,
+        maximize: bool | None = None,
+        plateau_patience: int = 20,
     ) -> None:
         if patience < 1:
             raise ValueError(f"patience must be at least 1, not {patience}")
         self.metric, self.patience, self.min_delta = metric, patience, min_delta
+        self.plateau_patience = plateau_patience
         self._sign = -1 if (metric.endswith("auc") if maximize is None else maximize) else 1
         self._folder: Path | None = None
         self.reset()
@@ -36,6 +48,7 @@ class EarlyStopping(Callback):
     def reset(self) -> None:
         self.best: dict[str, Any] | None = None  # the evaluation, with its "step" and "epoch"
         self._waited = 0
+        self._plateau = 0  # evaluations that ended with no better best than a constant
         self._weights: dict[str, Tensor] | None = None
 
     def on_fit_start(self, trainer: Trainer) -> None:
@@ -53,9 +66,21 @@ class EarlyStopping(Callback):
         if gain > 0 and math.isfinite(value):
             self.best = results
             self._keep(trainer)
-        if self._waited >= self.patience:
+        self._plateau += self._on_plateau()
+        if self._waited >= self._patience_now():
             log.info("stopping: no better %s in %d evaluations", self.metric, self._waited)
             trainer.state.stop = True
+
+    def _patience_now(self) -> int:
+        earned = (
+            self.plateau_patience if self._on_plateau() else min(2 * self._plateau, self.plateau_patience)
+        )
+        return max(self.patience, earned)
+
+    def _on_plateau(self) -> bool:
+        if self.best is None or self.best.get("auc_interval") is None:
+            return False
+        return bool(self.best["normalized_entropy"] > _NEARLY_CONSTANT or self.best["auc_interval"][0] <= 0.5)
 
     def _keep(self, trainer: Trainer) -> None:
         self._weights = None  # one copy of the tables at a time
@@ -90,7 +115,8 @@ class EarlyStopping(Callback):
         log.info("back to the weights of step %d", self.best["step"])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "waited": self._waited}
+        return {"best": self.best, "waited": self._waited, "plateau": self._plateau}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self._waited, self._weights = state["best"], state["waited"], None
+        self._plateau = state.get("plateau", 0)

@@ -130,7 +130,6 @@ BROKEN = {
     "clicked,x\n" + "1,a\n0,b\n" * 9 + "2,c\n": r"line 20, column 'clicked': '2' is not a label",
     "clicked,x\n" + "1,a\n0,b\n" * 9 + ",c\n": r"line 20, column 'clicked': an empty cell",
     "clicked,x\n1,a\n0,b\n-1,c\n": r"line 4, column 'clicked': the labels have both 0 and -1",
-    "clicked,price\n1,1.5\n0,inf\n1,2.5\n0,2\n": r"line 3, column 'price': 'inf' is infinite",
     "clicked;price\n1;1.234\n0;2.500\n": r"line 2, column 'price'.*--decimal",
     'clicked,price\n1,"1,234"\n0,"2,500"\n': r"line 2, column 'price'.*--decimal",
     "clicked,day\n1,01/02/2024\n0,03/04/2024\n": r"line 2, column 'day'.*--date-order",
@@ -141,7 +140,7 @@ BROKEN = {
     CLEAN.encode("utf-16")[:-1]: "utf-16 text is damaged",
     b"PAR1 and no more": "damaged or unfinished Parquet",
     bytes(range(256)): "neither text nor Parquet",
-    '{"clicked": 1}\n': "this is JSON",
+    '[{"clicked": 1}]\n': "one JSON document",
     criteo_line(0)
     + criteo_line(1)[:-30]
     + "\n"

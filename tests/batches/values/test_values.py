@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batches.errors import BadValue
-from batches.values.ids import hash_text, to_bags, to_ids
+from batches.values.ids import hash_text, to_ids
+from batches.values.lists import to_bags
 from batches.values.numbers import to_numbers
 from batches.values.times import to_seconds
 
@@ -58,7 +59,7 @@ def test_an_id_is_the_same_in_every_type():
     ],
 )
 def test_lists(values):
-    ids, lengths = to_bags(pa.array(values), "|")
+    ids, lengths, _ = to_bags(pa.array(values), "|")
     assert (ids.tolist(), lengths.tolist()) == ([reference_hash(item) for item in "123"], [2, 0, 0, 1])
 
 

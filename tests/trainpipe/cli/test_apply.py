@@ -93,7 +93,7 @@ def test_mistakes_leave_no_file(run, tmp_path):
     [
         ("model.safetensors", None, "has not finished"),
         ("model.safetensors", "junk", "damaged"),
-        ("settings.json", '{"version": 2}', "format version 2"),
+        ("settings.json", '{"version": 3}', "format version 3"),
         ("settings.json", "[]", "damaged"),
         ("schema.json", "{", "damaged"),
     ],

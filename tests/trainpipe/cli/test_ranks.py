@@ -2,11 +2,14 @@
 
 import importlib.util
 import json
+import signal
 import subprocess
 import sys
-import time
 
+import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import csv
 
 from tests.trainpipe.cli.conftest import fails, succeeds
 
@@ -21,8 +24,10 @@ def test_several_ranks_without_torchrec(monkeypatch):
 @needs_torchrec
 def test_two_ranks_match_one_on_criteo_and_predict_without_torchrec(real_data, tmp_path):
     data = real_data("criteo/train-10k.txt")
-    one = succeeds("train", data, "--grad-accum", 4)
-    two = succeeds("train", data, "--grad-accum", 4, "--ranks", 2, "--out", tmp_path / "run")
+    one = succeeds("train", data, "--split", "tenth", "--grad-accum", 4)
+    two = succeeds(
+        "train", data, "--split", "tenth", "--grad-accum", 4, "--ranks", 2, "--out", tmp_path / "run"
+    )
     assert two.number("AUC") >= 0.72 and two.number("held-out rows") == 1000
     assert two.number("log loss") == pytest.approx(one.number("log loss"), abs=0.003)
     assert (
@@ -52,6 +57,40 @@ def test_stages_under_torchrun_train_like_one_process(logs, tmp_path):
         succeeds("evaluate", tmp_path / name, logs / "test.csv").number("log loss") for name in ("one", "two")
     ]
     assert scores[0] == pytest.approx(scores[1], abs=2e-4)
+    one, two = (
+        json.loads((tmp_path / name / "metrics.json").read_text())["importance"] for name in ("one", "two")
+    )
+    assert two == [pytest.approx(entry, abs=2e-3) for entry in one] != []
+
+
+@needs_torchrec
+def test_two_ranks_divide_a_file_of_weighted_ids_split_by_time_and_train_like_one(tmp_path):
+    draw = np.random.default_rng(0)
+    values = draw.normal(size=40_000).round(2)
+    tags = [f"a:{value}|b:1" for value in values]
+    table = pa.table(
+        {"click": values + draw.normal(size=40_000) > 0, "tags": tags, "shelf": ["x|y", "y"] * 20_000}
+    )
+    csv.write_csv(table, tmp_path / "log.csv")
+    job = ["train", tmp_path / "log.csv", "--split", "time", "--epochs", 1, "--workers", 1]
+    one, two = succeeds(*job), succeeds(*job, "--ranks", 2)
+    assert two.number("held-out rows") == one.number("held-out rows") == 4000 and one.number("AUC") > 0.8
+    assert two.number("log loss") == pytest.approx(one.number("log loss"), abs=0.003)
+
+
+# Step 150 lies in the second epoch: after the first best weights, and ten steps past a checkpoint.
+KILLS_ITSELF = """
+import os, signal
+from trainpipe.cli import main
+from trainpipe.trainer import TensorBoard
+
+def on_step(self, trainer):
+    if trainer.state.step == 150:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+TensorBoard.on_step = on_step
+main()
+"""
 
 
 def test_a_run_killed_and_resumed_ends_with_the_same_metrics(logs, tmp_path):
@@ -67,12 +106,8 @@ def test_a_run_killed_and_resumed_ends_with_the_same_metrics(logs, tmp_path):
         "--out",
     ]
     folder = tmp_path / "killed"
-    with subprocess.Popen(
-        [sys.executable, "-m", "trainpipe", *job, folder], stderr=subprocess.DEVNULL
-    ) as process:
-        while process.poll() is None and not list(folder.glob("checkpoints/best-*")):
-            time.sleep(0.005)
-        process.kill()
+    killed = subprocess.run([sys.executable, "-c", KILLS_ITSELF, *job, folder], stderr=subprocess.DEVNULL)
+    assert killed.returncode == -signal.SIGKILL and list(folder.glob("checkpoints/best-*"))
     assert not (folder / "metrics.json").exists()
     assert "Resuming" in succeeds("train", "--out", folder, "--resume").err
     succeeds(*job, tmp_path / "whole")

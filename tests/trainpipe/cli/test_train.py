@@ -5,10 +5,12 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import csv
 
+from batches import RandomSplit
 from tests.trainpipe.cli.conftest import command, fails, log_table, succeeds
 from trainpipe.stats import STAGES
 
@@ -36,12 +38,12 @@ def test_the_runs_folder(run):
     assert round(found["test"]["auc"], 4) == result.number("AUC")
     assert round(found["test"]["grouped_auc"], 4) == result.number("grouped AUC")
     for name in ("metrics.json", "settings.json", "schema.json"):
-        assert json.loads((folder / name).read_text())["version"] == 1
+        assert json.loads((folder / name).read_text())["version"] == 2
     assert list((folder / "checkpoints").iterdir()) and list((folder / "tensorboard").iterdir())
     assert "column 'request' is left out: unique in every row" in result.err
 
 
-def test_the_trace_has_a_lane_a_stage_and_numbered_batches(run):
+def test_the_trace_has_a_lane_for_each_phase_and_numbered_batches(run):
     events = json.loads((run[0] / "trace.json").read_text())["traceEvents"]
     lanes = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     assert {name.split()[0] for name in lanes.values()} == set(STAGES)
@@ -52,9 +54,7 @@ def test_the_trace_has_a_lane_a_stage_and_numbered_batches(run):
 
 def test_one_seed_gives_one_result_and_test_rows_play_no_part(tmp_path):
     table = log_table(2000)
-    flipped = [
-        1 - label if row % 10 == 9 else label for row, label in enumerate(table["clicked"].to_pylist())
-    ]
+    flipped = table["clicked"].to_numpy() ^ RandomSplit(seed=1).test(np.arange(2000))
     csv.write_csv(table, tmp_path / "a.csv")
     csv.write_csv(table.set_column(0, "clicked", pa.array(flipped)), tmp_path / "b.csv")
     weights = []
@@ -73,7 +73,7 @@ def test_a_run_is_never_overwritten_unasked(run, logs, tmp_path):
     succeeds("train", logs / "test.csv", "--epochs", 1, "--out", folder, "--overwrite")
     assert metrics(folder)["rows"] == 500 and (folder / "notes.txt").exists()
     assert not (folder / "trace.json").exists()
-    assert "every tenth row" in fails("train", "--out", folder, "--resume", "--test", logs / "test.csv")
+    assert "rows of its own" in fails("train", "--out", folder, "--resume", "--test", logs / "test.csv")
     (tmp_path / "checkpoints").mkdir()
     assert "is not a run" in fails("train", logs / "test.csv", "--out", tmp_path, "--overwrite")
 
@@ -174,7 +174,9 @@ def test_the_report_is_offline_and_keeps_names_as_text(run, tmp_path):
     name = "<script src=x>[bold]{{ 7 * 7 }}</script>"
     rows = "".join(f"{int(row % 10 < 5)},{row % 3}\n" for row in range(60))
     (tmp_path / "<img>.csv").write_text(f"clicked,{name}\n{rows}")
-    result = succeeds("train", tmp_path / "<img>.csv", "--epochs", 1, "--out", tmp_path / "run")
+    result = succeeds(
+        "train", tmp_path / "<img>.csv", "--epochs", 1, "--split", "tenth", "--out", tmp_path / "run"
+    )
     page = Page(tmp_path / "run" / "report.html")
     assert name in page.text and name in result.err
     assert not {"script", "img", "link", "src", "href"} & set(page.tags)
@@ -194,8 +196,10 @@ def test_movielens_by_default(real_data):
     assert succeeds("train", train, "--label", "liked", "--test", test).number("AUC") >= 0.790
 
 
-def test_criteo_by_default(real_data):
-    assert succeeds("train", real_data("criteo/train-10k.txt")).number("log loss") <= 0.445
+def test_criteo_on_every_tenth_row(real_data):
+    assert (
+        succeeds("train", real_data("criteo/train-10k.txt"), "--split", "tenth").number("log loss") <= 0.445
+    )
 
 
 @pytest.mark.parametrize(

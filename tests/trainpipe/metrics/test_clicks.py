@@ -64,6 +64,38 @@ def test_the_calibration_curve_has_a_point_a_decile():
     assert np.allclose(measure(logits, labels)["calibration_curve"], expected, atol=3e-3)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_intervals_cover_the_truth_19_times_in_20(weighted):
+    """Scores are N(0, 1) for negatives and N(1, 1) for positives, so the true AUC is known."""
+    draw, metrics, covered = torch.Generator().manual_seed(0), ClickMetrics(), []
+
+    def rows(count):
+        labels = (torch.rand(count, generator=draw) < 0.3).float()
+        weights = torch.rand(count, generator=draw) * 2 if weighted else None
+        return torch.randn(count, generator=draw) + labels - 1, labels, weights
+
+    logits, labels, _ = rows(10**6)
+    truth = {
+        "auc": 0.76025,
+        "logloss": float(torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)),
+    }
+    for _ in range(200):
+        metrics.reset()
+        metrics.update(*rows(400))
+        found = metrics.compute()
+        covered.append(
+            [found[f"{key}_interval"][0] < truth[key] < found[f"{key}_interval"][1] for key in truth]
+        )
+    assert np.mean(covered, axis=0) == pytest.approx(0.95, abs=0.035)
+
+
+def test_a_perfect_score_on_few_rows_is_not_certain_and_a_constant_is_scored():
+    labels = torch.tensor([0.0] * 15 + [1.0] * 5)
+    perfect, constant = measure(labels * 4 - 2, labels), measure(torch.full((20,), 0.25).logit(), labels)
+    assert perfect["auc_interval"] == pytest.approx([0.5655, 1.0], abs=1e-3) and perfect["positives"] == 5
+    assert constant["constant_logloss"] == pytest.approx(constant["logloss"])
+
+
 def uneven_share(rank):
     rows = [slice(0, 3700), slice(0, 0), slice(3700, None)][rank]
     metrics = ClickMetrics()

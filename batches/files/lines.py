@@ -1,0 +1,165 @@
+"""What text formats share: cutting a file into segments of whole rows, without parsing them.
+
+pyarrow then parses a segment at a time. Its own streaming readers read far ahead on other threads, cannot
+start in the middle of a file, and cannot say on which line a row began.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batches.errors import MAX_LINE_BYTES, DataError
+from batches.files import part
+from batches.files.location import Location
+from batches.files.part import Part, Piece, Segment, Wanted
+from batches.files.stream import EncodingCheck, count_lines, read_blocks, start_of_plain_text
+
+HEAD_BYTES = 2**18
+
+
+class LineFile(Part):
+    """A subclass parses whole lines. By default every line that is not blank is one row."""
+
+    def __init__(self, location: Location, names: list[str], skip: int = 0) -> None:
+        super().__init__(location.name, names)
+        self.location = location
+        self._skip = skip  # bytes before the first row
+
+    def _parse(self, block: bytes, line: int) -> pa.Table:
+        """`block` is UTF-8, and `line` the number of its first line."""
+        raise NotImplementedError
+
+    def _each_line_is_a_row(self, lines: pa.Array, text: bytes) -> bool:
+        """A quick test that may err towards False: then the rows are counted by parsing them."""
+        return not any_matches(lines, r"^[\s#]*$|^\s*#")
+
+    def _end_of_rows(self, text: bytes) -> int:
+        # A final \r may be the first half of \r\n.
+        return max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
+
+    def _lines_before_row(self, block: bytes, index: int) -> int:
+        filled = [at for at, line in enumerate(block.splitlines()) if line.strip()[:1] not in (b"", b"#")]
+        return filled[index]
+
+    def _endless(self, text: bytes, line: int) -> DataError:
+        return too_long(self.location, line)
+
+    def find_segments(self) -> list[Segment]:
+        return [segment for segment, _ in self._scan()]
+
+    def pieces(self, columns: list[str], wanted: Wanted | None = None) -> Iterator[Piece]:
+        end = 0
+        # Compressed text has no random access: a reader passes over the rows of others, unparsed.
+        start = start_of_plain_text(self.location) if wanted and self.segments else None
+        known = ((segment, None) for segment in self.segments or ())
+        for segment, block in self._scan() if start is None else known:
+            rows = range(end, end := end + segment.rows)
+            if rows and (wanted is None or wanted(rows)):
+                text = block or self.location.read((start or 0) + segment.offset, segment.size)
+                yield Piece(
+                    rows, partial(self._load, text, segment, columns), partial(self._locate, text, segment)
+                )
+
+    def _load(self, block: bytes, segment: Segment, columns: list[str]) -> pa.Table:
+        table = self._parse(_as_utf8(block, segment.encoding), segment.line)
+        if table.num_rows != segment.rows:
+            raise DataError(
+                f"{self.name}, from line {segment.line}: the file changed while it was being read"
+            )
+        return table.select(columns)
+
+    def _locate(self, block: bytes, segment: Segment, index: int) -> str:
+        return f"{self.name}, line {segment.line + self._lines_before_row(block, index)}"
+
+    def _scan(self) -> Iterator[tuple[Segment, bytes]]:
+        check = EncodingCheck(self.name)
+        rest, offset, line = b"", 0, 1
+        for more in _ending_in_a_newline(read_blocks(self.location)):
+            rest += more
+            if offset < self._skip:
+                if len(rest) < self._skip:
+                    continue
+                offset, line, rest = self._skip, 1 + count_lines(rest[: self._skip]), rest[self._skip :]
+            if first_line_too_long(rest):  # no later line can be: a block is shorter than the limit
+                raise too_long(self.location, line)
+            used = 0
+            for end, rows in self._cuts(rest):
+                block = rest[used:end]
+                encoding = check(block, line)
+                lines = count_lines(block) if rows is None else rows
+                if rows is None:
+                    rows = self._parse(_as_utf8(block, encoding), line).num_rows
+                yield Segment(rows, offset + used, len(block), line, encoding), block
+                used, line = end, line + lines
+            rest, offset = rest[used:], offset + used
+            if len(rest) > MAX_LINE_BYTES:
+                raise self._endless(rest, line)
+        if rest.strip():
+            raise self._endless(rest, line)
+
+    def _cuts(self, text: bytes) -> list[tuple[int, int | None]]:
+        """Where each segment of `text` ends, and its number of rows if that shows without parsing."""
+        data = np.frombuffer(text, np.uint8)
+        ends = np.flatnonzero(data == ord("\n")) + 1
+        if len(ends) and not _has_lone_return(text, data, ends):
+            offsets = pa.py_buffer(np.concatenate([[0], ends]))
+            lines = pa.Array.from_buffers(pa.large_binary(), len(ends), [None, offsets, pa.py_buffer(text)])
+            if self._each_line_is_a_row(lines, text):
+                runs = np.array_split(ends, max(1, round(len(ends) / part.PIECE_ROWS)))
+                return [(int(run[-1]), len(run)) for run in runs]
+        end = self._end_of_rows(text)
+        return [(end, None)] if end else []
+
+
+def any_matches(lines: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(lines, pattern)).as_py())
+
+
+def _has_lone_return(text: bytes, data: np.ndarray, ends: np.ndarray) -> bool:
+    if b"\r" not in text:
+        return False
+    returns = data[: ends[-1]] == ord("\r")
+    return bool(np.count_nonzero(returns) != np.count_nonzero(returns[np.maximum(ends - 2, 0)]))
+
+
+def _ending_in_a_newline(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    last = b"\n"
+    for block in filter(None, blocks):
+        last = block
+        yield block
+    if not last.endswith(b"\n"):
+        yield b"\n"
+
+
+def _as_utf8(block: bytes, encoding: str | None) -> bytes:
+    return block.decode("cp1252").encode() if encoding == "cp1252" else block
+
+
+def read_head(location: Location, least: int = 0) -> bytes:
+    """The file's first whole lines: at least 200 of them, and `least` bytes."""
+    head = b""
+    with closing(read_blocks(location, HEAD_BYTES)) as blocks:
+        for block in blocks:
+            head += block
+            if first_line_too_long(head):
+                raise too_long(location, 1)
+            enough = len(head) > max(least, HEAD_BYTES - 4) and count_lines(head) > 200
+            if enough or len(head) > 2 * MAX_LINE_BYTES:
+                return head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
+    return head
+
+
+def first_line_too_long(text: bytes) -> bool:
+    return len(text) > MAX_LINE_BYTES and all(text.find(end, 0, MAX_LINE_BYTES) < 0 for end in (b"\n", b"\r"))
+
+
+def too_long(location: Location, line: int) -> DataError:
+    return DataError(
+        f"{location}, line {line}: longer than {MAX_LINE_BYTES // 2**20} MiB, which is the limit"
+    )

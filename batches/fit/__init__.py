@@ -1,0 +1,1 @@
+"""The columns' statistics. Every value is checked; the training rows give vocabularies and scales."""

@@ -1,0 +1,136 @@
+"""What a sample of one column says about the label: whether it gives it away, or acts as an id."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from batches.sketches import Sample
+from batches.values.ids import MISSING
+
+_SAMPLE_ROWS = 2**14  # of each class
+_SCORED_ROWS = 2**12
+_DECISIVE_AUC = 0.98
+_FEWEST_OF_A_CLASS = 15
+_FREQUENT_SHARE = 0.05  # of the rarer class
+_PURE_ROWS = (
+    30  # a value that is right nine times in ten is merely strong, and seldom right so often in a row
+)
+_FEWEST_TO_TELL = 200
+_CONVINCING = 3.0  # standard errors
+_BUCKETS = 32
+
+
+class TrainingRows(NamedTuple):
+    """Which rows of a chunk train, and for each of those a random key and, if there is one, its label."""
+
+    mask: np.ndarray
+    keys: np.ndarray
+    labels: np.ndarray | None
+
+
+class ByClass:
+    """A column's values, sampled for each class apart so that a rare class is not lost.
+
+    Values are numbers, with NaN for a missing one, or the hashes of ids.
+    """
+
+    def __init__(self) -> None:
+        self.samples = Sample(_SAMPLE_ROWS), Sample(_SAMPLE_ROWS)
+
+    def add(self, values: np.ndarray, keys: np.ndarray, labels: np.ndarray | None) -> None:
+        if labels is not None:
+            for sample, own in zip(self.samples, (~labels, labels), strict=True):
+                sample.add(values[own], keys[own])
+
+    def merge(self, other: ByClass) -> None:
+        for ours, theirs in zip(self.samples, other.samples, strict=True):
+            ours.merge(theirs)
+
+    def leak(self, rows: tuple[int, int], single: bool = True) -> str | None:
+        """Why the column is a likely leak, if it is. `rows` counts each class; a list is not `single`."""
+        if min(rows) < _FEWEST_OF_A_CLASS or not self.samples[0].seen:
+            return None
+        values = [sample.values() for sample in self.samples]
+        rarer = int(rows[1] <= rows[0])
+        rare, common = values[rarer], values[1 - rarer]
+        sampled_rows = rows[rarer] * len(rare) / self.samples[rarer].seen  # a list has several values a row
+        convincing = min(_PURE_ROWS, max(sampled_rows / 2, _FEWEST_OF_A_CLASS))
+        frequent = max(convincing, _FREQUENT_SHARE * sampled_rows)
+
+        only = f"only where the label is {'positive' if rarer else 'negative'}"
+        if _missing(common).all() and (~_missing(rare)).sum() >= frequent:
+            return f"it is filled {only}"
+        if single and (score := _auc_alone(*values)) >= _DECISIVE_AUC:
+            return f"it alone nearly decides the label, with an AUC of {score:.3f}"
+        rare, common = _comparable(rare), np.unique(_comparable(common))
+        unshared = rare[~np.isin(rare, common)]
+        if len(common) == 1 and len(unshared) >= frequent:
+            return f"it departs from its usual value {only}"
+        if np.unique(unshared, return_counts=True)[1].max(initial=0) >= frequent:
+            return f"a frequent value of it occurs {only}"
+        return None
+
+    def follows_exact_values(self) -> bool | None:
+        """For whole numbers: whether rows of one value agree on the label more than their neighbours explain.
+
+        An id's rows do, and an amount's do not. None if there are too few rows to tell.
+        """
+        negatives, positives = (values[~np.isnan(values)] for values in map(Sample.values, self.samples))
+        if min(len(negatives), len(positives)) < _FEWEST_TO_TELL:
+            return None
+        labels = np.repeat([0.0, 1.0], [len(negatives), len(positives)])
+        _, value, counts = np.unique(
+            np.concatenate([negatives, positives]), return_inverse=True, return_counts=True
+        )
+        buckets = min(_BUCKETS, len(counts) // 8 + 1)
+        bucket = ((np.cumsum(counts) - counts) * buckets // len(labels))[value]
+        residuals = labels - (np.bincount(bucket, labels) / np.bincount(bucket).clip(1))[bucket]
+        # The sum of the residuals' products over all pairs of rows of one value, against its standard error.
+        sums, squares, fourths = (np.bincount(value, residuals**power) for power in (1, 2, 4))
+        products, variance = (sums**2 - squares).sum(), 2 * (squares**2 - fourths).sum()
+        return bool(products > _CONVINCING * math.sqrt(max(variance, 1e-9)))
+
+
+def _missing(values: np.ndarray) -> np.ndarray:
+    return values == MISSING if values.dtype == np.uint64 else np.isnan(values)
+
+
+def _comparable(values: np.ndarray) -> np.ndarray:
+    """As bits, so that one NaN equals another."""
+    if values.dtype == np.uint64:
+        return values
+    return np.where(np.isnan(values), np.nan, values + 0.0).view(np.uint64)
+
+
+def _auc_alone(negatives: np.ndarray, positives: np.ndarray) -> float:
+    negatives, positives = negatives[:_SCORED_ROWS], positives[:_SCORED_ROWS]
+    values = np.concatenate([negatives, positives])
+    labels = np.arange(len(values)) >= len(negatives)
+    scores = [_auc_of_ids(_comparable(values), labels)]
+    if values.dtype != np.uint64:
+        ranks = np.searchsorted(np.sort(values), values)  # equal values share one, and NaN comes last
+        buckets = np.where(np.isnan(values), -1, ranks * _BUCKETS // len(values))
+        by_size = _auc(ranks, labels)
+        scores += [by_size, 1 - by_size, _auc_of_ids(buckets, labels)]
+    return max(scores)
+
+
+def _auc_of_ids(ids: np.ndarray, labels: np.ndarray) -> float:
+    """Each half of the rows is scored by its ids' labels in the other half, or any rare id would decide."""
+    names, index = np.unique(ids, return_inverse=True)
+    scores, odd = np.zeros(len(ids)), np.arange(len(ids)) % 2 == 1
+    for half in (odd, ~odd):
+        positive = np.bincount(index[~half & labels], minlength=len(names)) / labels.sum()
+        negative = np.bincount(index[~half & ~labels], minlength=len(names)) / (~labels).sum()
+        scores[half] = ((positive - negative) / (positive + negative + 1 / len(ids)))[index[half]]
+    return _auc(scores, labels)
+
+
+def _auc(scores: np.ndarray, labels: np.ndarray) -> float:
+    negatives = np.sort(scores[~labels])
+    below = np.searchsorted(negatives, scores[labels], "left")
+    not_above = np.searchsorted(negatives, scores[labels], "right")
+    return float((below + not_above).mean() / 2 / len(negatives))

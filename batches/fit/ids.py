@@ -1,0 +1,166 @@
+"""Fitters of ids, of lists of ids, and of whole numbers that may be ids."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+import pyarrow.compute as pc
+
+from batches.cells import read_ids
+from batches.errors import shown
+from batches.files.chunk import Chunk
+from batches.fit.base import FEWEST_TO_CALL_UNIQUE, Encoding, Fitter
+from batches.fit.evidence import TrainingRows
+from batches.fit.numbers import NumberFitter
+from batches.schema import Column
+from batches.sketches import IdCounts
+from batches.values.ids import MISSING, id_text, mix
+from batches.values.lists import Bags
+from batches.values.text import is_empty, mask, matches
+
+_ID_SAMPLE = 2**12
+_HEAVY_ITEM = 10.0  # a list with heavier items has its weights put through a signed log
+_FEW_VALUES = 16
+_FREQUENT = 100  # rows of one value, which then cannot be learned by heart
+
+
+class IdFitter(Fitter):
+    """Ids and lists of ids: a vocabulary, or the size of a hashed table."""
+
+    def __init__(self, column: Column, encoding: Encoding, asked: bool) -> None:
+        super().__init__(column, encoding, asked)
+        self.counts = IdCounts(max(encoding.max_vocabulary, _ID_SAMPLE))
+        self.items, self.heaviest = 0, 0.0
+
+    def add(self, chunk: Chunk, training: TrainingRows) -> None:
+        bags = read_ids(chunk, self.column)
+        hashes = self._add_single(bags, training) if bags.lengths is None else self._add_lists(bags, training)
+        self.counts.add(hashes[hashes != MISSING])
+        self.rows += len(training.keys)
+        self.items += len(hashes)
+        if self.column.form == "integer" and bags.lengths is None and not self.notes and not self.asked:
+            self._note_stranger(chunk)
+
+    def _add_single(self, bags: Bags, training: TrainingRows) -> np.ndarray:
+        hashes = bags.ids[training.mask]
+        self.missing += int((hashes == MISSING).sum())
+        self.by_class.add(hashes, training.keys, training.labels)
+        return hashes
+
+    def _add_lists(self, bags: Bags, training: TrainingRows) -> np.ndarray:
+        assert bags.lengths is not None
+        own, lengths = np.repeat(training.mask, bags.lengths), bags.lengths[training.mask]
+        hashes, empty = bags.ids[own], lengths == 0
+        self.missing += int(empty.sum())
+        if bags.weights is not None:
+            self.heaviest = max(self.heaviest, float(np.abs(bags.weights[own]).max(initial=0)))
+        if training.labels is not None:
+            keys = mix(np.repeat(training.keys, lengths) + hashes)
+            self.by_class.add(hashes, keys, np.repeat(training.labels, lengths))
+            self.by_class.add(np.full(empty.sum(), MISSING), training.keys[empty], training.labels[empty])
+        return hashes
+
+    def _note_stranger(self, chunk: Chunk) -> None:
+        """Any text can be an id, but text among whole numbers may be a mistake, or show a wrong guess."""
+        text = chunk.parse(self.column.name, lambda values: id_text(values, "integer", self.column.null))
+        odd = ~(mask(pc.ascii_is_decimal(text)) | is_empty(text))
+        if odd.any() and (odd := odd & ~matches(text, r"-\d+")).any():
+            index = int(np.argmax(odd))
+            where, value = chunk.where(index, self.column.name), shown(text[index].as_py())
+            note = f"{where}: {value} follows whole numbers; it is kept as one more id"
+            self.notes.append((int(chunk.rows[index]), note))
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self.counts.merge(other.counts)
+        self.items += other.items
+        self.heaviest = max(self.heaviest, other.heaviest)
+
+    def finish(self) -> None:
+        super().finish()
+        column, counts, encoding = self.column, self.counts, self.encoding
+        single, filled = column.kind == "categorical", self.rows - self.missing
+        column.distinct = min(counts.distinct, filled if single else self.items)
+        column.mean_length = self.items / max(self.rows, 1)
+        column.log = self.heaviest > _HEAVY_ITEM
+        # One id with weights that vary is still a feature.
+        constant = not (column.weighted and column.distinct) and self._leave_out_if_constant()
+        if not constant and single and self.all_unique:
+            self._leave_out("unique in every row")
+        if column.kind == "ignored":
+            return
+        # A row is as new to the other training rows as a fresh one would be (Good and Turing's estimate).
+        if not counts.complete or column.distinct > encoding.max_vocabulary:
+            # Twice the ids: about three in five then have a row to themselves.
+            column.hashed_rows = max(1, min(2 * column.distinct, encoding.max_table_rows))
+            column.sample, column.unknown_share = counts.ids[:_ID_SAMPLE], counts.share_seen_at_most(1)
+        else:
+            missing = np.array([MISSING] if single and self.missing else [], np.uint64)
+            column.vocabulary = np.concatenate([missing, counts.at_least(encoding.min_count)])
+            column.unknown_share = counts.share_seen_at_most(encoding.min_count)
+
+    @property
+    def all_unique(self) -> bool:
+        filled = self.rows - self.missing
+        return not self.counts.repeated and filled >= max(FEWEST_TO_CALL_UNIQUE, self.rows / 2)
+
+
+class WholeNumberFitter(Fitter):
+    """Whole numbers under a name that tells nothing: ids, amounts, or both where the values leave it open.
+
+    Ids read as amounts lose all, and so do amounts that seldom recur when read as ids. Both loses little,
+    unless many rare values are learned by heart: so those are ids only if the labels follow them.
+    """
+
+    def __init__(self, column: Column, encoding: Encoding, asked: bool) -> None:
+        super().__init__(column, encoding, asked)
+        self.as_ids, self.as_amounts = (
+            IdFitter(column, encoding, asked),
+            NumberFitter(column, encoding, asked),
+        )
+
+    def add(self, chunk: Chunk, training: TrainingRows) -> None:
+        self.as_ids.add(chunk, training._replace(labels=None))
+        self.as_amounts.add(chunk, training)
+
+    def merge(self, other: Self) -> None:
+        self.as_ids.merge(other.as_ids)
+        self.as_amounts.merge(other.as_amounts)
+
+    def finish(self) -> None:
+        column, ids, amounts = self.column, self.as_ids, self.as_amounts
+        self.by_class, self.notes = amounts.by_class, ids.notes
+        as_ids = (
+            True if ids.notes or ids.counts.distinct <= _FEW_VALUES else self.by_class.follows_exact_values()
+        )
+        if self._only_amounts(as_ids):
+            column.kind, column.reason = "numeric", "amounts, by the values"
+            column.amount, column.form = False, ""
+            amounts.finish()
+            return
+        if as_ids is False:
+            ids.encoding = replace(self.encoding, min_count=max(self.encoding.min_count, _FREQUENT))
+        ids.finish()
+        # With two values, the amount says nothing that the id does not.
+        column.amount = column.kind != "ignored" and column.distinct > 2
+        if column.amount:
+            column.reason = "whole numbers: ids or amounts"
+            # Buckets pool the rows of neighbouring values, which frequent values have no need of.
+            frequent = ids.items >= _FREQUENT * column.distinct or column.distinct <= _FEW_VALUES
+            amounts.set_scale(0 if frequent else self.encoding.buckets)
+
+    def _only_amounts(self, as_ids: bool | None) -> bool:
+        """`as_ids` is what the labels say, if they can."""
+        ids = self.as_ids
+        if as_ids or (ids.all_unique and self._numbers_the_rows()):
+            return False
+        if as_ids is None:
+            return ids.counts.distinct > 0.6 * (ids.rows - ids.missing)
+        return ids.counts.share_seen_at_most(_FREQUENT - 1) > 0.95
+
+    def _numbers_the_rows(self) -> bool:
+        """As a serial number does: it takes up most of its range, or only ever rises."""
+        values = self.as_amounts.sample.values()
+        return bool(np.ptp(values) < 2 * self.as_ids.items) or not self.as_amounts.falls

@@ -1,0 +1,99 @@
+"""Fitters of amounts, times and vectors."""
+
+from __future__ import annotations
+
+from typing import Self
+
+import numpy as np
+
+from batches.cells import read_numbers
+from batches.files.chunk import Chunk
+from batches.fit.base import FEWEST_TO_CALL_UNIQUE, Encoding, Fitter
+from batches.fit.evidence import TrainingRows
+from batches.schema import Column
+from batches.sketches import IdCounts, Sample
+from batches.values.ids import row_keys
+from batches.values.numbers import signed_log
+
+_NUMBER_SAMPLE = 2**15
+_VECTOR_SAMPLE = 2**11
+
+
+class NumberFitter(Fitter):
+    """Amounts and times: a centre, a scale and quantile buckets."""
+
+    def __init__(self, column: Column, encoding: Encoding, asked: bool) -> None:
+        super().__init__(column, encoding, asked)
+        self.sample, self.distinct = Sample(_NUMBER_SAMPLE), IdCounts(4096)
+        self.offsets: set[float] = set()  # from the row's number: 0 or 1 throughout for a row counter
+        self.falls = False  # whether any value is below the one before it
+
+    def add(self, chunk: Chunk, training: TrainingRows) -> None:
+        numbers = read_numbers(chunk, self.column)
+        if len(self.offsets) < 2:
+            self.offsets.update(np.unique(numbers - chunk.rows)[:2].tolist())
+        self.falls |= bool((numbers[1:] < numbers[:-1]).any())
+        self.infinite += int(np.isinf(numbers).sum())
+        numbers = numbers[training.mask]
+        finite, missing = np.isfinite(numbers), np.isnan(numbers)
+        self.sample.add(numbers[finite], training.keys[finite])
+        self.by_class.add(numbers, training.keys, training.labels)
+        self.distinct.add(row_keys((numbers[~missing] + 0.0).view(np.int64), 2))
+        self.missing += int(missing.sum())
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self.sample.merge(other.sample)
+        self.distinct.merge(other.distinct)
+        self.offsets |= other.offsets
+        self.falls |= other.falls
+
+    def finish(self) -> None:
+        super().finish()
+        self.column.distinct = self.distinct.distinct
+        counts_rows = self.offsets in ({0}, {1}) and self.sample.seen >= FEWEST_TO_CALL_UNIQUE
+        if not self._leave_out_if_constant() and self.column.kind == "numeric" and counts_rows:
+            self._leave_out("unique in every row")
+        self.set_scale(self.encoding.buckets)
+
+    def set_scale(self, buckets: int) -> None:
+        column, values = self.column, np.sort(self.sample.values())
+        if not len(values):
+            return
+        if buckets:
+            cuts = np.quantile(values, np.arange(1, max(buckets, 2)) / max(buckets, 2), method="lower")
+            column.edges = np.unique(cuts).tolist()
+        column.log = column.kind != "timestamp" and _skew(signed_log(values)) < _skew(values) - 0.5
+        values = signed_log(values) if column.log else values
+        column.center, column.scale = float(values.mean()), float(values.std()) or 1.0
+
+
+def _skew(values: np.ndarray) -> float:
+    return abs(float((((values - values.mean()) / (values.std() or 1.0)) ** 3).mean()))
+
+
+class VectorFitter(Fitter):
+    """A centre and a scale for each of a vector's numbers."""
+
+    def __init__(self, column: Column, encoding: Encoding, asked: bool) -> None:
+        super().__init__(column, encoding, asked)
+        self.sample = Sample(_VECTOR_SAMPLE)
+
+    def add(self, chunk: Chunk, training: TrainingRows) -> None:
+        vectors = read_numbers(chunk, self.column)
+        self.infinite += int(np.isinf(vectors).sum())
+        vectors = vectors[training.mask]
+        missing = np.isnan(vectors).all(1)
+        self.sample.add(vectors[~missing], training.keys[~missing])
+        self.by_class.add(np.where(missing, np.nan, 1.0), training.keys, training.labels)
+        self.missing += int(missing.sum())
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self.sample.merge(other.sample)
+
+    def finish(self) -> None:
+        super().finish()
+        vectors = np.ma.masked_invalid(self.sample.values().reshape(-1, self.column.width))
+        self.column.centers = np.ma.filled(vectors.mean(0), 0.0).tolist()
+        self.column.scales = [scale or 1.0 for scale in np.ma.filled(vectors.std(0), 1.0).tolist()]

@@ -1,0 +1,95 @@
+"""Whether a column's first values are lists, and of what: ids, padded ids, weighted ids or numbers."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batches.values.lists import PADDING, WEIGHTED_ITEM, vector_items
+from batches.values.numbers import looks_numeric
+from batches.values.text import is_list, is_missing, mask, matches, mostly, to_text
+
+_SURE_SEPARATORS = "\x03\x02|"  # these occur in no prose
+_SEPARATORS = _SURE_SEPARATORS + ";,^ "
+_SAMPLE_CELLS = 5000
+
+
+def find_separator(text: pa.Array, named_as_list: bool = False) -> str | None:
+    """A bar means a list. Commas and the like also occur in prose, so there the items must recur."""
+    if not len(text):
+        return None
+    if mostly(matches(text, r"(?s)\[.*\]")):
+        return "|"
+    for separator in _SEPARATORS:
+        share = mask(pc.match_substring(text, separator)).mean()
+        if separator in _SURE_SEPARATORS and share >= 0.01:
+            return separator
+        if share >= 0.2 and _splits_into_items(text.slice(0, _SAMPLE_CELLS), separator, named_as_list):
+            return separator
+    return None
+
+
+def _splits_into_items(text: pa.Array, separator: str, named_as_list: bool) -> bool:
+    lists = pc.split_pattern(text, separator, max_splits=1000)
+    items = pc.utf8_trim_whitespace(lists.flatten())
+    if is_weighted(items):
+        return True
+    coded = mostly(matches(items, r"\w*\d\w*"))
+    if separator == " " and not mostly(matches(text, r"\w*\d\w*(?: \w*\d\w*)*")):
+        return False
+    lengths = pc.unique(pc.list_value_length(lists)).to_pylist()
+    # "Smith, John" always has two parts. A history of a fixed length has more, or says so by its name.
+    fixed = coded and (max(lengths) > 2 or named_as_list)
+    recurring = len(pc.unique(items)) < max(len(pc.unique(text)), len(items) / 3)
+    return (len(lengths) > 2 or fixed) and recurring
+
+
+def any_separator(text: pa.Array) -> str:
+    return next((mark for mark in _SEPARATORS if pc.any(pc.match_substring(text, mark)).as_py()), "|")
+
+
+def is_weighted(items: pa.Array) -> bool:
+    """Whether items are `id:weight`. Clock times such as 12:30 are not."""
+    clock_times = matches(items, r"\d\d:\d\d(?::\d\d)?").all()
+    return mostly(matches(items, WEIGHTED_ITEM)) and not clock_times
+
+
+def is_padded(items: pa.Array, rows: np.ndarray) -> bool:
+    """Whether lists have one length, and zeros stand only at their ends (or only at their starts)."""
+    lengths = np.unique(np.unique(rows, return_counts=True)[1])
+    if len(lengths) != 1 or lengths[0] < 2:
+        return False
+    zeros = matches(items, PADDING).reshape(-1, lengths[0])
+    steps = np.diff(zeros.astype(np.int8), axis=1)
+    return bool(steps.any() and ((steps >= 0).all() or (steps <= 0).all()))
+
+
+def vector_width(values: pa.Array) -> int:
+    """The usual number of items."""
+    lengths = vector_items(values)[1]
+    return int(np.bincount(lengths[lengths > 0], minlength=2)[1:].argmax()) + 1
+
+
+def has_one_length(values: pa.Array) -> bool:
+    lengths = vector_items(values)[1]
+    return mostly(lengths[lengths > 0] == vector_width(values))
+
+
+def is_vector(values: pa.Array) -> bool:
+    """Whether lists have one length, and hold numbers that cannot be ids: fractions, or flags."""
+    values = values.slice(0, 500)
+    if not is_list(values.type):
+        # Between commas, 1,5 and 1.234,5 are single numbers.
+        listed = matches(values, r"(?s)[\[({].*[\])}]|.*[\s\x02\x03,;|^].*") & ~looks_numeric(values)
+        if not mostly(listed):
+            return False
+    if not has_one_length(values):
+        return False
+    items, lengths = vector_items(values)
+    text = to_text(items)
+    text = text.filter(~is_missing(text))
+    if not len(text) or not mostly(matches(text, r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")):
+        return False
+    flags = lengths.max() > 2 and matches(text, r"[01](?:\.0*)?").all()
+    return bool(flags or matches(text, r".*\.\d*[1-9].*|.*[eE]-\d+").any())

@@ -1,0 +1,74 @@
+"""From the settings that name columns to a schema."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from batches import Encoding, Schema, Source, names
+from batches.errors import listed, shown
+from batches.files.formats import one_column_advice
+from batches.infer import Guess, label_candidates
+from batches.readers import Readers
+from trainpipe.job.settings import KINDS, JobError, Settings
+
+
+def guess_columns(settings: Settings, source: Source, honour_ignore: bool = True) -> Guess:
+    if advice := one_column_advice(source.parts[0]):
+        raise JobError(advice)
+    kinds: dict[str, str] = {} if settings.weight is None else {settings.weight: "weight"}
+    for option, kind in KINDS.items():
+        for name in split_names(getattr(settings, option), source):
+            if kinds.setdefault(name, kind) != kind:
+                raise JobError(f"column {shown(name)} cannot be both {kinds[name]} and {kind}")
+    kinds = {name: kind for name, kind in kinds.items() if honour_ignore or kind != "ignored"}
+    return Guess(source, settings.label, kinds, settings.group, settings.list_separator)
+
+
+def find_schema(
+    settings: Settings, source: Source, rows: Callable[[np.ndarray], np.ndarray] | None, readers: Readers
+) -> Schema:
+    guess = guess_columns(settings, source)
+    if settings.split == "group" and guess.schema.group is not None:
+        # No held-out row has a group that training saw, so its ids could only be learned by heart.
+        column = guess.schema[guess.schema.group]
+        if column.kind == "categorical" and column.reason != "as asked":
+            column.kind, column.reason, column.amount = "ignored", "the split keeps its values apart", False
+    encoding = Encoding(
+        settings.min_count, settings.max_vocabulary, settings.max_table_rows, settings.buckets
+    )
+    return guess.fit(rows, encoding, readers)
+
+
+def split_names(given: tuple[str, ...], source: Source) -> list[str]:
+    """`a,b` names two columns, unless one is called just that."""
+    known = set(map(names.key, source.names))
+    found = []
+    for text in given:
+        found += [text] if names.key(text) in known else text.split(",")
+    return list(filter(None, found))
+
+
+def check_trainable(schema: Schema, source: Source) -> None:
+    if schema.label is None:
+        raise JobError(f"{source.name}: {_no_label(source)}")
+    if schema.positive_rate is None:
+        raise JobError(f"{source.name}: too few rows ({schema.rows}) to train on")
+    if schema.positive_rate in (0, 1):
+        raise JobError(
+            f"{source.name}: only one class: {shown(schema.label)} is {schema.positive_rate:.0f} in all "
+            f"{schema.fitted_rows:,} training rows"
+        )
+    if not schema.features:
+        raise JobError(f"{source.name}: no column is left to learn from; `trainpipe inspect` shows why")
+
+
+def _no_label(source: Source) -> str:
+    candidates = label_candidates(source)
+    hint = f"it could be {listed(candidates)}" if candidates else f"the columns are {listed(source.names)}"
+    if source.raw_criteo:
+        return "raw Criteo without its label, as in a test file; it can be scored, but not trained on"
+    if source.names[0] == "column_1" and source.names[-1] == f"column_{len(source.names)}":
+        return f"no header, and not raw Criteo (40 fields), so name the label with --label; {hint}"
+    return f"name the label with --label; {hint}"

@@ -1,0 +1,130 @@
+"""A job's data: its files, and which rows train, validate and test."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from batches import RandomSplit, Source, Split, names, synthetic_clicks
+from batches.errors import listed, shown
+from batches.files.location import Location
+from batches.holdout import MarkedSplit, split_by_group, split_by_time
+from batches.readers import Readers
+from batches.schema import Column
+from trainpipe.comm import ranks
+from trainpipe.job.columns import guess_columns
+from trainpipe.job.settings import JobError, Settings
+
+_TEST_EVERY = 10
+_FINGERPRINT_BYTES = 2**22
+
+
+class Selection(NamedTuple):
+    """A source, and which of its rows count. None: all."""
+
+    source: Source
+    chosen: Callable[[np.ndarray], np.ndarray] | None = None
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files that the settings name."""
+
+    training: Source
+    validation: Source | None
+    test: Source | None
+
+    def doubled(self) -> list[Location]:
+        """The training files that are also held out."""
+        held_out = {
+            file.identity for source in (self.validation, self.test) if source for file in source.locations
+        }
+        return [file for file in self.training.locations if file.identity in held_out]
+
+    def apart(self) -> Files:
+        return replace(self, training=self.training.without(self.doubled()))
+
+    def fingerprint(self) -> str:
+        """Sizes and both ends of the files: cheap at any size, and unlike a time stamp it survives a copy."""
+        digest = hashlib.sha256()
+        for file in [*self.training.locations, *(self.validation.locations if self.validation else [])]:
+            digest.update(b"%d:" % file.size + file.read(0, _FINGERPRINT_BYTES))
+            digest.update(file.read(max(file.size - _FINGERPRINT_BYTES, 0), _FINGERPRINT_BYTES))
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Data:
+    """The three parts of a job's rows. `tested_on` describes the test, as in "the latest rows"."""
+
+    train: Selection
+    validation: Selection | None
+    test: Selection
+    tested_on: str
+
+
+def readers_of(settings: Settings) -> Readers:
+    """Before the ranks that we start exist, a thread stands in for each."""
+    stand_ins = settings.ranks // ranks.world_size()
+    workers = settings.workers if stand_ins == 1 else stand_ins * max(settings.workers, 1)
+    return Readers(workers, across_ranks=True)
+
+
+def open_data(settings: Settings) -> Source:
+    return Source(settings.data or synthetic_clicks(), **settings.reading)
+
+
+def open_files(settings: Settings) -> Files:
+    training = open_data(settings)
+    validation, test = (
+        None if name is None else Source(name, **settings.reading)
+        for name in (settings.validation_file, settings.test)
+    )
+    return Files(training, validation, test)
+
+
+def split_data(settings: Settings, files: Files) -> Data:
+    split, tested_on = _split(settings, files.training)
+    validation = Selection(files.training, split.validate) if settings.validation_share else None
+    return Data(
+        train=Selection(files.training, split.train),
+        validation=validation if files.validation is None else Selection(files.validation),
+        test=Selection(files.training, split.test) if files.test is None else Selection(files.test),
+        tested_on=tested_on if files.test is None else files.test.name.rstrip("/").rpartition("/")[2],
+    )
+
+
+def _split(settings: Settings, source: Source) -> tuple[Split | MarkedSplit, str]:
+    test_every = _TEST_EVERY if settings.test is None else 0
+    test, validation = (1 / test_every if test_every else 0.0), settings.validation_share
+    if settings.split == "tenth":
+        return Split(test_every, validation), "every tenth row"
+    if settings.split == "random":
+        return RandomSplit(test_every, validation, settings.seed), "a random tenth of the rows"
+    readers = readers_of(settings)
+    if settings.split == "group":
+        if settings.group is None:
+            raise JobError("--split group needs --group, the column whose values stay whole")
+        (group,) = names.match([settings.group], source.names, source.name)
+        split = split_by_group(source, group, test, validation, settings.seed, readers)
+        return split, f"a tenth of the values of {shown(group)}"
+    column = _time_column(settings, source)
+    order = "in the order of the data, which has no time" if column is None else f"by {shown(column.name)}"
+    return split_by_time(source, column, test, validation, readers), f"the last rows {order}"
+
+
+def _time_column(settings: Settings, source: Source) -> Column | None:
+    # A time may order the rows and yet be kept from the model.
+    schema = guess_columns(settings, source, honour_ignore=False).schema
+    if settings.time is not None:
+        column = schema[names.match([settings.time], source.names, source.name)[0]]
+        return column if column.kind == "timestamp" else Column(column.name, "numeric")
+    times = [column for column in schema.columns if column.kind == "timestamp"]
+    if len(times) > 1:
+        found = listed([column.name for column in times])
+        raise JobError(f"{source.name}: {found} all hold times; name the one to split by with --time")
+    return times[0] if times else None

@@ -1,0 +1,81 @@
+"""What the model uses: how much worse it scores validation rows once one column is shuffled among them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batches import Schema
+from batches.encode import Encoder
+from batches.files.chunk import Chunk
+from batches.rows import Rows
+from batches.values.ids import row_keys
+from trainpipe.job.data import readers_of
+from trainpipe.job.plan import Plan
+from trainpipe.trainer import Trainer
+
+_MOST_ROWS, _FEWEST_ROWS = 8192, 512
+_LOOKUPS = 2**24  # in all: each column costs a pass, and a pass costs more with every column
+_BATCH_ROWS = 4096
+
+
+def column_importance(trainer: Trainer, plan: Plan, validation_rows: int) -> list[dict[str, Any]]:
+    """For each column, the rise in `logloss` and the fall in `auc`, largest first. All ranks call it."""
+    encoder = Encoder(plan.schema, labelled=True)
+    if (rows := _sample(plan, encoder, validation_rows)) is None:
+        return []
+    replica, replicas = plan.replica()
+    own = np.arange(replica, len(rows), replicas)
+
+    def score(variant: Rows) -> dict[str, Any]:
+        parts = (own[first : first + _BATCH_ROWS] for first in range(0, len(own), _BATCH_ROWS))
+        return trainer.evaluate([encoder.batch(variant.take(part)) for part in parts])
+
+    if (base := score(rows))["auc"] is None:
+        return []
+    shuffled = rows.take(np.argsort(row_keys(rows.fields["rows"], plan.settings.seed, 9)))
+    found = []
+    for column in plan.schema.inputs:
+        results = score(encoder.with_column_of(rows, shuffled, column.name))
+        rise, fall = results["logloss"] - base["logloss"], base["auc"] - results["auc"]
+        found.append({"column": column.name, "logloss": rise, "auc": fall})
+    return sorted(found, key=lambda entry: -entry["logloss"])
+
+
+def _sample(plan: Plan, encoder: Encoder, validation_rows: int) -> Rows | None:
+    """The same rows on every rank, whatever their number."""
+    if plan.data.validation is None or not validation_rows:
+        return None
+    source, chosen = plan.data.validation
+    share = _affordable_rows(plan.schema) / validation_rows
+
+    def sampled(rows: np.ndarray) -> np.ndarray:
+        drawn = row_keys(rows, 10) < share * 2.0**64
+        return drawn if chosen is None else drawn & chosen(rows)
+
+    readers = readers_of(plan.settings)
+    parts = readers.summarise(source, encoder.columns, lambda: _Encoded(encoder), sampled).parts
+    if not parts:
+        return None
+    rows = Rows.join(parts)
+    return rows.take(np.argsort(rows.fields["rows"]))
+
+
+def _affordable_rows(schema: Schema) -> int:
+    rows = _LOOKUPS // (len(schema.inputs) * len(schema.features))
+    return min(max(rows, _FEWEST_ROWS), _MOST_ROWS)
+
+
+class _Encoded:
+    """All the rows that it is given."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self.parts: list[Rows] = []
+
+    def add(self, chunk: Chunk) -> None:
+        self.parts.append(self._encoder.encode(chunk))
+
+    def merge(self, other: _Encoded) -> None:
+        self.parts += other.parts
