@@ -17,7 +17,7 @@ from batches.files.source import Source, as_source
 from batches.fit.base import Encoding
 from batches.fit.table import FITTERS, SchemaFitter
 from batches.readers import Readers
-from batches.schema import Schema
+from batches.schema import Column, Schema
 from batches.values.numbers import label_signs
 from batches.values.text import is_empty, is_list, to_text
 
@@ -46,8 +46,8 @@ def infer_schema(
     `workers` threads share the reading. With `across_ranks`, so do the ranks of the process group, which
     must all make this call. Neither changes the result.
     """
-    guess = Guess(as_source(data), label, kinds or {}, group, list_separator)
-    return guess.fit(rows, encoding or Encoding(), Readers(workers, across_ranks))
+    guess = Guess(as_source(data), label, kinds or {}, group, list_separator, Readers(workers, across_ranks))
+    return guess.fit(rows, encoding or Encoding())
 
 
 class Guess:
@@ -60,35 +60,36 @@ class Guess:
         kinds: Mapping[str, str],
         group: str | None,
         list_separator: str | None,
+        readers: Readers,
     ) -> None:
-        self._source, self._asked = source, _asked(source, label, kinds)
+        self._source, self._readers = source, readers
+        self._asked = _asked(source, label, kinds)
         separator = None if list_separator is None else spelled_separator(list_separator, "list separator")
         sample = _sample(source)
         named_label = _label_by_name(source, sample, self._asked)
-        columns = []
-        for name in source.names:
+
+        def column_of(name: str) -> Column:
             if name in self._asked:
-                column = guessing.as_kind(name, sample[name], self._asked[name], "as asked", separator)
-            elif name == named_label:
-                reason = "raw Criteo" if source.raw_criteo else "by the name"
-                column = guessing.as_kind(name, sample[name], "label", reason)
-            else:
-                column = guessing.guess(name, sample[name], source.parts[0].declared.get(name), separator)
-            columns.append(column)
+                return guessing.as_kind(name, sample[name], self._asked[name], "as asked", separator)
+            if name == named_label:
+                return Column(name, "label", "raw Criteo" if source.raw_criteo else "by the name")
+            return guessing.guess(name, sample[name], source.parts[0].declared.get(name), separator)
+
+        columns = readers.divided(column_of, source.names)
         self.schema = Schema(columns, group=group and names.match([group], source.names, source.name)[0])
         self.schema.notes += filter(None, [one_column_advice(source.parts[0])])
 
-    def fit(
-        self, rows: Callable[[np.ndarray], np.ndarray] | None, encoding: Encoding, readers: Readers
-    ) -> Schema:
+    def fit(self, rows: Callable[[np.ndarray], np.ndarray] | None, encoding: Encoding) -> Schema:
         """Once only: the columns are fitted in place."""
         used = [column.name for column in self.schema.columns if column.kind != "ignored"]
-        fitter = readers.summarise(
+        fitter = self._readers.summarise_scattered(
             self._source,
             used or self._source.names[:1],
             lambda: SchemaFitter(self.schema, encoding, self._asked, rows),
+            SchemaFitter.by_columns,
         )
-        return fitter.finish()
+        finished = self._readers.on_every_rank(fitter.finish_columns)
+        return fitter.schema([column for of_rank in finished for column in of_rank])
 
 
 def label_candidates(source: Source) -> list[str]:

@@ -42,15 +42,17 @@ _UNDECIDED = "whole numbers"
 
 def guess(name: str, values: pa.Array, declared: Declared | None, list_separator: str | None) -> Column:
     """`declared` is what the file's format says of the column."""
-    try:
-        kind, reason = _kind(name, values, list_separator)
-    except BadValue:  # the full pass meets the same value and knows its line
-        kind, reason = "list", "lists"
-    # RecBole calls its times floats, and lets lists of floats differ in length.
-    if declared is None or (declared.kind, kind) == ("numeric", "timestamp"):
+    if declared is None:
+        try:
+            kind, reason = _kind(name, values, list_separator)
+        except BadValue:  # the full pass meets the same value and knows its line
+            kind, reason = "list", "lists"
         column = as_kind(name, values, kind, reason, list_separator)
         column.amount = reason == _UNDECIDED  # until all rows have been seen
         return column
+    # RecBole calls its times floats, and lets lists of floats differ in length.
+    if declared.kind == "numeric" and (reason := _time_in_digits(names.words(name), _filled(values))):
+        return as_kind(name, values, "timestamp", reason)
     if declared.kind == "vector" and not list_kinds.has_one_length(values):
         return Column(name, "ignored", _RAGGED)
     return as_kind(name, values, declared.kind, declared.reason, declared.separator or list_separator)
@@ -120,6 +122,17 @@ def _kind_of_lists(values: pa.Array) -> tuple[str, str]:
     return ("vector", "lists of numbers") if list_kinds.is_vector(values) else ("list", "lists")
 
 
+def _time_in_digits(words: list[str], text: pa.Array) -> str | None:
+    """How the values spell a time, if they do. Digits alone count only under a name that says so."""
+    if _names_ids(words) or not (_TIME_WORDS | _HOUR_WORDS).intersection(words):
+        return None
+    if form := _hourly_form(words, text):
+        return form
+    return (
+        "counts of time" if _TIME_WORDS.intersection(words) and mostly(looks_like_time_count(text)) else None
+    )
+
+
 def _hourly_form(words: list[str], text: pa.Array) -> str:
     return hourly_form(text, bool(_HOUR_WORDS.intersection(words))) if len(text) else ""
 
@@ -127,11 +140,8 @@ def _hourly_form(words: list[str], text: pa.Array) -> str:
 def _kind_of_text(words: list[str], text: pa.Array, list_separator: str | None) -> tuple[str, str]:
     if mostly(looks_like_time(text)):
         return "timestamp", "dates"
-    if (_TIME_WORDS | _HOUR_WORDS).intersection(words) and not _names_ids(words):
-        if form := _hourly_form(words, text):
-            return "timestamp", form
-        if _TIME_WORDS.intersection(words) and mostly(looks_like_time_count(text)):
-            return "timestamp", "counts of time"
+    if reason := _time_in_digits(words, text):
+        return "timestamp", reason
     if list_kinds.is_vector(text):
         return "vector", "lists of numbers"
     numeric, named_as_list = looks_numeric(text), bool(_LIST_WORDS.intersection(words))

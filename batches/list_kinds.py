@@ -81,8 +81,8 @@ def is_vector(values: pa.Array) -> bool:
     values = values.slice(0, 500)
     if not is_list(values.type):
         # Between commas, 1,5 and 1.234,5 are single numbers.
-        listed = matches(values, r"(?s)[\[({].*[\])}]|.*[\s\x02\x03,;|^].*") & ~looks_numeric(values)
-        if not mostly(listed):
+        listed = matches(values, r"(?s)[\[({].*[\])}]|.*[\s\x02\x03,;|^].*")
+        if not mostly(listed) or not mostly(listed & ~looks_numeric(values)):
             return False
     if not has_one_length(values):
         return False

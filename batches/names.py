@@ -21,8 +21,8 @@ def words(name: str) -> list[str]:
 
 def split_type(name: str) -> tuple[str, str]:
     """RecBole writes a column's type after its name: `user_id:token`. Any other name has the type ""."""
-    typed = re.fullmatch(r"(.+):(token|float|token_seq|float_seq)", name)
-    return (typed[1], typed[2]) if typed else (name, "")
+    typed = re.fullmatch(r"(?i)(.+):(token|float|token[_ ]seq|float[_ ]seq)", name)
+    return (typed[1], typed[2].lower().replace(" ", "_")) if typed else (name, "")
 
 
 def match(wanted: Sequence[str], names: Sequence[str], where: str) -> list[str]:

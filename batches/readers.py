@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol, Self, TypeVar
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 from batches.errors import DataError
 from batches.files.chunk import Chunk
+from batches.files.part import joined_segments
 from batches.files.source import Source
 from batches.shares import Chooser, own_chunks
 
@@ -27,6 +29,7 @@ class Summary(Protocol):
 
 S = TypeVar("S", bound=Summary)
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ class Readers:
             raise ValueError(f"workers must not be negative, not {self.workers}")
 
     @property
-    def _place(self) -> tuple[int, int]:
+    def place(self) -> tuple[int, int]:
+        """This rank, and the number of ranks that share the work."""
         grouped = self.across_ranks and dist.is_available() and dist.is_initialized()
         return (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
 
@@ -63,22 +67,45 @@ class Readers:
             while pending:
                 yield pending.popleft().result()
 
+    def divided(self, work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
+        """`work` on every item. Each rank does a share of them, and tells the others."""
+        rank, ranks = self.place
+        found = self.on_every_rank(lambda: [work(item) for item in items[rank::ranks]])
+        return [found[index % ranks][index // ranks] for index in range(len(items))]
+
     def find_segments(self, source: Source) -> None:
-        """Each file is scanned by one rank, which tells the others."""
-        rank, ranks = self._place
+        """No byte is scanned by two ranks: they divide the files, or if those are few, each file's bytes."""
+        ranks = self.place[1]
+        for part in source.parts if len(source.parts) < ranks else []:
+            if part.segments is None:
+                shares = self.divided(partial(part.find_segments_in, shares=ranks), range(ranks))
+                part.segments = joined_segments(shares)
         parts = [part for part in source.parts if part.segments is None]
-        found = self._on_every_rank(lambda: [part.find_segments() for part in parts[rank::ranks]])
-        for index, part in enumerate(parts):
-            part.segments = found[index % ranks][index // ranks]
+        for part, segments in zip(parts, self.divided(lambda part: part.find_segments(), parts), strict=True):
+            part.segments = segments
 
     def summarise(
         self, source: Source, columns: Sequence[str], start: Callable[[], S], rows: Chooser | None = None
     ) -> S:
         """The merged summaries of the chosen `rows`. `start` makes an empty one."""
-        if self._place[1] > 1:
+        if self.place[1] > 1:
             self.find_segments(source)
-        summaries = self._on_every_rank(lambda: self._own_summary(source, columns, start, rows))
-        return _merged(summaries)
+        return _merged(self.on_every_rank(lambda: self._own_summary(source, columns, start, rows)))
+
+    def summarise_scattered(
+        self, source: Source, columns: Sequence[str], start: Callable[[], S], cut: Callable[[S, int], list[S]]
+    ) -> S:
+        """For large summaries: `cut` makes a piece for each rank, and a rank merges only those for itself."""
+        rank, ranks = self.place
+        if ranks == 1:
+            return self.summarise(source, columns, start)
+        self.find_segments(source)
+        pieces: list[S] = []
+        self.on_every_rank(lambda: pieces.extend(cut(self._own_summary(source, columns, start, None), ranks)))
+        received: list[Any] = [None] * ranks
+        for owner, piece in enumerate(pieces):
+            dist.gather_object(piece, received if owner == rank else None, owner)
+        return _merged(received)
 
     def _own_summary(
         self, source: Source, columns: Sequence[str], start: Callable[[], S], rows: Chooser | None
@@ -95,13 +122,13 @@ class Readers:
             finally:
                 idle.put(summary)
 
-        for _ in self.map(add, own_chunks(source, columns, rows, *self._place)):
+        for _ in self.map(add, own_chunks(source, columns, rows, *self.place)):
             pass
         return _merged(summaries)
 
-    def _on_every_rank(self, work: Callable[[], T]) -> list[T]:
-        """A rank that raised alone would leave the others waiting for it."""
-        if (ranks := self._place[1]) == 1:
+    def on_every_rank(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. An error is shared too: raised alone, it would leave the others waiting."""
+        if (ranks := self.place[1]) == 1:
             return [work()]
         outcome: T | DataError
         try:

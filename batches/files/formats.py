@@ -59,7 +59,7 @@ def open_part(location: Location, separator: str | None) -> Part:
             return columnar(location)
     _refuse_other_formats(location)
     head = read_head(location)
-    if separator is None and re.match(rb'\s*\{\s*"', head):
+    if separator is None and re.match(rb'(?:\s*(?:#|//).*\n)*\s*\{\s*"', head):
         return JsonLinesFile(location)
     if separator is None and (sparse := sparse_format(head)):
         return SparseFile(location, head, sparse)

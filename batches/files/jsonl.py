@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
 from batches.errors import DataError, shown
-from batches.files.lines import LineFile, read_head
+from batches.files.lines import LineFile, holds_a_row, read_head
 from batches.files.location import Location
 
 _KEYS_FROM_BYTES = 2**20
@@ -58,7 +58,7 @@ class JsonLinesFile(LineFile):
         """Slower, but it keeps long integers, takes a key whose type varies, and names a broken line."""
         rows = []
         for number, text in enumerate(block.splitlines(), line):
-            if text.strip()[:1] in (b"", b"#"):
+            if not holds_a_row(text):
                 continue
             try:
                 row = json.loads(text, parse_int=str, parse_float=str, parse_constant=str)

@@ -32,7 +32,7 @@ def sparse_format(head: bytes) -> str | None:
 def _rows(block: bytes) -> pa.Array:
     """The lines that hold a row, without comments, and with single spaces."""
     lines = pa.array(block.splitlines(), pa.binary())
-    lines = pc.replace_substring_regex(lines, r"#.*", "")
+    lines = pc.replace_substring_regex(lines, r"(?:#|//).*", "")
     lines = pc.replace_substring_regex(lines, r"[^\t -~]", "?").cast(pa.string())
     lines = pc.ascii_trim_whitespace(pc.replace_substring_regex(lines, r"[ \t][ \t]+|\t", " "))
     return lines.filter(~is_empty(lines))

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batches.errors import MAX_LINE_BYTES, DataError
-from batches.files import part
+from batches.files import part, stream
 from batches.files.location import Location
 from batches.files.part import Part, Piece, Segment, Wanted
 from batches.files.stream import EncodingCheck, count_lines, read_blocks, start_of_plain_text
@@ -24,7 +24,7 @@ HEAD_BYTES = 2**18
 
 
 class LineFile(Part):
-    """A subclass parses whole lines. By default every line that is not blank is one row."""
+    """A subclass parses whole lines. By default every line that is neither blank nor a comment is one row."""
 
     def __init__(self, location: Location, names: list[str], skip: int = 0) -> None:
         super().__init__(location.name, names)
@@ -37,14 +37,14 @@ class LineFile(Part):
 
     def _each_line_is_a_row(self, lines: pa.Array, text: bytes) -> bool:
         """A quick test that may err towards False: then the rows are counted by parsing them."""
-        return not any_matches(lines, r"^[\s#]*$|^\s*#")
+        return not any_matches(lines, r"^\s*(?:$|#|//)")
 
     def _end_of_rows(self, text: bytes) -> int:
         # A final \r may be the first half of \r\n.
         return max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
 
     def _lines_before_row(self, block: bytes, index: int) -> int:
-        filled = [at for at, line in enumerate(block.splitlines()) if line.strip()[:1] not in (b"", b"#")]
+        filled = [at for at, line in enumerate(block.splitlines()) if holds_a_row(line)]
         return filled[index]
 
     def _endless(self, text: bytes, line: int) -> DataError:
@@ -53,13 +53,39 @@ class LineFile(Part):
     def find_segments(self) -> list[Segment]:
         return [segment for segment, _ in self._scan()]
 
+    def find_segments_in(self, share: int, shares: int) -> list[Segment] | None:
+        """A share begins after a line break, which may lie within a quoted cell.
+
+        Then the share before it, if that began at a row, ends in an open quote and gives None. So when all
+        shares succeed, all began at rows. Any other error is left to the whole scan, which knows its line.
+        """
+        if (text_start := start_of_plain_text(self.location)) is None:
+            return None
+        start, stop = (self._boundary(index, shares, text_start) for index in (share, share + 1))
+        if start is None or stop is None:
+            return None
+        size = stream.BLOCK_BYTES
+        blocks = (self.location.read(at, min(size, stop - at)) for at in range(start, stop, size))
+        try:
+            return [segment for segment, _ in self._scan(blocks, start - text_start)]
+        except DataError:
+            return None
+
+    def _boundary(self, share: int, shares: int, text_start: int) -> int | None:
+        if share in (0, shares):
+            return self.location.size if share else text_start
+        near = max(self.location.size * share // shares, text_start + self._skip)
+        line_break = self.location.read(near, HEAD_BYTES).find(b"\n")
+        return None if line_break < 0 else near + line_break + 1
+
     def pieces(self, columns: list[str], wanted: Wanted | None = None) -> Iterator[Piece]:
         end = 0
         # Compressed text has no random access: a reader passes over the rows of others, unparsed.
         start = start_of_plain_text(self.location) if wanted and self.segments else None
         known = ((segment, None) for segment in self.segments or ())
         for segment, block in self._scan() if start is None else known:
-            rows = range(end, end := end + segment.rows)
+            rows = range(end, end + segment.rows)
+            end = rows.stop
             if rows and (wanted is None or wanted(rows)):
                 text = block or self.location.read((start or 0) + segment.offset, segment.size)
                 yield Piece(
@@ -77,10 +103,13 @@ class LineFile(Part):
     def _locate(self, block: bytes, segment: Segment, index: int) -> str:
         return f"{self.name}, line {segment.line + self._lines_before_row(block, index)}"
 
-    def _scan(self) -> Iterator[tuple[Segment, bytes]]:
+    def _scan(
+        self, blocks: Iterator[bytes] | None = None, offset: int = 0
+    ) -> Iterator[tuple[Segment, bytes]]:
+        """The whole text, or `blocks` that begin at `offset` in it."""
         check = EncodingCheck(self.name)
-        rest, offset, line = b"", 0, 1
-        for more in _ending_in_a_newline(read_blocks(self.location)):
+        rest, line = b"", 1
+        for more in _ending_in_a_newline(blocks or read_blocks(self.location)):
             rest += more
             if offset < self._skip:
                 if len(rest) < self._skip:
@@ -95,7 +124,7 @@ class LineFile(Part):
                 lines = count_lines(block) if rows is None else rows
                 if rows is None:
                     rows = self._parse(_as_utf8(block, encoding), line).num_rows
-                yield Segment(rows, offset + used, len(block), line, encoding), block
+                yield Segment(rows, offset + used, len(block), line, lines, encoding), block
                 used, line = end, line + lines
             rest, offset = rest[used:], offset + used
             if len(rest) > MAX_LINE_BYTES:
@@ -115,6 +144,11 @@ class LineFile(Part):
                 return [(int(run[-1]), len(run)) for run in runs]
         end = self._end_of_rows(text)
         return [(end, None)] if end else []
+
+
+def holds_a_row(line: bytes) -> bool:
+    """It is neither blank nor a comment."""
+    return bool(line.strip()) and not line.lstrip().startswith((b"#", b"//"))
 
 
 def any_matches(lines: pa.Array, pattern: str) -> bool:

@@ -24,6 +24,7 @@ class Segment(NamedTuple):
     offset: int = 0
     size: int = 0
     line: int = 0
+    lines: int = 0
     encoding: str | None = None
 
 
@@ -61,6 +62,10 @@ class Part:
     def find_segments(self) -> list[Segment]:
         raise NotImplementedError
 
+    def find_segments_in(self, share: int, shares: int) -> list[Segment] | None:
+        """Those in one share of the file's bytes, for `joined_segments`. None if it must be scanned whole."""
+        return None
+
     def pieces(self, columns: list[str], wanted: Wanted | None = None) -> Iterator[Piece]:
         """In order: all of them, or those with a wanted row."""
         raise NotImplementedError
@@ -69,6 +74,18 @@ class Part:
         """For formats that have rows and no lines."""
         rows = range(first, first + table.num_rows)
         return Piece(rows, partial(table.select, columns), lambda at: f"{self.name}, row {rows[at] + 1}")
+
+
+def joined_segments(shares: list[list[Segment] | None]) -> list[Segment] | None:
+    """The segments of a whole file, if those of its shares fit together."""
+    joined: list[Segment] = []
+    for segments in shares:
+        if segments is None:
+            return None
+        for segment in segments:
+            joined.append(segment._replace(line=joined[-1].line + joined[-1].lines) if joined else segment)
+    mixed_encodings = len({segment.encoding for segment in joined} - {None}) > 1
+    return None if mixed_encodings or not shares[0] else joined
 
 
 class MemoryTable(Part):

@@ -6,6 +6,7 @@ import re
 from functools import reduce
 from itertools import islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
@@ -34,10 +35,10 @@ class TextFile(LineFile):
 
     def __init__(self, location: Location, dialect: Dialect) -> None:
         typed = [names.split_type(name) for name in dialect.names]
-        recbole = all(kind for _, kind in typed)
+        recbole = sum(bool(kind) for _, kind in typed) > len(typed) / 2
         super().__init__(location, [name for name, _ in typed] if recbole else dialect.names, dialect.skip)
         if recbole:
-            self.declared = {name: _RECBOLE[kind] for name, kind in typed}
+            self.declared = {name: _RECBOLE[kind] for name, kind in typed if kind}
         elif dialect.criteo:
             self.declared = dict.fromkeys(CRITEO_NUMBERS, Declared("numeric", "raw Criteo"))
             self.declared |= dict.fromkeys(CRITEO_IDS, Declared("categorical", "raw Criteo"))
@@ -53,8 +54,10 @@ class TextFile(LineFile):
 
     def _each_line_is_a_row(self, lines: pa.Array, text: bytes) -> bool:
         sep = "".join(f"\\x{ord(character):02x}" for character in self.separator)
-        # A byte beyond ASCII may belong to one of Unicode's spaces.
-        if any_matches(lines, rf'^[\x00-\x20"{sep}\x80-\xff]*$'):
+        # Only a line that starts like a blank one can be. A byte beyond ASCII may belong to a space.
+        starts = np.frombuffer(text, np.int8)[np.frombuffer(lines.buffers()[1], np.int64)[:-1]]
+        doubtful = lines.filter((starts <= ord('"')) | (starts == ord(self.separator[0])))
+        if any_matches(doubtful, rf'^[\x00-\x20"{sep}\x80-\xff]*$'):
             return False
         if b'"' not in text or self._delimiter != self.separator:
             return True

@@ -82,9 +82,13 @@ class ByClass:
         if min(len(negatives), len(positives)) < _FEWEST_TO_TELL:
             return None
         labels = np.repeat([0.0, 1.0], [len(negatives), len(positives)])
-        _, value, counts = np.unique(
-            np.concatenate([negatives, positives]), return_inverse=True, return_counts=True
-        )
+        values = np.concatenate([negatives, positives])
+        _, value, counts = np.unique(values, return_inverse=True, return_counts=True)
+        # A value that fills a bucket by itself, as 0 often does, has no neighbours to be compared with.
+        if not (comparable := counts[value] <= len(values) / _BUCKETS).any():
+            return True
+        labels = labels[comparable]
+        _, value, counts = np.unique(values[comparable], return_inverse=True, return_counts=True)
         buckets = min(_BUCKETS, len(counts) // 8 + 1)
         bucket = ((np.cumsum(counts) - counts) * buckets // len(labels))[value]
         residuals = labels - (np.bincount(bucket, labels) / np.bincount(bucket).clip(1))[bucket]

@@ -61,11 +61,21 @@ class NumberFitter(Fitter):
         if not len(values):
             return
         if buckets:
-            cuts = np.quantile(values, np.arange(1, max(buckets, 2)) / max(buckets, 2), method="lower")
-            column.edges = np.unique(cuts).tolist()
+            column.edges = _edges(values, max(buckets, 2)).tolist()
         column.log = column.kind != "timestamp" and _skew(signed_log(values)) < _skew(values) - 0.5
         values = signed_log(values) if column.log else values
         column.center, column.scale = float(values.mean()), float(values.std()) or 1.0
+
+
+def _edges(values: np.ndarray, buckets: int) -> np.ndarray:
+    """Quantiles. Where most rows have one value, as with money spent, they are those of the other rows."""
+    distinct, counts = np.unique(values, return_counts=True)
+    spike = distinct[counts.argmax()]
+    if counts.max() <= len(values) / 2 or len(distinct) < 4 * buckets or buckets < 4:
+        return np.unique(np.quantile(values, np.arange(1, buckets) / buckets, method="lower"))
+    cuts = np.quantile(values[values != spike], np.arange(1, buckets - 2) / (buckets - 2), method="lower")
+    # A bucket ends at its edge, so the value below the spike closes the one before.
+    return np.unique([*cuts, *distinct[distinct <= spike][-2:]])
 
 
 def _skew(values: np.ndarray) -> float:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from batches.fit.base import Encoding, Fitter, WeightFitter
 from batches.fit.evidence import TrainingRows
 from batches.fit.ids import IdFitter, WholeNumberFitter
 from batches.fit.numbers import NumberFitter, VectorFitter
-from batches.schema import FEATURE_KINDS, Schema
+from batches.schema import FEATURE_KINDS, Column, Schema
 from batches.shares import Chooser
 from batches.values.ids import row_keys
 from batches.values.numbers import to_signs
@@ -26,6 +29,14 @@ FITTERS: dict[str, type[Fitter]] = {
     "categorical": IdFitter,
     "list": IdFitter,
 }
+
+
+class Fitted(NamedTuple):
+    """A finished column, and what there is to say about it."""
+
+    column: Column
+    notes: list[str]
+    warnings: list[str]
 
 
 class SchemaFitter:
@@ -75,27 +86,49 @@ class SchemaFitter:
         for ours, theirs in zip(self.fitters, other.fitters, strict=True):
             ours.merge(theirs)
 
-    def finish(self) -> Schema:
-        schema = self._schema
+    def by_columns(self, count: int) -> list[SchemaFitter]:
+        """`count` pieces, each with the totals and with some of the columns."""
+        pieces = [copy.copy(self) for _ in range(count)]
+        for index, piece in enumerate(pieces):
+            piece.fitters = self.fitters[index::count]
+        return pieces
+
+    def finish_columns(self) -> list[Fitted]:
         if len(self.negatives) > 1:
             _, where = max(self.negatives.values())
             raise DataError(
                 f"{where}: the labels have both 0 and -1; use 0/1 or -1/1, and drop unlabelled rows"
             )
-        schema.rows, schema.fitted_rows = self.rows, self.training_rows
         classes = (self.training_rows - self.positives, self.positives)
+        return [_finished(fitter, classes) for fitter in self.fitters]
+
+    def schema(self, fitted: list[Fitted]) -> Schema:
+        """From the finished columns of all pieces."""
+        by_name = {each.column.name: each for each in fitted}
+        found = [by_name.get(column.name, Fitted(column, [], [])) for column in self._schema.columns]
+        schema = dataclasses.replace(
+            self._schema,
+            columns=[each.column for each in found],
+            rows=self.rows,
+            fitted_rows=self.training_rows,
+            notes=self._schema.notes + [note for each in found for note in each.notes],
+            warnings=[warning for each in found for warning in each.warnings],
+        )
         if schema.label is not None and self.training_rows:
             schema.positive_rate = self.positives / self.training_rows
-            schema[schema.label].distinct = sum(map(bool, classes))
-        for fitter in self.fitters:
-            fitter.finish()
-            column = fitter.column
-            schema.notes += [note for _, note in sorted(fitter.notes)[:1]]
-            if column.infinite:
-                schema.notes.append(clipped(column, column.infinite))
-            if column.kind in FEATURE_KINDS and (why := fitter.by_class.leak(classes, column.kind != "list")):
-                schema.warnings.append(
-                    f"a likely leak in column {shown(column.name)}: {why}. If it is not known at the time of "
-                    "the prediction, leave it out with --ignore"
-                )
+            schema[schema.label].distinct = 1 + (0 < schema.positive_rate < 1)
         return schema
+
+
+def _finished(fitter: Fitter, classes: tuple[int, int]) -> Fitted:
+    fitter.finish()
+    column, warnings = fitter.column, []
+    notes = [note for _, note in sorted(fitter.notes)[:1]]
+    if column.infinite:
+        notes.append(clipped(column, column.infinite))
+    if column.kind in FEATURE_KINDS and (why := fitter.by_class.leak(classes, column.kind != "list")):
+        warnings.append(
+            f"a likely leak in column {shown(column.name)}: {why}. If it is not known at the time of the "
+            "prediction, leave it out with --ignore"
+        )
+    return Fitted(column, notes, warnings)

@@ -50,6 +50,7 @@ def looks_like_time_count(text: pa.Array) -> np.ndarray:
 
 def hourly_form(text: pa.Array, named_hour: bool) -> str:
     """The hourly form that the values have, if any. 20011012 may be a day too: then the name decides."""
+    text = pc.replace_substring_regex(text, r"[.,]0+$", "")
     if matches(text, rf"(?:19|20)\d\d{_MONTH_DAY}").all() and not named_hour:
         return ""
     return next((form for form, pattern in _HOURLY.items() if matches(text, pattern).mean() >= 0.99), "")

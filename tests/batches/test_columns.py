@@ -45,6 +45,15 @@ def test_whole_numbers_are_told_apart_by_their_values(seed):
     assert len(schema["who"].vocabulary) == 400 and schema.dense == ["dwell", "level", "slot", "who"]
 
 
+def test_an_amount_that_is_mostly_zero_keeps_its_buckets_and_its_telling_values():
+    draw = np.random.default_rng(0)
+    gain = draw.integers(1, 101, 20_000) * 50 * (draw.random(20_000) < 0.06)
+    logits = np.where(gain > 0, draw.normal(0, 3, 5001)[gain], -2)
+    schema = infer_schema(labelled(logits, draw, gain=gain, spend=gain * 1.01))
+    assert len(schema["gain"].vocabulary) == 101
+    assert len(schema["spend"].edges) == 14 and schema["spend"].edges[0] == 0
+
+
 def test_an_unseen_value_of_an_open_column_keeps_its_amount_and_text_has_none():
     schema = infer_schema(pa.table({"x": [10, 20, 30] * 20}))
     dense, ids, _, _ = encoded(pa.table({"x": ["20", "25", "30.0", "A7"]}), schema)
@@ -130,6 +139,7 @@ def test_a_bad_vector_is_named(bad, message):
     [
         ("hour", [14102116, 14102201], datetime(2014, 10, 21, 16)),
         ("hour", [20011012, 20011112], datetime(2020, 1, 10, 12)),
+        ("hour", ["14102116.0", "14102201.0"], datetime(2014, 10, 21, 16)),
         ("time", [2014102116, 2014102201], datetime(2014, 10, 21, 16)),
         ("date", [20011012, 20011112], datetime(2001, 10, 12)),
     ],

@@ -108,6 +108,36 @@ def test_line_breaks_in_cells_and_blank_rows_do_not_shift_row_numbers(tmp_path):
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)
+@given(
+    st.lists(st.text(st.sampled_from('ab,"\né'), max_size=5), min_size=20, max_size=60),
+    st.integers(2, 5),
+    st.sampled_from(["utf-8", "utf-8-sig", "cp1252"]),
+    st.booleans(),
+)
+def test_ranks_that_scan_shares_of_a_file_find_its_rows_or_give_up(
+    tmp_path_factory, cells, ranks, encoding, breaks
+):
+    cells = cells if breaks else [cell.replace("\n", "") for cell in cells]
+    content = text([[f"r{index}", cell] for index, cell in enumerate(cells)], ["row", "note"])
+    source = Source(
+        write(tmp_path_factory.getbasetemp(), content.encode(encoding), "shares.csv"), separator=","
+    )
+
+    def read(wanted):
+        chunks = source.chunks(["note"], wanted)
+        return [
+            (chunk.locate(at), cell)
+            for chunk in chunks
+            for at, cell in enumerate(chunk.column("note").to_pylist())
+        ]
+
+    (file,) = source.parts
+    file.segments = part.joined_segments([file.find_segments_in(rank, ranks) for rank in range(ranks)])
+    assert breaks or file.segments is not None
+    assert read(lambda rows: True) == read(None)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 60), max_size=20), st.integers(1, 9), st.floats(0, 1))
 def test_any_segments_are_divided_evenly(sizes, readers, share):
     ends = np.cumsum(sizes).tolist()

@@ -14,7 +14,7 @@ from batches.readers import Readers
 from trainpipe.job.settings import KINDS, JobError, Settings
 
 
-def guess_columns(settings: Settings, source: Source, honour_ignore: bool = True) -> Guess:
+def guess_columns(settings: Settings, source: Source, readers: Readers, honour_ignore: bool = True) -> Guess:
     if advice := one_column_advice(source.parts[0]):
         raise JobError(advice)
     kinds: dict[str, str] = {} if settings.weight is None else {settings.weight: "weight"}
@@ -23,13 +23,13 @@ def guess_columns(settings: Settings, source: Source, honour_ignore: bool = True
             if kinds.setdefault(name, kind) != kind:
                 raise JobError(f"column {shown(name)} cannot be both {kinds[name]} and {kind}")
     kinds = {name: kind for name, kind in kinds.items() if honour_ignore or kind != "ignored"}
-    return Guess(source, settings.label, kinds, settings.group, settings.list_separator)
+    return Guess(source, settings.label, kinds, settings.group, settings.list_separator, readers)
 
 
 def find_schema(
     settings: Settings, source: Source, rows: Callable[[np.ndarray], np.ndarray] | None, readers: Readers
 ) -> Schema:
-    guess = guess_columns(settings, source)
+    guess = guess_columns(settings, source, readers)
     if settings.split == "group" and guess.schema.group is not None:
         # No held-out row has a group that training saw, so its ids could only be learned by heart.
         column = guess.schema[guess.schema.group]
@@ -38,7 +38,7 @@ def find_schema(
     encoding = Encoding(
         settings.min_count, settings.max_vocabulary, settings.max_table_rows, settings.buckets
     )
-    return guess.fit(rows, encoding, readers)
+    return guess.fit(rows, encoding)
 
 
 def split_names(given: tuple[str, ...], source: Source) -> list[str]:

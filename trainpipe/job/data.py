@@ -119,7 +119,7 @@ def _split(settings: Settings, source: Source) -> tuple[Split | MarkedSplit, str
 
 def _time_column(settings: Settings, source: Source) -> Column | None:
     # A time may order the rows and yet be kept from the model.
-    schema = guess_columns(settings, source, honour_ignore=False).schema
+    schema = guess_columns(settings, source, readers_of(settings), honour_ignore=False).schema
     if settings.time is not None:
         column = schema[names.match([settings.time], source.names, source.name)[0]]
         return column if column.kind == "timestamp" else Column(column.name, "numeric")

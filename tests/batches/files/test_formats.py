@@ -34,6 +34,7 @@ WRITERS = {
     "feather": lambda path: feather.write_feather(TABLE, path, chunksize=7),
     "orc": lambda path: orc.write_table(TABLE, path),
     "jsonl": lambda path: path.write_text(json_lines(TABLE.to_pylist())),
+    "commented jsonl": lambda path: path.write_text("# exported\n" + json_lines(TABLE.to_pylist())),
     "jsonl.gz": lambda path: path.write_bytes(gzip.compress(json_lines(TABLE.to_pylist()).encode())),
     "colons": lambda path: path.write_text(
         "".join("::".join(map(str, row)) + "\n" for row in [HEADER, *ROWS])
@@ -77,7 +78,7 @@ def test_a_long_separator_can_be_named_and_its_errors_have_lines(tmp_path):
 
 
 def test_recbole_headers_give_the_kinds(tmp_path):
-    header = "year:token\tclass:token_seq\tshelf:float\ttimestamp:float\temb:float_seq\tlabel:float\n"
+    header = "year:TOKEN\tclass:token_seq\tshelf:float\ttimestamp:float\temb:float_seq\tlabel:float\n"
     lines = [
         f"{1980 + i % 5}\tDrama{' War' * (i % 2)}\t{i % 3}\t{881250949 + i}\t{i % 4} 2\t{i % 2}.0\n"
         for i in range(40)
