@@ -36,9 +36,10 @@ class Drift:
         )
 
     def saw_numbers(self, column: Column, numbers: np.ndarray) -> None:
-        missing = np.isnan(numbers).reshape(len(numbers), -1).all(1)
-        infinite = int(np.isinf(numbers).sum())
-        self.counts[column.name].update(rows=len(missing), missing=int(missing.sum()), infinite=infinite)
+        self.counts[column.name].update(infinite=int(np.isinf(numbers).sum()))
+        if not column.holds_ids:  # else its rows have been counted
+            missing = np.isnan(numbers).reshape(len(numbers), -1).all(1)
+            self.counts[column.name].update(rows=len(missing), missing=int(missing.sum()))
 
     def merge(self, other: Drift) -> None:
         for name, counts in other.counts.items():

@@ -66,7 +66,7 @@ class Encoder:
                 dense[places] = _normalised(numbers, column).T
                 for offset, bucket in enumerate(_buckets(numbers, column)):
                     ids[position + offset] = bucket
-                if drift is not None and not column.holds_ids:
+                if drift is not None:
                     drift.saw_numbers(column, numbers)
         fields = {"rows": chunk.rows, "ids": ids.T.copy(), "dense": dense.T.copy(), **self._targets(chunk)}
         return Rows(fields, bags)

@@ -55,7 +55,9 @@ def guess(name: str, values: pa.Array, declared: Declared | None, list_separator
         return as_kind(name, values, "timestamp", reason)
     if declared.kind == "vector" and not list_kinds.has_one_length(values):
         return Column(name, "ignored", _RAGGED)
-    return as_kind(name, values, declared.kind, declared.reason, declared.separator or list_separator)
+    column = as_kind(name, values, declared.kind, declared.reason, declared.separator or list_separator)
+    column.weighted |= declared.weighted
+    return column
 
 
 def as_kind(name: str, values: pa.Array, kind: str, reason: str, list_separator: str | None = None) -> Column:
@@ -128,9 +130,9 @@ def _time_in_digits(words: list[str], text: pa.Array) -> str | None:
         return None
     if form := _hourly_form(words, text):
         return form
-    return (
-        "counts of time" if _TIME_WORDS.intersection(words) and mostly(looks_like_time_count(text)) else None
-    )
+    if _TIME_WORDS.intersection(words) and mostly(looks_like_time_count(text)):
+        return "counts of time"
+    return None
 
 
 def _hourly_form(words: list[str], text: pa.Array) -> str:

@@ -50,9 +50,12 @@ def any_separator(text: pa.Array) -> str:
 
 
 def is_weighted(items: pa.Array) -> bool:
-    """Whether items are `id:weight`. Clock times such as 12:30 are not."""
-    clock_times = matches(items, r"\d\d:\d\d(?::\d\d)?").all()
-    return mostly(matches(items, WEIGHTED_ITEM)) and not clock_times
+    """Whether items are `id:weight`, and not clock times (12:30) or ids with a prefix (genre:12)."""
+    if not mostly(matches(items, WEIGHTED_ITEM)) or matches(items, r"\d\d:\d\d(?::\d\d)?").all():
+        return False
+    pairs = pc.extract_regex(items, f"^{WEIGHTED_ITEM}$").drop_null()
+    ids, weights = (pc.unique(pairs.field(name)) for name in ("id", "weight"))
+    return len(ids) >= len(weights) or not matches(weights, r"\d+").all()
 
 
 def is_padded(items: pa.Array, rows: np.ndarray) -> bool:

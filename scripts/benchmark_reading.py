@@ -4,7 +4,7 @@
 
 Writes two synthetic Criteo-shaped files to a temporary folder, one with a tenth of the rows (1.4 GB in all
 at the default size). Each measurement runs on one thread in a process of its own, so that its peak memory
-is its own.
+is its own. Times are CPU times.
 """
 
 import argparse
@@ -72,18 +72,18 @@ def training_speed(steps: int) -> float:
     )
     with pipeline_of(DLRM([trainpipe.Table(key, 100_000, DIM) for key in keys], 13)) as pipeline:
         sum(1 for _ in pipeline.run(islice(batches, 50)))
-        start = time.perf_counter()
-        return sum(BATCH_ROWS for _ in pipeline.run(islice(batches, steps))) / (time.perf_counter() - start)
+        start = time.process_time()
+        return sum(BATCH_ROWS for _ in pipeline.run(islice(batches, steps))) / (time.process_time() - start)
 
 
 def job(path: Path) -> dict[str, float]:
     """Infers the schema, times an epoch of reading alone, then trains an epoch on the file."""
-    start = time.perf_counter()
+    start = time.process_time()
     schema = infer_schema(path, rows=Split().train)
-    inferred = time.perf_counter()
+    inferred = time.process_time()
     loader = ClickLoader(path, schema, BATCH_ROWS, shuffle=True)
     rows = sum(len(batch.dense) for batch in loader)
-    read = time.perf_counter()
+    read = time.process_time()
     with pipeline_of(DLRM.from_schema(schema, DIM)) as pipeline:
         trainpipe.Trainer(pipeline).fit(loader, progress=False)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -92,11 +92,10 @@ def job(path: Path) -> dict[str, float]:
     return {**speeds, "peak": peak / 1e6, "tables": tables / 1e6}
 
 
-def cpu_seconds(path: Path, rank: int, ranks: int) -> float:
-    """One rank's CPU time for an epoch. With no rank to ask, it also scans the file for its segments."""
-    schema = Schema.load(path.parent)
+def cpu_seconds(source: Source, schema: Schema, rank: int, ranks: int) -> float:
+    """One rank's time for an epoch."""
     start = time.process_time()
-    for _ in ClickLoader(path, schema, BATCH_ROWS, shuffle=True, rank=rank, world_size=ranks):
+    for _ in ClickLoader(source, schema, BATCH_ROWS, shuffle=True, rank=rank, world_size=ranks):
         pass
     return time.process_time() - start
 
@@ -130,11 +129,16 @@ def compare_ranks(rows: int) -> None:
     print(f"CPU time of the slowest of {RANKS} ranks, as a share of one process's, on {rows:,} rows")
     with tempfile.TemporaryDirectory() as folder:
         generate(path := Path(folder) / "clicks.txt", rows)
-        infer_schema(path).save(folder)
+        schema = infer_schema(path)
         for layout in LAYOUTS:
-            file = path if layout == LAYOUTS[0] else rewrite(path, layout)
-            slowest = max(cpu_seconds(file, rank, RANKS) for rank in (0, RANKS - 1))
-            print(f"  an epoch, {layout}: {slowest / cpu_seconds(file, 0, 1):.2f}", flush=True)
+            source = Source(path if layout == LAYOUTS[0] else rewrite(path, layout))
+            whole = cpu_seconds(source, schema, 0, 1)
+            # The first to read scans text for its segments, which the ranks otherwise do with the schema.
+            scanning = cpu_seconds(source, schema, RANKS - 1, RANKS)
+            known = max(cpu_seconds(source, schema, rank, RANKS) for rank in (0, RANKS - 1))
+            print(
+                f"  an epoch, {layout}: {known / whole:.2f}; {scanning / whole:.2f} with the scan", flush=True
+            )
         slowest = max(run_ranks(schema_cpu_seconds, RANKS, path))
         print(f"  the schema, {LAYOUTS[0]}: {slowest / schema_cpu_seconds(path):.2f}")
 

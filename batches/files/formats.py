@@ -34,7 +34,7 @@ _NOT_READ = {
     rb"FEA1\x00": "Feather of version 1; write it again with today's pyarrow",
     rb"\xff\xff\xff\xff": "an Arrow stream; save it as Feather or Parquet",
     rb"PAR1\x15|ARROW1\x00": "a compressed Parquet or Feather file; unpack it",
-    rb"(?s).{257}ustar": "a tar archive; unpack it and name the folder",
+    rb"(?s).{257}ustar(?:  )?\x00": "a tar archive; unpack it and name the folder",
     rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive; unpack it and name the folder",
     rb"(?s).{3}\x00{5}.{4}\x0a": f"a TFRecord file; {SAVE_AS_TABLE}",
     rb"%PDF-|\x89PNG|\xff\xd8\xff": "a document or a picture; give the table that it shows as CSV",
@@ -57,7 +57,7 @@ def open_part(location: Location, separator: str | None) -> Part:
     for pattern, columnar in _COLUMNAR.items():
         if re.match(pattern, start):
             return columnar(location)
-    _refuse_other_formats(location)
+    _refuse_other_formats(location, told_separator=separator is not None)
     head = read_head(location)
     if separator is None and re.match(rb'(?:\s*(?:#|//).*\n)*\s*\{\s*"', head):
         return JsonLinesFile(location)
@@ -66,14 +66,16 @@ def open_part(location: Location, separator: str | None) -> Part:
     return TextFile(location, sniff(head, location.name, separator))
 
 
-def _refuse_other_formats(location: Location) -> None:
+def _refuse_other_formats(location: Location, told_separator: bool) -> None:
     blocks = read_blocks(location, 2**14)
     start = next(blocks, b"")
     blocks.close()
+    binary = b"\x00" in start[:1024]
     for pattern, advice in _NOT_READ.items():
-        if re.match(pattern, start):
+        # Text that only looks like another format can be read by naming its separator.
+        if re.match(pattern, start) and (binary or not told_separator):
             raise DataError(f"{location}: this looks like {advice}")
-    if b"\x00" in start[:1024] and re.search(rb"[\x00-\x08\x0e-\x1a]{2}", start[:1024]):
+    if binary and re.search(rb"[\x00-\x08\x0e-\x1a]{2}", start[:1024]):
         raise DataError(f"{location}: this is neither text nor Parquet, ORC or Feather; {SAVE_AS_TABLE}")
 
 

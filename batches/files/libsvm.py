@@ -52,7 +52,7 @@ class SparseFile(LineFile):
             lists = ["features"]
         query = ["qid"] if b"qid:" in head else []
         super().__init__(location, ["label", *query, *lists])
-        self.declared = dict.fromkeys(lists, Declared("list", f"{format} features", " "))
+        self.declared = dict.fromkeys(lists, Declared("list", f"{format} features", " ", weighted=True))
         self.declared |= dict.fromkeys(query, Declared("categorical", f"{format} query"))
 
     def _parse(self, block: bytes, line: int) -> pa.Table:

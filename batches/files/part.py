@@ -42,6 +42,7 @@ class Declared(NamedTuple):
     kind: str
     reason: str
     separator: str | None = None
+    weighted: bool = False
 
 
 class Part:

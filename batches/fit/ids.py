@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import pyarrow.compute as pc
 
-from batches.cells import read_ids
+from batches.cells import read_ids, read_numbers
 from batches.errors import shown
 from batches.files.chunk import Chunk
 from batches.fit.base import FEWEST_TO_CALL_UNIQUE, Encoding, Fitter
@@ -18,11 +18,12 @@ from batches.schema import Column
 from batches.sketches import IdCounts
 from batches.values.ids import MISSING, id_text, mix
 from batches.values.lists import Bags
-from batches.values.text import is_empty, mask, matches
+from batches.values.text import is_empty, is_missing, mask, matches, to_text
 
 _ID_SAMPLE = 2**12
 _HEAVY_ITEM = 10.0  # a list with heavier items has its weights put through a signed log
 _FEW_VALUES = 16
+_ROWS_TO_LEARN_PAIRS = 30
 _FREQUENT = 100  # rows of one value, which then cannot be learned by heart
 
 
@@ -116,25 +117,26 @@ class WholeNumberFitter(Fitter):
 
     def __init__(self, column: Column, encoding: Encoding, asked: bool) -> None:
         super().__init__(column, encoding, asked)
-        self.as_ids, self.as_amounts = (
-            IdFitter(column, encoding, asked),
-            NumberFitter(column, encoding, asked),
-        )
+        self.as_ids = IdFitter(column, encoding, asked)
+        self.as_amounts = NumberFitter(column, encoding, asked)
+        self.has_text = False  # other than a word for a missing number
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
         self.as_ids.add(chunk, training._replace(labels=None))
-        self.as_amounts.add(chunk, training)
+        numbers = read_numbers(chunk, self.column)
+        self.as_amounts.add_numbers(numbers, chunk.rows, training)
+        if not self.has_text and (unread := np.isnan(numbers)).any():
+            self.has_text = not is_missing(chunk.parse(self.column.name, to_text).filter(unread)).all()
 
     def merge(self, other: Self) -> None:
         self.as_ids.merge(other.as_ids)
         self.as_amounts.merge(other.as_amounts)
+        self.has_text |= other.has_text
 
     def finish(self) -> None:
         column, ids, amounts = self.column, self.as_ids, self.as_amounts
-        self.by_class, self.notes = amounts.by_class, ids.notes
-        as_ids = (
-            True if ids.notes or ids.counts.distinct <= _FEW_VALUES else self.by_class.follows_exact_values()
-        )
+        self.by_class = amounts.by_class
+        as_ids = self._act_as_ids()
         if self._only_amounts(as_ids):
             column.kind, column.reason = "numeric", "amounts, by the values"
             column.amount, column.form = False, ""
@@ -143,6 +145,7 @@ class WholeNumberFitter(Fitter):
         if as_ids is False:
             ids.encoding = replace(self.encoding, min_count=max(self.encoding.min_count, _FREQUENT))
         ids.finish()
+        self.notes, column.infinite = ids.notes, amounts.infinite
         # With two values, the amount says nothing that the id does not.
         column.amount = column.kind != "ignored" and column.distinct > 2
         if column.amount:
@@ -151,8 +154,17 @@ class WholeNumberFitter(Fitter):
             frequent = ids.items >= _FREQUENT * column.distinct or column.distinct <= _FEW_VALUES
             amounts.set_scale(0 if frequent else self.encoding.buckets)
 
+    def _act_as_ids(self) -> bool | None:
+        """None if nothing tells."""
+        counts = self.as_ids.counts
+        if self.has_text or counts.distinct <= _FEW_VALUES:
+            return True
+        # Ids may matter only in pairs, which no test of one column shows. Learning pairs takes many rows.
+        if np.median(counts.counts) >= _ROWS_TO_LEARN_PAIRS:
+            return True
+        return self.by_class.follows_exact_values()
+
     def _only_amounts(self, as_ids: bool | None) -> bool:
-        """`as_ids` is what the labels say, if they can."""
         ids = self.as_ids
         if as_ids or (ids.all_unique and self._numbers_the_rows()):
             return False

@@ -29,9 +29,11 @@ class NumberFitter(Fitter):
         self.falls = False  # whether any value is below the one before it
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
-        numbers = read_numbers(chunk, self.column)
+        self.add_numbers(read_numbers(chunk, self.column), chunk.rows, training)
+
+    def add_numbers(self, numbers: np.ndarray, rows: np.ndarray, training: TrainingRows) -> None:
         if len(self.offsets) < 2:
-            self.offsets.update(np.unique(numbers - chunk.rows)[:2].tolist())
+            self.offsets.update(np.unique(numbers - rows)[:2].tolist())
         self.falls |= bool((numbers[1:] < numbers[:-1]).any())
         self.infinite += int(np.isinf(numbers).sum())
         numbers = numbers[training.mask]

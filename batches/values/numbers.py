@@ -78,7 +78,8 @@ def to_whole_numbers(values: pa.Array) -> np.ndarray:
     digits = mask(pc.ascii_is_decimal(text))
     if (digits | is_empty(text)).all():
         return _cast(text, ~digits)
-    return _cast(pc.replace_substring(text, ",", "."), ~matches(text, r"[-+]?\d+(?:\.\d+|,0{1,2})?"))
+    amounts = matches(text, r"[-+]?(?:\d+(?:\.\d+|,0{1,2})?|(?i:inf|infinity))")
+    return _cast(pc.replace_substring(text, ",", "."), ~amounts)
 
 
 def signed_log(values: np.ndarray) -> np.ndarray:

@@ -54,6 +54,22 @@ def test_an_amount_that_is_mostly_zero_keeps_its_buckets_and_its_telling_values(
     assert len(schema["spend"].edges) == 14 and schema["spend"].edges[0] == 0
 
 
+def test_words_for_a_missing_amount_do_not_make_ids_and_other_text_does():
+    draw = np.random.default_rng(0)
+    dwell = draw.integers(0, 200_000, 2000)
+    spelled = {word: [word, *map(str, dwell[1:])] for word in ("NA", "inf", "A7")}
+    schema = infer_schema(labelled(dwell / 50_000 - 2, draw, **spelled))
+    assert [column.kind for column in schema.columns[1:]] == ["numeric", "numeric", "categorical"]
+    assert (schema["NA"].missing, schema["inf"].infinite) == (1, 1)
+
+
+def test_ids_that_matter_only_in_pairs_stay_ids():
+    draw = np.random.default_rng(0)
+    who, what = draw.integers(0, 100, (2, 5000))
+    schema = infer_schema(labelled(np.where(who % 2 == what % 2, 2, -2), draw, who=who, what=what))
+    assert len(schema["who"].vocabulary) == len(schema["what"].vocabulary) == 100
+
+
 def test_an_unseen_value_of_an_open_column_keeps_its_amount_and_text_has_none():
     schema = infer_schema(pa.table({"x": [10, 20, 30] * 20}))
     dense, ids, _, _ = encoded(pa.table({"x": ["20", "25", "30.0", "A7"]}), schema)
@@ -101,6 +117,8 @@ def test_ids_keep_their_weights_and_plain_lists_beside_them_are_means():
     assert schema["a"].distinct == 2
     assert batch.sparse.weights().tolist() == [0.5, 2, 0.25, 0.5, 0.5, 1, 1, 1, 1, 1]
     assert not infer_schema(pa.table({"at": ["12:30|13:45", "09:00"] * 9}))["at"].weighted
+    assert not infer_schema(pa.table({"x": ["genre:12|genre:7", "genre:40"] * 9}))["x"].weighted
+    assert infer_schema(pa.table({"x": ["a:2|b:1", "c:1"] * 9}))["x"].weighted
 
 
 VECTORS = [[-0.75, 1.5, 0.0], [0.5, 2.0, 1e-5], None, [0.25, -1.0, 3.0]] * 5

@@ -66,9 +66,11 @@ def timeline_chart(spans: Sequence[Span]) -> dict[str, Any] | None:
         return round(_LANE_LEFT + (min(max(moment, start), end) - start) / (end - start) * _LANE_WIDTH, 1)
 
     visible = lanes([span for span in spans if span.end > start and span.start < end])
-    bars = {
-        name: [(x(s.start), max(x(s.end) - x(s.start), 0.6), s.batch, (s.end - s.start) * 1e3) for s in lane]
-        for name, lane in visible.items()
-    }
+
+    def bar(span: Span) -> tuple[float, float, int, float]:
+        width = max(x(span.end) - x(span.start), 0.6)
+        return x(span.start), width, span.batch, (span.end - span.start) * 1e3
+
+    bars = {name: [bar(span) for span in lane] for name, lane in visible.items()}
     ticks = [tick for tick in _ticks(0, (end - start) * 1e3) if start + tick / 1e3 <= end]
     return {"lanes": bars, "ticks": [(x(start + tick / 1e3), f"{tick:g} ms") for tick in ticks]}

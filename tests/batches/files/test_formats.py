@@ -136,6 +136,10 @@ def test_libsvm_gives_a_label_and_weighted_features(tmp_path):
     assert features.values()[0] == features.values()[2] != features.values()[1]
 
 
+def test_libsvm_counts_are_weights_too(tmp_path):
+    assert infer_schema(write(tmp_path, "1 1:5 2:7\n0 1:9\n1 2:30\n"))["features"].weighted
+
+
 def test_libffm_gives_a_column_for_each_field(tmp_path):
     path = write(tmp_path, "1 0:4:1 2:9:0.5 2:11:0.5\n0 1:7:1 0:5:1\n")
     assert Source(path).names == ["label", "field_0", "field_1", "field_2"]

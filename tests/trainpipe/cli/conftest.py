@@ -12,6 +12,8 @@ from trainpipe.cli import main
 
 
 class Result(NamedTuple):
+    """What a command left."""
+
     code: int
     out: str
     err: str

@@ -152,6 +152,8 @@ def test_divergence_is_named(logs):
 
 
 class Page(HTMLParser):
+    """A report's tags, attributes and text."""
+
     def __init__(self, path):
         super().__init__()
         self.tags, self.text = [], []

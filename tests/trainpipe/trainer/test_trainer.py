@@ -16,6 +16,8 @@ from trainpipe.trainer import Callback, Checkpoints, EarlyStopping, State, Tenso
 
 
 class Classifier(nn.Module):
+    """A small model that is no click model."""
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
@@ -39,6 +41,8 @@ def classifier(*callbacks, grad_accum=None, **options):
 
 
 class Events(Callback):
+    """Records the hooks as they run."""
+
     def __init__(self):
         self.seen = []
 
@@ -78,6 +82,8 @@ def test_hooks_follow_optimizer_steps():
 
 
 class Accuracy:
+    """A user's own metric."""
+
     right = rows = 0
 
     def update(self, output):
@@ -180,10 +186,12 @@ def test_early_stopping_ends_on_the_best_weights():
 
 
 class Killed(Exception):
-    pass
+    """Stands in for a kill."""
 
 
 class KillAt(Callback):
+    """Ends a fit at a set step."""
+
     def __init__(self, step):
         self.step = step
 
@@ -223,6 +231,8 @@ def test_a_killed_fit_resumes_exactly(tmp_path):
 
 
 class RankOneStops(Callback):
+    """Asks to stop on one rank alone."""
+
     def on_step(self, trainer):
         trainer.state.stop = trainer.state.stop or (trainer.pipeline.rank == 1 and trainer.state.step == 2)
 
