@@ -1,10 +1,10 @@
-"""Is reading faster than training, and does memory stay flat as the file grows?
+"""Is reading faster than training, does memory stay flat as the file grows, and do ranks share the work?
 
-    python scripts/benchmark_reading.py [--rows 5000000]
+    python scripts/benchmark_reading.py [--rows 5000000] [--ranks]
 
 Writes two synthetic Criteo-shaped files to a temporary folder, one with a tenth of the rows (1.4 GB in all
 at the default size). Each measurement runs on one thread in a process of its own, so that its peak memory
-is its own.
+is its own. Times are CPU times.
 """
 
 import argparse
@@ -22,13 +22,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from pyarrow import csv
+from pyarrow import csv, parquet
 
 import trainpipe
-from batches import ClickBatch, ClickLoader, Jagged, Split, infer_schema
+from batches import ClickBatch, ClickLoader, Jagged, Schema, Source, Split, infer_schema
 from trainpipe.models import DLRM
+from trainpipe.testing import run_ranks
 
-BATCH_ROWS, DIM = 256, 16
+BATCH_ROWS, DIM, RANKS = 256, 16, 8
+LAYOUTS = ("raw Criteo", "quoted CSV", "Parquet", "Parquet of one row group", "one gzip file")
 # As in click logs, from a handful of values to millions, so that some columns are hashed.
 CARDINALITIES = np.geomspace(4, 10_000_000, 26)
 
@@ -70,24 +72,75 @@ def training_speed(steps: int) -> float:
     )
     with pipeline_of(DLRM([trainpipe.Table(key, 100_000, DIM) for key in keys], 13)) as pipeline:
         sum(1 for _ in pipeline.run(islice(batches, 50)))
-        start = time.perf_counter()
-        return sum(BATCH_ROWS for _ in pipeline.run(islice(batches, steps))) / (time.perf_counter() - start)
+        start = time.process_time()
+        return sum(BATCH_ROWS for _ in pipeline.run(islice(batches, steps))) / (time.process_time() - start)
 
 
 def job(path: Path) -> dict[str, float]:
     """Infers the schema, times an epoch of reading alone, then trains an epoch on the file."""
-    start = time.perf_counter()
+    start = time.process_time()
     schema = infer_schema(path, rows=Split().train)
-    inferred = time.perf_counter()
+    inferred = time.process_time()
     loader = ClickLoader(path, schema, BATCH_ROWS, shuffle=True)
     rows = sum(len(batch.dense) for batch in loader)
-    read = time.perf_counter()
+    read = time.process_time()
     with pipeline_of(DLRM.from_schema(schema, DIM)) as pipeline:
         trainpipe.Trainer(pipeline).fit(loader, progress=False)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     tables = sum(feature.rows for feature in schema.features) * (DIM + 1) * 4  # with Adagrad's state
     speeds = {"schema": rows / (inferred - start), "reading": rows / (read - inferred)}
     return {**speeds, "peak": peak / 1e6, "tables": tables / 1e6}
+
+
+def cpu_seconds(source: Source, schema: Schema, rank: int, ranks: int) -> float:
+    """One rank's time for an epoch."""
+    start = time.process_time()
+    for _ in ClickLoader(source, schema, BATCH_ROWS, shuffle=True, rank=rank, world_size=ranks):
+        pass
+    return time.process_time() - start
+
+
+def schema_cpu_seconds(path: Path) -> float:
+    start = time.process_time()
+    infer_schema(path, rows=Split().train, across_ranks=True)
+    return time.process_time() - start
+
+
+def rewrite(path: Path, layout: str) -> Path:
+    """The same rows in another layout."""
+    table = csv.read_csv(
+        path,
+        csv.ReadOptions(column_names=Source(path).names),
+        csv.ParseOptions(delimiter="\t"),
+        csv.ConvertOptions(column_types={f"C{i}": pa.string() for i in range(1, 27)}),
+    )
+    other = path.with_name(layout.replace(" ", "_"))
+    if layout == "quoted CSV":
+        csv.write_csv(table, other)
+    elif layout.startswith("Parquet"):
+        parquet.write_table(table, other, row_group_size=len(table) if "one" in layout else 50_000)
+    else:
+        with pa.output_stream(other, compression="gzip") as file:
+            file.write(path.read_bytes())
+    return other
+
+
+def compare_ranks(rows: int) -> None:
+    print(f"CPU time of the slowest of {RANKS} ranks, as a share of one process's, on {rows:,} rows")
+    with tempfile.TemporaryDirectory() as folder:
+        generate(path := Path(folder) / "clicks.txt", rows)
+        schema = infer_schema(path)
+        for layout in LAYOUTS:
+            source = Source(path if layout == LAYOUTS[0] else rewrite(path, layout))
+            whole = cpu_seconds(source, schema, 0, 1)
+            # The first to read scans text for its segments, which the ranks otherwise do with the schema.
+            scanning = cpu_seconds(source, schema, RANKS - 1, RANKS)
+            known = max(cpu_seconds(source, schema, rank, RANKS) for rank in (0, RANKS - 1))
+            print(
+                f"  an epoch, {layout}: {known / whole:.2f}; {scanning / whole:.2f} with the scan", flush=True
+            )
+        slowest = max(run_ranks(schema_cpu_seconds, RANKS, path))
+        print(f"  the schema, {LAYOUTS[0]}: {slowest / schema_cpu_seconds(path):.2f}")
 
 
 def one_thread() -> None:
@@ -104,7 +157,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=5_000_000, help="rows of the larger file")
     parser.add_argument("--steps", type=int, default=1000, help="timed steps of the small workload")
+    parser.add_argument("--ranks", action="store_true", help="compare a rank with one process instead")
     arguments = parser.parse_args()
+    if arguments.ranks:
+        one_thread()
+        compare_ranks(arguments.rows)
+        return
     print(f"{'rows':>10} {'schema rows/s':>14} {'reading rows/s':>15} {'peak MB':>8} {'tables MB':>10}")
     results = []
     for rows in (arguments.rows // 10, arguments.rows):
