@@ -121,9 +121,14 @@ def private_names_of_others():
 def test_no_file_touches_the_private_names_of_another():
     defined = {name: private_names_defined(tree) for name, tree in TREES.items()}
     ours = set().union(*defined.values())
-    # The same spelling, on objects of torch's or torchrec's.
+    # The same spelling, on objects of Python's, torch's or torchrec's.
     foreign = {("trainpipe.tables.torchrec_private", name) for name in ("_optimizer", "_weights")}
     foreign |= {("trainpipe.tables.following", "_schedulers"), ("trainpipe.engine.binding", "_buffers")}
+    foreign |= {
+        ("trainpipe.testing.races", "_schema"),
+        ("batches.tree", "_fields"),
+        ("batches.tree", "_values"),
+    }
     touched = {(name, each) for name, each in private_names_of_others() if each in ours - defined[name]}
     assert touched - foreign == set()
 

@@ -99,6 +99,9 @@ def train(
 
     folder = None if out is None else RunFolder(out)
     with launch.joined(plan.resolve_settings(changes, folder, resume)) as settings:
+        if launch.was_restarted(folder):
+            resume, overwrite = True, False
+            settings = plan.resolve_settings([*changes, {"ranks": settings.ranks}], folder, resume)
         with display.busy("reading the data"):
             job = plan.make_plan(settings, folder, resume, overwrite, trace)
         if speaks := group_of.rank() == 0:
@@ -197,11 +200,13 @@ def predict(
 
 
 @app.command()
-def setup() -> None:
+def setup(
+    cpu: Annotated[bool, typer.Option("--cpu", help="Take fbgemm's CPU build, whatever torch's is.")] = False,
+) -> None:
     """Install the torchrec and fbgemm builds that match this torch."""
     from trainpipe import install
 
-    raise typer.Exit(install.setup())
+    raise typer.Exit(install.setup(cpu=cpu))
 
 
 @app.command()

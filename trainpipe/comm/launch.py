@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from trainpipe.streams import Streams, resolve
+
+_AGENT_HAS_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 
 def init_distributed(device: torch.device | str | None = None, *, timeout: float = 1800.0) -> torch.device:
@@ -44,11 +47,41 @@ def _store(rank: int, world_size: int, timeout: timedelta) -> dist.Store | None:
     """None for the one that the environment describes."""
     if world_size == 1:
         return dist.HashStore()
-    if (attempt := os.environ.get("TORCHELASTIC_RESTART_COUNT")) is None:
+    if (store := torchrun_store(timeout)) is None:
         return None
-    # torchrun's store outlives the ranks that it restarts, and still has the addresses of the dead ones.
+    # After a restart the store still has the addresses of the dead ranks, so each attempt gets its own keys.
+    return dist.PrefixStore(f"attempt {_agree_on_attempt(store, rank, world_size, timeout)}", store)
+
+
+def torchrun_store(timeout: timedelta = timedelta(minutes=30)) -> dist.Store | None:
+    """The store that outlives the ranks which torchrun restarts; None under any other launcher."""
+    if "TORCHELASTIC_RESTART_COUNT" not in os.environ or os.environ.get(_AGENT_HAS_STORE) != "True":
+        return None
+    rank, world_size, _ = _place()
     store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
-    return dist.PrefixStore(f"trainpipe/attempt {attempt}", store)
+    return dist.PrefixStore("trainpipe", store)
+
+
+def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> int:
+    """A number that no earlier attempt had. torchrun's count of restarts will not do: each host has its own.
+
+    A rank cannot tell a new value in the store from a stale one, so it draws a ticket for rank 0 to answer.
+    """
+    if rank:
+        attempt = int(store.get(f"answer {store.add('tickets', 1)}"))
+        store.add(f"joined {attempt}", 1)
+        return attempt
+    attempt, answered = store.add("attempts", 1), 0
+    deadline = time.monotonic() + timeout.total_seconds()
+    while (joined := 1 + store.add(f"joined {attempt}", 0)) < world_size:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"only {joined} of {world_size} ranks joined within {timeout}")
+        tickets = store.add("tickets", 0)
+        for ticket in range(answered + 1, tickets + 1):
+            store.set(f"answer {ticket}", str(attempt))
+        answered = tickets
+        time.sleep(0.01)
+    return attempt
 
 
 def _place() -> tuple[int, int, int]:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from trainpipe.job.settings import JobError, Settings, check_local
 
 VERSION = 2  # of settings.json, metrics.json, the report and `evaluate --json`
@@ -51,9 +53,21 @@ class RunFolder:
         if present:
             read_json(self.settings)  # some other program's settings.json does not make its files ours
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The system frees the lock when its holder dies, however that happens."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise JobError(
+                f"another run is writing to {self.path}; wait for it, or choose another --out"
+            ) from None
+        with held:
+            yield
+
     def start(self, settings: Settings, fingerprint: str) -> None:
         """Clears out an earlier run, and nothing else."""
-        self.path.mkdir(parents=True, exist_ok=True)
         for path in self._contents():
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)

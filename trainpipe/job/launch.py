@@ -7,10 +7,11 @@ import importlib.util
 import logging
 import multiprocessing
 import os
+import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,10 +20,15 @@ from torch import multiprocessing as processes
 
 import trainpipe
 from trainpipe.comm import ranks
+from trainpipe.comm.launch import torchrun_store
+from trainpipe.job.folder import RunFolder
 from trainpipe.job.outcome import Outcome
 from trainpipe.job.plan import Plan
 from trainpipe.job.settings import EXPLAINED, JobError, Settings
 from trainpipe.job.training import train
+from trainpipe.trainer.preemption import EXIT_CODE, on_sigterm
+
+_FOLDER_OPENED = "folder opened"
 
 
 @contextmanager
@@ -60,13 +66,28 @@ def _check_ranks(settings: Settings, device: torch.device) -> None:
             raise JobError(f"{settings.ranks} ranks need a GPU each; use fewer, or --device cpu")
 
 
+def was_restarted(folder: RunFolder | None) -> bool:
+    """Whether the run in the folder was begun by ranks which torchrun has since started again."""
+    if folder is None or (store := torchrun_store()) is None:
+        return False
+    return store.check([_FOLDER_OPENED]) and folder.settings.exists()
+
+
 def run(plan: Plan) -> Outcome:
     """Call it inside `joined`."""
     ranks.gather(None)  # every rank has seen the folder as it was
-    if ranks.rank() == 0:
-        plan.open_folder()
-    ranks.gather(None)
-    return train(plan) if plan.settings.ranks == ranks.world_size() else _run_in_own_ranks(plan)
+    with ExitStack() as stack:
+        refusal = None
+        if ranks.rank() == 0:
+            try:
+                stack.enter_context(plan.open_folder())
+            except EXPLAINED as error:
+                refusal = error
+        if (refusal := ranks.gather(refusal)[0]) is not None:
+            raise refusal
+        if (store := torchrun_store()) is not None:
+            store.set(_FOLDER_OPENED, "yes")
+        return train(plan) if plan.settings.ranks == ranks.world_size() else _run_in_own_ranks(plan)
 
 
 def _run_in_own_ranks(plan: Plan) -> Outcome:
@@ -80,13 +101,24 @@ def _run_in_own_ranks(plan: Plan) -> Outcome:
     queue = multiprocessing.get_context("spawn").SimpleQueue()
     group: Any = processes.start_processes(_rank_main, (plan, port, queue), plan.settings.ranks, join=False)
     messages = []
+    terminated = threading.Event()
+
+    def pass_on_sigterm() -> None:
+        terminated.set()
+        for process in group.processes:
+            process.terminate()
+
     try:
-        done = False
-        while not done:
-            done = group.join(timeout=0.2)
-            while not queue.empty():
-                messages.append(queue.get())
+        with on_sigterm(pass_on_sigterm):
+            done = False
+            while not done:
+                done = group.join(timeout=0.2)
+                while not queue.empty():
+                    messages.append(queue.get())
     except processes.ProcessExitedException as error:
+        # Ranks that are training save first; those that are not die of the signal.
+        if error.exit_code == EXIT_CODE or (terminated.is_set() and error.exit_code == -signal.SIGTERM):
+            raise SystemExit(EXIT_CODE) from None
         if not messages and not queue.empty():
             messages.append(queue.get())
         raise (messages[0] if messages else JobError(f"a rank died: {error}")) from None
@@ -105,6 +137,7 @@ def _rank_main(rank: int, plan: Plan, port: int, queue: Any) -> None:
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
     )
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ.pop("TORCHELASTIC_RESTART_COUNT", None)  # these ranks are ours, even if torchrun started us
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # loopback
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // count))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,19 +35,25 @@ class Plan:
     fingerprint: str
     folder: RunFolder | None
     resume: bool
+    reuses_folder: bool
     trace: Path | None
     warnings: list[str]
     notes: list[str]
 
-    def open_folder(self) -> None:
-        """On one rank only."""
+    @contextmanager
+    def open_folder(self) -> Iterator[None]:
+        """On one rank only, for as long as the run lasts."""
         if self.folder is None:
+            yield
             return
-        if self.resume:
-            self.folder.write_settings(self.settings, self.fingerprint)
-        else:
-            self.folder.start(self.settings, self.fingerprint)
-            self.schema.save(self.folder.path)
+        with self.folder.locked():
+            self.folder.check_free(self.reuses_folder)  # again: a run may have come since the plan was made
+            if self.resume:
+                self.folder.write_settings(self.settings, self.fingerprint)
+            else:
+                self.folder.start(self.settings, self.fingerprint)
+                self.schema.save(self.folder.path)
+            yield
 
     def replica(self) -> tuple[int, int]:
         """This rank's replica, and how many there are. The stages of one replica read the same rows."""
@@ -88,8 +96,9 @@ def make_plan(
     if resume and overwrite:
         raise JobError("--resume continues a run and --overwrite discards it; give one of them")
     trace_file = _trace_file(trace, folder)
+    reuses_folder = overwrite or resume
     if folder is not None:
-        folder.check_free(overwrite or resume)
+        folder.check_free(reuses_folder)
     if resume and folder is not None and not folder.checkpoints.exists():
         if folder.model.exists():
             raise JobError(f"{folder.path}: the run has finished, and its checkpoints are gone")
@@ -116,7 +125,16 @@ def make_plan(
             readers.find_segments(source)
     notes = _left_out_notes(named, files) + split_notes(settings, schema)
     return Plan(
-        _located(settings), data, schema, files.fingerprint(), folder, resume, trace_file, warnings, notes
+        _located(settings),
+        data,
+        schema,
+        files.fingerprint(),
+        folder,
+        resume,
+        reuses_folder,
+        trace_file,
+        warnings,
+        notes,
     )
 
 

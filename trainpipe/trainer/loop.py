@@ -14,7 +14,7 @@ from trainpipe.comm import ranks
 from trainpipe.metrics import ClickMetrics
 from trainpipe.models.base import ClickOutput
 from trainpipe.trainer.display import Display, log, summary
-from trainpipe.trainer.preemption import EXIT_CODE, stopping_on_sigterm
+from trainpipe.trainer.preemption import EXIT_CODE, on_sigterm
 from trainpipe.trainer.state import MeanLoss, State
 
 _VERSION = 1
@@ -104,10 +104,9 @@ class Trainer:
         self.state, self._unreported, self._display = State(), MeanLoss(), None
         with ExitStack() as stack:
             stack.enter_context(self._mode(training=True))
-            if any(
-                map(_restores_others, self.callbacks)
-            ):  # or there is nothing to save, and no reason to wait
-                stack.enter_context(stopping_on_sigterm(self.pipeline))
+            # Without checkpoints there is nothing to save, and no reason to outlive the signal.
+            if any(map(_restores_others, self.callbacks)):
+                stack.enter_context(on_sigterm(lambda: self.pipeline.request_stop()))
             if progress and ranks.rank() == 0:
                 self._display = stack.enter_context(closing(Display(operator.length_hint(train) or None)))
             for callback in self.callbacks:

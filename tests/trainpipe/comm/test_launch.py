@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -11,7 +13,7 @@ import torch.distributed as dist
 
 import trainpipe
 from tests.oracle import Model
-from trainpipe.comm.launch import first_host
+from trainpipe.comm.launch import _agree_on_attempt, first_host
 from trainpipe.testing import run_ranks
 
 SRUN = {
@@ -96,3 +98,17 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
         [*launcher, tmp_path / "job.py"], capture_output=True, text=True, timeout=200, env=environment
     )
     assert (done.returncode, done.stdout.count("steps")) == (0, 2), done.stderr
+
+
+def test_ranks_agree_on_a_new_attempt_whatever_the_dead_ones_left():
+    store, limit = dist.HashStore(), timedelta(seconds=60)
+    attempts = []
+    for late in (0, 2, 1):
+        with ThreadPoolExecutor(3) as pool:
+            order = sorted(range(3), key=lambda rank: rank == late)
+            found = {*pool.map(lambda rank: _agree_on_attempt(store, rank, 3, limit), order)}
+        attempts += found
+        store.add("tickets", 1)  # of a rank that died as it joined
+    assert attempts == [1, 2, 3]
+    with pytest.raises(RuntimeError, match="only 1 of 3 ranks joined"):
+        _agree_on_attempt(store, 0, 3, timedelta(0))
