@@ -149,6 +149,7 @@ def test_one_file_touches_the_private_names_of_torchrec():
         name
         for name, attribute in private_names_of_others()
         if attribute in theirs - private_names_defined(TREES[name])
+        and (name, attribute) != ("batches.tree", "_values")  # of a sparse tensor
     }
     assert touching == {"trainpipe.tables.torchrec_private"}
 
