@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -79,7 +80,7 @@ def _run_in_own_ranks(plan: Plan) -> Outcome:
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # we say why ranks stop
     queue = multiprocessing.get_context("spawn").SimpleQueue()
     group: Any = processes.start_processes(_rank_main, (plan, port, queue), plan.settings.ranks, join=False)
-    messages = []
+    messages, death = [], None
     try:
         done = False
         while not done:
@@ -87,15 +88,25 @@ def _run_in_own_ranks(plan: Plan) -> Outcome:
             while not queue.empty():
                 messages.append(queue.get())
     except processes.ProcessExitedException as error:
-        if not messages and not queue.empty():
+        death = error
+        while not queue.empty():
             messages.append(queue.get())
-        raise (messages[0] if messages else JobError(f"a rank died: {error}")) from None
     finally:
         for process in group.processes:
             process.kill()
         del store
-    outcome: Outcome = messages[0]
-    return outcome
+    return outcome_of(messages, death)
+
+
+def outcome_of(messages: list[Outcome | JobError], death: Exception | None) -> Outcome:
+    """Rank 0 sends its outcome once all is written, so a rank that dies after that has lost nothing."""
+    for message in messages:
+        if isinstance(message, Outcome):
+            return message
+    for message in messages:
+        if isinstance(message, JobError):
+            raise message
+    raise JobError(f"a rank died: {death}")
 
 
 def _rank_main(rank: int, plan: Plan, port: int, queue: Any) -> None:
@@ -117,6 +128,10 @@ def _rank_main(rank: int, plan: Plan, port: int, queue: Any) -> None:
         queue.put(outcome)
     ranks.gather(None)
     dist.destroy_process_group()
+    # A native thread that wakes while Python shuts down can abort the process, so we skip the shutdown.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def _end_with_parent() -> None:

@@ -12,6 +12,9 @@ import pytest
 from pyarrow import csv
 
 from tests.trainpipe.cli.conftest import fails, succeeds
+from trainpipe.job.launch import outcome_of
+from trainpipe.job.outcome import Outcome
+from trainpipe.job.settings import JobError
 
 needs_torchrec = pytest.mark.skipif(importlib.util.find_spec("torchrec") is None, reason="needs torchrec")
 
@@ -19,6 +22,15 @@ needs_torchrec = pytest.mark.skipif(importlib.util.find_spec("torchrec") is None
 def test_several_ranks_without_torchrec(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchrec", None)
     assert "trainpipe setup" in fails("train", "--ranks", 2)
+
+
+def test_a_rank_that_dies_fails_the_command_only_before_the_outcome():
+    outcome, death = Outcome({}, 0.0, "", "", {}), RuntimeError("SIGABRT")
+    assert outcome_of([outcome], death) is outcome
+    with pytest.raises(JobError, match=r"^line 7$"):
+        outcome_of([JobError("line 7")], death)
+    with pytest.raises(JobError, match="a rank died: SIGABRT"):
+        outcome_of([], death)
 
 
 @needs_torchrec
