@@ -51,8 +51,8 @@ def guess(name: str, values: pa.Array, declared: Declared | None, list_separator
         column.amount = reason == _UNDECIDED  # until all rows have been seen
         return column
     # RecBole calls its times floats, and lets lists of floats differ in length.
-    if declared.kind == "numeric" and (reason := _time_in_digits(names.words(name), _filled(values))):
-        return as_kind(name, values, "timestamp", reason)
+    if declared.kind == "numeric" and (spelling := _time_in_digits(names.words(name), _filled(values))):
+        return as_kind(name, values, "timestamp", spelling)
     if declared.kind == "vector" and not list_kinds.has_one_length(values):
         return Column(name, "ignored", _RAGGED)
     column = as_kind(name, values, declared.kind, declared.reason, declared.separator or list_separator)
