@@ -54,7 +54,7 @@ def timeline_chart(spans: Sequence[Span]) -> dict[str, Any] | None:
     """A few batches, past the first ones, which are slow and untypical."""
     starts: dict[int, float] = {}
     for span in spans:
-        if span.stage == "dense":
+        if span.phase == "dense":
             starts.setdefault(span.batch, span.start)
     if not starts:
         return None

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -100,7 +101,7 @@ def _run_in_own_ranks(plan: Plan) -> Outcome:
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # we say why ranks stop
     queue = multiprocessing.get_context("spawn").SimpleQueue()
     group: Any = processes.start_processes(_rank_main, (plan, port, queue), plan.settings.ranks, join=False)
-    messages = []
+    messages, death = [], None
     terminated = threading.Event()
 
     def pass_on_sigterm() -> None:
@@ -119,15 +120,25 @@ def _run_in_own_ranks(plan: Plan) -> Outcome:
         # Ranks that are training save first; those that are not die of the signal.
         if error.exit_code == EXIT_CODE or (terminated.is_set() and error.exit_code == -signal.SIGTERM):
             raise SystemExit(EXIT_CODE) from None
-        if not messages and not queue.empty():
+        death = error
+        while not queue.empty():
             messages.append(queue.get())
-        raise (messages[0] if messages else JobError(f"a rank died: {error}")) from None
     finally:
         for process in group.processes:
             process.kill()
         del store
-    outcome: Outcome = messages[0]
-    return outcome
+    return outcome_of(messages, death)
+
+
+def outcome_of(messages: list[Outcome | JobError], death: Exception | None) -> Outcome:
+    """Rank 0 sends its outcome once all is written, so a rank that dies after that has lost nothing."""
+    for message in messages:
+        if isinstance(message, Outcome):
+            return message
+    for message in messages:
+        if isinstance(message, JobError):
+            raise message
+    raise JobError(f"a rank died: {death}")
 
 
 def _rank_main(rank: int, plan: Plan, port: int, queue: Any) -> None:
@@ -150,6 +161,10 @@ def _rank_main(rank: int, plan: Plan, port: int, queue: Any) -> None:
         queue.put(outcome)
     ranks.gather(None)
     dist.destroy_process_group()
+    # A native thread that wakes while Python shuts down can abort the process, so we skip the shutdown.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def _end_with_parent() -> None:

@@ -69,9 +69,8 @@ def move_state(weight: Tensor) -> None:
     for optimizer in declared(weight):
         state = optimizer.state.get(weight, {})
         for name, value in state.items():
-            if (
-                isinstance(value, Tensor) and value.dim() and not value.is_meta
-            ):  # torch keeps counts on the CPU
+            # Not counts, which torch keeps on the CPU, nor the sharded tensors that torchrec has placed.
+            if type(value) is Tensor and value.dim() and not value.is_meta:
                 state[name] = value.to(weight.device)
 
 
