@@ -41,4 +41,5 @@ def test_two_ranks_give_what_one_cpu_gives(job, stages):
 
 
 def test_criteo(real_data):
-    assert succeeds("train", real_data("criteo/train-10k.txt"), "--device", "cuda").number("AUC") >= 0.72
+    data = real_data("criteo/train-10k.txt")
+    assert succeeds("train", data, "--split", "tenth", "--device", "cuda").number("AUC") >= 0.72
