@@ -35,6 +35,7 @@ class NcclWatcher:
     def __init__(self, on_delay: Callable[[int, float, float], None]) -> None:
         self._on_delay = weakref.WeakMethod(on_delay)  # or the thread would keep the groups alive
         self._issued: deque[Issued] = deque()
+        self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._work, name="trainpipe watchdog", daemon=True)
         self._thread.start()
@@ -42,6 +43,15 @@ class NcclWatcher:
 
     def watch(self, is_done: Callable[[], bool], number: int, timeout: float) -> None:
         self._issued.append(Issued(is_done, number, timeout, time.monotonic()))
+        # Work holds its buffers, and many windows pass between two of the thread's looks.
+        self._drop_finished()
+
+    def _drop_finished(self) -> Issued | None:
+        """Returns the oldest that is left."""
+        with self._lock:
+            while self._issued and self._issued[0].is_done():
+                self._issued.popleft()
+            return self._issued[0] if self._issued else None
 
     def _work(self) -> None:
         while not self._stopping.wait(_POLL_SECONDS) and self._look():
@@ -51,19 +61,19 @@ class NcclWatcher:
         """False once there is nothing more to watch over."""
         if (on_delay := self._on_delay()) is None:
             return False
-        while self._issued and self._issued[0].is_done():
-            self._issued.popleft()
-        if self._issued:
-            _, number, timeout, since = self._issued[0]
+        if (oldest := self._drop_finished()) is not None:
+            _, number, timeout, since = oldest
             if (waited := time.monotonic() - since) > _POLL_SECONDS:
                 on_delay(number, waited, timeout)
         return True
 
     def is_busy(self) -> bool:
-        return not all(each.is_done() for each in list(self._issued))
+        return self._drop_finished() is not None
 
     def stop(self) -> None:
         self._stopping.set()
+        with self._lock:
+            self._issued.clear()
 
     def join(self) -> None:
         self._thread.join(2 * _POLL_SECONDS)
