@@ -111,8 +111,9 @@ static inline void step_row(const Job *job, int64_t row, float rate, const float
     for (int64_t j = 0; j < width; j++) weight[j] -= rate * sum[j];
 }
 
-/* Rows lie at random in memory, so the processor cannot guess the next ones. */
-static inline void fetch_ahead(const Job *job, uint64_t key, const float **sources) {
+/* Rows lie at random in memory, so the processor cannot guess the next ones. Unless this is inlined first, GCC
+ * takes it for a function without effect, and drops the call. */
+__attribute__((always_inline)) static inline void fetch_ahead(const Job *job, uint64_t key, const float **sources) {
     const int64_t row = row_of(key), width = job->width;
     const float *gradient = sources[place_of(key)];
     if (!gradient) return;

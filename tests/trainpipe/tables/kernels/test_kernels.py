@@ -1,5 +1,8 @@
 """The C kernel, the torch kernel and torch's own dense optimizers agree."""
 
+import platform
+import shutil
+import subprocess
 from unittest import mock
 
 import pytest
@@ -119,3 +122,11 @@ def test_a_cpu_trains_on_the_c_kernel(kind):
 def test_training_without_the_c_kernel(kind):
     with mock.patch.object(native, "extension", None):
         check(Model(), make_data([5]), 2, kind, clip_norm=0.3)
+
+
+@needs_c
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("objdump"), reason="reads x86 code")
+def test_the_compiler_keeps_the_prefetches():
+    """No result shows that they are gone; the update is only slower."""
+    code = subprocess.run(["objdump", "-d", native.extension.__file__], capture_output=True, text=True).stdout
+    assert "\tprefetch" in code
