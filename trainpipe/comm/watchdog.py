@@ -154,7 +154,9 @@ class Watchdog:
             return
         if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
             self.blame(error)
-        if self.fail(cause) != cause and isinstance(error, RuntimeError):
+        # A refusal is this rank's own finding, even if another has posted the same one first.
+        may_follow = isinstance(error, RuntimeError) and not isinstance(error, NotImplementedError)
+        if self.fail(cause) != cause and may_follow:
             self._stop(cause, error)
 
     def _stop(self, cause: str, error: BaseException | None = None) -> NoReturn:
