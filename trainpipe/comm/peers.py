@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainpipe.comm import shutdown
 from trainpipe.comm.flat import concat, sum_in_order
 from trainpipe.comm.watchdog import Deadline, Watchdog
 from trainpipe.streams import Streams
@@ -245,4 +246,10 @@ class Peers:
             return work.wait  # type: ignore[no-any-return]  # the stream waits; the host goes on
         if on_done is not None:
             work.get_future().add_done_callback(lambda _: on_done(start, perf_counter()))
-        return lambda deadline=None: self.watchdog.wait(work, number, self.timeout, deadline)
+        shutdown.note_start(work)
+
+        def wait(deadline: Deadline | None = None) -> None:
+            self.watchdog.wait(work, number, self.timeout, deadline)
+            shutdown.note_end(work)
+
+        return wait

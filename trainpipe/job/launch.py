@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -164,10 +163,6 @@ def _rank_main(rank: int, plan: Plan, port: int, queue: Any) -> None:
         queue.put(outcome)
     ranks.gather(None)
     dist.destroy_process_group()
-    # A native thread that wakes while Python shuts down can abort the process, so we skip the shutdown.
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)
 
 
 def _end_with_parent() -> None:
