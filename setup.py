@@ -1,13 +1,15 @@
 """The compiled parts. Without a C compiler the install goes on, and torch and NumPy do their work."""
 
 import sys
+from glob import glob
 
 from setuptools import Extension, setup
 
 threads = ["-fopenmp"] if sys.platform == "linux" else []  # the runtime that torch has loaded, and its pool
 kernel = Extension(
     "trainpipe.tables.kernels._native",
-    ["trainpipe/tables/kernels/_native.c"],
+    sorted(glob("trainpipe/tables/kernels/c/*.c")),
+    depends=glob("trainpipe/tables/kernels/c/*.h"),
     # No fused multiply-add: results must not depend on which processor's variant runs.
     extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", *threads],
     extra_link_args=threads,

@@ -52,16 +52,18 @@ def draws(salt: Tensor | int, keys: Tensor, columns: Tensor) -> Tensor:
 
 def initial_rows(seed: int, keys: Tensor, columns: range, bounds: Bounds) -> Tensor:
     """The first float32 values of the rows with these keys."""
+    if bounds is None:  # from -1 to 1, and neither of them
+        scale, shift = 2.0 ** (1 - DRAW_BITS), 2.0**-DRAW_BITS - 1
+    else:
+        scale, shift = (bounds[1] - bounds[0]) / 2**DRAW_BITS, bounds[0]
     if extension is not None and keys.is_cpu:  # the same numbers, in one pass
-        keys, drawn = keys.contiguous(), keys.new_empty(len(keys), len(columns), dtype=torch.float32)
-        extension.draws(seed, keys.data_ptr(), len(keys), columns.start, len(columns), drawn.data_ptr())
+        keys, count, width = keys.contiguous(), keys.numel(), len(columns)
+        uniform = keys.new_empty(count, width, dtype=torch.float32)
+        extension.draws(seed, keys.data_ptr(), count, columns.start, width, scale, shift, uniform.data_ptr())
     else:
         every = torch.arange(columns.start, columns.stop, device=keys.device)
-        drawn = draws(seed, keys[:, None], every).float()
-    if bounds is None:
-        middle = 2.0 ** (DRAW_BITS - 1)
-        return drawn.sub_(middle - 0.5).div_(middle).erfinv_().mul_(2**0.5)
-    return drawn.mul_((bounds[1] - bounds[0]) / 2**DRAW_BITS).add_(bounds[0])
+        uniform = draws(seed, keys[:, None], every).float().mul_(scale).add_(shift)
+    return uniform.erfinv_().mul_(2**0.5) if bounds is None else uniform
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, drawn: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ class Bags(NamedTuple):
 
 def concat_bags(parts: Sequence[Bags], ids: Tensor | None = None) -> Bags:
     """With other `ids`, if they are given."""
+    if len(parts) == 1 and ids is None:
+        return parts[0]
     ids = concat([part.ids for part in parts]) if ids is None else ids
     lengths = concat([part.lengths for part in parts])
     weights = [part.weights for part in parts if part.weights is not None]

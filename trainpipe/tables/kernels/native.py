@@ -1,4 +1,4 @@
-"""The kernel in C, for a CPU. This file checks the tensors, and passes their addresses to _native.c."""
+"""The kernel in C, for a CPU. This file checks the tensors, and passes their addresses to those in c/."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ from torch import Tensor
 
 from trainpipe.tables.extension import extension
 from trainpipe.tables.kernels.base import BagGradients, Bags, ShardStep
-from trainpipe.tables.kernels.reference import pool_bags
 from trainpipe.tables.optim.base import RowOptimizer
 from trainpipe.tables.store.row_store import Slots
 
-# As in _native.c: the dtypes, and the structs Step and Table.
+# The dtypes of c/native.h, and the structs Step and Table of c/update.c.
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _STEP, _TABLE = struct.Struct("4q3d"), struct.Struct("6q6f")
 
@@ -40,19 +39,16 @@ class NativeKernel:
         return extension is not None and has_rule and len(slots.weight) < 2**32  # an id has half of a key
 
     def pool(self, weight: Tensor, bags: Bags) -> Tensor:
-        if weight.dtype == torch.float32:
-            return pool_bags(weight, bags)  # on a CPU, torch's is vectorised already
-        assert all(tensor is None or tensor.is_contiguous() for tensor in (weight, *bags))
-        sums = weight.new_empty(len(bags.lengths), weight.shape[1], dtype=torch.float32)
-        table = weight.data_ptr(), len(weight), _DTYPES[weight.dtype], weight.shape[1]
-        ids = bags.ids.data_ptr(), len(bags.ids), _address(bags.weights)
-        extension.pool(*table, *ids, bags.lengths.data_ptr(), len(bags.lengths), sums.data_ptr())
+        (rows, width), count = weight.shape, bags.lengths.numel()
+        sums = weight.new_empty(count, width, dtype=torch.float32)
+        table = _address(weight), rows, _DTYPES[weight.dtype], width
+        ids = _address(bags.ids), bags.ids.numel(), _address(bags.weights)
+        extension.pool(*table, *ids, _address(bags.lengths), count, sums.data_ptr(), torch.get_num_threads())
         return sums
 
     def prepare(self, bags: Bags, slots: int) -> _Runs:
-        assert all(tensor is None or tensor.is_contiguous() for tensor in bags)
         keys = torch.empty_like(bags.ids)
-        extension.sort(bags.ids.data_ptr(), len(keys), slots, keys.data_ptr())
+        extension.sort(_address(bags.ids), keys.numel(), slots, keys.data_ptr())
         return _Runs(keys, bags, slots)
 
     def squared_norms(self, runs: _Runs, gradients: Sequence[BagGradients], ends: list[int]) -> Tensor:
@@ -98,9 +94,9 @@ def _visit(runs: _Runs, gradients: Sequence[BagGradients], step: tuple[Any, ...]
         for values, reached in pieces
         for number in (values.data_ptr(), values.stride(0), _address(reached), values.shape[0])
     ]
-    assert sum(table[3::4]) == len(bags.lengths)
-    ids = runs.keys.data_ptr(), len(runs.keys), _address(bags.weights)
-    lengths = bags.lengths.data_ptr(), len(bags.lengths)
+    assert sum(table[3::4]) == bags.lengths.numel()
+    ids = runs.keys.data_ptr(), runs.keys.numel(), _address(bags.weights)
+    lengths = _address(bags.lengths), bags.lengths.numel()
     extension.visit(*ids, *lengths, array("q", table).tobytes(), width, *step, torch.get_num_threads())
 
 
@@ -111,4 +107,7 @@ def _floats(tensor: Tensor) -> Tensor:
 
 
 def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    if tensor is None:
+        return 0
+    assert tensor.is_contiguous()
+    return tensor.data_ptr()

@@ -46,7 +46,7 @@ def at(*rates):
 @given(
     kind=st.sampled_from(KINDS),
     rows=st.sampled_from([2, 7, 2048, 2049, 70_000]),
-    width=st.sampled_from([1, 5, 8, 19]),
+    width=st.sampled_from([1, 5, 8, 16, 19]),
     lengths=st.lists(st.integers(0, 5), max_size=30),
     weighted=st.booleans(),
     scale=st.sampled_from([1.0, 0.25, torch.tensor(0.5)]),
@@ -105,6 +105,31 @@ def test_the_c_kernel_checks_its_bounds(ids, lengths):
         runs = kernel.prepare(Bags(torch.tensor(ids), torch.tensor(lengths)), 4)
         kernel.update(runs, [BagGradients(torch.ones(1, 2))], slots, SGDRule(), at(0.1))
     assert not slots.weight.any()
+    with pytest.raises(IndexError):
+        kernel.pool(slots.weight, Bags(torch.tensor(ids), torch.tensor(lengths)))
+
+
+@needs_c
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [7, 16, 32, 64, 128, 129, 272])
+def test_the_c_kernel_pools_to_torchs_bits_on_any_number_of_threads(dtype, width):
+    """With empty bags at both ends, and one that is longer than a thread's share."""
+    torch.manual_seed(0)
+    lengths = torch.cat([torch.tensor([0, 0, 9000]), torch.randint(4, (4000,)), torch.tensor([0, 0])])
+    table, bags = torch.randn(99, width).to(dtype), Bags(torch.randint(99, (int(lengths.sum()),)), lengths)
+    for threads in (1, 2, 3):
+        with mock.patch.object(torch, "get_num_threads", return_value=threads):
+            assert torch.equal(NativeKernel().pool(table, bags), reference.pool_bags(table.float(), bags))
+
+
+@needs_c
+@pytest.mark.parametrize("bits", range(33))
+def test_the_c_kernel_sorts_stably_at_any_size_of_table(bits):
+    torch.manual_seed(bits)
+    rows = min(2**bits + bits % 2, 2**32 - 1)
+    ids = torch.cat([torch.randint(rows, (50,)), torch.tensor([rows - 1, 0])]).repeat(2)
+    keys = NativeKernel().prepare(Bags(ids, torch.ones_like(ids)), rows).keys
+    assert torch.equal(keys & 0xFFFFFFFF, ids.argsort(stable=True))
 
 
 @needs_c

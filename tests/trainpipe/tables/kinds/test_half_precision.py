@@ -51,6 +51,15 @@ def test_the_kernels_read_and_round_every_number_alike(dtype):
     torch.testing.assert_close(*results, atol=0, rtol=0, equal_nan=True)
 
 
+def test_first_values_never_change():
+    """A checkpoint leaves out the rows that were never used."""
+    uniform, normal = (
+        random.initial_rows(-3, torch.tensor([2**50]), range(4, 6), b) for b in ((-0.5, 0.25), None)
+    )
+    assert uniform.tolist() == [[-0.18587934970855713, -0.4368281960487366]]
+    assert normal[0].tolist() == pytest.approx([-0.20489377, -1.37717485])
+
+
 @needs_c
 @pytest.mark.parametrize("bounds", [None, (-0.5, 0.25)])
 def test_first_values_are_the_same_without_the_c_kernel(bounds):

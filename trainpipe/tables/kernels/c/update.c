@@ -1,29 +1,11 @@
-/* The sparse table update on a CPU. `sort` orders the ids by row. `visit` sums each row's gradients, and then
- * either steps the row while it is in the cache or adds to the norm. `pool` sums bags of half-precision rows.
- * `number` finds the distinct ids, and `draws` makes random numbers. */
+/* The sparse table update. `visit` goes through ids that are sorted by row, and sums each row's gradients. Then it
+ * either steps the row while it is in the cache, or adds to the norm. */
 
-#define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <math.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
+#include "native.h"
 
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define VECTORIZED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORIZED
-#endif
+#include "half.h"
 
-#define INLINE __attribute__((always_inline)) static inline
-
-enum { FLOAT32, FLOAT16, BFLOAT16 };
-enum { RADIX_BITS = 11, AHEAD = 16, FLOATS_A_VECTOR = 8, FLOATS_A_LINE = 16, FLOATS_A_THREAD = 1 << 15 };
-
-/* A key has an id's row in its upper half, and the id's place among all ids in the lower. */
-static inline int64_t row_of(uint64_t key) { return key >> 32; }
-static inline uint32_t place_of(uint64_t key) { return (uint32_t)key; }
+enum { FLOATS_A_VECTOR = 8 };
 
 /* The gradients of consecutive bags: see BagGradients. Python writes each field as an int64. */
 typedef struct {
@@ -36,7 +18,7 @@ typedef struct {
     double rate, root_scale, shrink;
 } Step;
 
-/* The rows, and the formula of ../optim/base.py. A moment that the optimizer lacks is NULL. */
+/* The rows, and the formula of ../../optim/base.py. A moment that the optimizer lacks is NULL. */
 typedef struct {
     char *rows;
     float *first, *second;
@@ -56,31 +38,6 @@ typedef struct {
     Table table;
     int threads;
 } Job;
-
-/* A radix sort. It is stable, so a row's gradients are always added in one order. */
-static void sort_by_row(uint64_t *result, uint64_t *spare, int64_t count, int64_t rows) {
-    const uint64_t mask = (1 << RADIX_BITS) - 1;
-    uint64_t *keys = result;
-    for (int shift = 32; (rows - 1) >> (shift - 32); shift += RADIX_BITS) {
-        uint32_t starts[(1 << RADIX_BITS) + 1] = {0};
-        for (int64_t i = 0; i < count; i++) starts[(keys[i] >> shift & mask) + 1]++;
-        for (uint64_t digit = 0; digit < mask; digit++) starts[digit + 1] += starts[digit];
-        for (int64_t i = 0; i < count; i++) spare[starts[keys[i] >> shift & mask]++] = keys[i];
-        uint64_t *sorted = spare;
-        spare = keys;
-        keys = sorted;
-    }
-    if (keys != result) memcpy(result, keys, count * sizeof *keys);
-}
-
-/* Fails on an id that is out of range. */
-static int make_keys(const int64_t *ids, int64_t count, int64_t rows, uint64_t *keys) {
-    for (int64_t i = 0; i < count; i++) {
-        if (ids[i] < 0 || ids[i] >= rows) return 0;
-        keys[i] = (uint64_t)ids[i] << 32 | (uint64_t)i;
-    }
-    return 1;
-}
 
 /* sources[i] is the gradient of id i's bag, or NULL if none reached it. Fails if the lengths do not add up. */
 static int find_sources(const Job *job, const float **sources) {
@@ -107,50 +64,14 @@ INLINE float sum_of_squares(const float *restrict values, int64_t width) {
     return total;
 }
 
-INLINE uint32_t bits_of(float value) { return (union { float f; uint32_t u; }){.f = value}.u; }
-INLINE float float_of(uint32_t bits) { return (union { uint32_t u; float f; }){.u = bits}.f; }
-
-/* By hand and without branches: not every compiler has a type for float16, and these loops vectorise. */
-INLINE float from_float16(uint32_t half) {
-    const uint32_t size = half & 0x7FFF, subnormal = -(size < 0x400), infinite = -(size >= 0x7C00);
-    const uint32_t normal = ((size << 13) + (112 << 23)) | (infinite & 0x7F800000);
-    return float_of((bits_of((int32_t)size * 0x1p-24f) & subnormal) | (normal & ~subnormal) | (half & 0x8000) << 16);
-}
-
-INLINE void widen(const uint16_t *restrict row, int64_t dtype, int64_t width, float *restrict values) {
-    if (dtype == BFLOAT16)
-        for (int64_t j = 0; j < width; j++) values[j] = float_of((uint32_t)row[j] << 16);
-    else
-        for (int64_t j = 0; j < width; j++) values[j] = from_float16(row[j]);
-}
-
-/* These three are those of ../random.py. */
-INLINE uint64_t mix(uint64_t value) {
-    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9u;
-    value = (value ^ value >> 27) * 0x94D049BB133111EBu;
-    return value ^ value >> 31;
-}
-
-INLINE uint32_t draw(uint64_t mixed_key, uint64_t column) { return mix(mixed_key + column * 0x9E3779B97F4A7C15u) >> 40; }
-
-INLINE uint16_t round_to_float16(float value, uint32_t drawn) {
-    const uint32_t size = bits_of(value) & 0x7FFFFFFF, chance = drawn >> 11;
-    const uint32_t subnormal = -(size < 113 << 23), large = -(size >= 143 << 23);
-    /* Below 2^-14 the numbers are 2^-24 apart. Above, the chance carries into the bits that stay. */
-    const uint32_t small = (int32_t)(float_of(size & subnormal) * 0x1p24f + (int32_t)chance * 0x1p-13f);
-    const uint32_t normal = ((size + chance - (112 << 23)) >> 13 & ~large) | (large & 0x7C00) | (size > 0x7F800000);
-    return (small & subnormal) | (normal & ~subnormal) | (bits_of(value) >> 16 & 0x8000);
-}
-
 INLINE void narrow(const Table *table, const Step *step, int64_t row, int64_t width, const float *restrict values) {
     uint16_t *restrict stored = (uint16_t *)table->rows + row * width;
     const uint64_t key = mix((table->keys ? table->keys[row] : row + step->key_shift) ^ step->salt);
     const int64_t column = step->column;
     if (table->dtype == FLOAT16)
         for (int64_t j = 0; j < width; j++) stored[j] = round_to_float16(values[j], draw(key, column + j));
-    else /* A NaN stays one: the carry could turn it into zero. */
-        for (int64_t j = 0; j < width; j++)
-            stored[j] = values[j] != values[j] ? 0x7FC0 : (bits_of(values[j]) + (draw(key, column + j) >> 8)) >> 16;
+    else
+        for (int64_t j = 0; j < width; j++) stored[j] = round_to_bfloat16(values[j], draw(key, column + j));
 }
 
 /* `gradient` is used up. */
@@ -267,22 +188,7 @@ static void visit_all(const Job *job, const float **sources, float *sums, int64_
     }
 }
 
-static PyObject *sort(PyObject *self, PyObject *args) {
-    long long ids, count, rows, keys;
-    if (!PyArg_ParseTuple(args, "LLLL", &ids, &count, &rows, &keys)) return NULL;
-    uint64_t *spare = malloc((count + 1) * sizeof *spare);
-    if (!spare) return PyErr_NoMemory();
-    int in_range;
-    Py_BEGIN_ALLOW_THREADS
-    in_range = make_keys((const int64_t *)ids, count, rows, (uint64_t *)keys);
-    if (in_range && count) sort_by_row((uint64_t *)keys, spare, count, rows);
-    Py_END_ALLOW_THREADS
-    free(spare);
-    if (!in_range) return PyErr_Format(PyExc_IndexError, "an id is out of range");
-    Py_RETURN_NONE;
-}
-
-static PyObject *visit(PyObject *self, PyObject *args) {
+ENTRY(visit) {
     Job job;
     long long keys, weights, lengths, squares;
     const Table *table;
@@ -305,92 +211,3 @@ static PyObject *visit(PyObject *self, PyObject *args) {
     if (!adds_up) return PyErr_Format(PyExc_IndexError, "the lengths do not add up to the number of ids");
     Py_RETURN_NONE;
 }
-
-/* Fails on an id that is out of range, and on lengths that do not add up. `row` is room for one. */
-VECTORIZED static int pool_bags(const uint16_t *table, int64_t rows, int64_t dtype, int64_t width, const int64_t *ids,
-                                int64_t count, const float *weights, const int64_t *lengths, int64_t bags,
-                                float *restrict sum, float *restrict row) {
-    int64_t i = 0;
-    for (int64_t bag = 0; bag < bags; bag++, sum += width) {
-        if (lengths[bag] < 0 || lengths[bag] > count - i) return 0;
-        memset(sum, 0, width * sizeof *sum);
-        for (const int64_t end = i + lengths[bag]; i < end; i++) {
-            if (ids[i] < 0 || ids[i] >= rows) return 0;
-            for (int64_t j = 0; i + AHEAD < count && j < width; j += 2 * FLOATS_A_LINE)
-                __builtin_prefetch(table + ids[i + AHEAD] * width + j);
-            widen(table + ids[i] * width, dtype, width, row);
-            const float weight = weights ? weights[i] : 1.0f;
-            for (int64_t j = 0; j < width; j++) sum[j] += weight * row[j];
-        }
-    }
-    return i == count;
-}
-
-static PyObject *pool(PyObject *self, PyObject *args) {
-    long long table, rows, dtype, width, ids, count, weights, lengths, bags, sums;
-    if (!PyArg_ParseTuple(args, "LLLLLLLLLL", &table, &rows, &dtype, &width, &ids, &count, &weights, &lengths, &bags, &sums))
-        return NULL;
-    float *row = malloc(width * sizeof *row);
-    if (!row) return PyErr_NoMemory();
-    int fits;
-    Py_BEGIN_ALLOW_THREADS
-    fits = pool_bags((uint16_t *)table, rows, dtype, width, (int64_t *)ids, count, (float *)weights, (int64_t *)lengths,
-                     bags, (float *)sums, row);
-    Py_END_ALLOW_THREADS
-    free(row);
-    if (!fits) return PyErr_Format(PyExc_IndexError, "an id is out of range, or the lengths do not add up");
-    Py_RETURN_NONE;
-}
-
-/* For each key, its row of ../random.py's draws, as floats. */
-static PyObject *draws(PyObject *self, PyObject *args) {
-    long long salt, keys, count, column, width, result;
-    if (!PyArg_ParseTuple(args, "LLLLLL", &salt, &keys, &count, &column, &width, &result)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    for (int64_t i = 0; i < count; i++) {
-        const uint64_t key = mix(((int64_t *)keys)[i] ^ salt);
-        for (int64_t j = 0; j < width; j++) ((float *)result)[i * width + j] = (int32_t)draw(key, column + j);
-    }
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
-/* Numbers the distinct ids as they come, in a hash table with linear probing. Returns how many there are, or -1 as
- * soon as there are more than `most`. An entry is a number plus one, or 0 if it is free. */
-static int64_t number_ids(const int64_t *ids, int64_t count, int64_t most, int64_t *distinct, int64_t *places,
-                          uint32_t *entries, int bits) {
-    const uint64_t mask = ((uint64_t)1 << bits) - 1;
-    int64_t found = 0;
-    for (int64_t i = 0; i < count; i++) {
-        uint64_t at = (uint64_t)ids[i] * 0x9E3779B97F4A7C15u >> (64 - bits);
-        while (entries[at] && distinct[entries[at] - 1] != ids[i]) at = (at + 1) & mask;
-        if (!entries[at]) {
-            if (found == most) return -1;
-            distinct[found] = ids[i];
-            entries[at] = ++found;
-        }
-        places[i] = entries[at] - 1;
-    }
-    return found;
-}
-
-static PyObject *number(PyObject *self, PyObject *args) {
-    long long ids, count, most, distinct, places, found;
-    if (!PyArg_ParseTuple(args, "LLLLL", &ids, &count, &most, &distinct, &places)) return NULL;
-    int bits = 1;
-    while (((int64_t)1 << bits) < 2 * most) bits++; /* so that half of the entries stay free */
-    uint32_t *entries = calloc((size_t)1 << bits, sizeof *entries);
-    if (!entries) return PyErr_NoMemory();
-    Py_BEGIN_ALLOW_THREADS
-    found = number_ids((int64_t *)ids, count, most, (int64_t *)distinct, (int64_t *)places, entries, bits);
-    Py_END_ALLOW_THREADS
-    free(entries);
-    return PyLong_FromLongLong(found);
-}
-
-static PyMethodDef methods[] = {{"number", number, METH_VARARGS, NULL},
-                                {"sort", sort, METH_VARARGS, NULL}, {"visit", visit, METH_VARARGS, NULL},
-                                {"pool", pool, METH_VARARGS, NULL}, {"draws", draws, METH_VARARGS, NULL}, {NULL}};
-static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};
-
-PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&module); }
