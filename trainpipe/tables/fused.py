@@ -62,7 +62,7 @@ class FusedTable:
         """The same bags, with a slot in place of each id. An id that has no row is left out."""
         training = training and (not self.on_host or self.members[0].placed.parameter.requires_grad)
         rows = self.id_map.rows_of(bags.ids, training)
-        if self.id_map.admits and not (known := rows != NO_ROW).all():
+        if self.id_map.may_lack_rows(training) and not (known := rows != NO_ROW).all():
             bags = only(bags, known)
             rows = rows[known]
         located = Bags(self.store.fetch(rows, training), bags.lengths, bags.weights)
@@ -75,7 +75,7 @@ class FusedTable:
         return self.kernel.pool(self.store.slots.weight, located)
 
     def prepare(self, located: Bags) -> Any:
-        return self.kernel.prepare(located, len(self.store.slots.weight))
+        return self.kernel.prepare(located, self.store.slots.ends[-1])
 
     def end_window(self, stepped: bool) -> None:
         self.store.release()
@@ -167,7 +167,7 @@ class SparseGradient:
 
     def as_dense(self) -> tuple[Tensor, Tensor | None]:
         """A float32 row for each slot; and the flags of `sum_by_row`."""
-        slots = len(self._table.store.slots.weight)
+        slots = self._table.store.slots.ends[-1]
         return sum_by_row(self._kernel, self._located, self._runs, self._gradients, slots)
 
     def dense_and_touched(self) -> tuple[Tensor, Tensor]:

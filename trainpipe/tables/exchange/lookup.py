@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainpipe.comm.flat import concat
+from trainpipe.comm.flat import concat, split
 from trainpipe.comm.peers import Peers, Pending
 from trainpipe.streams import Handoff, Streams
 from trainpipe.tables.exchange.calls import Asked, ModuleCall, Outbox, arrivals
@@ -149,7 +149,7 @@ class Lookup:
             if others:
                 own_bags[fused], theirs = self._own_and_others(fused, located)
                 pooled = self._layout.fused[fused].pool(theirs)
-                pieces = pooled.split_with_sizes([arrival.bags for arrival in others])
+                pieces = split(pooled, [arrival.bags for arrival in others])
                 for arrival, piece in zip(others, pieces, strict=True):
                     outgoing[arrival.rank].append(piece)
         if self._layout.exchanged:
@@ -158,14 +158,14 @@ class Lookup:
         # The rest runs while those travel.
         for fused, own in self._outbox.own.items():
             pooled = self._layout.fused[fused].pool(own_bags[fused])
-            pieces = pooled.split_with_sizes([len(each.bags.lengths) for each in own])
+            pieces = split(pooled, [each.bags.lengths.numel() for each in own])
             for (call, bucket, _), piece in zip(own, pieces, strict=True):
                 call.deliver(bucket, _at_hand(piece))
         for fused, located in self._located.items():
             # The update needs them sorted, and that needs no gradient: it runs beside the dense work. But
             # runs are for a table of one size, and one that finds its slots on the host may yet grow.
             table = self._layout.fused[fused]
-            if self._training and table.trains and not table.on_host:
+            if self._training and not table.on_host and table.trains:
                 self._runs[fused] = self._streams.beside("sort", table.prepare, located)
 
     def _own_and_others(self, fused: int, located: Bags) -> list[Bags]:
@@ -228,7 +228,7 @@ class Lookup:
                 by_fused[fused].append(Bags(ids, lengths, weights))
         self._asked = {fused: concat_bags(by_fused[fused]) for fused in sorted(by_fused)}
         for fused, bags in self._asked.items():
-            if self._layout.fused[fused].on_host:
+            if self._layout.fused[fused].on_host and not self._streams.on_host:
                 self._asked[fused] = Bags(*(None if each is None else each.cpu() for each in bags))  # type: ignore[arg-type]
         return self._asked
 

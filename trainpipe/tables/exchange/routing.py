@@ -122,16 +122,18 @@ class Router:
         if request.by_row:
             return [vectors[0].view(request.sizes[0], -1).clone()]
         whole_rows = request.per_id and len(self._slices) == len(self.outputs)
+        by_route: list[list[tuple[Bucket, Tensor]]] = [[] for _ in self._routes]
+        for bucket, of_bucket in zip(request.buckets, vectors, strict=True):
+            by_route[bucket.route].append((bucket, of_bucket))
         by_slice: list[Tensor] = []
-        for number, route in enumerate(self._routes):
+        for route, own in zip(self._routes, by_route, strict=True):
             sizes = request.sizes[route.slices]
-            own = [pair for pair in zip(request.buckets, vectors, strict=True) if pair[0].route == number]
             if route.row_wise:
                 pooled = _from_all_owners(own, sum(sizes), request.per_id)
             else:
                 pooled = own[0][1].clone() if whole_rows else own[0][1]
             # Not as views: autograd lets nobody write to the views that one function returns together.
-            by_slice += pooled.unsafe_split_with_sizes(sizes)
+            by_slice += [pooled] if len(sizes) == 1 else pooled.unsafe_split_with_sizes(sizes)
         if whole_rows:
             return [by_slice[n] for (n,) in self._of_output]
         return [

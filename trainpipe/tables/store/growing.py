@@ -51,12 +51,12 @@ class GrowingStore(RowStore):
 
     def append(self, ids: Tensor, weight: Tensor) -> None:
         """New rows, with a fresh optimizer state."""
-        start, end = self.slots.ends[0], self.slots.ends[0] + len(ids)
-        if end > len(self._room[0]):
+        start, end = self.slots.ends[0], self.slots.ends[0] + ids.numel()
+        if end > self._room[0].shape[0]:
             self._grow(end)
-        given = {"weight": weight, "keys": ids[:, None]}
-        for (name, column), tensor in zip(self.columns.items(), self._room, strict=True):
-            tensor[start:end] = given.get(name, column.first_value)
+        self._room[0][start:end] = weight
+        for (name, column), tensor in list(zip(self.columns.items(), self._room, strict=True))[1:]:
+            tensor[start:end] = ids[:, None] if name == "keys" else column.first_value
         self._show(end)
 
     def remove(self, removal: Removal) -> None:

@@ -13,7 +13,11 @@ class IdMap:
     A map that gives rows to new ids does so for a whole window, and keeps them only if the window steps.
     """
 
-    admits = False  # whether it has use for `saw`, and may answer NO_ROW
+    admits = False  # whether it has use for `saw`
+
+    def may_lack_rows(self, training: bool) -> bool:
+        """Whether `rows_of` may answer NO_ROW."""
+        return False
 
     def rows_of(self, ids: Tensor, training: bool) -> Tensor:
         """A row for each id, or NO_ROW for one that reads as zeros."""

@@ -21,6 +21,13 @@ class Removal(NamedTuple):
     to: Array
 
 
+class _Found(NamedTuple):
+    """For each id: the cell that has it, or the empty one at which its search ends; and what that holds."""
+
+    cells: Array
+    numbers: Array
+
+
 def with_room(array: Array, length: int) -> Array:
     """The array, followed by enough zeros."""
     if length <= len(array):
@@ -49,7 +56,7 @@ class KeyIndex:
 
     def find(self, ids: Array) -> Array:
         """Each id's number, or -1."""
-        return self._cells[self._cells_of(ids)].astype(np.int64)
+        return self._probe(ids).numbers
 
     def add(self, ids: Array) -> Array:
         """Each id's number. New ids get the next ones, and their columns are zero."""
@@ -59,8 +66,7 @@ class KeyIndex:
             self._columns = {
                 name: with_room(each, self._size + len(ids)) for name, each in self._columns.items()
             }
-        found = self._cells_of(ids, adds=True)
-        return self._cells[found].astype(np.int64)
+        return self._probe(ids, adds=True).numbers
 
     def remove(self, numbers: Array) -> Removal:
         """They are distinct."""
@@ -68,8 +74,8 @@ class KeyIndex:
         stays = np.ones(len(numbers), bool)
         stays[numbers[numbers >= size] - size] = False
         removal = Removal(numbers, size + stays.nonzero()[0], numbers[numbers < size])
-        self._cells[self._cells_of(ids[numbers])] = _REMOVED
-        self._cells[self._cells_of(ids[removal.moved])] = removal.to
+        self._cells[self._probe(ids[numbers]).cells] = _REMOVED
+        self._cells[self._probe(ids[removal.moved]).cells] = removal.to
         for column in self._columns.values():
             column[removal.to] = column[removal.moved]
             column[size : self._size] = 0
@@ -80,12 +86,12 @@ class KeyIndex:
         spread = (ids ^ ids >> 32).view(np.uint64) * _GOLDEN
         return (spread >> np.uint64(64 - self._bits)).view(np.int64)
 
-    def _cells_of(self, ids: Array, adds: bool = False) -> Array:
-        """The cell that has each id, or the empty one at which the search for it ends."""
+    def _probe(self, ids: Array, adds: bool = False) -> _Found:
         before, known = self._size, self._columns["ids"]
         if probing is not None and self._cells.itemsize == 4:
-            found, ids = np.empty(len(ids), np.int64), np.ascontiguousarray(ids, np.int64)
-            self._size = probing.probe(self._cells, self._bits, known, before, ids, found, adds)
+            ids = np.ascontiguousarray(ids, np.int64)
+            found, numbers = np.empty_like(ids), np.empty_like(ids)
+            self._size = probing.probe(self._cells, self._bits, known, before, ids, found, numbers, adds)
         else:
             found = self._search(ids)
             if adds and (missing := self._cells[found] == _EMPTY).any():
@@ -94,8 +100,9 @@ class KeyIndex:
                 known[before : self._size] = new[first_places.argsort()]
                 self._insert(before)
                 found[missing] = self._search(ids[missing])
+            numbers = self._cells[found].astype(np.int64)
         self._taken += self._size - before
-        return found
+        return _Found(found, numbers)
 
     def _search(self, ids: Array) -> Array:
         result = at = self._first_cells(ids)
@@ -123,4 +130,4 @@ class KeyIndex:
         self._cells = np.full(1 << self._bits, _EMPTY, np.int32 if self._bits < 33 else np.int64)
         self._size = self._taken = 0  # cells that are not empty
         for start in range(0, len(ids), 1 << 18):
-            self._cells_of(ids[start : start + (1 << 18)].copy(), adds=True)
+            self._probe(ids[start : start + (1 << 18)].copy(), adds=True)

@@ -31,9 +31,9 @@ class Pool:
     def __init__(self, most: int, *columns: str) -> None:
         self.index, self.most, self._oldest = KeyIndex("time", *columns), most, Oldest()
 
-    def oldest(self, count: int, now: int) -> tuple[Array, Array]:
+    def oldest(self, count: int) -> tuple[Array, Array]:
         """The times and ids of that many, in the order in which they would go."""
-        ids = self._oldest.find(count, self.index["ids"], self.index["time"], self._time_of, now + 1)
+        ids = self._oldest.find(count, self.index["ids"], self.index["time"], self._time_of)
         return self._time_of(ids), ids
 
     def _time_of(self, ids: Array) -> Array:
@@ -65,7 +65,7 @@ class MappedRows(KeyedRows):
         self.waiting = Pool(max(4 * self.most, _FEWEST_WAITING), "count")  # in which each was last seen
         self.index, self._kept, self.windows = self.admitted.index, 0, 0
         self.counts: Counter[str] = Counter()
-        self._seen: list[Array] = []
+        self._seen: list[Array] = []  # the ids of the open window
 
     def __len__(self) -> int:
         return self._kept
@@ -79,6 +79,9 @@ class MappedRows(KeyedRows):
     def _rows_that_count(self, ids: Array) -> Array:
         rows = self.index.find(ids)
         return np.where(rows < self._kept, rows, NO_ROW)
+
+    def may_lack_rows(self, training: bool) -> bool:
+        return not training or self._min_count > 1
 
     def rows_of(self, ids: Tensor, training: bool) -> Tensor:
         wanted = ids.numpy()
@@ -174,7 +177,7 @@ def evict(tables: Sequence[MappedRows], gather: Callable[[Any], list[Any]]) -> N
     ]
     if not full:
         return
-    own = [pool.oldest(excess, table.windows) for table, pool, excess in full]
+    own = [pool.oldest(excess) for _, pool, excess in full]
     for (table, pool, excess), (_, own_ids), offers in zip(
         full, own, zip(*gather(own), strict=True), strict=True
     ):

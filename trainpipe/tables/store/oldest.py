@@ -18,10 +18,8 @@ class Oldest:
     def __init__(self) -> None:
         self._keys = self._times = np.zeros(0, np.int64)
 
-    def find(
-        self, count: int, keys: Array, times: Array, time_of: Callable[[Array], Array], now: int
-    ) -> Array:
-        """The `count` oldest of `keys`, which have these `times`; fewer, if no more are from before `now`."""
+    def find(self, count: int, keys: Array, times: Array, time_of: Callable[[Array], Array]) -> Array:
+        """The `count` oldest of `keys`, which have these `times`."""
         looked_at = count
         while True:
             looked_at = min(2 * looked_at, len(self._keys))
@@ -31,11 +29,11 @@ class Oldest:
                 self._keys, self._times = self._keys[first:], self._times[first:]
                 return found
             if looked_at == len(self._keys):
-                self._fill(max(count, len(keys) // 4), keys, times, now)
+                self._fill(max(count, len(keys) // 4), keys, times)
                 return self._keys[:count]
 
-    def _fill(self, count: int, keys: Array, times: Array, now: int) -> None:
-        latest = now - 1 if count >= len(times) else min(now - 1, np.partition(times, count)[count])
+    def _fill(self, count: int, keys: Array, times: Array) -> None:
+        latest = times.max(initial=0) if count >= len(times) else np.partition(times, count)[count]
         chosen = (times <= latest).nonzero()[0]
         chosen = chosen[np.lexsort((keys[chosen], times[chosen]))]
         self._keys, self._times = keys[chosen], times[chosen]
