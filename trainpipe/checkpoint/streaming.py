@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -94,19 +93,21 @@ def _outline(name: str, value: Any) -> tuple[Any, Any, Any]:
 
 
 def _rows(own: Any, shape: Any, dtype: torch.dtype, held: list[_Held], group: Any) -> Iterator[Tensor]:
-    empty = functools.partial(torch.empty, dtype=dtype, device="cpu")
     if not shape:  # a scalar goes as one row
         own, shape, held = None if own is None else own.reshape(1), (1,), [_Held(held[0].rank, (0,), (1,))]
+    # Used for every block: fresh ones would fragment the heap, until it held a dozen of them.
+    result, incoming = (torch.empty(0, dtype=dtype, device="cpu") for _ in range(2))
     for rows in memory.blocks(shape[0], torch.Size(shape[1:]).numel() * dtype.itemsize):
-        result = empty(rows.stop - rows.start, *shape[1:])
+        result.resize_(rows.stop - rows.start, *shape[1:])
         corner = (rows.start, *[0] * len(shape[1:]))
         for each in held:
             if (shared := blocks.overlap((corner, result), (each.at, each))) is None:
                 continue
             target, is_own = result[shared[0]], group is None or group.rank() == each.rank
-            piece = (
-                dict(blocks.blocks_of(own))[each.at].detach()[shared[1]] if is_own else empty(target.shape)
-            )
+            if is_own:
+                piece = dict(blocks.blocks_of(own))[each.at].detach()[shared[1]]
+            else:
+                piece = incoming.resize_(target.shape)
             alone = group is None or group.size() == 1
             target.copy_(piece if alone else ranks.broadcast(piece, each.rank, group))
         yield result

@@ -28,7 +28,7 @@ _NAMES = {
 
 
 class Streamed(NamedTuple):
-    """A tensor that comes in blocks of rows, from top to bottom."""
+    """A tensor that comes in blocks of rows, from top to bottom. A block may overwrite the one before."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
