@@ -107,7 +107,7 @@ def test_launches_do_not_grow_with_the_number_of_tables():
     launches_do_not_grow()
 
 
-@pytest.mark.parametrize("plan", ["table_wise", "row_wise"])
+@pytest.mark.parametrize("plan", ["table_wise", "row_wise", "data_parallel"])
 def test_launches_do_not_grow_on_two_ranks(on_ranks, plan):
     pytest.importorskip("torchrec")
     on_ranks(2, launches_do_not_grow, plan, backend="nccl")
@@ -217,9 +217,8 @@ def test_the_bottleneck_is_where_the_device_spends_its_time():
 
     model = trainpipe.shard(Heavy(), "cuda")
     optimizer = dense_optimizer(model)
-    optimizer.register_step_pre_hook(
-        lambda *_: time.sleep(0.5)
-    )  # the host's time, behind which the device runs
+    # The host's time, behind which the device runs.
+    optimizer.register_step_pre_hook(lambda *_: time.sleep(0.5))
     with trainpipe.TrainPipelineSparseDist(model, optimizer, "cuda") as pipeline:
         list(pipeline.run(make_data([1])[0]))
     assert "the dense network" in pipeline.stats.bottleneck()

@@ -213,6 +213,8 @@ class Peers:
 
     def broadcast(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> None:
         """From the first rank, of all or of `group`."""
+        if not self.others:
+            return
         chosen = group or self._data
         first = dist.get_global_rank(chosen, 0)
         self._start("copying weights", dist.broadcast, chosen, tensor, first, numbered=group is None)()

@@ -54,14 +54,18 @@ class RateFollower:
                 if placed.rate is None:
                     continue
                 name, first = placed.table.name, placed.rate.declared
-                if placed.sparse is None:
+                if not placed.on_fused_kernel:
                     derived = {"lr": first}
                     placed.rate.follow(lambda derived=derived: derived)  # type: ignore[misc]
                     scheduled = schedule_group(collection.module, name, first)
                     self._followers.append(_Follower(name, first, scheduled, derived))
                 elif placed.fused_optimizer is not None:
                     self._leaders.append((first, placed.fused_optimizer.param_groups[0]))
-        any_fused = any(placed.sparse for collection in collections for placed in collection.tables)
+        any_fused = any(
+            placed.on_fused_kernel if each.sharded else placed.sparse
+            for each in collections
+            for placed in each.tables
+        )
         if self._followers and not any_fused and self._covers(optimizer):  # then the dense optimizer leads
             dense = [part for part in parts(optimizer) if "lr" in getattr(part, "defaults", {})]
             self._leaders = [(float(part.defaults["lr"]), part.param_groups[0]) for part in dense[:1]]

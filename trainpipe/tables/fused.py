@@ -45,7 +45,7 @@ class FusedTable:
         self.optimizer, self.replicated, self.width = placed.sparse, placed.replicated, first.weight.shape[1]
         self.starts = list(accumulate((len(shard.weight) for _, shard in members[:-1]), initial=0))
         self.cache = None if placed.holding is None else placed.holding.any_cache
-        self.on_host = _stands_alone(placed)
+        self.on_host = placed.finds_slots_on_host
         self.id_map: IdMap = IdMap()
         self.store: RowStore
         if placed.keyed is not None:
@@ -96,10 +96,6 @@ def kernel_for_copies(width: int, streams: Streams) -> Kernel:
     return _kernel_for(
         Slots(torch.empty(0, width, dtype=torch.float32, device="cpu"), {}, [0]), None, streams
     )
-
-
-def _stands_alone(placed: PlacedTable) -> bool:
-    return placed.holding is not None and (placed.keyed is not None or placed.holding.cache is not None)
 
 
 def a_bag_each(ids: Tensor, fused: FusedTable) -> Bags:
@@ -211,7 +207,7 @@ def _continues(before: Member, after: Member) -> bool:
         weight = member.shard.weight
         return weight.shape[1], weight.dtype, member.placed.sparse, member.placed.replicated
 
-    if _stands_alone(before.placed) or _stands_alone(after.placed):
+    if before.placed.finds_slots_on_host or after.placed.finds_slots_on_host:
         return False
     if traits(before) != traits(after) or not end_to_end([before.shard.weight, after.shard.weight]):
         return False

@@ -64,7 +64,8 @@ class ModelTables:
         for parameter in model.parameters():
             move_state(parameter)
         self._weights: dict[tuple[nn.Module, str], Tensor] = local_weights(model)
-        known = set(earlier._weights.values()) if earlier else set()  # the parameters that it had too
+        # The parameters that the earlier binding had too.
+        known = {*earlier._weights.values(), *earlier.by_name.values()} if earlier else set()
         self._take_over(optimizer, earlier, known)
         self._layout = Layout(found.collections, peers, streams)
         self._wiring = Wiring(self._layout, peers, streams, options.wire_dtype or torch.float32)
@@ -89,7 +90,10 @@ class ModelTables:
         share_state(optimizer)  # before the unsharded tables take their state
         for collection in self._found.collections:
             take_over(collection)
-            if not collection.sharded:
+            if collection.sharded:  # torchrec has laid out all but the state of its replicas
+                replicas = [placed for placed in collection.tables if placed.replicated]
+                pack(replicas, {placed.parameter for placed in replicas})
+            else:
                 pack(collection.tables, known)
         take_over_processors(self._found)
         share_state(optimizer)  # again, now that the sharded ones have their optimizers

@@ -37,7 +37,8 @@ class PlacedTable:
     sparse: RowOptimizer | None = None  # if None, the gradient goes to parameter.grad for an optimizer
     lr: float | None = None  # the first rate of its own optimizer; None if it has none
     by_default: bool = False  # nobody chose that optimizer
-    fused_optimizer: Any = None  # torchrec's, on the ranks that hold a shard on a fused kernel
+    on_fused_kernel: bool = False  # of torchrec, which has its optimizer's state
+    fused_optimizer: Any = None  # torchrec's, on the ranks that hold such a shard
     declaration: Declaration | None = None  # the ordinary optimizer that sharding dropped
     rate: Rate | None = None  # once it has been taken over
     record: dict[str, Any] = field(default_factory=dict)  # has its "step", if it counts them
@@ -63,6 +64,11 @@ class PlacedTable:
     def keyed(self) -> Any:
         """Its KeyedRows, if it holds only the rows that have been used."""
         return None if self.holding is None else self.holding.keyed
+
+    @property
+    def finds_slots_on_host(self) -> bool:
+        """It is keyed or cached, and so has memory of its own, which no other table can continue."""
+        return self.holding is not None and (self.keyed is not None or self.holding.cache is not None)
 
 
 @dataclass(eq=False)

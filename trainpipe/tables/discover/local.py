@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -198,11 +198,6 @@ def _place(table: Table, name: str, module: nn.Module, leaf: Any, ranks: int) ->
         placed.whole_rows = not any(block.columns.start for block in holding.blocks)
     if holding is not None and not holding.is_whole:
         _require_as_it_was_housed(placed, holding, ranks)
-    # A replica's gradient is summed over the ranks, and so is dense: the optimizer can take it as it is.
-    if placed.replicated and not (
-        placed.counts_steps or leaf.sparse or (placed.sparse and placed.sparse.is_lazy)
-    ):
-        placed.sparse = None
     return placed
 
 
@@ -252,14 +247,18 @@ def row_optimizer_of(weight: Tensor) -> RowOptimizer | None:
     None for torch's Adam and the like, or with step hooks: those get a dense gradient, and step by
     themselves.
     """
-    if (chosen := _only_declaration(weight)) is None:
-        return None
+    chosen = _only_declaration(weight)
+    return None if chosen is None else row_optimizer_like(chosen, weight.dtype)
+
+
+def row_optimizer_like(chosen: Declaration, dtype: torch.dtype) -> RowOptimizer | None:
+    """The same, for a declaration that is not on its parameter yet."""
     instance, ours = chosen.instance, is_ours(chosen.optimizer_class)
     if instance is not None and (instance._optimizer_step_pre_hooks or instance._optimizer_step_post_hooks):
         return None
     with suppress(ValueError):
         rule = row_optimizer(sparse_form(kind_of(chosen.optimizer_class), "", chosen.settings))
-        if ours or not (rule.weight_decay or weight.dtype in HALF):
+        if ours or not (rule.weight_decay or dtype in HALF):
             return rule
     return None
 
@@ -271,10 +270,10 @@ def state_columns(rule: RowOptimizer, width: int) -> dict[str, Column]:
     }
 
 
-def take_over(collection: Collection) -> None:
+def take_state(tables: Iterable[PlacedTable]) -> None:
     """The rows step on the declared optimizer's own state, so that its `state_dict` stays true."""
-    for placed in collection.tables:
-        if placed.sparse is None:
+    for placed in tables:
+        if placed.sparse is None or placed.on_fused_kernel:
             continue
         weight, keyed, holding = placed.parameter, placed.keyed, placed.holding
         placed.record = state = declared(weight)[0].state[weight]

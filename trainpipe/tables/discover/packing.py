@@ -22,17 +22,9 @@ def pack(tables: Sequence[PlacedTable], known: Container[Tensor]) -> None:
     """
     alike = defaultdict(list)
     for placed in tables:
-        if placed.shards and (
-            placed.holding is None or (placed.keyed is None and placed.holding.cache is None)
-        ):
-            weight = placed.shards[0].weight
-            alike[
-                weight.shape[1],
-                weight.dtype,
-                placed.sparse,
-                placed.replicated,
-                placed.parameter.requires_grad,
-            ].append(placed)
+        if placed.shards and not placed.finds_slots_on_host:
+            weight, trains = placed.shards[0].weight, placed.parameter.requires_grad
+            alike[weight.shape[1], weight.dtype, placed.sparse, placed.replicated, trains].append(placed)
     for members in (group for same in alike.values() for group in _groups(same)):
         movable = [
             p for p in members if p.parameter not in known and p.parameter.untyped_storage().resizable()
@@ -41,9 +33,8 @@ def pack(tables: Sequence[PlacedTable], known: Container[Tensor]) -> None:
         for placed, view in zip(movable, _room_for([p.shards[0].weight for p in movable]), strict=False):
             placed.parameter.data = placed.shards[0].weight = view.copy_(placed.shards[0].weight)
         for name in members[0].shards[0].state:
-            for placed, view in zip(
-                members, _room_for([p.shards[0].state[name] for p in members]), strict=False
-            ):
+            views = _room_for([placed.shards[0].state[name] for placed in members])
+            for placed, view in zip(members, views, strict=False):
                 state = declared(placed.parameter)[0].state[placed.parameter]
                 state[name] = placed.shards[0].state[name] = view.copy_(state[name])
 

@@ -22,7 +22,7 @@ from torchrec.modules.fp_embedding_modules import apply_feature_processors_to_kj
 
 from batches import Jagged
 from trainpipe.tables import outputs, torchrec_private
-from trainpipe.tables.discover import shard_parameters
+from trainpipe.tables.discover import local, shard_parameters
 from trainpipe.tables.discover.local import MAP_INSTEAD, TORCHREC_DTYPES, from_config, holder, hook_dicts
 from trainpipe.tables.modules import outputs_of
 from trainpipe.tables.optim.declarations import Declaration, declarations, declare, declared
@@ -39,9 +39,8 @@ from trainpipe.tables.optim.kinds import (
 from trainpipe.tables.spec import Collection, PlacedTable
 from trainpipe.tables.store.row_store import Shard
 
-_records = (
-    WeakIdKeyDictionary()
-)  # by parameter: where its steps are counted; torchrec's state has no place for that
+# By parameter: where its steps are counted. torchrec's state has no place for that.
+_records = WeakIdKeyDictionary()
 
 # For a module that `shard` made: each table's parameter as it was before.
 _known_origins: weakref.WeakKeyDictionary[nn.Module, dict[str, Tensor]] = weakref.WeakKeyDictionary()
@@ -124,6 +123,7 @@ def _place(path: str, module: Any, config: Any, weights: dict[str, Any]) -> Plac
         shards=[Shard(at[0], at[1], tensor) for at, tensor in local_blocks(weights[key]) if len(tensor)],
         placement=_in_words(plan),
         replicated=plan.sharding_type == "data_parallel",
+        on_fused_kernel=plan.compute_kernel == "fused",
         whole_rows=not any(shard.shard_offsets[1] for shard in everyones),
     )
 
@@ -177,7 +177,7 @@ def _find_optimizer(
     placed.by_default = any(each.is_default for each in choices)
     name = settings["optimizer"].name if "optimizer" in settings else "EXACT_SGD"
     kind = kind_of_fused(name)
-    if module.module_sharding_plan[placed.table.name].compute_kernel == "fused":
+    if placed.on_fused_kernel:
         # apply_optimizer_in_backward means torch's defaults; anything else means fbgemm's.
         defaults = {} if was_declared else {"learning_rate": 0.01, "eps": 1e-8}
         if settings.get("weight_decay") and not _decays(kind, settings, was_declared):
@@ -200,6 +200,10 @@ def _find_optimizer(
             )
         built = declared(placed.parameter)
         placed.lr = float((built[0].defaults if built else placed.declaration.settings)["lr"])
+        if placed.replicated:  # so that all replicas of one width share an update
+            unbuilt = local.row_optimizer_like(placed.declaration, placed.table.dtype)
+            rule = local.row_optimizer_of(placed.parameter) if built else unbuilt
+            placed.sparse = None if rule is None or rule.is_lazy else rule
     elif "optimizer" in of_sharder:
         warnings.warn(
             f'table "{placed.table.name}" is on no fused kernel, so fused_params do not reach it and it is '

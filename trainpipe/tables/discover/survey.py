@@ -102,7 +102,7 @@ def refuse_optimizers_of_shards(found: Survey, optimizer: Any, ranks: int) -> No
         if placed.keyed is not None and placed.sparse is None and placed.parameter.requires_grad:
             raise NotImplementedError(
                 f'table "{placed.table.name}" maps its ids, so it needs a table optimizer; see '
-                f"trainpipe.shard"
+                "trainpipe.shard"
             )
     shards = {placed.parameter: placed for placed in tables if placed.lr is None and not placed.replicated}
     for part in parts(optimizer):
@@ -126,9 +126,8 @@ def local_weights(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
 def settle_declarations(model: nn.Module) -> None:
     """Give every unsharded table the optimizers that it is to train by."""
     for weight in local_weights(model).values():
-        if (chosen := local.effective_declarations(weight)) and [e.instance for e in chosen] != declared(
-            weight
-        ):
+        chosen = local.effective_declarations(weight)
+        if chosen and [each.instance for each in chosen] != declared(weight):
             declare(weight, chosen)
 
 
@@ -152,8 +151,7 @@ def take_over(collection: Collection) -> None:
         from trainpipe.tables.discover import sharded  # which imports torchrec
 
         sharded.take_over(collection)
-    else:
-        local.take_over(collection)
+    local.take_state(collection.tables)
     for placed in collection.tables:
         if placed.lr is not None:
             optimizers = [placed.fused_optimizer, *declared(placed.parameter), *declared(placed.origin)]
