@@ -30,8 +30,10 @@ job, rank = fork_ranks()
 dist.init_process_group("gloo", f"file://{sys.argv[1]}/{job}", rank=rank, world_size=2)
 model = Model(2, 1)
 pipeline = trainpipe.TrainPipelineSparseDist(model, torch.optim.SGD(model.parameters()), "cpu")
-late = [task for task in pathlib.Path("/proc/self/task").iterdir() if "pt_gloo" in (task /
-"comm").read_text()] assert late for task in late:
+tasks = pathlib.Path("/proc/self/task").iterdir()
+late = [task for task in tasks if "pt_gloo" in (task / "comm").read_text()]
+assert late
+for task in late:
     os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
 list(pipeline.run([torch.ones(3, 2)] * 2))
 """
