@@ -1,7 +1,6 @@
 """What each kind of table costs, in time and in memory. All data is synthetic.
 
-PYTHONPATH=scripts .venv/bin/python scripts/benchmark_tables.py [kinds] [embeddings] [memory] [command]
-[start]
+Run it as `PYTHONPATH=scripts .venv/bin/python scripts/benchmark_tables.py`, with the names of parts or none.
 """
 
 from __future__ import annotations
@@ -235,10 +234,7 @@ def command(options: argparse.Namespace) -> None:
         )
         narrow, wide = (run_ranks(_train, 1, folder, dim, timeout=900)[0] for dim in (4, 128))
         size = Path(folder, "128", "model.safetensors").stat().st_size / MB
-    print(
-        f"trainpipe train --out, with Adagrad: {(wide - narrow) / size:.2f} times the {size:.0f} MB "
-        f"of weights"
-    )
+    print(f"trainpipe train --out, with Adagrad: {(wide - narrow) / size:.2f} times {size:.0f} MB of weights")
 
 
 def _start(folder: str, steps: int) -> str:
@@ -255,10 +251,8 @@ def _start(folder: str, steps: int) -> str:
     saved = sum(file.stat().st_size for file in checkpoint.save(pipeline, folder).rglob("*"))
     return (
         f"a table of 100 GB behind a cache of 256 MB: the first step ends after {first:.1f} s; "
-        f"{steps} steps of "
-        f"26,624 uniform ids peak at {peak:.0f} MB, the whole process, and saving at "
-        f"{_megabytes('VmHWM'):.0f} MB; "
-        f"the checkpoint has {saved / MB:.0f} MB"
+        f"{steps} steps of 26,624 uniform ids peak at {peak:.0f} MB, the whole process, and saving at "
+        f"{_megabytes('VmHWM'):.0f} MB; the checkpoint has {saved / MB:.0f} MB"
     )
 
 

@@ -74,9 +74,8 @@ class Streams:
         """Copy a pytree to the device. `is_snapshot` says that it came from `snapshot`."""
         if self.on_host and not is_snapshot:
             return Handoff(value, self)
-        return Handoff(
-            tree.to_device(value, self.device), self
-        )  # on a CPU too: a batch may have its own `to`
+        # On a CPU too: a batch may have its own `to`.
+        return Handoff(tree.to_device(value, self.device), self)
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
         """A buffer of the current stream."""

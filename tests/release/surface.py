@@ -72,9 +72,8 @@ def names():
             found[path] = parameters(value) if callable(value) else None
             for member in members(value) if inspect.isclass(value) else ():
                 inner = getattr(value, member, None)
-                called = inspect.isroutine(inner) and callable(
-                    inner
-                )  # a cached_property passes for a routine
+                # A cached_property passes for a routine.
+                called = inspect.isroutine(inner) and callable(inner)
                 found[f"{path}.{member}"] = parameters(inner) if called else None
     return found
 

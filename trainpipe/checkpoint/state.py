@@ -144,9 +144,8 @@ class Restore:
         if self._whole:
             engine.counters.load_state_dict(state["counters"])
             for part in parts(engine.optimizer):
-                if hasattr(
-                    part, "post_load_state_dict"
-                ):  # torchrec's warm-up sets its rates from its counter
+                # torchrec's warm-up sets its rates from its counter.
+                if hasattr(part, "post_load_state_dict"):
                     part.post_load_state_dict()
             schedulers.restore(engine.options.schedulers, own, same_ranks)
         # Last, as the schedulers may have written other rates into the groups.

@@ -78,9 +78,8 @@ def _as_one_part(holding: Holding, group: dist.ProcessGroup | None) -> dict[str,
     for key, tensor in part.items():
         sizes = [lengths[key] for lengths, _ in reports]
         whole[key] = {"shape": [sum(sizes), *tensor.shape[1:]]}
-        if len(tensor) or not any(
-            sizes
-        ):  # an empty block would hide the next rank's, which starts at its row
+        # An empty block would hide the next rank's, which starts at its row.
+        if len(tensor) or not any(sizes):
             whole[key][f"at {sum(sizes[:rank])}" + ",0" * (tensor.dim() - 1)] = tensor
     return whole
 

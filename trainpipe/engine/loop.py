@@ -50,13 +50,8 @@ class Engine:
         self, step: DenseStep[Any], optimizer: Any, peers: Peers, streams: Streams, options: Options
     ) -> None:
         self.model, self.optimizer = step.model, optimizer
-        self.peers, self.device, self.options, self.stats = (
-            peers,
-            streams.device,
-            options,
-            Stats(streams.clock()),
-        )
-        self.counters = Counters(options.scales_loss)
+        self.peers, self.device, self.options = peers, streams.device, options
+        self.stats, self.counters = Stats(streams.clock()), Counters(options.scales_loss)
         self.feed = Feed(options, streams, self.stats)
         self._stop_reading = weakref.finalize(self, self.feed.close)
         self._step, self._streams = step, streams

@@ -120,9 +120,8 @@ class Updater:
             lengths = torch._foreach_norm(list(alike.values()), 2, torch.promote_types(dtype, torch.float32))
             sums.append(torch.stack(lengths).double().square())
             squares |= zip(alike, sums[-1].unbind(), strict=True)
-        sparse = [
-            table for table in sparse if not (table.replicated and self._peers.rank)
-        ]  # rank 0 counts those
+        if self._peers.rank:  # rank 0 counts the replicas
+            sparse = [table for table in sparse if not table.replicated]
         by_shard = [table.squared_norms() for table in sparse]
         zero = torch.zeros((), dtype=torch.float64, device=self._device)
         terms = [zero[None], *sums, *by_shard, *(loss.double().view(1) * 0 for loss in window.losses)]

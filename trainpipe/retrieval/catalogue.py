@@ -81,8 +81,7 @@ class Catalogue:
         if keyed.is_keyed(value := keyed.as_blocks(state[found[0]])):
             raise NotImplementedError(
                 f'table "{table}" maps its ids, so its rows have no numbers; search a Catalogue of '
-                f"the vectors "
-                "from trainpipe.id_vectors"
+                "the vectors from trainpipe.id_vectors"
             )
         return cls(blocks.shape_of(value), blocks.blocks_of(value), wrappers.process_group(model))
 

@@ -287,9 +287,8 @@ class Inputs:
         values = {_name_key(name): value for name, value in request.items()}
         for join in self.description["joins"]:
             if _name_key(join["key"]) in values:
-                found = join["rows"].get(id_text(values[_name_key(join["key"])])) or [None] * len(
-                    join["columns"]
-                )
+                key = id_text(values[_name_key(join["key"])])
+                found = join["rows"].get(key) or [None] * len(join["columns"])
                 values = dict(zip(map(_name_key, join["columns"]), found, strict=True)) | values
         if missing := [name for name in self._wanted if _name_key(name) not in values]:
             keys = {name: join["key"] for join in self.description["joins"] for name in join["columns"]}

@@ -49,9 +49,8 @@ class BatchRun:
     own_targets: list[Any] = field(default_factory=list)  # on the last stage, for micro-batches without one
     results: list[Result] = field(default_factory=list)
     weight: float = 0.0  # of the batch, on the first stage
-    cuts: list[tuple[Tensor, Tensor]] = field(
-        default_factory=list
-    )  # the front's outputs, and their new leaves
+    # The front's outputs, and their new leaves.
+    cuts: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     unused: list[torch.nn.Parameter] = field(default_factory=list)  # other ranks'; they must get no gradient
 
     @property

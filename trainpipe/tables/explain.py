@@ -56,9 +56,8 @@ def _overlap(calls: Counter[str | None], prefetch: int, expected: str) -> str:
 def _size(placed: PlacedTable) -> str:
     table = placed.table
     dtype = "" if table.dtype is torch.float32 else f" {str(table.dtype).removeprefix('torch.')}"
-    return f"{table.rows} x {table.dim}{dtype}" + {"hash": ", hashed ids", "map": ", mapped ids"}.get(
-        table.ids, ""
-    )
+    ids = {"index": "", "hash": ", hashed ids", "map": ", mapped ids"}[table.ids]
+    return f"{table.rows} x {table.dim}{dtype}{ids}"
 
 
 def _memory(placed: PlacedTable) -> list[str]:

@@ -89,9 +89,7 @@ def _context() -> Any:
     if torch.cuda.is_available() or sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    heavy = {"torchrec", "torch.distributed.checkpoint", "torch.distributed.pipelining"}.intersection(
-        sys.modules
-    )
+    heavy = {"torchrec", "torch.distributed.checkpoint", "torch.distributed.pipelining"} & sys.modules.keys()
     context.set_forkserver_preload(["torch", "torch._dynamo", *sorted(heavy)])
     return context
 

@@ -172,9 +172,8 @@ def _make_sparse(each: Unplaced, must: bool) -> list[Any]:
     if row_optimizer(chosen).is_lazy:
         warnings.warn(
             f"{declaration.optimizer_class.__name__} steps only the rows that were looked up here, as "
-            f"fbgemm's "
-            "does, but every row of an ordinary table in one process; for the same weights everywhere, pass "
-            f'table_optimizer=TableOptimizer("{chosen.kind}", ...)',
+            "fbgemm's does, but every row of an ordinary table in one process; for the same weights "
+            f'everywhere, pass table_optimizer=TableOptimizer("{chosen.kind}", ...)',
             stacklevel=4,
         )
     each.declaration = _declaration(each, chosen)

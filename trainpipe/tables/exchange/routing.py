@@ -88,10 +88,8 @@ class Router:
             lengths, sizes = features.present or (torch.ones_like(ids), features.counts)
         else:
             # A copy, as are the ids and their weights: the model may write to its batch before the update.
-            lengths, sizes = (
-                features.lengths.flatten().clone(),
-                [features.lengths.shape[1]] * len(self._slices),
-            )
+            lengths = features.lengths.flatten().clone()
+            sizes = [features.lengths.shape[1]] * len(self._slices)
         by_row = self._one_bucket and features.single and not per_id
         if by_row:
             ids = _transposed(ids, sizes[0])

@@ -85,8 +85,7 @@ class RefusingReads:
         if cls._entered:
             raise NotImplementedError(
                 f'the model reads the weights of table "{table_names[cached]}" directly, but only the '
-                f"rows in "
-                "use are on the device; look the rows up, or enlarge the cache"
+                "rows in use are on the device; look the rows up, or enlarge the cache"
             )
 
 
@@ -99,6 +98,6 @@ def _refuse_reading(
         shard = next(leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) in RefusingReads.kinds)
         raise NotImplementedError(
             f'the model reads the weights of table "{table_names.get(shard)}" directly, but each rank '
-            f"holds only "
-            "a shard of them, or the rows that were used; look the rows up, or make the table data-parallel"
+            "holds only a shard of them, or the rows that were used; look the rows up, or make the table "
+            "data-parallel"
         )

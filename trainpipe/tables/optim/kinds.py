@@ -28,13 +28,8 @@ _OF_LIBRARIES = {
 _LAZY_WHEN_FUSED = {"Adam": "adamw", "AdamW": "adamw"}  # unfused, these move every row at every step
 _OF_TORCH = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}
 
-_MUST_BE_OFF = (
-    "momentum",
-    "maximize",
-    "amsgrad",
-    "gradient_clipping",
-    "max_norm",
-)  # no row optimizer has them
+# No row optimizer has these settings.
+_MUST_BE_OFF = ("momentum", "maximize", "amsgrad", "gradient_clipping", "max_norm")
 _SETTINGS = [field.name for field in dataclasses.fields(RowOptimizer)]
 NEEDS_WHOLE_ROWS = "a row-wise optimizer needs whole rows, but the plan shards the table column-wise"
 

@@ -39,8 +39,8 @@ class Share(NamedTuple):
         needed = self.fixed + sum(min(size, rows * self.row_bytes) for size in self.wanted)
         return (
             f'a window uses {rows} rows of table "{self.table}" on this rank, but a cache of '
-            f"{self.budget} bytes "
-            f"holds {self.rows} of them; it needs {needed} bytes, or use fewer ids a window"
+            f"{self.budget} bytes holds {self.rows} of them; it needs {needed} bytes, or use fewer ids a "
+            "window"
         )
 
 

@@ -129,10 +129,7 @@ class CachedStore(RowStore):
         return slots, missing
 
     def _free_slots(self, count: int) -> Array:
-        """Up to `count`.
-
-        Like a clock's hand, it goes through the slots, taking the oldest of each stretch.
-        """
+        """Up to `count`. A clock's hand goes through the slots, and takes the oldest of each stretch."""
         for length in (_STRETCH * count, self._share.rows):
             start = max(0, min(self._hand, self._share.rows - length))
             used_at = self._used_at[start : start + length]

@@ -49,8 +49,7 @@ class MappedRows(KeyedRows):
     """An id is admitted as the window steps in which it is seen for the `min_count`th time.
 
     One that a single further sighting would admit trains in that window already, on a row that is *on trial*:
-    it lies behind the others, evaluation and checkpoints do not see it, and it goes unless the id is
-    admitted.
+    it lies behind the others, evaluation and checkpoints do not see it, and it stays only if admitted.
     """
 
     admits = True
