@@ -64,8 +64,11 @@ install_project() {
     rm -f "$venv/.unfinished"
 }
 
-# Changes when the checkout moves, or when what it asks to have installed does.
-fingerprint() { { echo "$root" && cat "$root"/{requirements.txt,pyproject.toml,setup.py} 2>/dev/null || true; } | cksum; }
+# Changes when the checkout moves, or when what it asks to have installed or compiled does.
+fingerprint() {
+    local files=("$root"/{requirements.txt,pyproject.toml,setup.py} "$root"/trainpipe/tables/{kernels/c,store}/*.[ch])
+    { echo "$root" && cat "${files[@]}" 2>/dev/null || true; } | cksum
+}
 
 is_ready() { [ -x "$venv/bin/python" ] && [ "$(cat "$venv/.installed" 2>/dev/null)" = "$(fingerprint)" ]; }
 
