@@ -19,9 +19,9 @@ from tests.oracle import (
     rank,
     world,
 )
+from tests.random_runs import poison, run_beside
 from tests.trainpipe.engine.test_contract import Branches
 from tests.trainpipe.engine.user_code import USER_CODE
-from trainpipe import checkpoint
 
 
 def random_run(seed, folder):
@@ -44,40 +44,19 @@ def random_run(seed, folder):
         ]
 
     data, validation = batches(12), batches(3)
-    for batch in (batch for own in data for batch in own if draw.random() < 0.05):
-        batch.dense.fill_(torch.nan)
+    poisoned = poison(draw, data, lambda batch: batch.dense)
     pipeline, plain = start(), Plain(model(), kind, clip_norm=clip)
-    calls, call, opened = max(map(len, data)), 0, 0
 
-    def close_window():
-        window = [batch for own in data for batch in own[opened:call]]
-        if not any(batch.dense.isnan().any() for batch in window):
-            plain.step(window)
-        return call
+    def evaluate(pipeline):
+        outputs = itertools.islice(pipeline.run(iter(validation[rank()])), draw.randint(1, 4))
+        for output, batch in zip(list(outputs), validation[rank()], strict=False):
+            torch.testing.assert_close(output, plain.predict(batch))
 
-    while call < calls:
-        assert (pipeline.progress(data[rank()]) is None) == (call >= len(data[rank()]))
-        call += 1
-        if call - opened == k or call == calls:
-            opened = close_window()
-        event = draw.choice(["nothing", "nothing", "nothing", "evaluate", "flush", "resume", "user code"])
-        if event == "evaluate":
-            pipeline.model.eval()
-            outputs = itertools.islice(pipeline.run(iter(validation[rank()])), draw.randint(1, 4))
-            for output, batch in zip(list(outputs), validation[rank()], strict=False):
-                torch.testing.assert_close(output, plain.predict(batch))
-            pipeline.model.train()
-        elif event == "flush":
-            pipeline.flush()
-            opened = close_window()
-        elif event == "user code" and call == opened:
-            draw.choice(USER_CODE)(pipeline, plain, validation[0])
-        elif event == "resume":  # by another plan, from the start of the open window
-            checkpoint.save(pipeline, folder)
-            checkpoint.load(pipeline := start(), folder)
-            call = opened
-    with pytest.raises(StopIteration):
-        pipeline.progress(data[rank()])
+    def user_code(pipeline):
+        draw.choice(USER_CODE)(pipeline, plain, validation[0])
+
+    events = {"start": start, "folder": folder, "evaluate": evaluate, "user_code": user_code}
+    pipeline = run_beside(pipeline, plain, data, k=k, poisoned=poisoned, draw=draw, **events)
     assert_same_weights(pipeline.model, plain, label=f"seed {seed}")
 
 

@@ -1,11 +1,13 @@
 """Seeded random jobs that mix optimizers, hashed ids, caches and plans, each held against the plain loop."""
 
+import itertools
 import random
 
 import pytest
 import torch
 
-from tests.oracle import rank, world
+from tests.oracle import world
+from tests.random_runs import poison, run_beside
 from tests.trainpipe.tables.kinds.nets import NAMES, OPTIMIZERS, Net, SparsePlain, assert_same, start
 from tests.trainpipe.tables.kinds.test_cache import TALL, cache_of, tall_data
 from trainpipe import checkpoint
@@ -30,41 +32,20 @@ def random_run(seed, folder):
         return start(Net(draw.random() < 0.5, **changes), OPTIMIZERS[name], plan, cache, **options)
 
     data = tall_data([draw.randint(4, 10) for _ in range(world())], seed)
-    for batch in (batch for own in data for batch in own if draw.random() < 0.05):
-        batch.dense.fill_(torch.nan)
+    poisoned = poison(draw, data, lambda batch: batch.dense)
     pipeline, model = build(), Net(**changes)
     model.load_state_dict(checkpoint.gather(pipeline.model))
-    plain, calls, call, opened = SparsePlain(model, OPTIMIZERS[name], clip), max(map(len, data)), 0, 0
+    plain, seeds = SparsePlain(model, OPTIMIZERS[name], clip), itertools.count(seed + 1)
     # A half-precision weight may round the other way, where two sums differ in their last bit.
     tolerance = 1e-5 if changes["dtype"] is torch.float32 else 2e-3
 
-    def close_window():
-        window = [batch for own in data for batch in own[opened:call]]
-        if not any(batch.dense.isnan().any() for batch in window):
-            plain.step(window)
-        return call
+    def evaluate(pipeline):
+        (batch,) = tall_data([1], next(seeds))[0]
+        outputs = list(pipeline.run([batch]))
+        torch.testing.assert_close(outputs, [plain.predict(batch)], atol=tolerance, rtol=0)
 
-    while call < calls:
-        pipeline.progress(data[rank()])
-        call += 1
-        if call - opened == k or call == calls:
-            opened = close_window()
-        event = draw.choice(["nothing", "nothing", "evaluate", "flush", "resume"])
-        if event == "evaluate":
-            pipeline.model.eval()
-            (batch,) = tall_data([1], seed + call)[0]
-            torch.testing.assert_close(
-                list(pipeline.run([batch])), [plain.predict(batch)], atol=tolerance, rtol=0
-            )
-            pipeline.model.train()
-        elif event == "flush":
-            pipeline.flush()
-            opened = close_window()
-        elif event == "resume":
-            checkpoint.save(pipeline, folder / "saved", keep=1)
-            checkpoint.load(pipeline := build(), folder / "saved")
-            call = opened
-    pipeline.flush()
+    events = {"start": build, "folder": folder / "saved", "evaluate": evaluate}
+    pipeline = run_beside(pipeline, plain, data, k=k, poisoned=poisoned, draw=draw, **events)
     assert_same(pipeline.model, plain, tolerance)
 
 

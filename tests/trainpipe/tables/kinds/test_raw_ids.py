@@ -16,6 +16,7 @@ from torch import nn
 import trainpipe
 from batches import Jagged
 from tests.oracle import make_data, rank, windows, world
+from tests.random_runs import poison, run_beside
 from tests.trainpipe.tables.kinds.nets import (
     ADAM,
     Net,
@@ -263,35 +264,14 @@ def random_run(seed, folder):
         return start(Mapped(25, min_count=min_count), plan=plan, cache=cache, **options)
 
     data, validation = raw_data([24] * world(), seed), raw_data([2] * world(), seed + 1)[rank()]
-    for batch in (batch for own in data for batch in own if draw.random() < 0.05):
-        batch.target[0] = torch.nan
-    pipeline, plain, call, opened = build(), ByDict(25, min_count), 0, 0
+    poisoned, plain = poison(draw, data, lambda batch: batch.target[0]), ByDict(25, min_count)
 
-    def close_window():
-        window = [batch for own in data for batch in own[opened:call]]
-        if window and not any(batch.target.isnan().any() for batch in window):
-            plain.step(window)
-        return call
+    def evaluate(pipeline):
+        for output, batch in zip(list(pipeline.run(validation)), validation, strict=True):
+            torch.testing.assert_close(output, plain.predict(batch))
 
-    while call < 24:
-        pipeline.progress(data[rank()])
-        call += 1
-        if call - opened == k or call == 24:
-            opened = close_window()
-        event = draw.choice(["nothing", "nothing", "evaluate", "flush", "resume"])
-        if event == "evaluate":
-            pipeline.model.eval()
-            for output, batch in zip(list(pipeline.run(validation)), validation, strict=True):
-                torch.testing.assert_close(output, plain.predict(batch))
-            pipeline.model.train()
-        elif event == "flush":
-            pipeline.flush()
-            opened = close_window()
-        elif event == "resume":
-            checkpoint.save(pipeline, folder, keep=1)
-            checkpoint.load(pipeline := build(), folder)
-            call = opened
-    pipeline.flush()
+    events = {"start": build, "folder": folder, "evaluate": evaluate}
+    pipeline = run_beside(build(), plain, data, k=k, poisoned=poisoned, draw=draw, **events)
     plain.assert_same(pipeline.model, counts=False)
 
 
