@@ -23,6 +23,7 @@ from trainpipe.tables.store.row_store import Column
 
 COUNTS = ("admissions", "evictions", "unknown")
 _FEWEST_WAITING = 1 << 20
+_NONE = np.zeros(0, np.int64)
 
 
 class Pool:
@@ -64,7 +65,12 @@ class MappedRows(KeyedRows):
         self.waiting = Pool(max(4 * self.most, _FEWEST_WAITING), "count")  # in which each was last seen
         self.index, self._kept, self.windows = self.admitted.index, 0, 0
         self.counts: Counter[str] = Counter()
-        self._seen: list[Array] = []  # the ids of the open window
+        self._close_window()
+
+    def _close_window(self) -> None:
+        self.in_window = False
+        self._looked_up: list[tuple[Tensor, Array]] = []  # ids and their rows, which hold for the window
+        self._seen: list[tuple[Array, Array]] = []  # the same, of those that the backward reached
 
     def __len__(self) -> int:
         return self._kept
@@ -88,23 +94,26 @@ class MappedRows(KeyedRows):
         if not training:
             rows = self._rows_that_count(wanted)
             self.counts["unknown"] += int((rows < 0).sum())
-        elif self._min_count == 1:
+            return torch.from_numpy(rows)
+        if self._min_count == 1:
             rows = self._give_rows(wanted)
         else:
             rows = self.index.find(wanted)
             missing = (rows < 0).nonzero()[0]
             due = missing[self.waiting.value_of("count", wanted[missing]) + 1 >= self._min_count]
             rows[due] = self._give_rows(wanted[due])
+        self._looked_up.append((ids, rows))
         return torch.from_numpy(rows)
 
     def saw(self, ids: Tensor) -> None:
-        self._seen.append(ids.numpy())
+        rows = next((rows for asked, rows in self._looked_up if asked is ids), None)
+        seen = ids.numpy()
+        self._seen.append((seen, self.index.find(seen) if rows is None else rows))
 
     def commit(self) -> None:
         """`evict` follows, for all tables together."""
         self.windows += 1
-        seen = np.concatenate(self._seen or [np.zeros(0, np.int64)])
-        rows = self.index.find(seen)
+        seen, rows = map(np.concatenate, zip(*self._seen, strict=True)) if self._seen else (_NONE, _NONE)
         if self._min_count > 1:  # else every id that was seen has a row
             self.counts["unknown"] += int((rows < 0).sum())
             late = self._count_sightings(seen[(rows < 0) | (rows >= self._kept)])
@@ -113,7 +122,7 @@ class MappedRows(KeyedRows):
         before = self._kept
         self._remove(before + (self.index["time"][before:] == 0).nonzero()[0])
         self.counts["admissions"] += self._kept - before
-        self._seen, self.in_window = [], False
+        self._close_window()
 
     def _count_sightings(self, ids: Array) -> Array:
         """Returns the ids that have now been seen often enough."""
@@ -128,7 +137,7 @@ class MappedRows(KeyedRows):
 
     def undo(self) -> None:
         self._remove(np.arange(self._kept, len(self.index)))
-        self._seen, self.in_window = [], False
+        self._close_window()
 
     def forget(self, pool: Pool, ids: Array) -> None:
         if pool is self.waiting:
