@@ -14,6 +14,8 @@ from trainpipe.tables.store.memory import ScratchFile, on_huge_pages, physical_b
 from trainpipe.tables.store.row_store import Column, RowStore, Slots
 
 FILE_STEP_BYTES = 1 << 24
+# A huge page is taken whole, and stalls the step that first writes to it. Only rows beyond these get them.
+_SMALL_BYTES = 1 << 24
 _SPARE_ROWS = 1 << 20  # for the ids of one window, which come before any row is evicted
 
 
@@ -81,5 +83,5 @@ class GrowingStore(RowStore):
             rows = max(rows, min(self._most + _SPARE_ROWS, physical_bytes() // 2 // row_bytes))
         for n, old in enumerate(self.slots.tensors()):
             self._room[n] = self._room[n].new_empty(rows, self._room[n].shape[1])
-            on_huge_pages(self._room[n][: self._most])  # a small table is not worth one
+            on_huge_pages(self._room[n][_SMALL_BYTES // self._room[n][0].nbytes : self._most])
             self._room[n][: len(old)] = old.view(len(old), self._room[n].shape[1])
