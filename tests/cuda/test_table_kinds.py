@@ -24,9 +24,8 @@ ON_THE_HOST = [
     "SideStreams.read",
     "reached_ids",
     "GrowingStore.append",
-    "GrowingStore.remove",
+    "move_rows",
 ]
-ON_THE_HOST += ["CachedStore._put", "CachedStore._write_back"]
 
 
 def device():

@@ -12,6 +12,7 @@ from torch import Tensor
 from trainpipe.tables.store.budget import Share
 from trainpipe.tables.store.key_index import Array, Removal, with_room
 from trainpipe.tables.store.memory import ScratchFile, blocks
+from trainpipe.tables.store.moving import move_rows
 from trainpipe.tables.store.row_store import RowStore, Slots
 
 _PINNED = np.iinfo(np.int64).max
@@ -94,7 +95,7 @@ class CachedStore(RowStore):
             self._home_was_open = False
             held = (self._row >= 0).nonzero()[0]
             for block in blocks(len(held), self._share.row_bytes):
-                self._put(held[block], self._read(self._row[held[block]]))
+                self._bring(self._row[held[block]], held[block])
 
     def renumber(self, removal: Removal) -> None:
         """Follow the home's rows."""
@@ -141,31 +142,25 @@ class CachedStore(RowStore):
 
     def _load(self, rows: Array, slots: Array) -> None:
         self._loads += len(rows)
-        incoming = self._read(rows)
         if len(trained := slots[self._trained[slots]]):
             self._write_back(trained)
         leaving = self._row[slots]
         self._slot_after[leaving[leaving >= 0]] = 0
-        self._put(slots, incoming)
+        self._bring(rows, slots)
         self._slot_after[rows], self._row[slots] = slots + 1, rows
         self._used_at[slots], self._trained[slots] = self._now, False
 
-    def _read(self, rows: Array) -> list[Tensor]:
-        index = torch.from_numpy(rows)
-        read = [tensor.index_select(0, index) for tensor in self.home.slots.tensors()]
+    def _bring(self, rows: Array, slots: Array) -> None:
+        there = self.home.slots.tensors()
+        move_rows(there, rows, self.slots.tensors()[: len(there)], slots)
+        if self.slots.keys is not None and self.home.slots.keys is None:  # then a row's key is its number
+            keys = torch.from_numpy(rows + self._first_row)
+            move_rows([keys], np.arange(len(rows)), [self.slots.keys], slots)
         self._count_pages(len(rows))
-        needs_keys = self.slots.keys is not None and self.home.slots.keys is None
-        return [*read, index + self._first_row] if needs_keys else read
-
-    def _put(self, slots: Array, values: list[Tensor]) -> None:
-        index = torch.from_numpy(slots).to(self.slots.weight.device)
-        for tensor, value in zip(self.slots.tensors(), values, strict=False):
-            tensor.index_copy_(0, index, value.to(tensor.device))
 
     def _write_back(self, slots: Array) -> None:
-        index, rows = torch.from_numpy(slots).to(self.slots.weight.device), torch.from_numpy(self._row[slots])
-        for there, here in zip(self.home.slots.tensors(), self.slots.tensors(), strict=False):
-            there.index_copy_(0, rows, here.index_select(0, index).cpu())
+        there = self.home.slots.tensors()
+        move_rows(self.slots.tensors()[: len(there)], slots, there, self._row[slots])
         self._count_pages(len(slots))
 
     def _count_pages(self, rows: int) -> None:

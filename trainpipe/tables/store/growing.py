@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainpipe.tables.store.key_index import Removal
 from trainpipe.tables.store.memory import ScratchFile, on_huge_pages, physical_bytes
+from trainpipe.tables.store.moving import move_rows
 from trainpipe.tables.store.row_store import Column, RowStore, Slots
 
 FILE_STEP_BYTES = 1 << 24
@@ -62,9 +63,7 @@ class GrowingStore(RowStore):
         self._show(end)
 
     def remove(self, removal: Removal) -> None:
-        moved, to = (torch.from_numpy(rows).to(self.device) for rows in (removal.moved, removal.to))
-        for tensor in self._room:
-            tensor.index_copy_(0, to, tensor.index_select(0, moved))
+        move_rows(self._room, removal.moved, self._room, removal.to)
         self._show(self.slots.ends[0] - len(removal.removed))
 
     def clear(self) -> None:

@@ -41,5 +41,6 @@ INLINE uint32_t draw(uint64_t mixed_key, uint64_t column) { return mix(mixed_key
 ENTRY(sort);
 ENTRY(number);
 ENTRY(draws);
+ENTRY(move);
 ENTRY(pool);
 ENTRY(visit);
