@@ -39,3 +39,23 @@ def test_it_runs_the_tests_and_the_benchmark_and_writes_json(tmp_path):
     benchmark = report["benchmark"]
     assert all(benchmark["kernels"][name]["share of the copy bandwidth"] > 0 for name in ("pool", "update"))
     assert benchmark["ours"]["speed over resident batches"] > 0 and "not run" in benchmark["fbgemm"]
+
+
+PEERS = """
+import json, torch
+from benchmarks import gpu, mlperf
+bench = gpu.Bench(mlperf.Shape(50, 4, 8, 16), torch.device("cpu"), 1)
+print(json.dumps([bench.fbgemm(), bench.torchrec()]))
+"""
+
+
+def test_the_peers_run_on_a_cpu():
+    """On a GPU their failure is only reported, and the emulated device cannot run them."""
+    pytest.importorskip("torchrec")
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts"), "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [sys.executable, "-c", PEERS], capture_output=True, text=True, timeout=200, env=environment
+    )
+    assert done.returncode == 0, done.stderr
+    fbgemm, torchrec = json.loads(done.stdout.splitlines()[-1])
+    assert fbgemm["forward ms"] > 0 and torchrec["ms"] > 0

@@ -40,22 +40,31 @@ TARGETS = {
 
 
 class Bench:
-    """Each part builds its own tables, which take a third of the card."""
+    """Each part builds its own tables, which take a third of the card.
+
+    The peers also run on a CPU, where the tests can see that they work.
+    """
 
     def __init__(self, shape: Shape, device: torch.device, repeats: int) -> None:
         self._shape, self._device, self._repeats = shape, device, repeats
         self._batches = mlperf.make_batches(shape, min(8, repeats))
+        self._on_gpu = device.type == "cuda"
+        if self._on_gpu:
+            self._batches = [batch.pin_memory() for batch in self._batches]
+
+    def _now(self) -> float:
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
 
     def _milliseconds(self, run: Callable[[], object]) -> float:
         """The median of three rounds, after one that compiles and warms up."""
         rounds = []
         for _ in range(4):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
+            start = self._now()
             for _ in range(self._repeats):
                 run()
-            torch.cuda.synchronize()
-            rounds.append(1000 * (time.perf_counter() - start) / self._repeats)
+            rounds.append(1000 * (self._now() - start) / self._repeats)
         return statistics.median(rounds[1:])
 
     def kernels(self) -> dict[str, Any]:
@@ -93,6 +102,8 @@ class Bench:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
         place = ops.EmbeddingLocation.DEVICE, ops.ComputeDevice.CUDA
+        if not self._on_gpu:
+            place = ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
         tables = ops.SplitTableBatchedEmbeddingBagsCodegen(
             [(rows, self._shape.dim, *place) for rows in self._shape.rows],
             optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
@@ -138,14 +149,18 @@ class Bench:
             for key, rows in zip(KEYS, self._shape.rows, strict=True)
         ]
         tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(
+            streams_for(self._device).backend, store=dist.HashStore(), rank=0, world_size=1
+        )
         try:
             network = Network(tables, self._shape, self._device)
             pipeline = TrainPipelineSparseDist(
                 *contenders.distribute(network, "tables", self._device), self._device
             )
             loader = self._loader(functools.partial(contenders.for_torchrec, device=self._device))
-            return {"ms": self._milliseconds(functools.partial(pipeline.progress, loader))}
+            ms = self._milliseconds(functools.partial(pipeline.progress, loader))
+            assert pipeline._pipelined_modules, "torchrec's tracing found no module to pipeline"
+            return {"ms": ms}
         finally:
             dist.destroy_process_group()
 

@@ -40,20 +40,19 @@ class Shape:
 
 
 def make_batches(shape: Shape, count: int) -> list[ClickBatch]:
-    """Log-uniform int32 ids, in pinned memory."""
+    """With log-uniform int32 ids."""
     generator, made = torch.Generator().manual_seed(0), []
     lengths = torch.tensor(BAG_LENGTHS, dtype=torch.int32).repeat_interleave(shape.batch)
+
+    def log_uniform(rows: int, size: int) -> Tensor:
+        return ((torch.rand(size, generator=generator) * math.log(rows)).exp().int() - 1).clamp(0, rows - 1)
+
     for _ in range(count):
-        ids = [
-            ((torch.rand(shape.batch * n, generator=generator) * math.log(rows)).exp().int() - 1).clamp(
-                0, rows - 1
-            )
-            for rows, n in zip(shape.rows, BAG_LENGTHS, strict=True)
-        ]
+        ids = [log_uniform(rows, shape.batch * n) for rows, n in zip(shape.rows, BAG_LENGTHS, strict=True)]
         dense = torch.randn(shape.batch, DENSE, generator=generator)
         labels = torch.bernoulli((3 * dense[:, 0] - 4).sigmoid(), generator=generator)
         sparse = Jagged(KEYS, torch.cat(ids), lengths)
-        made.append(ClickBatch(dense=dense, sparse=sparse, labels=labels).pin_memory())
+        made.append(ClickBatch(dense=dense, sparse=sparse, labels=labels))
     return made
 
 
@@ -67,6 +66,7 @@ class Network(nn.Module):
     def __init__(self, tables: nn.Module, shape: Shape, device: torch.device) -> None:
         super().__init__()
         torch.manual_seed(0)
+        self._device_type = device.type  # while torchrec traces the forward, a batch has none
         self.tables, wide, hidden = tables, (len(KEYS) + 1) * shape.dim, shape.hidden
         self.bottom = _mlp(DENSE, hidden // 2, hidden // 4, shape.dim).to(device)
         crosses = [
@@ -86,7 +86,7 @@ class Network(nn.Module):
         dense, sparse = (
             (batch.dense, batch.sparse) if is_ours else (batch.dense_features, batch.sparse_features)
         )
-        with torch.autocast(dense.device.type, torch.bfloat16):
+        with torch.autocast(self._device_type, torch.bfloat16):
             crossed = first = torch.cat([self.bottom(dense), self.tables(sparse).values()], 1)
             for cross in self.crosses:
                 crossed = first * cross(crossed) + crossed
