@@ -69,7 +69,9 @@ class HeaderChannel:
     ) -> Pending[Received]:
         """`sizes` has a row for each rank."""
         numbers = self._encode(header)
-        wait = self._peers.tell([[*numbers, *row] for row in sizes or self._no_sizes], deadline)
+        wait = self._peers.tell(
+            "between batches", [[*numbers, *row] for row in sizes or self._no_sizes], deadline
+        )
 
         def result() -> Received:
             rows, end = wait(), len(numbers)
@@ -87,8 +89,8 @@ class HeaderChannel:
         """Stop every rank, unless all are doing the same thing in the same mode."""
         doing = [_activity(header) for header in headers]
         if len(set(doing)) > 1:
-            first_ranks = {doing.index(each): _in_words(*each) for each in doing}
-            raise RankError(self._peers.watchdog.fail(out_of_step(first_ranks)))
+            in_words = {rank: _in_words(*each) for rank, each in enumerate(doing)}
+            raise RankError(self._peers.watchdog.fail(out_of_step(in_words)))
 
 
 def _decode(row: list[float]) -> Header:

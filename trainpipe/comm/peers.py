@@ -19,9 +19,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainpipe.comm import shutdown
+from trainpipe.comm import mailbox, shutdown
 from trainpipe.comm.flat import concat, sum_in_order
-from trainpipe.comm.watchdog import Deadline, Watchdog
+from trainpipe.comm.watchdog import Deadline, Watchdog, out_of_step
+from trainpipe.errors import RankError
 from trainpipe.streams import Streams
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class _Connection(NamedTuple):
     control: dist.ProcessGroup  # gloo: what the host must read never waits for a GPU
     data: dist.ProcessGroup
     watchdog: Watchdog
+    mailbox: mailbox.Mailbox  # on `control`
 
 
 # Groups cost threads and sockets, so the pipelines of one process share them until a failure cuts them.
@@ -60,7 +62,7 @@ def _connect(parent: dist.ProcessGroup, backend: str) -> _Connection:
         data = dist.new_group(ranks, backend=backend, **settings)
         watchdog = Watchdog(control)
         watchdog.guard(data)
-        by_backend[backend] = _Connection(control, data, watchdog)
+        by_backend[backend] = _Connection(control, data, watchdog, mailbox.Mailbox(control))
     return by_backend[backend]
 
 
@@ -100,7 +102,7 @@ class Peers:
         self._merging: dict[torch.dtype, _MergedAllToAll] | None = None
         self._held_back: list[Callable[[], object]] = []  # the starts of all-reduces, while merging
         if group is not None and self.others:
-            self._control, self._data, self.watchdog = _connect(group, streams.backend)
+            self._control, self._data, self.watchdog, self._mailbox = _connect(group, streams.backend)
             _latest[group] = self
 
     @staticmethod
@@ -110,11 +112,34 @@ class Peers:
         peers = None if parent is None else _latest.get(parent)
         return None if peers is None or peers.watchdog.failure is not None else peers
 
-    def tell(self, rows: list[list[float]], deadline: Deadline | None = None) -> Pending[list[list[float]]]:
+    def tell(
+        self, what: str, rows: list[list[float]], deadline: Deadline | None = None
+    ) -> Pending[list[list[float]]]:
         """Send row r to rank r, from host to host. The result has the row that each rank sent here."""
-        outgoing = torch.tensor(rows, dtype=torch.float64)
+        if self.size > mailbox.MOST_RANKS or len(rows[0]) > mailbox.LONGEST_ROW:
+            return self._tell_by_all_to_all(what, rows, deadline)
+        number = self._issuing(what)
+        try:
+            delivery = self._mailbox.exchange(rows)
+        except RuntimeError as error:
+            self.watchdog.blame(error)
+        wait = self._watched(delivery, number)
+
+        def result() -> list[list[float]]:
+            wait(deadline)
+            arrived = delivery.rows()
+            if any(len(row) != len(rows[0]) for row in arrived):  # then every rank finds such a row
+                raise RankError(self.watchdog.fail(out_of_step(dict(enumerate(self.gather(what))))))
+            return arrived
+
+        return result
+
+    def _tell_by_all_to_all(
+        self, what: str, rows: list[list[float]], deadline: Deadline | None
+    ) -> Pending[list[list[float]]]:
+        outgoing = torch.tensor(rows, dtype=torch.float64, device="cpu")
         incoming = torch.empty_like(outgoing)
-        wait = self._start("between batches", dist.all_to_all_single, self._control, incoming, outgoing)
+        wait = self._start(what, dist.all_to_all_single, self._control, incoming, outgoing)
 
         def result() -> list[list[float]]:
             wait(deadline)
@@ -127,11 +152,12 @@ class Peers:
         if not self.others:
             return [value]
         own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        sizes = [int(row[0]) for row in self.tell([[len(own)]] * self.size)()]
+        what = "gathering objects, as for a checkpoint"
+        sizes = [int(row[0]) for row in self.tell(what, [[len(own)]] * self.size)()]
         raw = bytearray(sum(sizes))
         buffers = torch.frombuffer(raw, dtype=torch.uint8), own.repeat(self.size)
         splits = sizes, [len(own)] * self.size
-        self._start("gathering objects", dist.all_to_all_single, self._control, *buffers, *splits)()
+        self._start(what, dist.all_to_all_single, self._control, *buffers, *splits)()
         return [pickle.loads(raw[start:end]) for start, end in pairwise(accumulate(sizes, initial=0))]
 
     def all_to_all(
@@ -238,9 +264,7 @@ class Peers:
         on_done: Callable[[float, float], None] | None = None,
     ) -> Callable[..., None]:
         """Returns the wait. Only a collective of all ranks is `numbered`, as only those have one order."""
-        if self.watchdog.failure is not None:
-            self.watchdog.check()
-        number = self.watchdog.issuing(what) if numbered else 0
+        number = self._issuing(what, numbered)
         start = perf_counter()
         work = collective(*args, group=group, async_op=True)
         if group is not self._control and self._streams.backend == "nccl":
@@ -248,6 +272,15 @@ class Peers:
             return work.wait  # type: ignore[no-any-return]  # the stream waits; the host goes on
         if on_done is not None:
             work.get_future().add_done_callback(lambda _: on_done(start, perf_counter()))
+        return self._watched(work, number)
+
+    def _issuing(self, what: str, numbered: bool = True) -> int:
+        if self.watchdog.failure is not None:
+            self.watchdog.check()
+        return self.watchdog.issuing(what) if numbered else 0
+
+    def _watched(self, work: Any, number: int) -> Callable[..., None]:
+        """The wait for work on gloo."""
         shutdown.note_start(work)
 
         def wait(deadline: Deadline | None = None) -> None:

@@ -194,7 +194,11 @@ class Watchdog:
 
 
 def out_of_step(doing: dict[int, str]) -> str:
-    states = "; ".join(f"rank {rank} is {what}" for rank, what in sorted(doing.items()))
+    """Names the first rank that does each thing."""
+    first_ranks: dict[str, int] = {}
+    for rank, what in sorted(doing.items()):
+        first_ranks.setdefault(what, rank)
+    states = "; ".join(f"rank {rank} is {what}" for what, rank in first_ranks.items())
     return f"the ranks are out of step: {states}. Every rank must make the same calls, in the same mode"
 
 

@@ -77,7 +77,7 @@ class EarlySums:
             p.grad is not gradient or (gradient is not None and gradient._version != version)
             for p, gradient, version in self._sent
         )
-        told = self._peers.tell([[grew]] * self._peers.size)
+        told = self._peers.tell("confirming the sums of gradients", [[grew]] * self._peers.size)
 
         def finish() -> None:
             anywhere = any(row[0] for row in told())

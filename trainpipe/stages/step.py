@@ -201,7 +201,8 @@ class StagedStep:
         own = _Tally(run.weight, bool(losses), losses.get(None, 0.0), output is not None, any(losses))
         tallies = [own]
         if self._peers.others:
-            tallies = [_Tally(*row) for row in self._peers.tell([list(own)] * self._peers.size)()]
+            told = self._peers.tell("adding up the stages' losses", [list(own)] * self._peers.size)
+            tallies = [_Tally(*row) for row in told()]
         reports = [(tally.weight, {None: tally.loss} if tally.has_loss else {}) for tally in tallies]
         if any(tally.named for tally in tallies):
             reports = self._peers.gather((run.weight, losses))

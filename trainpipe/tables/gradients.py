@@ -65,7 +65,8 @@ class TableGradients:
         tables = self._sharded_dense + self._counting
         if not (tables and self._peers.others):
             return set
-        wait = self._peers.tell([[placed in self._used for placed in tables]] * self._peers.size)
+        used: list[float] = [placed in self._used for placed in tables]
+        wait = self._peers.tell("telling which tables were used", [used] * self._peers.size)
         return lambda: {p for flags in wait() for p, flag in zip(tables, flags, strict=True) if flag}
 
     def _refuse_direct_reads(self) -> None:

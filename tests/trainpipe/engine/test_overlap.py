@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 
 from tests.oracle import Model, build, make_data, rank
+from trainpipe.comm.mailbox import Mailbox
 from trainpipe.testing import run_ranks
 
 
 def events_of(k, count=12, **options):
     events, read = [], [threading.Event() for _ in range(count)]
-    all_to_all = dist.all_to_all_single
+    all_to_all, exchange = dist.all_to_all_single, Mailbox.exchange
 
     class Recorded:
         def __init__(self, work, kind):
@@ -32,6 +33,10 @@ def events_of(k, count=12, **options):
         events.append(f"{kind} sent")
         return Recorded(all_to_all(output, *args, **kwargs), kind)
 
+    def tell(mailbox, rows):
+        events.append("header sent")
+        return exchange(mailbox, rows)
+
     class Announces(Model):
         def forward(self, batch):
             n = events.count("forward")
@@ -47,7 +52,7 @@ def events_of(k, count=12, **options):
             yield batch
 
     pipeline = build(Announces(), plan="table_wise", grad_accum=k, **options)
-    with mock.patch.object(dist, "all_to_all_single", spy):
+    with mock.patch.object(dist, "all_to_all_single", spy), mock.patch.object(Mailbox, "exchange", tell):
         list(pipeline.run(loader()))
     return events
 
@@ -65,7 +70,7 @@ def on_ranks():
             # A window's ids are in flight during all of the dense work of the window before it.
             assert sent[window] < forwards[(window - 1) * k] <= forwards[window * k - 1] < awaited[window]
         assert events.count("floats sent") == 2 * (12 // k)  # the vectors; their gradients and the dense ones
-        assert events.count("header sent") <= 12 + 3
+        assert 12 <= events.count("header sent") <= 12 + 3
 
     events = events_of(1, staleness=1)
     for forward in positions(events, "forward done")[:-1]:  # the next window's vectors are in flight too

@@ -1,0 +1,79 @@
+"""Rows between hosts arrive whole and in order, by the mailbox or without it."""
+
+import gc
+import random
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.oracle import rank
+from tests.trainpipe.simple import numbers, simple
+from trainpipe import RankError, checkpoint
+from trainpipe.comm import mailbox
+from trainpipe.comm.peers import Peers
+from trainpipe.streams import Streams
+
+
+def soon(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+def row(number, length, source, target):
+    return [number + source / 4, *[-(2.0**52) - target] * (length - 1)]
+
+
+def several_in_flight(most_ranks):
+    peers, draw = Peers(dist.group.WORLD, Streams(torch.device("cpu")), timeout=60), random.Random(0)
+    with mock.patch.object(mailbox, "MOST_RANKS", most_ranks):
+        for turn in range(30):
+            lengths = draw.choices([1, 9, mailbox.LONGEST_ROW, mailbox.LONGEST_ROW + 1], k=3)
+            with torch.inference_mode(turn % 2 == 0):
+                waits = [
+                    peers.tell("testing", [row(n, length, peers.rank, to) for to in range(3)])
+                    for n, length in enumerate(lengths)
+                ]
+            for n in draw.sample(range(3), 3):
+                assert waits[n]() == [row(n, lengths[n], source, peers.rank) for source in range(3)]
+
+
+@pytest.mark.parametrize("most_ranks", [2, 3])
+def test_rows_of_any_length_keep_their_order(on_ranks, most_ranks):
+    on_ranks(3, several_in_flight, most_ranks)
+
+
+def one_rank_is_late():
+    before = threading.active_count()
+    box = mailbox.Mailbox(dist.new_group(backend="gloo"))
+    box.exchange([[0.0]] * 2).wait()
+    if rank() == 0:
+        posted = box._posted.messages[1]
+        assert soon(lambda: posted[:3].tolist() == [2, 7, 8])
+    (delivery := box.exchange([[7.0, 8.0]] * 2)).wait()
+    assert delivery.rows() == [[7, 8]] * 2
+    del box
+    gc.collect()
+    assert soon(lambda: threading.active_count() <= before)
+
+
+def test_a_row_arrives_before_its_receiver_asks_for_it(on_ranks):
+    on_ranks(2, one_rank_is_late)
+
+
+def one_rank_saves(folder):
+    pipeline, batches = simple(), iter(numbers(*range(9)))
+    pipeline.progress(batches)
+    with pytest.raises(RankError) as caught:
+        pipeline.progress(batches) if rank() else checkpoint.save(pipeline, folder)
+    return str(caught.value)
+
+
+def test_a_checkpoint_that_meets_a_header_is_named(on_ranks, tmp_path):
+    expected = "out of step: rank 0 is gathering objects, as for a checkpoint; rank 1 is between batches. "
+    assert all(expected in text for text in on_ranks(3, one_rank_saves, tmp_path))
