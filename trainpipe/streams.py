@@ -3,6 +3,7 @@
     copy       batches go up; ids are checked and bucketized    (loader thread)
     exchange   ids go to the ranks that own their rows          (training thread)
     sort       the owning rank sorts them for its update        (training thread)
+    download   rows that leave a cache go to the host           (training thread)
     compute    everything else, on the caller's current stream  (training thread)
 
 Whatever one stream made and another uses passes through a Handoff.
@@ -93,6 +94,11 @@ class Streams:
         """A few numbers, as `tolist` gives them. This thread waits for the current stream, and no other."""
         return tensor.tolist()
 
+    def download(self, value: T) -> Callable[[], T]:
+        """Start copying a pytree to the host, on the current stream. The result waits for that alone."""
+        on_host = value if self.on_host else tree.map_tensors(Tensor.cpu, value)
+        return lambda: on_host
+
     def beside(self, name: str, function: Callable[[Any], T], argument: Any) -> Handoff[T]:
         """Run `function(argument)` on the stream of that name, after what has been issued so far."""
         given = self.hand_off(argument)
@@ -163,10 +169,19 @@ class SideStreams(Streams):
         return self._copy(self.snapshot(value))
 
     def read(self, tensor: Tensor) -> Any:
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        pinned.copy_(tensor, non_blocking=True)
+        pinned = _to_pinned(tensor)
         self._api.current_stream(self.device).record_event().synchronize()
         return pinned.tolist()
+
+    def download(self, value: T) -> Callable[[], T]:
+        pinned = tree.map_tensors(_to_pinned, value)
+        done = self._api.current_stream(self.device).record_event()
+
+        def result() -> T:
+            done.synchronize()
+            return pinned
+
+        return result
 
     def _holds(self, tensor: Tensor) -> bool:
         return not tensor.is_cpu
@@ -179,6 +194,12 @@ class SideStreams(Streams):
 
     def _copy(self, value: T) -> T:
         return tree.to_device(value, self.device, non_blocking=True)
+
+
+def _to_pinned(tensor: Tensor) -> Tensor:
+    """The copy is complete only once the current stream has got this far."""
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor, non_blocking=True)
 
 
 def resolve(device: torch.device | str | int) -> torch.device:

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainpipe
 from batches import Jagged, tree
+from tests.emulated_cuda import is_active
 from tests.oracle import Clicks, Model, build, check, dense_optimizer, make_data, rank
 from tests.trainpipe.dense.test_early import Deep, small_buckets
 from trainpipe import BatchError, Table, TableOptimizer
@@ -49,10 +50,10 @@ class Counting(TorchDispatchMode):
 
 
 class ManyTables(nn.Module):
-    def __init__(self, tables, pooled):
+    def __init__(self, tables, pooled, **more):
         super().__init__()
         kind = trainpipe.EmbeddingBags if pooled else trainpipe.Embeddings
-        self.tables = kind([Table(f"f{n}", 40 + n, 8) for n in range(tables)])
+        self.tables = kind([Table(f"f{n}", 40 + n, 8, **more) for n in range(tables)])
         self.layers = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
 
     def forward(self, batch):
@@ -111,6 +112,47 @@ def test_launches_do_not_grow_with_the_number_of_tables():
 def test_launches_do_not_grow_on_two_ranks(on_ranks, plan):
     pytest.importorskip("torchrec")
     on_ranks(2, launches_do_not_grow, plan, backend="nccl")
+
+
+def launches_behind_a_cache(tables):
+    """Of the windows in which the caches are full, so that rows both come and go."""
+    model, counts, rows = ManyTables(tables, True), Counter(), 4
+    model = trainpipe.shard(model, "cuda", "rowwise_adagrad", cache=trainpipe.Cache(tables * 30 * 4 * 9))
+    batches = iter(batches_for(tables, rows, 16))
+    with trainpipe.TrainPipelineSparseDist(model, dense_optimizer(model), "cuda") as pipeline:
+        for _ in range(10):
+            pipeline.progress(batches)
+        with Counting(counts):
+            for _ in range(3):
+                pipeline.progress(batches)
+    del counts["bytes up"]
+    return counts
+
+
+@pytest.mark.cuda(waits=["SideStreams.download"])
+def test_launches_do_not_grow_with_the_number_of_cached_tables():
+    pytest.importorskip("numpy")
+    few, many = map(launches_behind_a_cache, (4, 12))
+    assert few == many and few["index_copy_"] >= 3 * 2
+
+
+@pytest.mark.skipif(not is_active(), reason="only the emulated device tells what the host has waited for")
+@pytest.mark.cuda(waits=["SideStreams.download"])
+@pytest.mark.parametrize("ids", ["index", "map"])
+def test_tables_that_find_their_slots_on_the_host_leave_it_a_window_ahead(ids):
+    from tests.emulated_cuda.monitor import monitor
+
+    cache = trainpipe.Cache(3 * 30 * 4 * 9) if ids == "index" else None
+    model = trainpipe.shard(ManyTables(3, True, ids=ids), "cuda", "rowwise_adagrad", cache=cache)
+    batches = iter(batches_for(3, 4, 20))
+    with trainpipe.TrainPipelineSparseDist(model, dense_optimizer(model), "cuda") as pipeline:
+        compute = monitor._current(pipeline.device)
+        for _ in range(19):
+            issued_before = compute.clock[compute]
+            pipeline.progress(batches)
+            monitor.catch_up()
+            assert monitor._checker.host.clock.get(compute, 0) <= issued_before < compute.clock[compute]
+        assert cache is None or pipeline.engine.tables._caches[0].memory._downloading
 
 
 def test_ids_go_up_once_in_their_own_dtype():

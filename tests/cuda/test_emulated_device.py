@@ -11,7 +11,7 @@ import trainpipe
 from tests.emulated_cuda import is_active
 from tests.emulated_cuda.plugin import Faults
 from tests.hand_offs import hand_off_sites, without
-from tests.oracle import Model, build, check, make_data
+from tests.oracle import Model, build, check, dense_optimizer, make_batch, make_data
 from tests.trainpipe.stages.nets import Add, Stash
 from tests.trainpipe.test_streams import DenseOnly
 from trainpipe.stages import Pipe
@@ -102,6 +102,17 @@ def test_every_hand_off_of_a_pipe_is_needed():
     assert len(sites) == 2
     assert faults_of(through_three_gpus).found == []
     assert len(noticed(sites, [through_three_gpus])) == 4
+
+
+def behind_a_cache():
+    model = trainpipe.shard(Model(), "cuda", cache=trainpipe.Cache(6 * 18 * 4 * 24))
+    with trainpipe.TrainPipelineSparseDist(model, dense_optimizer(model), "cuda") as pipeline:
+        list(pipeline.run([make_batch(0, rows=2)]))
+
+
+def test_the_hand_off_of_a_cache_is_needed():
+    (site,) = (site for site in hand_off_sites() if site[0].endswith("cache_memory.py"))
+    assert len(noticed([site], [behind_a_cache])) == 2
 
 
 def by_plan(plan):

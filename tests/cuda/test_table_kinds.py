@@ -19,13 +19,9 @@ from trainpipe import checkpoint
 
 pytestmark = pytest.mark.cuda
 # Mapped and cached tables find their rows on the host.
-ON_THE_HOST = [
-    "Lookup._receive_ids",
-    "SideStreams.read",
-    "reached_ids",
-    "GrowingStore.append",
-    "move_rows",
-]
+ON_THE_HOST = ["SideStreams.download"]
+# A map has to know which bags the backward reached, and which ids have no row.
+MAPPED = ["reached_ids", "SideStreams.read"]
 
 
 def device():
@@ -60,21 +56,41 @@ def mapped(folder):
     ByDict(12, 2).train(data, 1).train(data, 1).assert_same(train(second, data).model)
 
 
-def cached(folder):
-    data = tall_data([6, 6][: world()])
-    expected = SparsePlain(Net(rows=TALL), ADAM).train(data)
-    pipeline = train(start(Net(rows=TALL), cache=cache_of(40, folder), device=device()), data)
-    assert_same(pipeline.model, expected)
+def cached(folder, meta=False, **changes):
+    data = tall_data([9, 9][: world()])
+    pipeline = start(Net(meta, rows=TALL, **changes), cache=cache_of(40, folder), device=device())
+    model = Net(rows=TALL, **changes)
+    model.load_state_dict(checkpoint.gather(pipeline.model))
+    expected, tolerance = SparsePlain(model, ADAM).train(data), 2e-3 if changes else 1e-5
+    assert_same(train(pipeline, data).model, expected, tolerance)
     assert pipeline.stats.hit_rate > 0
     output = pipeline.model(copy.deepcopy(data[rank()][0]).to(pipeline.device))[1]
-    torch.testing.assert_close(output.cpu(), expected.predict(data[rank()][0]))
+    torch.testing.assert_close(output.cpu(), expected.predict(data[rank()][0]), atol=tolerance, rtol=0)
+
+
+@pytest.mark.cuda(waits=ON_THE_HOST + MAPPED + UNEVEN)
+def test_a_mapped_table(on_ranks, tmp_path):
+    mapped(tmp_path / "one")
+    on_ranks(2, mapped, tmp_path / "two", backend="nccl")
+
+
+@pytest.mark.cuda(waits=ON_THE_HOST + MAPPED)
+def test_a_mapped_table_behind_a_cache():
+    data = raw_data([30])
+    pipeline = start(Mapped(20), cache=trainpipe.Cache(48 * 13), device="cuda")
+    ByDict(20).train(data, 1).assert_same(train(pipeline, data).model)
+    assert trainpipe.id_counts(pipeline.model)["t"].evictions
+
+
+@pytest.mark.cuda(waits=ON_THE_HOST)
+@pytest.mark.parametrize(("meta", "changes"), [(False, {}), (True, {}), (False, {"dtype": torch.float16})])
+def test_cached_tables(tmp_path, meta, changes):
+    cached(tmp_path, meta, **changes)
 
 
 @pytest.mark.cuda(waits=ON_THE_HOST + UNEVEN)
-@pytest.mark.parametrize("case", [mapped, cached])
-def test_tables_that_find_their_rows_on_the_host(on_ranks, tmp_path, case):
-    case(tmp_path / "one")
-    on_ranks(2, case, tmp_path / "two", backend="nccl")
+def test_cached_tables_on_two_ranks(on_ranks, tmp_path):
+    on_ranks(2, cached, tmp_path, backend="nccl")
 
 
 @pytest.mark.cuda(waits=UNPREPARED)  # until a module's input is known

@@ -97,8 +97,8 @@ def caught(sites, scenarios):
 
 
 def test_the_checker_misses_no_wait_and_no_record_stream():
-    # Those of Pipe take several devices: see tests/cuda/test_emulated_device.py.
-    sites = {site for site in hand_off_sites() if not site[0].endswith("stages/pipe.py")}
+    # Those of Pipe take several devices, and a cache a real one: see tests/cuda/test_emulated_device.py.
+    sites = {site for site in hand_off_sites() if not site[0].endswith(("stages/pipe.py", "cache_memory.py"))}
     assert len(sites) >= 5
     found = caught(sites, [dense_only, rates_differ, already_on_the_device])
     left = {site for site in sites for each in ("wait", "record_stream") if (site, each) not in found}

@@ -61,9 +61,10 @@ class Replicas:
                 for parameter, value in zip(alike, flat.split([p.numel() for p in alike]), strict=True):
                     parameter.detach().copy_(value.view_as(parameter))
 
-    def mask(self) -> int:
-        """A bit for each parameter that has a gradient here, or may yet get one."""
-        return sum(1 << n for n, p in enumerate(self.parameters) if p.requires_grad or p.grad is not None)
+    def mask(self, due: Collection[Tensor]) -> int:
+        """A bit for each parameter that has a gradient here, or may yet get one, as those that are `due`."""
+        may_have = (p.requires_grad or p.grad is not None or p in due for p in self.parameters)
+        return sum(1 << n for n, bit in enumerate(may_have) if bit)
 
     def early_sums(self, masks: Sequence[int]) -> EarlySums:
         """For the window's last backward, if `sums_early`."""

@@ -147,6 +147,7 @@ class Engine:
         else:
             if call.window is not None:
                 bound.guard.mark()
+                bound.tables.keep_window_open()
             self.last_step = Step(call.loss, call.rows, self.counters.steps)
             call.point = Point.DONE
 

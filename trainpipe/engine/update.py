@@ -50,7 +50,8 @@ class Updater:
 
     def mask(self, stop_requested: bool) -> int:
         """For the header. The flags below; and above them, the replicas' mask."""
-        replicas = self._dense.replicas.mask() if self._peers.others else 0
+        due = {placed.parameter for placed in self._tables.all if placed.trained_earlier}
+        replicas = self._dense.replicas.mask(due) if self._peers.others else 0
         flags = _RATES_CHANGED * self._tables.follower.changed() | _STOP_REQUESTED * stop_requested
         return replicas << _FLAGS | flags
 

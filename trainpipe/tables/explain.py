@@ -62,8 +62,8 @@ def _size(placed: PlacedTable) -> str:
 
 def _memory(placed: PlacedTable) -> list[str]:
     facts = [] if placed.keyed is None else [f"{len(placed.keyed)} rows in use here"]
-    if placed.holding is not None and (cache := placed.holding.any_cache) is not None:
-        facts.append(f"behind a cache of {len(cache.slots.weight)} rows")
+    if placed.cache is not None:
+        facts.append(f"behind a cache of {len(placed.cache.slots)} rows")
     return facts
 
 

@@ -36,33 +36,28 @@ class Member(NamedTuple):
 class FusedTable:
     """Shards of one width, dtype and optimizer that act as one table, with one lookup and one update.
 
-    A keyed or cached shard is one on its own. It finds its slots on the host, which then waits for the ids.
+    One whose shards are keyed or cached finds its slots on the host, to which the ids then have to come.
     """
 
     def __init__(self, members: list[Member], weighted: bool, streams: Streams) -> None:
         self.members, self.weighted, self._streams = members, weighted, streams
         placed, first = members[0]
         self.optimizer, self.replicated, self.width = placed.sparse, placed.replicated, first.weight.shape[1]
-        self.starts = list(accumulate((len(shard.weight) for _, shard in members[:-1]), initial=0))
-        self.cache = None if placed.holding is None else placed.holding.any_cache
+        self.caches = [each.cache for each, _ in members if each.cache is not None]
         self.on_host = placed.finds_slots_on_host
-        self.id_map: IdMap = IdMap()
-        self.store: RowStore
-        if placed.keyed is not None:
-            self.id_map, self.store, self.starts = placed.keyed, placed.keyed.store, [first.row]
-        else:
-            self.store = self.cache or ResidentStore([shard for _, shard in members])
+        self.grows = self.on_host and not self.caches  # its slots may be more after the next lookup
+        self.starts, self.id_map, self.store = _join(members)
         self.kernel = _kernel_for(self.store.slots, self.optimizer, streams)
 
     @property
     def trains(self) -> bool:
-        return any(placed.parameter.requires_grad for placed, _ in self.members)
+        return any(placed.trains for placed, _ in self.members)
 
     def locate(self, bags: Bags, training: bool) -> Bags:
         """The same bags, with a slot in place of each id. An id that has no row is left out."""
-        training = training and (not self.on_host or self.members[0].placed.parameter.requires_grad)
-        rows = self.id_map.rows_of(bags.ids, training)
-        if self.id_map.may_lack_rows(training) and not (known := rows != NO_ROW).all():
+        may_admit = training and (not self.on_host or self.trains)
+        rows = self.id_map.rows_of(bags.ids, may_admit)
+        if self.id_map.may_lack_rows(may_admit) and not (known := rows != NO_ROW).all():
             bags = only(bags, known)
             rows = rows[known]
         located = Bags(self.store.fetch(rows, training), bags.lengths, bags.weights)
@@ -83,6 +78,23 @@ class FusedTable:
             self.id_map.commit()
         else:
             self.id_map.undo()
+
+
+def _join(members: list[Member]) -> tuple[list[int], IdMap, RowStore]:
+    """The fused table's id for the first row of each shard; and the two seams that lead from ids to slots."""
+    keyed = [placed.keyed for placed, _ in members if placed.keyed is not None]
+    caches = [placed.cache for placed, _ in members if placed.cache is not None]
+    # A keyed shard goes by the ids of its whole table, and so is given a range for all of those.
+    sizes = [placed.table.rows if keyed else len(shard.weight) for placed, shard in members]
+    bounds = list(accumulate(sizes[:-1], initial=0))
+    starts = [bound + (shard.row if keyed else 0) for bound, (_, shard) in zip(bounds, members, strict=True)]
+    id_map = keyed[0] if keyed else IdMap()
+    if not caches:
+        return starts, id_map, keyed[0].home if keyed else ResidentStore([shard for _, shard in members])
+
+    from trainpipe.tables.store.fused_caches import CachedStore, FusedIds  # which imports NumPy
+
+    return starts, FusedIds(keyed, bounds) if len(keyed) > 1 else id_map, CachedStore(caches, bounds)
 
 
 def _kernel_for(slots: Slots, optimizer: RowOptimizer | None, streams: Streams) -> Kernel:
@@ -157,8 +169,8 @@ class SparseGradient:
             step = placed.steps + 1 if placed.counts_steps else 1
             factors, salt = table.optimizer.factors(placed.rate(), step), salt_of(table.optimizer.seed, step)
             steps.append(ShardStep(factors, salt, shard.row - start, shard.column))
-        if table.cache is not None:
-            table.cache.read_again()
+            if placed.cache is not None and placed.trains:
+                placed.cache.before_step()
         self._kernel.update(self._runs, self._gradients, table.store.slots, table.optimizer, steps, scale)
 
     def as_dense(self) -> tuple[Tensor, Tensor | None]:
@@ -189,7 +201,9 @@ def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
     storages: dict[int, int] = {}  # numbered as they come, so that the order is the same in every run
 
     def place_in_memory(member: Member) -> tuple[int, int]:
-        weight = member.shard.weight
+        weight, cache = member.shard.weight, member.placed.cache
+        if cache is not None:
+            return storages.setdefault(id(cache.memory), len(storages)), cache.slots.start
         return storages.setdefault(weight.untyped_storage().data_ptr(), len(storages)), weight.data_ptr()
 
     members = [Member(placed, shard) for placed in collection.tables for shard in placed.shards]
@@ -207,8 +221,13 @@ def _continues(before: Member, after: Member) -> bool:
         weight = member.shard.weight
         return weight.shape[1], weight.dtype, member.placed.sparse, member.placed.replicated
 
-    if before.placed.finds_slots_on_host or after.placed.finds_slots_on_host:
+    if traits(before) != traits(after):
         return False
-    if traits(before) != traits(after) or not end_to_end([before.shard.weight, after.shard.weight]):
+    if before.placed.finds_slots_on_host or after.placed.finds_slots_on_host:
+        first, second = before.placed.cache, after.placed.cache
+        if first is None or second is None or after.placed.table.ids == "map":  # whose ids take all 64 bits
+            return False
+        return first.memory is second.memory and first.slots.stop == second.slots.start
+    if not end_to_end([before.shard.weight, after.shard.weight]):
         return False
     return all(end_to_end([tensor, after.shard.state[name]]) for name, tensor in before.shard.state.items())

@@ -85,7 +85,7 @@ class TableGradients:
         for placed in gradients:
             placed.parameter.grad = None
         for placed, gradient in gradients.items():
-            if placed.parameter.requires_grad:
+            if placed.trains:
                 placed.parameter.grad = gradient
 
     def _by_table(self, returned: Iterable[Returned]) -> dict[int, SparseGradient]:

@@ -77,7 +77,7 @@ class ModelTables:
         self.follower = RateFollower(found.collections, optimizer, options.schedulers, peers)
         self._gradients = TableGradients(found.collections, self._layout.fused, peers)
         self._table_modules = [module for collection in found.collections for module in collection.modules]
-        self._caches = [fused.cache for fused in self._layout.fused if fused.cache is not None]
+        self._caches = [cache for fused in self._layout.fused for cache in fused.caches]
         self.cached = any(peers.gather(bool(self._caches)))  # on any rank
         self._mapped = [placed for placed in self.all if placed.table.ids == "map"]
         if options.staleness and (self.cached or self._mapped):
@@ -153,7 +153,14 @@ class ModelTables:
         for fused in self._layout.fused:
             fused.store.flush()
 
+    def keep_window_open(self) -> None:
+        """After a batch that does not close its window. The user may freeze tables before the next."""
+        for placed in self.all:
+            placed.trained_earlier = placed.trains
+
     def end_window(self, stepped: bool) -> None:
+        for placed in self.all:
+            placed.trained_earlier = False
         for fused in self._layout.fused:
             fused.end_window(stepped)
         if stepped:

@@ -42,6 +42,12 @@ class PlacedTable:
     declaration: Declaration | None = None  # the ordinary optimizer that sharding dropped
     rate: Rate | None = None  # once it has been taken over
     record: dict[str, Any] = field(default_factory=dict)  # has its "step", if it counts them
+    trained_earlier: bool = False  # it was not frozen for some earlier batch of the open window
+
+    @property
+    def trains(self) -> bool:
+        """As in torch, freezing it does not take away the gradient that it has."""
+        return self.trained_earlier or self.parameter.requires_grad
 
     @property
     def counts_steps(self) -> bool:
@@ -66,9 +72,13 @@ class PlacedTable:
         return None if self.holding is None else self.holding.keyed
 
     @property
+    def cache(self) -> Any:
+        """Its TableCache, if it has one."""
+        return None if self.holding is None else self.holding.any_cache
+
+    @property
     def finds_slots_on_host(self) -> bool:
-        """It is keyed or cached, and so has memory of its own, which no other table can continue."""
-        return self.holding is not None and (self.keyed is not None or self.holding.cache is not None)
+        return self.keyed is not None or self.cache is not None
 
 
 @dataclass(eq=False)

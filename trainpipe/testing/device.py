@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self, TypeVar
 
@@ -107,6 +107,13 @@ class SimulatedDevice(SideStreams):
         if self.checker.current_stream() is not self._side.get("copy"):  # the loader thread may wait
             self.host_waits.append("read")
         return tensor.tolist()
+
+    def download(self, value: T) -> Callable[[], T]:
+        self.checker.observe("the copy to the host", list(tree.tensors(value)), [])
+        self.host_waits.append("download")
+        with _disable_current_modes():
+            on_host = tree.snapshot(value)
+        return lambda: on_host
 
     def random_state(self) -> list[Tensor]:
         return Streams(self.device).random_state()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,9 @@ from trainpipe.tables.store.budget import Cache, Share, bytes_each
 from trainpipe.tables.store.memory import ScratchFile, mapped_file, on_huge_pages
 from trainpipe.tables.store.row_store import Column, ResidentStore, Shard
 
+if TYPE_CHECKING:  # it imports NumPy, which other tables do without
+    from trainpipe.tables.store.cache import Place
+
 
 class _Home(NamedTuple):
     """What has been decided for one table."""
@@ -30,6 +34,7 @@ class _Home(NamedTuple):
     own: Block | None  # all of it, if there are no blocks
     rule: RowOptimizer
     share: Share | None = None  # if it is cached
+    place: Place | None = None  # of that share, once it has been allocated
 
 
 def house_whole(each: Unplaced, device: torch.device) -> None:
@@ -54,6 +59,8 @@ def house(
     for each, home in zip(tables, homes, strict=True):
         if home.blocks or (home.share is None and device.type != "cpu"):
             refuse_to_copy_a_file(each)
+    if cache is not None:
+        homes = _allocate_caches(tables, homes, device)
     for each, home in zip(tables, homes, strict=True):
         holding = holding_for(each)
         holding.blocks, holding.own = home.blocks, home.own if home.blocks else None
@@ -118,6 +125,27 @@ def _divide(cache: Cache, tables: Sequence[Unplaced], homes: list[_Home]) -> lis
     return divided
 
 
+def _allocate_caches(tables: Sequence[Unplaced], homes: list[_Home], device: torch.device) -> list[_Home]:
+    """The caches of tables that could be fused lie end to end."""
+    from trainpipe.tables.store.cache import Place
+    from trainpipe.tables.store.cache_memory import CacheMemory
+
+    alike: dict[Any, dict[int, Share]] = defaultdict(dict)
+    for index, (each, home) in enumerate(zip(tables, homes, strict=True)):
+        if home.share is not None and home.own is not None:
+            weight = Column(len(home.own.columns), each.table.dtype)
+            alike[weight, home.rule, each.table.ids == "map", _comes_into_being(each, home)][index] = (
+                home.share
+            )
+    placed = list(homes)
+    for (weight, rule, *_), shares in alike.items():
+        rows = [share.rows for share in shares.values()]
+        memory = CacheMemory(weight, local.state_columns(rule, weight.width), rows, device)
+        for (index, share), end in zip(shares.items(), memory.slots.ends, strict=True):
+            placed[index] = homes[index]._replace(place=Place(share, memory, end - share.rows))
+    return placed
+
+
 def _house_keyed(each: Unplaced, holding: Holding, home: _Home, device: torch.device, folder: Any) -> None:
     from trainpipe.tables.store.keyed import KeyedRows  # which imports NumPy
 
@@ -131,7 +159,7 @@ def _house_keyed(each: Unplaced, holding: Holding, home: _Home, device: torch.de
         part = {name: tensor.cpu().clone() for name, tensor in state_dicts.own_part(holding).items()}
         part["header"] = torch.tensor(state_dicts.header_of(part)._replace(part=0, parts=1))
         state_dicts.restore(holding, ranks.gather(None if ranks.rank() else part)[:1])  # type: ignore[arg-type]
-    holding.keyed.house(device, local.state_columns(home.rule, table.dim), home.share, folder)
+    holding.keyed.house(device, local.state_columns(home.rule, table.dim), home.place, folder)
     _give_weight(each, torch.empty(0, table.dim, dtype=table.dtype, device=device))
     _declare(each)
     mark_partial(each.leaf.weight, table.name)
@@ -170,10 +198,10 @@ def _house_block(each: Unplaced, holding: Holding, home: _Home, device: torch.de
         elif folder is None or column.first_value:
             shard.state[name].fill_(column.first_value)
         state[name] = shard.state[name]
-    if home.share is not None:
-        from trainpipe.tables.store.cache import CachedStore  # which imports NumPy
+    if home.place is not None:
+        from trainpipe.tables.store.cache import TableCache
 
-        cache = holding.cache = CachedStore(ResidentStore([shard]), shard.row, home.share, device, files)
+        cache = holding.cache = TableCache(ResidentStore([shard]), shard.row, home.place, files)
         declared(parameter)[0].register_state_dict_pre_hook(lambda _: cache.flush())
         mark_cached(parameter, each.table.name, cache)
     elif home.blocks:

@@ -163,9 +163,9 @@ class Lookup:
                 call.deliver(bucket, _at_hand(piece))
         for fused, located in self._located.items():
             # The update needs them sorted, and that needs no gradient: it runs beside the dense work. But
-            # runs are for a table of one size, and one that finds its slots on the host may yet grow.
+            # runs are for a table of one size.
             table = self._layout.fused[fused]
-            if self._training and not table.on_host and table.trains:
+            if self._training and not table.grows and table.trains:
                 self._runs[fused] = self._streams.beside("sort", table.prepare, located)
 
     def _own_and_others(self, fused: int, located: Bags) -> list[Bags]:
@@ -205,18 +205,26 @@ class Lookup:
             self._layout.fused[fused].prefetch(bags)
 
     def _receive_ids(self) -> dict[int, Bags]:
-        if self._asked is not None:
-            return self._asked
-        self.send_ids()
-        self._take_requests()
+        """Those of a fused table that finds its slots on the host are there, and the others on the device."""
+        if self._asked is None:
+            self.send_ids()
+            # Not on the current stream: waiting for that, the host would wait for the window before.
+            with self._streams.on("exchange"):
+                self._take_requests()
+                asked = self._line_up()
+                on_host = {n: bags for n, bags in asked.items() if self._layout.fused[n].on_host}
+                on_host = self._streams.download(on_host)() if on_host else {}
+                lined_up = self._streams.hand_off(asked)
+            self._take_requests()
+            self._asked = lined_up.take() | on_host
+        return self._asked
+
+    def _line_up(self) -> dict[int, Bags]:
         by_fused: dict[int, list[Bags]] = defaultdict(list)
         for fused, asked in self._outbox.own.items():
             by_fused[fused] += [each.bags for each in asked]
         if self._ids is not None:
-            with self._streams.on("exchange"):
-                received = self._streams.hand_off(self._ids())
-            self._ids = None
-            pieces = [iter(tensors) for tensors in received.take()]
+            pieces, self._ids = [iter(tensors) for tensors in self._ids()], None
             for arrival in self._arrivals:
                 rank, fused = arrival.rank, arrival.fused
                 if arrival.is_distinct:
@@ -226,11 +234,7 @@ class Lookup:
                 if self._layout.fused[fused].weighted:
                     weights = next(pieces[rank]).view(torch.float64).float()
                 by_fused[fused].append(Bags(ids, lengths, weights))
-        self._asked = {fused: concat_bags(by_fused[fused]) for fused in sorted(by_fused)}
-        for fused, bags in self._asked.items():
-            if self._layout.fused[fused].on_host and not self._streams.on_host:
-                self._asked[fused] = Bags(*(None if each is None else each.cpu() for each in bags))  # type: ignore[arg-type]
-        return self._asked
+        return {fused: concat_bags(by_fused[fused]) for fused in sorted(by_fused)}
 
     def wait_vectors(self) -> None:
         """For a model that has not asked: no collective stays unwatched."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainpipe.tables import random
 
 if TYPE_CHECKING:  # they import NumPy, which other tables do without
-    from trainpipe.tables.store.cache import CachedStore
+    from trainpipe.tables.store.cache import TableCache
     from trainpipe.tables.store.keyed import KeyedRows
 
 
@@ -36,7 +36,7 @@ class Holding:
     blocks: list[Block] = field(default_factory=list)  # from top to bottom; none if each rank has all of it
     own: Block | None = None
     keyed: KeyedRows | None = None  # if there are any, the module's parameter is empty
-    cache: CachedStore | None = None  # of the parameter, which is then on the host
+    cache: TableCache | None = None  # of the parameter, which is then on the host
     superseded: list[Any] = field(default_factory=list)  # the user's optimizers, whose rates still count
 
     def __getstate__(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class Holding:
         return not self.blocks and self.keyed is None and self.cache is None
 
     @property
-    def any_cache(self) -> CachedStore | None:
+    def any_cache(self) -> TableCache | None:
         return self.cache if self.keyed is None else self.keyed.cache
 
     def owns(self, ids: Tensor) -> Tensor:

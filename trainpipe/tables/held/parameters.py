@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainpipe.tables.store.row_store import RowStore
+if TYPE_CHECKING:  # it imports NumPy, which other tables do without
+    from trainpipe.tables.store.cache import TableCache
 
 # What says nothing about the values.
 _HARMLESS = {
@@ -57,7 +58,7 @@ def mark_partial(parameter: Any, table: str) -> None:
     table_names[parameter], parameter.__class__ = table, Partial
 
 
-def mark_cached(parameter: Any, table: str, cache: RowStore) -> None:
+def mark_cached(parameter: Any, table: str, cache: TableCache) -> None:
     table_names[parameter], _caches[parameter], parameter.__class__ = table, cache, Cached
 
 

@@ -1,45 +1,44 @@
-"""A cache on the device, in front of rows that live in host memory or in files."""
+"""The books of one table's cache: which rows are on the device, and which of them are to make room."""
 
 from __future__ import annotations
 
 import mmap
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from trainpipe.tables.store.budget import Share
+from trainpipe.tables.store.cache_memory import CacheMemory, Move
 from trainpipe.tables.store.key_index import Array, Removal, with_room
 from trainpipe.tables.store.memory import ScratchFile, blocks
-from trainpipe.tables.store.moving import move_rows
-from trainpipe.tables.store.row_store import RowStore, Slots
+from trainpipe.tables.store.row_store import RowStore
 
 _PINNED = np.iinfo(np.int64).max
 _STRETCH = 4  # slots that are looked at for each one that is needed
 _MAPPED_BYTES = 1 << 28  # of all files together, that may count as the process's memory
 
 
-class CachedStore(RowStore):
+class Place(NamedTuple):
+    """What a table has been given: its share of the budget, as slots of a memory from `first_slot` on."""
+
+    share: Share
+    memory: CacheMemory
+    first_slot: int
+
+
+class TableCache:
     """Keeps the rows that were used last, and writes a trained row back to its `home` when it has to leave.
 
     A window's rows are pinned until it ends, so every lookup and update finds its rows here. `home` holds
-    one shard, which begins at the table's row `first_row`.
+    one shard, in host memory or in files, which begins at the table's row `first_row`. After `fetch` and
+    `prefetch`, the rows move at the memory's next `transfer`.
     """
 
-    def __init__(
-        self, home: RowStore, first_row: int, share: Share, device: torch.device, files: Sequence[ScratchFile]
-    ) -> None:
+    def __init__(self, home: RowStore, first_row: int, place: Place, files: Sequence[ScratchFile]) -> None:
+        share, self.memory, first_slot = place
         self.home, self._first_row, self._share, self._files = home, first_row, share, files
-
-        def room(like: Tensor) -> Tensor:
-            return like.new_empty(share.rows, like.shape[1], device=device)
-
-        state = {name: room(tensor) for name, tensor in home.slots.state.items()}
-        rounds = home.slots.weight.dtype != torch.float32
-        keys = torch.empty(share.rows, dtype=torch.int64, device=device) if rounds else None
-        self.slots = Slots(room(home.slots.weight), state, [share.rows], keys)
-
+        self.slots = range(first_slot, first_slot + share.rows)  # of the memory; below, they count from 0
         self._slot_after = np.zeros(0, np.uint32)  # by row: its slot plus one, or 0 if it is not here
         self._row = np.full(share.rows, -1)
         self._used_at = np.zeros(share.rows, np.int64)
@@ -49,23 +48,23 @@ class CachedStore(RowStore):
         self._home_was_open, self._mapped = False, 0
         self._lookups = self._loads = 0
 
-    def fetch(self, rows: Tensor, training: bool) -> Tensor:
-        wanted = rows.numpy()
-        slots, missing = self._find(wanted)
+    def fetch(self, rows: Array, training: bool) -> Array:
+        """See RowStore.fetch."""
+        slots, missing = self._find(rows)
         if len(missing):
             if len(free := self._free_slots(len(missing))) < len(missing):
                 raise MemoryError(self._share.complaint(self._share.rows + len(missing) - len(free)))
             self._load(missing, free)
-            slots = self._slots_of(wanted)
-        self._lookups += len(wanted)
+            slots = self._slots_of(rows)
+        self._lookups += len(rows)
         if training:
-            self._used_at[slots], self._trained[slots] = _PINNED, True
+            self._used_at[slots] = _PINNED
             self._pinned.append(slots)
-        return torch.from_numpy(slots)
+        return slots
 
-    def prefetch(self, rows: Tensor) -> None:
+    def prefetch(self, rows: Array) -> None:
         """As many as there is room for beside the open window's."""
-        if len(missing := self._find(rows.numpy())[1]):
+        if len(missing := self._find(rows)[1]):
             free = self._free_slots(len(missing))
             self._load(missing[: len(free)], free)
 
@@ -73,6 +72,12 @@ class CachedStore(RowStore):
         """The rows that were asked for since this was last asked, and those that were brought from home."""
         counts, self._lookups, self._loads = (self._lookups, self._loads), 0, 0
         return counts
+
+    def before_step(self) -> None:
+        """Only from here on do the window's rows have to be written back: a frozen table's never are."""
+        self._read_again()
+        for slots in self._pinned:
+            self._trained[slots] = True
 
     def release(self) -> None:
         self._now += 1
@@ -85,17 +90,20 @@ class CachedStore(RowStore):
         if not self._home_was_open:
             trained = self._trained.nonzero()[0]
             for block in blocks(len(trained), self._share.row_bytes):
-                self._write_back(trained[block])
-            self._trained = self._used_at == _PINNED
+                self.memory.leaving.append(self._move(self._row[trained[block]], trained[block]))
+                self.memory.transfer()
+            self.memory.settle()
+            self._trained[:] = False
             self._home_was_open = True
 
-    def read_again(self) -> None:
-        """If the home has been open since `flush`. A step on pinned rows must come after this."""
+    def _read_again(self) -> None:
+        """If the home has been open since `flush`."""
         if self._home_was_open:
             self._home_was_open = False
             held = (self._row >= 0).nonzero()[0]
             for block in blocks(len(held), self._share.row_bytes):
-                self._bring(self._row[held[block]], held[block])
+                self.memory.coming.append(self._move(self._row[held[block]], held[block]))
+                self.memory.transfer()
 
     def renumber(self, removal: Removal) -> None:
         """Follow the home's rows."""
@@ -109,7 +117,8 @@ class CachedStore(RowStore):
         self._row[slots[slots >= 0]] = removal.to[slots >= 0]
 
     def clear(self) -> None:
-        """The home has no rows any more."""
+        """The home is about to lose all of its rows."""
+        self.memory.settle()
         self._slot_after, self._row[:], self._trained[:] = np.zeros(0, np.uint32), -1, False
 
     def _slots_of(self, rows: Array) -> Array:
@@ -117,7 +126,7 @@ class CachedStore(RowStore):
 
     def _find(self, rows: Array) -> tuple[Array, Array]:
         """Each row's slot, and the distinct rows that have none. Those that are here count as used now."""
-        self.read_again()
+        self._read_again()
         self._now += 1
         self._slot_after = with_room(self._slot_after, self.home.slots.ends[0])
         slots = self._slots_of(rows)
@@ -143,25 +152,16 @@ class CachedStore(RowStore):
     def _load(self, rows: Array, slots: Array) -> None:
         self._loads += len(rows)
         if len(trained := slots[self._trained[slots]]):
-            self._write_back(trained)
+            self.memory.leaving.append(self._move(self._row[trained], trained))
         leaving = self._row[slots]
         self._slot_after[leaving[leaving >= 0]] = 0
-        self._bring(rows, slots)
+        self.memory.coming.append(self._move(rows, slots))
         self._slot_after[rows], self._row[slots] = slots + 1, rows
         self._used_at[slots], self._trained[slots] = self._now, False
 
-    def _bring(self, rows: Array, slots: Array) -> None:
-        there = self.home.slots.tensors()
-        move_rows(there, rows, self.slots.tensors()[: len(there)], slots)
-        if self.slots.keys is not None and self.home.slots.keys is None:  # then a row's key is its number
-            keys = torch.from_numpy(rows + self._first_row)
-            move_rows([keys], np.arange(len(rows)), [self.slots.keys], slots)
+    def _move(self, rows: Array, slots: Array) -> Move:
         self._count_pages(len(rows))
-
-    def _write_back(self, slots: Array) -> None:
-        there = self.home.slots.tensors()
-        move_rows(self.slots.tensors()[: len(there)], slots, there, self._row[slots])
-        self._count_pages(len(slots))
+        return Move(self.home, self._first_row, rows, slots + self.slots.start)
 
     def _count_pages(self, rows: int) -> None:
         """Each row that is touched may map another page of each file."""

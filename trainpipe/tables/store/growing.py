@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainpipe.streams import streams_for
 from trainpipe.tables.store.key_index import Removal
 from trainpipe.tables.store.memory import ScratchFile, on_huge_pages, physical_bytes
 from trainpipe.tables.store.moving import move_rows
@@ -57,6 +58,8 @@ class GrowingStore(RowStore):
         start, end = self.slots.ends[0], self.slots.ends[0] + ids.numel()
         if end > self._room[0].shape[0]:
             self._grow(end)
+        if self.device.type != "cpu":
+            ids, weight = streams_for(self.device).put((ids, weight))
         self._room[0][start:end] = weight
         for (name, column), tensor in list(zip(self.columns.items(), self._room, strict=True))[1:]:
             tensor[start:end] = ids[:, None] if name == "keys" else column.first_value

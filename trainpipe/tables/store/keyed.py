@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from trainpipe.tables import random
-from trainpipe.tables.store.budget import Share
-from trainpipe.tables.store.cache import CachedStore
+from trainpipe.tables.store.cache import Place, TableCache
+from trainpipe.tables.store.cache_memory import CacheMemory
 from trainpipe.tables.store.growing import GrowingStore
 from trainpipe.tables.store.id_map import IdMap
 from trainpipe.tables.store.key_index import Array, KeyIndex
 from trainpipe.tables.store.memory import blocks
-from trainpipe.tables.store.row_store import Column, RowStore
+from trainpipe.tables.store.row_store import Column
 
 CPU = torch.device("cpu")
 
@@ -32,17 +32,18 @@ class KeyedRows(IdMap):
     def __init__(self, most: int, weight: Column, bounds: random.Bounds, seed: int) -> None:
         self.most, self.bounds, self.seed = most, bounds, seed
         self.home = GrowingStore(weight, {}, most, CPU)
-        self.cache: CachedStore | None = None
-        self._place: tuple[torch.device, Any, Any] = CPU, None, None
+        self.cache: TableCache | None = None
+        self._housing: tuple[torch.device, Place | None, Any] = CPU, None, None
         self.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        self.store.flush()
-        return vars(self) | {"cache": None, "_place": (self.home.device, None, None)}
+        self.flush()
+        return vars(self) | {"cache": None, "_housing": (self.home.device, None, None)}
 
-    @property
-    def store(self) -> RowStore:
-        return self.cache or self.home
+    def flush(self) -> None:
+        """Make `home` current."""
+        if self.cache is not None:
+            self.cache.flush()
 
     def __len__(self) -> int:
         """The rows that count: they come first."""
@@ -51,36 +52,40 @@ class KeyedRows(IdMap):
     def clear(self) -> None:
         self.index = KeyIndex()
         self.in_window = False  # an open window's gradient refers to its rows by number
-        self.home.clear()
         if self.cache is not None:
             self.cache.clear()
+        self.home.clear()
 
     def house(
         self,
         device: torch.device,
         state: Mapping[str, Column],
-        share: Share | None = None,
+        place: Place | None = None,
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Move the rows to the device, or behind a `share` of a cache on it.
+        """Move the rows to the device, or behind a cache at a `place` on it.
 
         State that they have, they keep.
         """
-        self.store.flush()
-        self._place = device, share, folder
-        old, place = self.home, (device, None) if share is None else (CPU, folder)
-        self.home = GrowingStore(old.columns["weight"], state, self.most, *place)
+        self.flush()
+        self._housing = device, place, folder
+        old, where = self.home, (device, None) if place is None else (CPU, folder)
+        self.home = GrowingStore(old.columns["weight"], state, self.most, *where)
         for block in blocks(len(self.index), old.slots.weight[:1].nbytes):
             self.home.append(torch.from_numpy(self.index["ids"][block]), old.slots.weight[block])
             for name, column in state.items():
                 if name in old.columns and old.columns[name].width == column.width:
                     self.home.slots.state[name][block] = old.slots.state[name][block]
-        self.cache = None if share is None else CachedStore(self.home, 0, share, device, self.home.files)
+        self.cache = None if place is None else TableCache(self.home, 0, place, self.home.files)
 
     def keep_state(self, state: Mapping[str, Column]) -> None:
         """Have columns for this state, where the rows are now."""
         if self.state_columns != state:
-            self.house(self._place[0], state, *self._place[1:])
+            device, place, folder = self._housing
+            if place is not None:  # its slots are for other columns
+                memory = CacheMemory(self.home.columns["weight"], state, [place.share.rows], device)
+                place = Place(place.share, memory, 0)
+            self.house(device, state, place, folder)
 
     @property
     def state_columns(self) -> dict[str, Column]:
@@ -120,7 +125,7 @@ class KeyedRows(IdMap):
 
     def read(self, ids: Tensor) -> Tensor:
         """Their rows, in float32 on the host. It changes nothing."""
-        self.store.flush()
+        self.flush()
         rows, weight = torch.from_numpy(self._rows_that_count(ids.numpy())), self.home.slots.weight
         result = self._without_a_row(ids).to(weight.dtype).float()
         result[rows >= 0] = weight[rows[rows >= 0].to(weight.device)].cpu().float()
@@ -131,7 +136,7 @@ class KeyedRows(IdMap):
 
     def column(self, name: str) -> Tensor:
         """The weights, or a tensor of the state, for the ids in `books`. It is a view."""
-        self.store.flush()
+        self.flush()
         slots = self.home.slots
         return (slots.weight if name == "weight" else slots.state[name])[: len(self)]
 

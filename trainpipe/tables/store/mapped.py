@@ -114,7 +114,8 @@ class MappedRows(KeyedRows):
         """`evict` follows, for all tables together."""
         self.windows += 1
         seen, rows = map(np.concatenate, zip(*self._seen, strict=True)) if self._seen else (_NONE, _NONE)
-        if self._min_count > 1:  # else every id that was seen has a row
+        # An id that was seen lacks a row if it is rare, or if the table was frozen as the window opened.
+        if self._min_count > 1 or rows.min(initial=0) < 0:
             self.counts["unknown"] += int((rows < 0).sum())
             late = self._count_sightings(seen[(rows < 0) | (rows >= self._kept)])
             rows = np.concatenate([rows[rows >= 0], self._give_rows(late)])
@@ -149,6 +150,8 @@ class MappedRows(KeyedRows):
     def _remove(self, rows: Array) -> None:
         """The rest all count."""
         if len(rows):
+            if self.cache is not None:
+                self.cache.memory.settle()
             removal = self.index.remove(rows)
             self.home.remove(removal)
             if self.cache is not None:

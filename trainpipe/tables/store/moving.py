@@ -7,17 +7,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from trainpipe.streams import streams_for
 from trainpipe.tables.extension import extension
 from trainpipe.tables.store.key_index import Array
 
 
 def move_rows(sources: Sequence[Tensor], rows: Array, targets: Sequence[Tensor], places: Array) -> None:
-    """`target[places] = source[rows]` for each pair. No row that is read may be one that is written."""
+    """`target[places] = source[rows]` for each pair, on one device. No row may be both read and written."""
     taken, given = (torch.from_numpy(each).long().contiguous() for each in (rows, places))
     assert len(rows) == len(places)
     if not len(rows):
         return
-    taken, given = taken.to(sources[0].device), given.to(targets[0].device)
+    if not sources[0].is_cpu:
+        taken, given = streams_for(sources[0].device).put((taken, given))
     for source, target in zip(sources, targets, strict=True):
         assert (source.dtype, source.shape[1:]) == (target.dtype, target.shape[1:])
         if extension is not None and _is_plain(source) and _is_plain(target):
@@ -25,7 +27,7 @@ def move_rows(sources: Sequence[Tensor], rows: Array, targets: Sequence[Tensor],
             written = target.data_ptr(), target.shape[0], given.data_ptr()
             extension.move(*read, *written, len(rows), source.shape[1:].numel() * source.itemsize)
         else:
-            target.index_copy_(0, given, source.index_select(0, taken).to(target.device))
+            target.index_copy_(0, given, source.index_select(0, taken))
 
 
 def _is_plain(tensor: Tensor) -> bool:

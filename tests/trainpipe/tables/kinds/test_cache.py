@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import trainpipe
+from batches import Jagged
 from tests.oracle import ROWS, make_batch, rank, table_parameters, world
 from tests.trainpipe.tables.kinds.nets import ADAM, Net, SparsePlain, assert_same, start, train
 from trainpipe import Cache, checkpoint
@@ -76,6 +77,23 @@ def test_a_window_that_does_not_fit_gives_the_bytes_that_it_needs():
         pytest.fail("the bytes that it asked for did not do")
     with pytest.raises(MemoryError, match="a window uses"):
         train(start(Net(rows=TALL), cache=Cache(cache.bytes - 6)), data)
+
+
+@pytest.mark.parametrize("meta", [False, True])
+def test_fused_caches_lose_nothing_when_one_of_them_is_too_small(meta):
+    data = tall_data([8])
+    lengths = torch.tensor([50 if feature == "item" else 5 for feature in ROWS])
+    ids = torch.cat([torch.arange(300, 300 + length) for length in lengths])
+    crowded = dataclasses.replace(
+        make_batch(0, 1), ids=Jagged(list(ROWS), ids, lengths, torch.ones(len(ids)))
+    )
+    pipeline = train(start(Net(meta, rows=TALL), cache=cache_of(45)), data)
+    fused = pipeline.engine.tables._layout.fused
+    assert ["user", "item"] in [[placed.table.name for placed, _ in each.members] for each in fused]
+    with pytest.raises(MemoryError, match='50 rows of table "item"'):
+        train(pipeline, [[crowded]])
+    expected = train(train(start(Net(meta, rows=TALL)), data), data)
+    assert_same(train(pipeline, data).model, checkpoint.gather(expected.model), 1e-6)
 
 
 @mock.patch.object(growing, "FILE_STEP_BYTES", 0)

@@ -1,0 +1,97 @@
+"""Cached tables that act as one. Each keeps its own books; the device sees one table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainpipe.tables.store.cache import TableCache
+from trainpipe.tables.store.id_map import IdMap
+from trainpipe.tables.store.key_index import Array
+from trainpipe.tables.store.row_store import RowStore, Slots
+
+
+class _ByTable:
+    """A fused table's ids or rows, divided among its tables, each of which has those from its `start` on."""
+
+    def __init__(self, numbers: Tensor, starts: Sequence[int]) -> None:
+        whole, self._order = numbers.numpy(), None
+        self.parts = [whole]
+        if len(starts) > 1:
+            table = np.searchsorted(starts[1:], whole, "right")
+            # NumPy sorts short integers by their digits, which is several times as fast.
+            self._order = table.astype(np.min_scalar_type(len(starts))).argsort(kind="stable")
+            ends = np.bincount(table, minlength=len(starts)).cumsum()
+            self.parts = np.split((whole - np.take(starts, table))[self._order], ends[:-1])
+
+    def joined(self, answers: Sequence[Array], shifts: Sequence[int]) -> Tensor:
+        """The answers for each part, plus its shift, in the order of the numbers."""
+        joined = np.concatenate([each + shift for each, shift in zip(answers, shifts, strict=True)])
+        if self._order is not None:
+            joined[self._order] = joined.copy()
+        return torch.from_numpy(joined)
+
+
+class CachedStore(RowStore):
+    """Caches that follow one another in one memory. The rows of each are numbered from its `start` on."""
+
+    def __init__(self, caches: Sequence[TableCache], starts: Sequence[int]) -> None:
+        self._caches, self._starts, self._memory = caches, starts, caches[0].memory
+        own, whole = slice(caches[0].slots.start, caches[-1].slots.stop), self._memory.slots
+        self._first_slots = [cache.slots.start - own.start for cache in caches]
+        self.slots = Slots(
+            whole.weight[own],
+            {name: tensor[own] for name, tensor in whole.state.items()},
+            [cache.slots.stop - own.start for cache in caches],
+            None if whole.keys is None else whole.keys[own],
+        )
+
+    def fetch(self, rows: Tensor, training: bool) -> Tensor:
+        by_table = _ByTable(rows, self._starts)
+        try:
+            parts = zip(self._caches, by_table.parts, strict=True)
+            return by_table.joined([cache.fetch(own, training) for cache, own in parts], self._first_slots)
+        finally:  # if one cache is too small, the books of those before it have changed already
+            self._memory.transfer()
+
+    def prefetch(self, rows: Tensor) -> None:
+        try:
+            for cache, own in zip(self._caches, _ByTable(rows, self._starts).parts, strict=True):
+                cache.prefetch(own)
+        finally:
+            self._memory.transfer()
+
+    def release(self) -> None:
+        for cache in self._caches:
+            cache.release()
+
+    def flush(self) -> None:
+        for cache in self._caches:
+            cache.flush()
+
+
+class FusedIds(IdMap):
+    """Tables whose rows come into being. The ids and the rows of each are numbered from its `start` on."""
+
+    def __init__(self, tables: Sequence[IdMap], starts: Sequence[int]) -> None:
+        self._tables, self._starts = tables, starts
+
+    def rows_of(self, ids: Tensor, training: bool) -> Tensor:
+        by_table = _ByTable(ids, self._starts)
+        parts = zip(self._tables, map(torch.from_numpy, by_table.parts), strict=True)
+        return by_table.joined([table.rows_of(own, training).numpy() for table, own in parts], self._starts)
+
+    def known_rows(self, ids: Tensor) -> Tensor:
+        parts = zip(self._tables, _ByTable(ids, self._starts).parts, self._starts, strict=True)
+        return torch.cat([table.known_rows(torch.from_numpy(own)) + start for table, own, start in parts])
+
+    def commit(self) -> None:
+        for table in self._tables:
+            table.commit()
+
+    def undo(self) -> None:
+        for table in self._tables:
+            table.undo()
