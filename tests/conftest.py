@@ -1,3 +1,4 @@
+import gc
 import inspect
 from pathlib import Path
 
@@ -32,6 +33,12 @@ def pytest_collection_modifyitems(items):
             word in source for word in ("_ranks(", "subprocess", "compile")
         ):
             item.add_marker(pytest.mark.quick)
+
+
+def pytest_collection_finish():
+    """The imports have made a million objects, which every full garbage collection would visit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -1,6 +1,7 @@
 """Ranks that stay up from one test to the next: many tests share a launch, and each reports for itself."""
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -22,6 +23,7 @@ OWN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GLOO_S
 
 
 def serve(address):
+    gc.freeze()  # see conftest.py; here a collection would also copy the pages that the fork has shared
     with Client(address) as connection:
         connection.send((dist.get_rank(), os.getpid()))
         while True:

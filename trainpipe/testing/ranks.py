@@ -24,6 +24,10 @@ T = TypeVar("T")
 
 # After one rank has failed, the others get this long to fail or finish by themselves.
 _GRACE_SECONDS = 20.0
+_SLOW_IMPORTS = (
+    *("torchrec", "torch.distributed.checkpoint", "torch.distributed.pipelining"),
+    *("trainpipe.pipeline", "pytest", "hypothesis"),
+)
 
 
 class RanksFailed(RuntimeError):
@@ -89,8 +93,8 @@ def _context() -> Any:
     if torch.cuda.is_available() or sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    heavy = {"torchrec", "torch.distributed.checkpoint", "torch.distributed.pipelining"} & sys.modules.keys()
-    context.set_forkserver_preload(["torch", "torch._dynamo", *sorted(heavy)])
+    in_use = [name for name in _SLOW_IMPORTS if name in sys.modules]
+    context.set_forkserver_preload(["torch", "torch._dynamo", *in_use])
     return context
 
 

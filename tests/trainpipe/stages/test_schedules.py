@@ -24,10 +24,10 @@ SCHEDULES = [
 
 
 def every_schedule(micro_batches=(1, 3, 4, 7)):
-    cases = {}
+    cases, layers = {}, mlp()  # a test trains only one of the cases
     for (schedule, stages_per_rank), count in itertools.product(SCHEDULES, micro_batches):
         options = {"schedule": schedule, "micro_batches": count, "grad_accum": 1 + count % 2}
-        case = Case(mlp(), model={"stages_per_rank": stages_per_rank}, pipeline=options)
+        case = Case(layers, model={"stages_per_rank": stages_per_rank}, pipeline=options)
         cases[f"{schedule}, {stages_per_rank} a rank, {count} micro-batches"] = case
     return cases
 
