@@ -18,83 +18,86 @@ from torch import Tensor
 
 # A receive is posted before the length of its row is known, so all messages have room for this many numbers.
 LONGEST_ROW = 127
-# Each rank costs four calls from Python. Among more of them, those outweigh the trip that is saved.
+# Each rank costs four calls from Python, where a collective takes one for all of them.
 MOST_RANKS = 16
 _TAG = 0
-
-
-class _Posted(NamedTuple):
-    """Receives that are waiting for a message from each other rank."""
-
-    messages: Tensor  # a row's length, and then the row
-    works: list[Any]
 
 
 class Delivery:
     """The rows on their way. It can be waited for like the work of a collective."""
 
-    def __init__(self, messages: Tensor, works: list[Any]) -> None:
-        self._messages, self._works = messages, works
-        self._error: RuntimeError | None = None
-        self._done = threading.Event()
-
-    def complete(self) -> None:
-        """Blocks until all has been sent and received, or a connection has been cut."""
-        try:
-            while self._works:
-                self._works.pop().wait()
-        except RuntimeError as error:
-            self._error, self._works = error, []
-        self._done.set()
+    def __init__(self, outgoing: list[list[float]]) -> None:
+        self.outgoing = outgoing
+        self.incoming: list[list[float]] = []  # after `wait`, the row of each rank
+        self.error: Exception | None = None
+        self.done = threading.Event()
 
     def is_completed(self) -> bool:
-        return self._done.is_set()
+        return self.done.is_set()
 
     def wait(self, timeout: timedelta | None = None) -> None:
-        if not self._done.wait(None if timeout is None else timeout.total_seconds()):
+        if not self.done.wait(None if timeout is None else timeout.total_seconds()):
             raise RuntimeError("the rows have not arrived yet")
-        if self._error is not None:
-            raise self._error
-
-    def rows(self) -> list[list[float]]:
-        """After `wait`: that of each rank."""
-        return [row[: int(length)] for length, *row in self._messages.tolist()]
+        if self.error is not None:
+            raise self.error
 
 
 class Mailbox:
     """For one gloo group, which has no other sends and receives. Every rank makes the same calls.
 
-    A thread waits for the messages. On gloo such a wait cannot be interrupted, and a timeout would close the
-    connections; but the training thread has to stay free for the watchdog and for Ctrl-C.
+    A thread does the work, in the order of the calls. On gloo, the wait for a receive cannot be interrupted,
+    and its timeout closes the connections; but the training thread has to heed the watchdog and Ctrl-C.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._rank, self._size = group, group.rank(), group.size()
-        self._others = [rank for rank in range(self._size) if rank != self._rank]
-        self._posted: _Posted | None = None
         self._deliveries: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
-        threading.Thread(
-            target=_complete_all, args=[self._deliveries], name="trainpipe mailbox", daemon=True
-        ).start()
+        work = _Courier(group).deliver_all
+        threading.Thread(target=work, args=[self._deliveries], name="trainpipe mailbox", daemon=True).start()
         weakref.finalize(self, self._deliveries.put, None).atexit = False
 
     def exchange(self, rows: list[list[float]]) -> Delivery:
-        """Start sending row r to rank r. Raises RuntimeError if a connection has been cut."""
-        outgoing = torch.zeros(self._size, 1 + LONGEST_ROW, dtype=torch.float64, device="cpu")
+        """Start sending row r to rank r."""
+        self._deliveries.put(delivery := Delivery(rows))
+        return delivery
+
+
+class _Posted(NamedTuple):
+    """Receives that are waiting for a message from each other rank."""
+
+    messages: Tensor  # for each rank: the length of its row, and then the row
+    works: list[Any]
+
+
+class _Courier:
+    """The thread's side. It does not refer to the mailbox, so that it ends when that is no longer used."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self._rank = group, group.rank()
+        self._others = [rank for rank in range(group.size()) if rank != self._rank]
+        self._posted: _Posted | None = None
+
+    def deliver_all(self, deliveries: queue.SimpleQueue[Delivery | None]) -> None:
+        for delivery in iter(deliveries.get, None):
+            try:
+                delivery.incoming = self._exchange(delivery.outgoing)
+            except Exception as error:  # as when a connection has been cut
+                delivery.error = error
+            delivery.done.set()
+
+    def _exchange(self, rows: list[list[float]]) -> list[list[float]]:
+        outgoing = self._empty_messages()
         outgoing[:, : 1 + len(rows[0])] = outgoing.new_tensor([[len(row), *row] for row in rows])
         # The next receives go first. Once a rank has our row, it may be done, and close its connections.
         (incoming, receives), self._posted = self._posted or self._post(), self._post()
         sends = [self._group.send([outgoing[rank]], rank, _TAG) for rank in self._others]
         incoming[self._rank] = outgoing[self._rank]
-        self._deliveries.put(delivery := Delivery(incoming, receives + sends))
-        return delivery
+        for work in receives + sends:
+            work.wait()
+        return [row[: int(length)] for length, *row in incoming.tolist()]
 
     def _post(self) -> _Posted:
-        with torch.inference_mode(False):  # they may be written to outside it
-            messages = torch.empty(self._size, 1 + LONGEST_ROW, dtype=torch.float64, device="cpu")
+        messages = self._empty_messages()
         return _Posted(messages, [self._group.recv([messages[rank]], rank, _TAG) for rank in self._others])
 
-
-def _complete_all(deliveries: queue.SimpleQueue[Delivery | None]) -> None:
-    for delivery in iter(deliveries.get, None):
-        delivery.complete()
+    def _empty_messages(self) -> Tensor:
+        return torch.zeros(self._group.size(), 1 + LONGEST_ROW, dtype=torch.float64, device="cpu")

@@ -119,18 +119,13 @@ class Peers:
         if self.size > mailbox.MOST_RANKS or len(rows[0]) > mailbox.LONGEST_ROW:
             return self._tell_by_all_to_all(what, rows, deadline)
         number = self._issuing(what)
-        try:
-            delivery = self._mailbox.exchange(rows)
-        except RuntimeError as error:
-            self.watchdog.blame(error)
-        wait = self._watched(delivery, number)
+        wait = self._watched(delivery := self._mailbox.exchange(rows), number)
 
         def result() -> list[list[float]]:
             wait(deadline)
-            arrived = delivery.rows()
-            if any(len(row) != len(rows[0]) for row in arrived):  # then every rank finds such a row
+            if any(len(row) != len(rows[0]) for row in delivery.incoming):  # then every rank finds such a row
                 raise RankError(self.watchdog.fail(out_of_step(dict(enumerate(self.gather(what))))))
-            return arrived
+            return delivery.incoming
 
         return result
 

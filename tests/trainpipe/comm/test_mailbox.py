@@ -1,6 +1,5 @@
 """Rows between hosts arrive whole and in order, by the mailbox or without it."""
 
-import gc
 import random
 import threading
 import time
@@ -49,16 +48,15 @@ def test_rows_of_any_length_keep_their_order(on_ranks, most_ranks):
 
 
 def one_rank_is_late():
-    before = threading.active_count()
-    box = mailbox.Mailbox(dist.new_group(backend="gloo"))
+    before, courier = threading.active_count(), mailbox._Courier(dist.new_group(backend="gloo"))
+    with mock.patch.object(mailbox, "_Courier", lambda group: courier):
+        box = mailbox.Mailbox(None)
     box.exchange([[0.0]] * 2).wait()
     if rank() == 0:
-        posted = box._posted.messages[1]
-        assert soon(lambda: posted[:3].tolist() == [2, 7, 8])
+        assert soon(lambda: courier._posted.messages[1, :3].tolist() == [2, 7, 8])
     (delivery := box.exchange([[7.0, 8.0]] * 2)).wait()
-    assert delivery.rows() == [[7, 8]] * 2
+    assert delivery.incoming == [[7, 8]] * 2
     del box
-    gc.collect()
     assert soon(lambda: threading.active_count() <= before)
 
 
