@@ -1,5 +1,6 @@
 import gc
 import inspect
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,12 @@ import pytest
 pytest_plugins = ["tests.emulated_cuda.plugin", "tests.shared_ranks"]
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_configure():
+    """A script's background jobs ignore Ctrl-C, and so would every process of the tests that press it."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
