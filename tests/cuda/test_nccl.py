@@ -15,6 +15,7 @@ from tests.emulated_cuda import is_active
 from tests.oracle import Model, Plain, assert_same_weights, build, check, make_data, rank, world
 from tests.trainpipe.engine.test_contract import Branches
 from tests.trainpipe.engine.test_failures import boom, raises_everywhere
+from tests.trainpipe.tables.discover.test_filling import ADAM, SGD, get_rank_0s_weights
 from trainpipe import RankError, checkpoint
 from trainpipe.stages import Topology
 from trainpipe.testing import run_ranks
@@ -48,6 +49,15 @@ def test_with_even_ranks_the_host_never_waits(on_ranks, plan):
 @pytest.mark.cuda(waits=UNEVEN + UNPREPARED)
 def test_ranks_that_branch_differently(on_ranks):
     on_ranks(3, sharded, Branches, "row_wise", [4, 4, 4], backend="nccl")
+
+
+def built_on_the_gpu(optimizer):
+    get_rank_0s_weights(optimizer, "row_wise", {}, trainpipe.init_distributed())
+
+
+@pytest.mark.parametrize("optimizer", [SGD, ADAM])
+def test_whole_tables_leave_the_gpu_before_their_shards_come(on_ranks, optimizer):
+    on_ranks(2, built_on_the_gpu, optimizer, backend="nccl")
 
 
 def stale_on_a_narrow_wire():

@@ -1,4 +1,4 @@
-"""The pipeline's collectives. They leave from the training thread only, on process groups of their own.
+"""The pipeline's collectives. Only the training thread starts them, on process groups of their own.
 
 So they have one order on every rank, and cannot pair up with a collective of the user's.
 """

@@ -59,6 +59,7 @@ def house(
     for each, home in zip(tables, homes, strict=True):
         if home.blocks or (home.share is None and device.type != "cpu"):
             refuse_to_copy_a_file(each)
+    filling.set_aside([each for each, home in zip(tables, homes, strict=True) if home.blocks], device)
     if cache is not None:
         homes = _allocate_caches(tables, homes, device)
     for each, home in zip(tables, homes, strict=True):

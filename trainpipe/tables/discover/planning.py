@@ -65,6 +65,7 @@ def distribute(
         raise ValueError(
             f"the plan has nothing for the table module {missing[0]}; it covers {list(plan.plan)}"
         )
+    filling.set_aside(tables, device)
     paths = {module: path for path, module in modules.items()}
     aliases = [(path, paths[m]) for path, m in model.named_modules(remove_duplicate=False) if m in paths]
     for path, first in aliases:

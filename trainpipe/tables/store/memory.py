@@ -72,6 +72,15 @@ def mapped_file(tensor: Tensor) -> str | None:
     return None
 
 
+def is_in_memory(folder: str) -> bool:
+    """Whether the files there take memory instead of a disk, where the system can tell."""
+    device, mounts = os.stat(folder).st_dev, Path("/proc/self/mountinfo")
+    for line in mounts.read_text(errors="replace").splitlines() if mounts.exists() else ():
+        if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+            return line.partition(" - ")[2].startswith(("tmpfs ", "ramfs "))
+    return False
+
+
 def physical_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
@@ -82,9 +91,9 @@ class ScratchFile:
     The file has no name, so it goes with its process, even a killed one.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], read_in_order: bool = False) -> None:
         os.makedirs(folder, exist_ok=True)
-        self._folder, self._bytes = folder, 0
+        self._folder, self._bytes, self._read_in_order = folder, 0, read_in_order
         self._descriptor, path = tempfile.mkstemp(prefix="trainpipe-", dir=folder)
         os.unlink(path)
         weakref.finalize(self, os.close, self._descriptor)
@@ -98,7 +107,8 @@ class ScratchFile:
         if size > self._bytes:
             self._reserve(size)
         self._map = mmap.mmap(self._descriptor, size)
-        self._map.madvise(mmap.MADV_RANDOM)  # or reading one row would read its neighbours' pages too
+        if not self._read_in_order:  # or reading one row would read its neighbours' pages too
+            self._map.madvise(mmap.MADV_RANDOM)
         return torch.frombuffer(self._map, dtype=dtype).view(*shape)
 
     def _reserve(self, size: int) -> None:

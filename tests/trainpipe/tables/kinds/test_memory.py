@@ -25,13 +25,10 @@ def peaks(*arguments):
         (1, 8, "sgd", "cpu", 1),
         (2, 2, "adagrad", "meta", 1),
         (2, 2, "adam", "meta", 1.5),
+        (2, 2, "adagrad", "cpu", 1),
+        (2, 1, "adam", "cpu", 1.5),
     ],
 )
 def test_the_weights_and_their_state_and_little_more(tmp_path, ranks, tables, kind, device, held):
     for found in run_ranks(peaks, ranks, 320, tables, kind, device, str(tmp_path)):
         assert held - 0.1 < min(found.values()) and max(found.values()) < held + 0.3, found
-
-
-def test_whole_tables_that_a_rank_has_built_go_when_they_are_sharded(tmp_path):
-    for found in run_ranks(peaks, 2, 320, 2, "adagrad", "cpu", str(tmp_path)):
-        assert found.pop("shard") < 2.3 and max(found.values()) < 1.3, found
