@@ -164,11 +164,13 @@ class SparseGradient:
         """Step the rows that it touches, by the table's row optimizer."""
         table, steps = self._table, []
         assert table.optimizer is not None
+        known: dict[tuple[float, int], tuple[Factors, int]] = {}  # most tables share their rate and step
         for (placed, shard), start in zip(table.members, table.starts, strict=True):
             assert placed.rate is not None
-            step = placed.steps + 1 if placed.counts_steps else 1
-            factors, salt = table.optimizer.factors(placed.rate(), step), salt_of(table.optimizer.seed, step)
-            steps.append(ShardStep(factors, salt, shard.row - start, shard.column))
+            lr, step = placed.rate(), placed.steps + 1 if placed.counts_steps else 1
+            if (lr, step) not in known:
+                known[lr, step] = table.optimizer.factors(lr, step), salt_of(table.optimizer.seed, step)
+            steps.append(ShardStep(*known[lr, step], shard.row - start, shard.column))
             if placed.cache is not None and placed.trains:
                 placed.cache.before_step()
         self._kernel.update(self._runs, self._gradients, table.store.slots, table.optimizer, steps, scale)

@@ -80,8 +80,7 @@ class PlainServer:
             if (view := guess.cutout.of(seen)) is None or not view.numel():
                 continue
             guesses.outputs[guess.placed, views.elements(view)] = len(inputs), guess
-            order = views.geometry(view.shape, view.stride()).order
-            inputs.append((guess.placed, (view if order is None else view.permute(order)).reshape(-1)))
+            inputs.append((guess.placed, view if view.dim() == 1 else view.reshape(-1)))
         padded = [n for n, (placed, _) in enumerate(inputs) if _padding(placed) is not None]
         guesses.padding_rows = {output: len(inputs) + n for n, output in enumerate(padded)}
         with suppress(BatchError):  # if the model does pass such an id, its call raises

@@ -160,7 +160,8 @@ class Router:
         reached: dict[int, Tensor] = {}
         for slices, gradient in zip(self._slices_of_results(request), gradients, strict=True):
             if gradient is not None:
-                pieces = gradient.split_with_sizes([self._slices[n].width for n in slices], dim=1)
+                widths = [self._slices[n].width for n in slices]
+                pieces = [gradient] if len(slices) == 1 else gradient.split_with_sizes(widths, dim=1)
                 reached |= {n: piece for n, piece in zip(slices, pieces, strict=True) if n in trained}
         zero = like if len(reached) == len(self._slices) else like.new_zeros(())
         filled = [

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+Ranges = tuple[tuple[int, int, int], ...]
+
 
 class Cutout(NamedTuple):
     """A part of the batch's tensor of that `number`, in words that also fit a batch of another size.
@@ -16,14 +18,30 @@ class Cutout(NamedTuple):
     """
 
     number: int
-    ranges: tuple[tuple[int, int, int], ...]
+    ranges: Ranges
 
     def of(self, tensors: Sequence[Tensor]) -> Tensor | None:
-        if self.number >= len(tensors) or tensors[self.number].dim() != len(self.ranges):
+        """Its elements in the order of their memory, in as few dimensions as a view allows."""
+        if self.number >= len(tensors) or (base := tensors[self.number]).dim() != len(self.ranges):
             return None
-        return tensors[self.number][
-            tuple(slice(start, end or None, step) for start, end, step in self.ranges)
-        ]
+        sizes, strides, offset = _box(self.ranges, base.shape, base.stride())
+        return base.as_strided(sizes, strides, base.storage_offset() + offset)
+
+
+@functools.lru_cache(maxsize=4096)
+def _box(
+    ranges: Ranges, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """The sizes, the strides and the offset of that part of such a tensor."""
+    taken = [
+        range(size)[start : end or None : step]
+        for size, (start, end, step) in zip(shape, ranges, strict=True)
+    ]
+    if not all(taken):
+        return (0,), (1,), 0
+    steps = tuple(each.step * stride for each, stride in zip(taken, strides, strict=True))
+    sizes, steps = zip(*geometry(tuple(map(len, taken)), steps).runs or [(1, 1)], strict=True)
+    return sizes, steps, sum(each.start * stride for each, stride in zip(taken, strides, strict=True))
 
 
 class Geometry(NamedTuple):
@@ -59,7 +77,7 @@ def find(view: Tensor, tensors: Sequence[Tensor]) -> Cutout | None:
     return None
 
 
-def _ranges(view: Tensor, base: Tensor) -> tuple[tuple[int, int, int], ...]:
+def _ranges(view: Tensor, base: Tensor) -> Ranges:
     steps = [stride for size, stride in zip(view.shape, view.stride(), strict=True) if size > 1]
     first = int(view.storage_offset()) - int(base.storage_offset())
     last = first + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))

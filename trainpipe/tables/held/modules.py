@@ -44,7 +44,8 @@ class Held(nn.Module):
 
     def _in_own_dtype(self, result: Tensor) -> Tensor:
         """A collection gives float32, whatever its rows are."""
-        return result.to(self.weight.dtype) if self.holding.on_its_own else result
+        dtype = self.weight.dtype if self.holding.on_its_own else result.dtype
+        return result if dtype is result.dtype else result.to(dtype)
 
     def _read(self, ids: Tensor) -> Tensor:
         """Every rank calls it, if the table is sharded."""
@@ -105,7 +106,9 @@ class HeldEmbedding(Held, nn.Embedding):
     """One vector an id."""
 
     def finish(self, vectors: Tensor, input: Tensor) -> Tensor:  # type: ignore[override]
-        return self._in_own_dtype(vectors.view(*input.shape, self.embedding_dim))
+        if input.dim() != 1:  # a view costs a node of the graph, even if it changes nothing
+            vectors = vectors.view(*input.shape, self.embedding_dim)
+        return self._in_own_dtype(vectors)
 
 
 class HeldEmbeddingBag(Held, nn.EmbeddingBag):

@@ -250,4 +250,10 @@ def test_any_slice_of_a_tensor_is_found(shape, data):
     )
     view = base[index][..., :: data.draw(st.integers(1, 2))].transpose(0, -1).squeeze()
     cutout = views.find(view, [torch.zeros(3), base])
-    assert cutout.of([None, base]).flatten().sort().values.tolist() == view.flatten().sort().values.tolist()
+    assert cutout.of([None, base]).flatten().tolist() == view.flatten().sort().values.tolist()
+
+    other = torch.arange(200)[3:].as_strided(
+        [data.draw(st.integers(0, 5)) for _ in shape], [36, 6, 1][-len(shape) :]
+    )
+    sliced = other[tuple(slice(start, end or None, step) for start, end, step in cutout.ranges)]
+    assert cutout.of([None, other]).flatten().tolist() == sliced.flatten().tolist()
