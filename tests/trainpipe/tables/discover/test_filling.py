@@ -51,8 +51,9 @@ def test_the_shards_get_rank_0s_weights(on_ranks, optimizer, plan, changes):
 
 
 def scratch_files():
+    """By name: a new file may get the inode of one that has just gone."""
     with open("/proc/self/maps") as maps:
-        return {line.split()[4] for line in maps if "/trainpipe-" in line and "(deleted)" in line}
+        return {line.split()[5] for line in maps if "/trainpipe-" in line and "(deleted)" in line}
 
 
 def keep_a_module():
