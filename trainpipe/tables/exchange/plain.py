@@ -80,6 +80,7 @@ class PlainServer:
             if (view := guess.cutout.of(seen)) is None or not view.numel():
                 continue
             guesses.outputs[guess.placed, views.elements(view)] = len(inputs), guess
+            # Even a reshape that changes nothing would make the two threads trade the GIL.
             inputs.append((guess.placed, view if view.dim() == 1 else view.reshape(-1)))
         padded = [n for n, (placed, _) in enumerate(inputs) if _padding(placed) is not None]
         guesses.padding_rows = {output: len(inputs) + n for n, output in enumerate(padded)}

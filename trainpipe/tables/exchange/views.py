@@ -40,8 +40,9 @@ def _box(
     if not all(taken):
         return (0,), (1,), 0
     steps = tuple(each.step * stride for each, stride in zip(taken, strides, strict=True))
-    sizes, steps = zip(*geometry(tuple(map(len, taken)), steps).runs or [(1, 1)], strict=True)
-    return sizes, steps, sum(each.start * stride for each, stride in zip(taken, strides, strict=True))
+    offset = sum(each.start * stride for each, stride in zip(taken, strides, strict=True))
+    runs = geometry(tuple(map(len, taken)), steps).runs or ((1, 1),)  # a single element has none
+    return tuple(size for size, _ in runs), tuple(step for _, step in runs), offset
 
 
 class Geometry(NamedTuple):

@@ -44,8 +44,7 @@ class Held(nn.Module):
 
     def _in_own_dtype(self, result: Tensor) -> Tensor:
         """A collection gives float32, whatever its rows are."""
-        dtype = self.weight.dtype if self.holding.on_its_own else result.dtype
-        return result if dtype is result.dtype else result.to(dtype)
+        return result.to(self.weight.dtype) if self.holding.on_its_own else result
 
     def _read(self, ids: Tensor) -> Tensor:
         """Every rank calls it, if the table is sharded."""
