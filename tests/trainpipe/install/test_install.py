@@ -3,6 +3,7 @@ from importlib import metadata
 import pytest
 
 from trainpipe import install
+from trainpipe.tables.extension import extension
 
 CPU = {"torch": "2.13.0+cpu", "torchrec": "1.8.0", "fbgemm-gpu-cpu": "1.8.0"}
 
@@ -88,7 +89,9 @@ def test_setup_stops_when_pip_fails(monkeypatch, capsys):
 
 def test_doctor_on_this_installation(capsys):
     assert install.doctor() == 0
-    assert metadata.version("torch") in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert metadata.version("torch") in report
+    assert f"table kernels   {'torch' if extension is None else 'C'} on cpu" in report
 
 
 ON_A_CLUSTER = {"torch": "2.13.0", "torchrec": "1.8.0", "fbgemm-gpu": "1.8.0"}
