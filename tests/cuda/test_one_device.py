@@ -19,7 +19,6 @@ from tests.oracle import (
     make_data,
     table_parameters,
 )
-from tests.trainpipe.checkpoint.test_resume import Noisy
 from tests.trainpipe.engine.test_contract import Branches, Fragile, ReadsATable
 from tests.trainpipe.simple import Line, numbers
 from trainpipe import checkpoint
@@ -134,6 +133,14 @@ def test_tables_at_different_rates():
         trainpipe.table_optimizer(pipeline.model).param_groups[0]["lr"] = 0.5
         list(pipeline.run(data[0]))
     assert_same_weights(pipeline.model, Plain(Model(), optimizers=optimizers).train(data))
+
+
+class Noisy(Model):
+    """A model that draws from the device's generator and has buffers, both of which a checkpoint holds."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed=seed)
+        self.hidden = torch.nn.Sequential(self.hidden, torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.3))
 
 
 @pytest.mark.parametrize("background", [False, True])
