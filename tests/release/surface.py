@@ -1,6 +1,7 @@
-"""The public surface as plain data: every name in an `__all__`, its parameters, and every flag.
+"""This module gives the public surface as plain data: names, their parameters, flags and settings.
 
-To pin a release, run this file with that release on the path, and keep what it prints:
+A release promises only the names that its user docs show. To pin one, run this file with that release on the
+path, and keep what it prints:
 
     PYTHONPATH=path/to/release python -P tests/release/surface.py > tests/release/surface.json
 """
@@ -97,5 +98,25 @@ def surface():
     return {"names": names(), "flags": flags(), "settings": settings}
 
 
+def words_in_the_docs():
+    """Return every word that the user docs set as code, in a sample or between backticks."""
+    root = Path(trainpipe.__file__).parents[1]
+    pages = [root / "README.md", *(root / "docs").glob("*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name != "design.md")
+    code = re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)
+    return set(re.findall(r"\w+", " ".join(code)))
+
+
+def documented(all_names):
+    """Keep the names that the docs show. A class's member is kept only if the class is."""
+    words = words_in_the_docs() | {"__iter__", "__enter__"}
+
+    def is_shown(path):
+        parent, _, name = path.rpartition(".")
+        return name in words and (parent not in all_names or is_shown(parent))
+
+    return {path: described for path, described in all_names.items() if is_shown(path)}
+
+
 if __name__ == "__main__":
-    print(json.dumps(surface(), indent=1))
+    print(json.dumps(surface() | {"names": documented(names())}, indent=1))

@@ -1,4 +1,4 @@
-"""A program written against a release keeps working: its names, parameters and flags are all still there."""
+"""A program written against a release keeps working if it uses what the user docs show."""
 
 import json
 from pathlib import Path
@@ -86,7 +86,7 @@ def test_the_attributes_that_the_manual_names(tmp_path):
     assert (
         list(stats.seconds) == list(stats.hidden) == ["data", "copy", "exchange", "lookup", "dense", "update"]
     )
-    span = next(span for span in stats.spans if span.stage == "update")
+    span = next(span for span in stats.spans if span.phase == "update")
     assert tuple(span) == ("update", span.batch, span.start, span.end, span.hidden)
 
     trainpipe.timeline.write_trace(tmp_path / "trace.json", stats.spans)
