@@ -8,10 +8,11 @@ say() { echo "trainpipe: $*"; }
 
 pip_install() { "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-warn-conflicts "$@"; }
 
-is_supported_python() { "$1" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null; }
+# These are the versions for which the pinned torch has builds.
+is_supported_python() { "$1" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' 2>/dev/null; }
 
 find_python() {
-    local candidates=(python3 python3.12 python3.11 python) candidate
+    local candidates=(python3 python3.14 python3.13 python3.12 python3.11 python) candidate
     [ -z "${PYTHON:-}" ] || candidates=("$PYTHON")
     for candidate in "${candidates[@]}"; do
         if is_supported_python "$candidate"; then
@@ -19,7 +20,7 @@ find_python() {
             return
         fi
     done
-    say "needs Python 3.11 or 3.12, and tried: ${candidates[*]}. Install one, or name it in PYTHON." >&2
+    say "needs Python 3.11 to 3.14, and tried: ${candidates[*]}. Install one, or name it in PYTHON." >&2
     return 1
 }
 

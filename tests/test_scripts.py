@@ -77,7 +77,7 @@ def test_without_a_cpu_build_the_default_one_is_taken(checkout):
 
 def test_an_unsupported_python_is_named(checkout):
     process, _ = call(checkout, "run", PYTHON="false")
-    assert process.returncode != 0 and "needs Python 3.11 or 3.12" in process.stderr
+    assert process.returncode != 0 and "needs Python 3.11 to 3.14" in process.stderr
 
 
 def test_relative_test_paths_survive(checkout):

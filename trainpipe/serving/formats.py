@@ -24,7 +24,7 @@ _ONE_FILE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 def write_graph(graph: ScoringGraph | RankingGraph, example: Mapping[str, np.ndarray], path: Path) -> None:
     """`example` needs two rows or more, and as many ids in a list: a size of 1 would be taken for fixed."""
     if path.suffix.lower() == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
-        raise ImportError("ONNX needs two more packages: pip install 'trainpipe[onnx]'")
+        raise ImportError("ONNX needs two more packages: pip install onnx onnxscript")
     tensors, rows = tuple(torch.from_numpy(example[name]) for name in graph.inputs), torch.export.Dim("rows")
     lengths = {name: torch.export.Dim(f"length_{index}") for index, name in enumerate(graph.inputs)}
     shapes = []
