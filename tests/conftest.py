@@ -10,8 +10,19 @@ pytest_plugins = ["tests.emulated_cuda.plugin", "tests.shared_ranks"]
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+def seed_property_tests():
+    """Make every property test draw the same examples in every run, and give none of them a time limit."""
+    try:
+        from hypothesis import settings
+    except ImportError:  # scripts/check_gpu installs nothing
+        return
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
 def pytest_configure():
-    """A script's background jobs ignore Ctrl-C, and so would every process of the tests that press it."""
+    seed_property_tests()
+    # A script's background jobs ignore Ctrl-C, and so would every process of the tests that press it.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 

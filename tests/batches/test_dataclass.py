@@ -122,7 +122,7 @@ def test_a_made_class_unpickles_where_it_was_never_made():
         )
     )
 )
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=60)
 def test_jagged_agrees_with_torchrec(columns):
     ours = Jagged.from_lists({f"k{n}": column for n, column in enumerate(columns)})
     theirs = ours.to_torchrec()

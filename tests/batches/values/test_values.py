@@ -1,9 +1,10 @@
+import re
 from datetime import UTC, datetime, timedelta, timezone
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from batches.errors import BadValue
@@ -25,7 +26,6 @@ def reference_hash(text):
     return mix(len(data) * golden + sum(mix(word + place * golden) for place, word in enumerate(words)))
 
 
-@settings(deadline=None)
 @given(st.lists(st.text(max_size=20), max_size=8), st.integers(0, 3))
 def test_the_hash_is_the_documented_one_whatever_stands_around_an_id(texts, start):
     sliced = pa.array(texts, pa.string()).slice(min(start, len(texts)))
@@ -63,7 +63,6 @@ def test_lists(values):
     assert (ids.tolist(), lengths.tolist()) == ([reference_hash(item) for item in "123"], [2, 0, 0, 1])
 
 
-@settings(deadline=None)
 @given(st.floats(-1e12, 1e12), st.sampled_from([".,", ",.", ", ", ".'"]), st.booleans())
 def test_numbers_in_any_spelling(number, marks, grouped):
     spelled = f"{number:{',' * grouped}.3f}".translate(str.maketrans(".,", marks))
@@ -71,7 +70,6 @@ def test_numbers_in_any_spelling(number, marks, grouped):
     assert numbers[0] == float(f"{number:.3f}") and np.isnan(numbers[1:]).all()
 
 
-@settings(deadline=None)
 @given(
     st.datetimes(datetime(1900, 1, 1), datetime(2200, 1, 1)),
     st.integers(-720, 840),
@@ -84,11 +82,25 @@ def test_times_in_any_spelling(moment, minutes, spelling):
     assert to_seconds(pa.array([moment.astimezone(UTC)]), lambda: None).tolist() == [expected]
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=300)
+@example("1e310", ".")
 @given(st.text("0123456789.,-+e:/ %$T", max_size=12), st.sampled_from([".", ",", None]))
 def test_any_text_parses_or_is_refused_by_its_place(text, mark):
-    for parse in (lambda v: to_numbers(v, lambda _: mark), lambda v: to_seconds(v, lambda: "mdy")):
-        try:
-            assert not np.isinf(parse(pa.array(["", text]))).any()
-        except BadValue as bad:
-            assert bad.index == 1
+    cells = pa.array(["", text])
+    try:
+        numbers = to_numbers(cells, lambda _: mark)
+        # Twelve characters reach beyond float64 only by an exponent of three digits or more.
+        assert not np.isinf(numbers).any() or re.search(r"\d\D?e\+?\d.*\d.*\d", text)
+    except BadValue as bad:
+        assert bad.index == 1
+    try:
+        assert not np.isinf(to_seconds(cells, lambda: "mdy")).any()
+    except BadValue as bad:
+        assert bad.index == 1
+
+
+@pytest.mark.parametrize("neighbour", ["1", "$1"])  # with a sign of money, the column takes the slower parser
+def test_a_number_beyond_float64_is_infinite_or_zero_as_in_python(neighbour):
+    spelled = ["1e310", "-1e310", "1.5E+999", "9" * 400, "1e-400"]
+    numbers = to_numbers(pa.array([neighbour, *spelled]), lambda _: ".")
+    assert numbers.tolist() == [1, np.inf, -np.inf, np.inf, np.inf, 0]

@@ -3,7 +3,7 @@ from itertools import accumulate, combinations, pairwise
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -12,7 +12,6 @@ from trainpipe import stages
 from trainpipe.stages import LayerSpec, Namespace, balance
 
 
-@settings(deadline=None)
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=8), st.data())
 def test_no_other_cut_has_a_cheaper_dearest_stage(costs, data):
     count = data.draw(st.integers(1, len(costs)))
