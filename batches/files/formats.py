@@ -13,7 +13,7 @@ from batches.files.libsvm import SparseFile, sparse_format
 from batches.files.lines import read_head
 from batches.files.location import Location
 from batches.files.part import Part
-from batches.files.stream import SAVE_AS_TABLE, read_blocks
+from batches.files.stream import SAVE_AS_TABLE, read_blocks, read_undecoded
 from batches.files.text import TextFile
 
 # A header may begin with the same letters, but binary bytes do not follow them there.
@@ -67,6 +67,11 @@ def open_part(location: Location, separator: str | None) -> Part:
 
 
 def _refuse_other_formats(location: Location, told_separator: bool) -> None:
+    # Signatures are looked for before decoding too, because a small binary file can pass for UTF-16.
+    undecoded = read_undecoded(location, 2**14)
+    for pattern, advice in _NOT_READ.items():
+        if b"\x00" in undecoded[:1024] and re.match(pattern, undecoded):
+            raise DataError(f"{location}: this looks like {advice}")
     blocks = read_blocks(location, 2**14)
     start = next(blocks, b"")
     blocks.close()

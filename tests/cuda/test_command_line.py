@@ -6,6 +6,8 @@ import torch
 from tests.cuda.test_stages import STAGES_WAIT
 
 for needed in (
+    "chardet",
+    "filetype",
     "pyarrow",
     "rich",
     "safetensors",

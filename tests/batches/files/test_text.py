@@ -89,7 +89,9 @@ SAVED = {
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode("utf-16")),
     "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "lz4": pa.compress(CLEAN.encode(), "lz4", asbytes=True),
     "zip": zipped(CLEAN),
+    "windows-1252 with Ctrl-A": text(ROWS, delimiter="\x01").encode("cp1252"),
 }
 
 
@@ -137,6 +139,8 @@ BROKEN = {
     "clicked,day\n1,13/02/2024\n0,02/13/2024\n": r"line 3, column 'day'",
     b"clicked,x\n1,\xc3\xa9\n0,\xe9\n": "line 3: byte 0xe9 is not UTF-8",
     gzip.compress(CLEAN.encode())[:-20]: "cannot be read",
+    pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-20]: "cannot be read: Compressed file ended",
+    pa.compress(CLEAN.encode(), "lz4", asbytes=True)[:-20]: "cannot be read: Compressed file",
     CLEAN.encode("utf-16")[:-1]: "utf-16 text is damaged",
     b"PAR1 and no more": "damaged or unfinished Parquet",
     bytes(range(256)): "neither text nor Parquet",
@@ -155,6 +159,16 @@ BROKEN = {
 def test_what_is_broken_or_ambiguous_is_named(content, message, tmp_path):
     with pytest.raises(DataError, match=f"log.csv.*{message}"):
         infer_schema(write(tmp_path, content))
+
+
+def test_a_number_that_overflows_is_clipped_and_counted_like_an_infinite_one(tmp_path):
+    top = "clicked,price\n" + "1,0.5\n0,1.5\n" * 20
+    overflowing = write(tmp_path, top + "1,1e310\n0,-1e310\n")
+    infinite = write(tmp_path, top + "1,inf\n0,-inf\n", "infinite.csv")
+    assert infer_schema(overflowing).notes == ["column 'price': 2 infinite numbers were clipped"]
+    assert encoded(overflowing) == encoded(infinite)
+    with pytest.raises(DataError, match=r"line 42, column 'price': '1e310' is infinite or too large"):
+        infer_schema(overflowing, label="price")
 
 
 def test_headers_with_numbers_for_names(tmp_path):
@@ -221,7 +235,7 @@ def test_limits(tmp_path):
 CELLS = st.text(st.sampled_from('ab é,;\t|"\n\r1.'), max_size=6)
 
 
-@settings(max_examples=150, deadline=None)
+@settings(max_examples=150)
 @given(
     st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=40),
     st.sampled_from(",;\t"),
@@ -260,7 +274,7 @@ PIECES = [
 PIECES += [b"\xc3", b"\xef\xbb\xbf", b"1e999", b"NA", b"13/13/2024", b"clicked", b"9" * 30, b"sep="]
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(st.lists(st.tuples(st.integers(0, 400), st.integers(0, 60), st.sampled_from(PIECES)), max_size=8))
 def test_a_damaged_file_reads_or_gets_a_message(tmp_path_factory, edits):
     content = bytearray(text(ROWS[:6]).encode())
