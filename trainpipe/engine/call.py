@@ -11,7 +11,7 @@ from trainpipe.engine.lockstep import Failure
 from trainpipe.engine.window import Window
 from trainpipe.errors import BatchError, RankError
 from trainpipe.feed.epoch import Epoch
-from trainpipe.feed.prefetch import LoadedBatch
+from trainpipe.feed.preparation import LoadedBatch
 from trainpipe.tables.exchange.lookup import Lookup
 
 

@@ -17,7 +17,7 @@ from trainpipe.comm.header import Activity, Announcement, Header
 from trainpipe.comm.peers import Peers
 from trainpipe.engine.lockstep import Agreement, Lockstep
 from trainpipe.feed.epoch import Epoch
-from trainpipe.feed.prefetch import LoadedBatch
+from trainpipe.feed.preparation import LoadedBatch
 from trainpipe.options import Options
 from trainpipe.stats import Stats
 from trainpipe.tables.exchange.calls import Outbox

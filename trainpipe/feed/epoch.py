@@ -1,4 +1,7 @@
-"""One pass over an iterator or a loader. What has been read ahead stays with its pass."""
+"""One pass over an iterator or a loader, with the batches that were read ahead and have not run yet.
+
+The engine looks at coming batches with `peek`, to send their ids early, and calls `consume` once one has run.
+"""
 
 from __future__ import annotations
 
@@ -9,82 +12,100 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainpipe.feed import position
+from trainpipe.feed.draws import LoaderDraws
 from trainpipe.feed.position import Position
-from trainpipe.feed.prefetch import LoadedBatch, Prefetcher, Preparation
+from trainpipe.feed.prefetch import Prefetcher
+from trainpipe.feed.preparation import LoadedBatch, Preparation
 
 _STOP_SECONDS = 0.5
 
 
 class Epoch:
-    """The batches that have not run yet, and the position before the first of them.
+    """The batches of one pass that have not run yet, and the position before the first of them.
 
-    Looking at batches takes none away: only `consume` does. So neither an error, nor Ctrl-C, nor a lookup
-    that is thrown away can lose one.
+    Looking at batches removes none: only `consume` does. So no batch is lost to an error, to Ctrl-C, or to a
+    lookup that is thrown away.
     """
 
     def __init__(self, data: Any, preparation: Preparation, resume_at: Position | None) -> None:
-        self.data, self._preparation = data, preparation
+        self.data = data
+        self._preparation = preparation
         self._length = operator.length_hint(data) or None
+        streams = preparation.streams
         if resume_at is None:
-            self.position = Position(0, None, position.random_state(preparation.streams, data), None)
+            start = Position(batches=0, loader=None, start=position.random_state(streams, data), first=None)
             iterator = iter(data)
         else:
-            self.position = resume_at
-            iterator = position.resume(data, resume_at, preparation.streams)
+            start = resume_at
+            iterator = position.resume(data, resume_at, streams)
+        self._start = start
+        self.next_index = start.batches
+        self._loader_state = start.loader
+
         depth = preparation.options.prefetch * preparation.options.window
+        # At batch 0 the generators were set back to the epoch's start, so all draws are simply made again.
+        saved_draws = start.draws if start.batches else None
+        self._draws = LoaderDraws(streams, start.batches, depth, saved_draws)
         stateful = iterator if isinstance(data, Iterator) else data
-        self._prefetcher = Prefetcher(iterator, stateful, self.position.batches, depth, preparation)
+        self._prefetcher = Prefetcher(iterator, stateful, start.batches, depth, preparation, self._draws)
         self._ahead: deque[LoadedBatch] = deque()
 
     @property
-    def next_index(self) -> int:
-        return self.position.batches
+    def position(self) -> Position:
+        """The position after the last batch that has run."""
+        first = self._start.first or self._prefetcher.first_fingerprint
+        draws = self._draws.state_dict()
+        return Position(self.next_index, self._loader_state, self._start.start, first, draws)
 
     def peek(
         self, skip: int, count: int, training: bool, while_waiting: Callable[[float], None]
     ) -> list[LoadedBatch]:
-        """Up to `count` batches after the next `skip`, ending early with the data or after an error."""
-        found = []
-        self._prefetcher.windows = self.next_index + skip, count
-        for index in range(skip, skip + count):
-            if index == len(self._ahead):
-                if (loaded := self._prefetcher.take(while_waiting)) is None:
+        """Return the `count` batches after the next `skip`, or fewer if the data ends or one has failed."""
+        batches = []
+        self._prefetcher.windows = (self.next_index + skip, count)
+        for offset in range(skip, skip + count):
+            if offset == len(self._ahead):
+                loaded = self._prefetcher.take(self.next_index, while_waiting)
+                if loaded is None:
                     break
                 self._ahead.append(loaded)
-            found.append(self._ahead[index])
-            self._preparation.refresh(found[-1])
-            if found[-1].failure(training):
+            batch = self._ahead[offset]
+            self._preparation.refresh(batch)
+            batches.append(batch)
+            if batch.failure(training):
                 break
-        return found
+        return batches
 
     def consume(self, batch: LoadedBatch) -> None:
-        """Move past the next batch, which has run or failed. Saying so twice changes nothing."""
-        first = self.position.first or self._prefetcher.first
-        self.position = Position(batch.index + 1, batch.loader_state, self.position.start, first)
+        """Move past the next batch, which has run or failed. A second call for it changes nothing."""
+        self._loader_state = batch.loader_state
+        self.next_index = batch.index + 1
         if self._ahead and self._ahead[0] is batch:
             self._ahead.popleft()
 
     def left(self) -> tuple[int, bool]:
-        """How many batches have not run, and whether that is all of them or only those read ahead."""
+        """Return how many batches have not run, and whether that count is exact or only a lower bound."""
         if self._prefetcher.ended or self._length is None:
             return self._prefetcher.index - self.next_index, self._prefetcher.ended
         return self._length - self.next_index, True
 
     def abandoned(self) -> bool:
-        """Whether nobody else holds the data any more, so that nobody can ask for its next batch.
+        """Return whether the user has dropped the data, so that nobody can ask for its next batch.
 
         A weak reference cannot tell: reading ahead needs a strong one, and a list or its iterator takes
         no weak one anyway. So the references are counted, less those that are known to be ours.
         """
         if not self._prefetcher.reading.acquire(blocking=False):
-            return False  # the thread's frames hold more of them just now
+            return False  # The thread's frames hold an unknown number of references just now.
         try:
-            ours = 2 + self._prefetcher.references_to(self.data)  # `self.data`, and the argument below
+            # Two of ours are `self.data` and the argument of `getrefcount`.
+            ours = 2 + self._prefetcher.references_to(self.data)
             return sys.getrefcount(self.data) <= ours
         finally:
             self._prefetcher.reading.release()
 
     def close(self) -> None:
+        """Stop the loader thread, and drop the batches that were read ahead."""
         self._prefetcher.stop(_STOP_SECONDS)
         self._ahead.clear()
         self.data = None

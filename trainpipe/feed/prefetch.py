@@ -1,222 +1,242 @@
-"""The loader thread: read, transform, copy to the device, and prepare for the lookup."""
+"""The loader thread, which reads, transforms and prepares the batches of one iterator ahead of their use.
+
+A loader may draw from a global random generator or issue a collective. In the plain loop these happen at
+fixed points of the program, between one step and the next. To keep them at fixed points, the thread waits for
+its turn first: it goes on only once the training thread has asked for that very batch and is waiting for it.
+The order of all draws and collectives is then the same as with no thread. All other reading overlaps
+training.
+"""
 
 from __future__ import annotations
 
 import atexit
 import copy
 import ctypes
+import functools
 import gc
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
 
-from batches import tree
-from trainpipe.comm.loss_weights import checked_weight
-from trainpipe.comm.ranks import users_collectives
+from trainpipe.feed import intercept
+from trainpipe.feed.draws import LoaderDraws, Reading
 from trainpipe.feed.position import fingerprint
-from trainpipe.options import Options
-from trainpipe.stats import Stats
-from trainpipe.streams import Handoff, Streams
+from trainpipe.feed.preparation import LoadedBatch, Preparation
 
 _POLL_SECONDS = 0.5
 _EXIT_SECONDS = 2.0
 _END = object()
 
 
-@dataclass(eq=False, slots=True)
-class LoadedBatch:
-    """A batch that is ready to run, or the error that stands in its place."""
+class _Turns:
+    """Lets the loader thread wait until the training thread is waiting for a certain batch."""
 
-    index: int  # within its epoch
-    data: Handoff[Any] | None = None
-    prepared: Any = ()  # whatever `Preparation.prepare` made of it
-    prepared_by: object = None
-    of_window: Any = None  # whatever `Preparation.prepare_window` made of the window that it ends
-    rows: int = 0
-    weight: float = 0.0
-    loader_state: Any = None  # just after this batch was read
-    error: BaseException | None = None
-    weight_error: BaseException | None = None
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._asked_for = -1
+        self._closed = False
 
-    def failure(self, training: bool) -> BaseException | None:
-        """Only training needs the weight: a batch to predict may have no labels to weigh."""
-        if self.error is None and training:
-            return self.weight_error
-        return self.error
+    def ask_for(self, index: int) -> None:
+        with self._changed:
+            self._asked_for = index
+            self._changed.notify()
 
+    def wait_for(self, index: int) -> bool:
+        """Wait until this batch is asked for. Return False if it never will be."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._asked_for >= index)
+            return not self._closed
 
-@dataclass
-class Preparation:
-    """What is done to each batch. It must not hold the pipeline, or the thread would keep that alive.
-
-    `prepare` gets the batch as the model will see it. `prepare_window` gets what that has made of each batch
-    of a window.
-    """
-
-    options: Options
-    streams: Streams
-    stats: Stats
-    prepare: Callable[[Any], Any] | None = None
-    prepare_window: Callable[[list[Any]], Any] | None = None
-
-    def fill(self, loaded: LoadedBatch, batch: Any) -> None:
-        host = self.streams.snapshot(batch)
-        rows = tree.count_rows(host)
-        loaded.rows = 1 if rows is None else rows
-        try:
-            loaded.weight = self._weigh(host, loaded.rows)
-        except Exception as error:
-            loaded.weight_error = error
-        loaded.data = self.streams.upload(host, is_snapshot=True)
-        self._prepare(loaded)
-
-    def refresh(self, loaded: LoadedBatch) -> None:
-        """Prepare a batch again if `prepare` has been replaced since."""
-        if loaded.prepared_by is not self.prepare and loaded.data is not None:
-            self._prepare(loaded)
-
-    def _prepare(self, loaded: LoadedBatch) -> None:
-        if (prepare := self.prepare) is not None and loaded.data is not None:
-            with self.streams.on("copy"):
-                loaded.prepared, loaded.prepared_by = prepare(loaded.data.value), prepare
-                # Again: asked for its lengths, a KeyedJaggedTensor may have computed and kept them.
-                loaded.data = self.streams.hand_off(loaded.data.value)
-
-    def _weigh(self, batch: Any, rows: int) -> float:
-        if self.options.loss_weight is None or not rows:
-            return rows
-        return checked_weight(self.options.loss_weight(batch))
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
 
 
 class Prefetcher:
     """Keeps up to `depth` batches of one iterator ready. With a depth of 0 there is no thread.
 
-    `stateful` is the loader or the iterator, whose `state_dict` is noted with each batch if it has one.
+    Args:
+        iterator: The source of the batches.
+        stateful: The loader or the iterator. If it has a `state_dict`, that is noted with each batch.
+        index: The number, within its epoch, of the iterator's next batch.
+        depth: The most batches to read ahead.
+        preparation: What is done to each batch.
+        draws: The record of the loader's random draws.
     """
 
     def __init__(
-        self, iterator: Iterator[Any], stateful: Any, index: int, depth: int, preparation: Preparation
+        self,
+        iterator: Iterator[Any],
+        stateful: Any,
+        index: int,
+        depth: int,
+        preparation: Preparation,
+        draws: LoaderDraws,
     ) -> None:
         self._iterator: Iterator[Any] | None = iterator
         self._stateful = stateful if hasattr(stateful, "state_dict") else None
-        self._preparation, self._depth = preparation, depth
-        self.index = index  # of the next batch to read
-        self.first: list[float] | None = None  # the fingerprint of batch 0
-        self.reading = threading.Lock()  # held while the thread is inside the iterator
-        self._ready: SimpleQueue[LoadedBatch | None] = SimpleQueue()
-        self._room: SimpleQueue[int] = SimpleQueue()  # how many more the thread may read; 0 ends it
-        self._taken = 0  # since room was last made
-        self._thread: threading.Thread | None = None
-        self._drained = self._has_state = False
-        self.windows = index, 1  # a guess at those to come: the index at which one begins, and their size
+        self._has_given_state = False
+        self._depth = depth
+        self._preparation = preparation
+        self._draws = draws
+
+        self.index = index  # This is the next batch to read.
+        self.first_fingerprint: list[float] | None = None
+        # The engine's guess at the windows to come: the index at which one begins, and their size.
+        self.windows = (index, 1)
         self._in_window: list[LoadedBatch] = []
+
+        self._thread: threading.Thread | None = None
+        self.reading = threading.Lock()  # The thread holds it while it is inside the iterator.
+        self._turns = _Turns()
+        self._ready: SimpleQueue[tuple[LoadedBatch | None, Reading]] = SimpleQueue()
+        # Each number in this queue lets the thread read that many more batches, and 0 ends it.
+        self._permits: SimpleQueue[int] = SimpleQueue()
+        self._taken_since_permit = 0
+        self._next_to_take = index
+        self._drained = False
 
     @property
     def ended(self) -> bool:
-        """Nothing more will be read, and the iterator has been let go."""
+        """Whether the iterator is exhausted or stopped, so that nothing more will be read."""
         return self._iterator is None
 
     def references_to(self, data: object) -> int:
-        """Those that are known to be held here. Too few only keeps a dropped loader for longer."""
-        inside = [] if self._iterator is data else gc.get_referents(self._iterator)
-        return sum(each is data for each in (self._iterator, self._stateful, *inside))
+        """Count this object's known references to `data`. Too few only keeps a dropped loader for longer."""
+        inside_iterator = [] if self._iterator is data else gc.get_referents(self._iterator)
+        return sum(each is data for each in (self._iterator, self._stateful, *inside_iterator))
 
-    def take(self, while_waiting: Callable[[float], None]) -> LoadedBatch | None:
-        """The next batch, or None after the last. `while_waiting` gets the seconds waited, and may raise."""
+    def take(self, next_to_run: int, while_waiting: Callable[[float], None]) -> LoadedBatch | None:
+        """Return the next batch, or None after the last.
+
+        `next_to_run` is the index of the first batch that has not run. `while_waiting` is called now and then
+        with the seconds waited so far, and may raise.
+        """
         if self._drained:
             return None
         if self._depth:
-            loaded = self._wait(while_waiting)
+            loaded, reading = self._wait_for_thread(while_waiting)
         else:
-            with torch.inference_mode(False):  # as on a thread; inference tensors have no version to watch
-                loaded = self._read()
+            # A thread would not be in inference mode either, whose tensors have no version counter to watch.
+            with torch.inference_mode(False):
+                reading = self._draws.begin(self.index, exclusive=True)
+                loaded = self._read(reading)
+        self._next_to_take += 1
+        self._draws.taken(reading, next_to_run)
         self._drained = loaded is None
         return loaded
 
-    def _wait(self, while_waiting: Callable[[float], None]) -> LoadedBatch | None:
+    def _wait_for_thread(self, while_waiting: Callable[[float], None]) -> tuple[LoadedBatch | None, Reading]:
         if self._thread is None:
-            # The caller waits here while the first batch is read. A DataLoader draws its seeds then, so
-            # they come at a fixed point among the model's random draws.
-            self._room.put(self._depth)
-            self._thread = threading.Thread(target=self._work, name="trainpipe loader", daemon=True)
-            self._thread.start()
-            _running.add(self)
+            self._start_thread()
+        if self._ready.empty():
+            self._turns.ask_for(self._next_to_take)
         start = time.monotonic()
         while True:
             try:
-                loaded = self._ready.get(timeout=_POLL_SECONDS)
+                result = self._ready.get(timeout=_POLL_SECONDS)
             except Empty:
                 while_waiting(time.monotonic() - start)
             else:
-                self._make_room()
-                return loaded
+                self._permit_more()
+                return result
 
-    def _make_room(self) -> None:
-        """For half of the depth at a time: waking the thread costs as much as a small batch."""
-        self._taken += 1
-        if 2 * self._taken >= self._depth:
-            self._room.put(self._taken)
-            self._taken = 0
+    def _start_thread(self) -> None:
+        intercept.register_kernels()
+        self._permits.put(self._depth)
+        self._thread = threading.Thread(target=self._work, name="trainpipe loader", daemon=True)
+        self._thread.start()
+        _running.add(self)
+
+    def _permit_more(self) -> None:
+        """Let the thread read half of the depth at a time, as waking it costs as much as a small batch."""
+        self._taken_since_permit += 1
+        if 2 * self._taken_since_permit >= self._depth:
+            self._permits.put(self._taken_since_permit)
+            self._taken_since_permit = 0
 
     def _work(self) -> None:
-        # A collective from this thread would pair up with any that the user makes between calls. The caller
-        # waits for the first batch, so any collective until then is the iterator's, and the thread gives up.
-        issued: int | None = users_collectives()
         with self._preparation.streams.enter_thread():
-            while room := self._room.get():
-                for _ in range(room):
-                    with self.reading:
-                        loaded = self._read()
-                        if issued is not None and users_collectives() != issued:
-                            self._depth = 0
-                        issued = None
-                        self._ready.put(loaded)
-                    del loaded
-                    if not self._depth:
-                        return
-                    if self.ended:
-                        self._ready.put(None)
+            while permitted := self._permits.get():
+                for _ in range(permitted):
+                    if not self._read_into_queue():
                         return
 
-    def _read(self) -> LoadedBatch | None:
-        """An error is not raised here but travels as its batch, to be raised when that would have run."""
-        loaded, stats, hidden = LoadedBatch(self.index), self._preparation.stats, self._depth > 0
-        # `stop` may clear these two from another thread at any moment.
-        iterator, stateful = self._iterator, self._stateful
+    def _read_into_queue(self) -> bool:
+        """Read one batch on the loader thread. Return whether there may be another."""
+        on_demand = self._draws.is_on_demand(self.index)
+        if on_demand and not self._turns.wait_for(self.index):
+            return False
+        with self.reading:
+            reading = self._draws.begin(self.index, exclusive=on_demand)
+            intercept.before_draw_or_collective(functools.partial(self._wait_for_turn, reading))
+            loaded = self._read(reading)
+            self._ready.put((loaded, reading))
+        return loaded is not None
+
+    def _wait_for_turn(self, reading: Reading) -> None:
+        """Hold the loader back in the middle of a batch. It is about to draw, or to issue a collective."""
+        if not self._turns.wait_for(reading.index):
+            # This is no Exception, so that a loader which retries after errors does not catch it.
+            raise SystemExit("the pipeline has stopped reading this iterator")
+        self._draws.got_its_turn(reading)
+
+    def _read(self, reading: Reading) -> LoadedBatch | None:
+        """Read and prepare the next batch. An error travels in its place, to be raised when that is due."""
+        loaded = LoadedBatch(self.index)
+        stats = self._preparation.stats
+        overlapped = self._depth > 0
         try:
-            with stats.timed("data", loaded.index, hidden):
-                batch = _END if iterator is None else next(iterator, _END)
-                if batch is _END:
-                    self._iterator = self._stateful = None
-                    return None
-                if stateful is not None:
-                    loaded.loader_state = self._state_of(stateful)
-                if loaded.index == 0:
-                    self.first = fingerprint(batch)
-                if self._preparation.options.transform is not None:
-                    batch = self._preparation.options.transform(batch)
-            with stats.timed("copy", loaded.index, hidden):
+            with stats.timed("data", loaded.index, overlapped):
+                batch = self._next_batch(loaded, reading)
+            if batch is _END:
+                return None
+            with stats.timed("copy", loaded.index, overlapped):
                 self._preparation.fill(loaded, batch)
                 self._add_to_window(loaded)
         except BaseException as error:
             loaded.error = error
+        finally:
+            self._draws.end(reading)
         self.index += 1
         return loaded
 
+    def _next_batch(self, loaded: LoadedBatch, reading: Reading) -> Any:
+        """Return the iterator's next batch after the user's transform, or `_END`."""
+        # `stop` may clear these two attributes from another thread at any moment.
+        iterator = self._iterator
+        stateful = self._stateful
+        batch = _END if iterator is None else next(iterator, _END)
+        if batch is _END:
+            self._iterator = self._stateful = None
+            return _END
+        if stateful is not None:
+            loaded.loader_state = self._state_of(stateful)
+        if loaded.index == 0:
+            self.first_fingerprint = fingerprint(batch)
+        elif self._draws.is_likely_to_draw(reading):
+            reading.fingerprint = fingerprint(batch)
+        transform = self._preparation.options.transform
+        return batch if transform is None else transform(batch)
+
     def _add_to_window(self, loaded: LoadedBatch) -> None:
-        (first, size), preparation = self.windows, self._preparation
-        if (prepare_window := preparation.prepare_window) is None:
+        """Collect the batches of a window, and prepare them together once its last has been read."""
+        preparation = self._preparation
+        prepare_window = preparation.prepare_window
+        if prepare_window is None:
             return
         self._in_window.append(loaded)
-        if (loaded.index + 1 - first) % size:
+        window_start, window_size = self.windows
+        if (loaded.index + 1 - window_start) % window_size:
             return
-        window, self._in_window = self._in_window[-size:], []
+        window = self._in_window[-window_size:]
+        self._in_window = []
         if all(each.prepared_by is preparation.prepare for each in window):
             with preparation.streams.on("copy"):
                 loaded.of_window = prepare_window([each.prepared for each in window])
@@ -225,20 +245,23 @@ class Prefetcher:
         try:
             state = copy.deepcopy(stateful.state_dict())
         except AttributeError:
-            if self._has_state:
+            if self._has_given_state:
                 raise
-            self._stateful = None  # Accelerate's loaders have the method even if they wrap one that has not
+            # Accelerate's loaders have the method even when the loader that they wrap does not.
+            self._stateful = None
             return None
-        self._has_state = True
+        self._has_given_state = True
         return state
 
     def stop(self, patience: float) -> None:
-        """A thread that is stuck in its loader is left behind: it is a daemon."""
+        """End the thread, and drop what it has read. One that is stuck in its loader is left behind."""
         self._iterator = self._stateful = None
-        self._room.put(0)
+        self._permits.put(0)
+        self._turns.close()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(patience)
-        self._ready, self._in_window = SimpleQueue(), []
+        self._ready = SimpleQueue()
+        self._in_window = []
 
     def interrupt(self) -> None:
         """End the thread even if it is inside the user's iterator.
@@ -248,8 +271,8 @@ class Prefetcher:
         """
         self.stop(0.1)
         if self._thread is not None and self._thread.is_alive():
-            thread = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+            thread_id = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(SystemExit))
             self._thread.join(_EXIT_SECONDS)
 
 
@@ -258,6 +281,6 @@ _running: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
 
 @atexit.register
 def _interrupt_all() -> None:
-    """A daemon thread that comes back from a torch operation while Python shuts down aborts the process."""
+    """End all loader threads. One that returns from a torch operation as Python exits aborts the process."""
     for prefetcher in list(_running):
         prefetcher.interrupt()

@@ -1,0 +1,168 @@
+"""Records what a loader draws from the global random generators, so that a resumed run draws the same.
+
+The loader shares those generators with the model. A checkpoint stores their states, but by then the loader
+has already drawn for batches that have not run: the rest of the window, and the windows whose ids are on
+their way. A resumed run reads these batches again. To give them the same values, it sets each generator to
+the state that the first reading began with, and puts it back afterwards.
+
+The records also tell the loader thread when it must not read ahead. `intercept.py` catches a draw from
+torch's generator as it happens. Python's and NumPy's have no such hook, so their states are compared around
+each batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainpipe.feed import generators
+from trainpipe.feed.generators import States
+from trainpipe.streams import Streams
+
+# Of the batches that have run, this many keep their record. A resumed run replays them to check that the data
+# goes on as it did, which it would not if the loader's order depended on draws that are no longer known.
+_RECORDS_KEPT = 16
+
+
+@dataclass(slots=True)
+class Reading:
+    """What is known about the global generators around the reading of one batch."""
+
+    index: int
+    # The training thread was waiting from the start, so any change to a generator is the loader's.
+    exclusive: bool
+    before: States
+    # These states were replaced for a replay, and are put back when the reading ends.
+    replaced: States = field(default_factory=dict)
+    # The loader used a global generator or issued a collective.
+    needed_its_turn: bool = False
+    fingerprint: list[float] | None = None
+    drawn_from: set[str] = field(default_factory=set)
+    # If the thread goes on to read ahead, these are the states of Python's and NumPy's generators then.
+    ahead_from: States | None = None
+
+
+class LoaderDraws:
+    """The draws of one epoch's loader.
+
+    The thread that reads a batch calls `begin` and `end` around that. The training thread calls `taken` when
+    it receives the batch, and `state_dict` for a checkpoint. `depth` is how far the loader may read ahead.
+    """
+
+    def __init__(self, streams: Streams, index: int, depth: int, saved: Mapping[str, Any] | None) -> None:
+        self._streams = streams
+        self._depth = depth
+        saved = saved or {"records": [], "taken": index, "ahead_from": None, "loader": [], "training": []}
+        # A record has a batch's index, its fingerprint, and the earlier state of each generator that it used.
+        self._records: list[dict[str, Any]] = list(saved["records"])
+        self._taken: int = saved["taken"]
+        self._ahead_from: States | None = saved["ahead_from"]
+        self._to_replay = {record["index"]: record["states"] for record in self._records}
+        self._taken_when_saved = self._taken
+        self._last_reading_drew = bool(self._records)
+
+        # The saved run may have drawn from Python's or NumPy's generator for a batch that was still in the
+        # queue. Such a generator has moved since `ahead_from`, but so has one that the training code uses.
+        # The next batches are read from the earlier state, and the first to draw settles whose draws they
+        # were.
+        self._states = generators.get_python_and_numpy_states()
+        ahead_from = self._ahead_from or {}
+        self._unsettled = {name: ahead_from[name] for name in generators.changed(ahead_from, self._states)}
+
+        # These are the generators, of Python's and NumPy's, that each side is known to use.
+        self._used_by_loader = frozenset(saved["loader"])
+        self._used_by_training = frozenset(saved["training"])
+        # Batches up to this index are read only when the training thread asks for them.
+        self._on_demand_until: float = self._taken
+        if self._unsettled or self._used_by_loader:
+            self._on_demand_until += depth
+
+    def is_on_demand(self, index: int) -> bool:
+        """Return whether this batch must not be read before the training thread waits for it."""
+        return index <= self._on_demand_until
+
+    def begin(self, index: int, exclusive: bool) -> Reading:
+        """Note the generators' states before a batch is read. For a replay, set them to the recorded ones."""
+        if not exclusive:
+            return Reading(index, exclusive, self._states)
+        present = self._all_states()
+        self._used_by_training |= generators.changed(self._states, present)
+        replayed = self._to_replay.pop(index, {}) if index < self._taken_when_saved else self._unsettled
+        if not replayed:
+            return Reading(index, exclusive, present)
+        replaced = generators.get_states(self._streams)
+        generators.set_states(self._streams, replayed)
+        return Reading(index, exclusive, present | replayed, {name: replaced[name] for name in replayed})
+
+    def got_its_turn(self, reading: Reading) -> None:
+        """Note that the loader is about to draw from torch's generator, or to issue a collective."""
+        reading.needed_its_turn = True
+        if not reading.exclusive:
+            reading.before = reading.before | {"torch": self._streams.random_state()}
+
+    def is_likely_to_draw(self, reading: Reading) -> bool:
+        """Return whether the batch will probably get a record, and so is worth the cost of a fingerprint."""
+        return reading.needed_its_turn or (reading.exclusive and self._last_reading_drew)
+
+    def end(self, reading: Reading) -> None:
+        """Find out which generators the reading used, and decide whether the next batch may be read ahead."""
+        after = self._all_states() if "torch" in reading.before else generators.get_python_and_numpy_states()
+        reading.drawn_from = generators.changed(reading.before, after)
+        self._last_reading_drew = bool(reading.drawn_from)
+        if reading.replaced:
+            self._end_replay(reading)
+            after = self._all_states()
+        after.pop("torch", None)
+        self._states = after
+        self._decide_on_reading_ahead(reading)
+        if self._unsettled or (self._depth and not self.is_on_demand(reading.index + 1)):
+            reading.ahead_from = after | self._unsettled
+
+    def _end_replay(self, reading: Reading) -> None:
+        if reading.index >= self._taken_when_saved:
+            for name in reading.drawn_from & self._unsettled.keys():
+                del self._unsettled[name]
+                del reading.replaced[name]
+            if reading.index >= self._taken_when_saved + self._depth:
+                self._unsettled = {}
+        generators.set_states(self._streams, reading.replaced)
+
+    def _decide_on_reading_ahead(self, reading: Reading) -> None:
+        # Without the training thread waiting, a change to Python's or NumPy's generator may be its own.
+        surely_drawn_from = reading.drawn_from if reading.exclusive else set()
+        if reading.needed_its_turn or surely_drawn_from:
+            self._on_demand_until = max(self._on_demand_until, reading.index + 1)
+        # A later draw from those two could not be held back. So after one draw the loader is watched for some
+        # steps, and if the training code uses the same generator, it does not read ahead again in this epoch.
+        if first_used := surely_drawn_from - self._used_by_loader - {"torch"}:
+            self._used_by_loader |= first_used
+            self._on_demand_until = max(self._on_demand_until, reading.index + self._depth)
+        if self._used_by_loader & self._used_by_training:
+            self._on_demand_until = float("inf")
+
+    def taken(self, reading: Reading, next_to_run: int) -> None:
+        """Record the draws for a batch that the training thread has just received."""
+        if reading.index < self._taken_when_saved:
+            return  # It has the record that was loaded.
+        self._taken = reading.index + 1
+        self._ahead_from = reading.ahead_from
+        if reading.drawn_from:
+            states = {name: reading.before[name] for name in sorted(reading.drawn_from)}
+            record = {"index": reading.index, "states": states, "fingerprint": reading.fingerprint}
+            still_to_run = reading.index + 1 - next_to_run
+            # This makes a new list, because a position that was handed out still refers to the old one.
+            self._records = [*self._records, record][-(still_to_run + _RECORDS_KEPT) :]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs, for the batches that the training thread has received so far."""
+        return {
+            "records": self._records,
+            "taken": self._taken,
+            "ahead_from": self._ahead_from,
+            "loader": sorted(self._used_by_loader),
+            "training": sorted(self._used_by_training),
+        }
+
+    def _all_states(self) -> States:
+        return generators.get_python_and_numpy_states() | {"torch": self._streams.random_state()}
