@@ -12,15 +12,18 @@ import importlib.util
 import itertools
 import os
 import statistics
+import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.utils.checkpoint import checkpoint
-from train_cifar_stages import GLOBAL_BATCH, LEARNING_RATE, MICRO_BATCH, alexnet
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The examples are not installed.
+from examples.train_cifar_stages import GLOBAL_BATCH, LEARNING_RATE, MICRO_BATCH, alexnet
 from trainpipe.stages import (
     StagedModel,
     Topology,

@@ -12,31 +12,36 @@ import tempfile
 from pathlib import Path
 
 import torch
-from train_two_towers import TwoTowers, make_batches, make_pipeline
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The examples are not installed.
+from examples.train_two_towers import TwoTowers, make_batches, make_pipeline
 from trainpipe import checkpoint
 from trainpipe.testing import run_ranks
 
-# What may be added between the first quarter of the run and its end.
+# This much growth is allowed between the first quarter of the run and its end.
 ALLOWED = {"MB": 16.0, "threads": 1, "files": 1}
 
 
 def usage() -> dict[str, float]:
+    """Return this process's resident memory, and its numbers of threads and open files."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     counts = {"threads": len(os.listdir("/proc/self/task")), "files": len(os.listdir("/proc/self/fd"))}
     return {"MB": round(pages * os.sysconf("SC_PAGE_SIZE") / 2**20, 1), **counts}
 
 
 def soak(rank: int, steps: int, folder: str) -> list[dict[str, float]]:
-    training, validation = make_batches(rank, 301 + 2 * rank), make_batches(10 + rank, 6)
+    """Train one rank for `steps` optimizer steps, and return samples of `usage` from along the way."""
+    training = make_batches(rank, 301 + 2 * rank)  # The ranks run out at different times.
+    validation = make_batches(10 + rank, 6)
     samples = []
     with make_pipeline(TwoTowers(), torch.device("cpu"), grad_accum=2) as pipeline:
         for _ in itertools.chain.from_iterable(map(pipeline.run, itertools.repeat(training))):
-            if not pipeline.last_step.stepped or (step := pipeline.last_step.step) % 50:
+            step = pipeline.last_step.step
+            if not pipeline.last_step.stepped or step % 50:
                 continue
             pipeline.model.eval()
             list(pipeline.run(validation))
-            pipeline.progress(iter(validation))  # and dropped
+            pipeline.progress(iter(validation))  # This iterator is dropped half read.
             pipeline.model.train()
             if step % 250 == 0:
                 checkpoint.save(pipeline, folder, keep=2, background=True)
@@ -53,7 +58,8 @@ if __name__ == "__main__":
         results = run_ranks(soak, 2, int(sys.argv[1]) if sys.argv[1:] else 20_000, folder, timeout=7200)
     grown = []
     for rank, samples in enumerate(results):
-        first, last = samples[len(samples) // 4], samples[-1]
+        first = samples[len(samples) // 4]
+        last = samples[-1]
         print(f"rank {rank}: {first} -> {last}")
         grown += [
             f"{name} on rank {rank}" for name, limit in ALLOWED.items() if last[name] - first[name] > limit

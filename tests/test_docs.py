@@ -1,7 +1,10 @@
 """Every Python sample in the manual runs as written, and every link leads somewhere."""
 
+import contextlib
+import io
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -16,7 +19,7 @@ from tests.trainpipe.cli.conftest import succeeds
 from trainpipe.testing import run_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def samples(page, language="python"):
@@ -106,16 +109,45 @@ def test_the_command_line_page(logs):
     assert len((logs / "scores.csv").read_text().splitlines()) == 1001
 
 
-def test_the_pipeline_page_and_the_readme(tmp_path):
-    """The README's loop ends by StopIteration, as it says."""
-    loop = "".join(f"        {line}\n" for line in samples("README.md")[0].splitlines())
-    ending = f"    try:\n{loop}    except StopIteration:\n        print('steps', pipeline.last_step.step)\n"
-    (tmp_path / "sample.py").write_text("\n".join(samples("docs/pipeline.md")) + ending)
+def test_the_pipeline_page(tmp_path):
+    (tmp_path / "sample.py").write_text("\n".join(samples("docs/pipeline.md")))
     done = subprocess.run(
         [sys.executable, tmp_path / "sample.py"], capture_output=True, text=True, timeout=200
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith("steps 3\n")
+
+
+def printed_by(folder, script, *arguments):
+    """Run a script as `python SCRIPT ARGUMENTS` in `folder` would, and return what it printed."""
+    os.chdir(folder)
+    sys.path.insert(0, str(folder))
+    sys.argv = [script, *arguments]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(script, run_name="__main__")
+    return output.getvalue()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_readme_sample_learns(on_ranks, tmp_path, ranks):
+    (tmp_path / "train.py").write_text(samples("README.md")[0])
+    for output in on_ranks(ranks, printed_by, tmp_path, "train.py"):
+        first, last = map(float, re.fullmatch(r"loss (\S+) -> (\S+)\n", output).groups())
+        assert last < first / 10
+
+
+def test_the_tutorial_prints_what_it_says(on_ranks, real_data, tmp_path):
+    _header, ratings = real_data("ml-100k/atomic/ml-100k.inter").read_text().split("\n", 1)
+    (tmp_path / "ml-100k").mkdir()
+    (tmp_path / "ml-100k/u.data").write_text(ratings)
+    for code in samples("docs/tutorial.md"):
+        (tmp_path / code.split()[1]).write_text(code)  # Its first line is a comment with the file's name.
+    runs = "".join(samples("docs/tutorial.md", "console")).split("$ ")[1:]
+    assert len(runs) == 5
+    for run in runs:
+        command, expected = run.split("\n", 1)
+        ranks = 2 if command.startswith("torchrun") else 1
+        arguments = re.search(r"\w+\.py.*", command).group().split()
+        assert "".join(on_ranks(ranks, printed_by, tmp_path, *arguments)) == expected, command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

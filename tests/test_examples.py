@@ -10,14 +10,14 @@ import pytest
 import torch
 
 import trainpipe
-from scripts import train_graph_embeddings as graph
-from scripts import train_sequences as sequences
-from scripts import train_two_towers as towers
+from examples import train_graph_embeddings as graph
+from examples import train_sequences as sequences
+from examples import train_two_towers as towers
 from tests.oracle import Plain, assert_same_weights, is_table, rank, table_parameters
 from trainpipe import checkpoint
 from trainpipe.testing import mock_pg
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
+ROOT = Path(__file__).parents[1]
 
 
 def dense(model):
@@ -79,7 +79,7 @@ def losses_printed(*command):
 
 
 def test_the_short_script_trains_under_torchrun():
-    script = SCRIPTS / "train_sharded.py"
+    script = ROOT / "examples/train_sharded.py"
     assert len(script.read_text().splitlines()) <= 25
     losses = losses_printed(
         "-m",
@@ -103,6 +103,6 @@ def test_each_learns(script, capsys):
 
 def test_a_short_soak():
     done = subprocess.run(
-        [sys.executable, SCRIPTS / "soak.py", "500"], capture_output=True, text=True, timeout=250
+        [sys.executable, ROOT / "scripts/soak.py", "500"], capture_output=True, text=True, timeout=250
     )
     assert (done.returncode, done.stdout.count("'step': 500")) == (0, 2), done.stderr

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
-from scripts import train_cifar_stages as cifar
+from examples import train_cifar_stages as cifar
 from tests.trainpipe.stages.oracle import Case, close, plain_loop
 from trainpipe.stages import StagedModel, Topology, TrainPipelineStaged, build_sequential
 from trainpipe.testing import run_ranks

@@ -1,6 +1,6 @@
-"""Two towers with in-batch negatives, on synthetic pairs.
+"""Train a two-tower retrieval model with in-batch negatives, on synthetic pairs of a user and an item.
 
-    torchrun --standalone --nproc-per-node 2 scripts/train_two_towers.py
+    torchrun --standalone --nproc-per-node 2 examples/train_two_towers.py
 
 A row's negatives are the other items of its own batch, as in a plain loop over the same batches.
 """
@@ -15,26 +15,36 @@ from torch import Tensor, nn
 import trainpipe
 from batches import DataclassBatch, Jagged
 
-USERS, ITEMS, DIM = 200, 100, 16
-TABLES = trainpipe.TableOptimizer("rowwise_adagrad", lr=0.1, eps=1e-4)
+USERS = 200
+ITEMS = 100
+DIM = 16
+TABLE_OPTIMIZER = trainpipe.TableOptimizer("rowwise_adagrad", lr=0.1, eps=1e-4)
 
 
 @dataclass
 class Pairs(DataclassBatch):
+    """A batch, in which each row has a user and the item that they chose."""
+
     users: Jagged
     items: Jagged
 
 
 class Tower(nn.Module):
+    """Turns ids into vectors of length 1, by a table and a linear layer."""
+
     def __init__(self, table: trainpipe.Table) -> None:
         super().__init__()
-        self.table, self.project = trainpipe.EmbeddingBags([table]), nn.Linear(DIM, DIM)
+        self.table = trainpipe.EmbeddingBags([table])
+        self.project = nn.Linear(DIM, DIM)
 
     def forward(self, ids: Jagged) -> Tensor:
-        return nn.functional.normalize(self.project(self.table(ids).values()))
+        vectors = self.table(ids).values()
+        return nn.functional.normalize(self.project(vectors))
 
 
 class TwoTowers(nn.Module):
+    """Scores each user of a batch against each of its items. A row's own item should score highest."""
+
     def __init__(self) -> None:
         super().__init__()
         self.user = Tower(trainpipe.Table("user", USERS, DIM, init_range=0.5))
@@ -42,20 +52,25 @@ class TwoTowers(nn.Module):
 
     def forward(self, batch: Pairs) -> tuple[Tensor, Tensor]:
         scores = 4 * self.user(batch.users) @ self.item(batch.items).T
-        return nn.functional.cross_entropy(scores, torch.arange(len(scores), device=scores.device)), scores
+        own_items = torch.arange(len(scores), device=scores.device)
+        return nn.functional.cross_entropy(scores, own_items), scores
 
 
 def make_batches(rank: int, count: int = 200) -> list[Pairs]:
-    users = torch.randint(USERS, (count, 32, 1), generator=torch.Generator().manual_seed(rank))
-    return [
-        Pairs(Jagged.from_columns(["user"], u), Jagged.from_columns(["item"], u * 7 % ITEMS)) for u in users
-    ]
+    """Return this rank's synthetic batches, in which each user always chooses the same item."""
+    generator = torch.Generator().manual_seed(rank)
+    batches = []
+    for users in torch.randint(USERS, (count, 32, 1), generator=generator):
+        items = users * 7 % ITEMS
+        batches.append(Pairs(Jagged.from_columns(["user"], users), Jagged.from_columns(["item"], items)))
+    return batches
 
 
 def make_pipeline(
     model: nn.Module, device: torch.device, grad_accum: int
 ) -> trainpipe.TrainPipelineSparseDist:
-    model = trainpipe.shard(model, device, TABLES)
+    """Shard the model's tables, and return a pipeline that trains it."""
+    model = trainpipe.shard(model, device, TABLE_OPTIMIZER)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     return trainpipe.TrainPipelineSparseDist(model, optimizer, device, grad_accum=grad_accum)
 
