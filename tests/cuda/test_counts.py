@@ -24,7 +24,7 @@ from trainpipe.streams import SideStreams, streams_for
 from trainpipe.tables.fused import SparseGradient
 from trainpipe.tables.kernels import reference
 from trainpipe.tables.kernels.base import BagGradients, Bags, ShardStep
-from trainpipe.tables.kernels.gpu import kernel_for_a_gpu
+from trainpipe.tables.kernels.gpu import general_kernel
 from trainpipe.tables.optim.base import Factors
 from trainpipe.tables.optim.rules import AdagradRule
 from trainpipe.tables.store.row_store import Slots
@@ -176,7 +176,7 @@ def test_no_kernel_has_a_temporary_with_a_row_for_each_id():
     bags = Bags(torch.randint(5000, (ids,)).cuda(), torch.full((ids // 32,), 32).cuda())
     slots = Slots(torch.zeros(5000, width).cuda(), {"sum": torch.zeros(5000, width).cuda()}, [5000])
     gradients, in_half = [BagGradients(torch.ones(ids // 32, width).cuda())], slots.weight.half()
-    chosen = kernel_for_a_gpu(width, torch.float32, AdagradRule(), streams)
+    chosen = general_kernel(width, torch.float32, AdagradRule(), streams)
     for kernel in [reference.TorchKernel(streams), *[chosen] * (chosen.name == "Triton")]:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -86,12 +87,22 @@ def of_tensors(tensors: Sequence[Tensor], padding: Sequence[int | None], streams
         return Features(ids, ids.new_ones(()).expand(len(sizes), sizes[0] * alike), sizes, None, alike)
     by_feature = [sizes, [index is None for index in padding], [index or 0 for index in padding]]
     size, keeps_all, left_out = streams.constant(by_feature, torch.int64)
-    feature = torch.repeat_interleave(size, output_size=len(ids))
+    feature = feature_of_each_id(sizes, streams)
     present = (ids != left_out[feature]) | (keeps_all[feature] > 0)
     so_far = torch.nn.functional.pad(present.cumsum(0), (1, 0))[size.cumsum(0)]
     counts = streams.read(so_far.diff(prepend=so_far.new_zeros(1)))
     kept = ids[present.nonzero_static(size=sum(counts))[:, 0]]
     return Features(kept, ids.new_ones(len(sizes), 0), counts, None, False, (present.long(), sizes))
+
+
+def feature_of_each_id(counts: list[int], streams: Streams) -> Tensor:
+    """Return the number of each id's feature, given how many ids each feature has."""
+    total = sum(counts)
+    if streams.on_host:
+        return torch.repeat_interleave(torch.tensor(counts), output_size=total)
+    # On CUDA, repeat_interleave would write all of a feature's ids with a single warp.
+    ends = streams.constant(list(accumulate(counts)), torch.int64)
+    return torch.bucketize(torch.arange(total, device=streams.device), ends, right=True)
 
 
 def _positions(keys: list[str], names: Sequence[str]) -> list[int]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainpipe.errors import BatchError
 from trainpipe.streams import Streams
-from trainpipe.tables.exchange.features import Features
+from trainpipe.tables.exchange.features import Features, feature_of_each_id
 from trainpipe.tables.exchange.routes import Slice
 from trainpipe.tables.random import hashed
 
@@ -37,8 +37,7 @@ class IdTranslator:
         if len(set(features.counts)) == 1:  # then a slice's number reaches its ids by broadcasting
             ids = ids.view(len(self._slices), -1)
         else:
-            counts = self._streams.constant(features.counts, torch.int64)
-            slice_of_id = torch.repeat_interleave(counts, output_size=len(ids))
+            slice_of_id = feature_of_each_id(features.counts, self._streams)
 
         def of_each_id(by_slice: Tensor) -> Tensor:
             return by_slice[:, None] if slice_of_id is None else by_slice.index_select(0, slice_of_id)

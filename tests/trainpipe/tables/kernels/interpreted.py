@@ -16,6 +16,7 @@ from trainpipe.tables.optim.base import Factors
 from trainpipe.tables.optim.rules import (
     RULES,
     AdagradRule,
+    AdamRule,
     PartialRowWiseAdamRule,
     RowWiseAdagradRule,
     SGDRule,
@@ -32,7 +33,7 @@ def hurry_the_interpreter():
 
 
 def kernels(device):
-    from trainpipe.tables.kernels.triton_kernel import TritonKernel
+    from trainpipe.tables.kernels.gpu.triton_kernel import TritonKernel
 
     streams = Streams(torch.device(device))
     return TorchKernel(streams), TritonKernel(streams)
@@ -47,7 +48,10 @@ def one_step(kernel, device, optimizer, width, dtype, lengths, ids, rows, keyed=
     bags = Bags(ids.to(device), lengths.to(device), None if plain else torch.rand(len(ids)).to(device))
     reached = torch.ones(len(lengths)) if plain else (torch.rand(len(lengths)) > 0.4).float()
     values, reached = (torch.randn(len(lengths), width) * reached[:, None]).to(device), reached.to(device)
-    gradients = [BagGradients(values[n], None if plain else reached[n]) for n in (slice(3), slice(3, None))]
+    # The pieces are read where they are: one is whole, and the others are columns of wider matrices.
+    aligned, unaligned = (torch.nn.functional.pad(values, (n, 8 - n))[:, n : n + width] for n in (4, 1))
+    pieces = (values, slice(3)), (values, slice(0)), (aligned, slice(3, 6)), (unaligned, slice(6, None))
+    gradients = [BagGradients(matrix[n], None if plain else reached[n]) for matrix, n in pieces]
     steps = [
         ShardStep(optimizer.factors(0.1 * n, n), random.salt_of(7, n), 5 - n, 3 * n) for n in (1, 2, 3, 4)
     ]
@@ -110,8 +114,8 @@ def the_same_draws_at_the_edges_of_half_precision(device):
 
 
 def one_row_takes_half_of_all_ids(device):
-    """Where it is interpreted, with chunks so small that 300 ids make use of every level."""
-    from trainpipe.tables.kernels import triton_programs as programs
+    """Where it is interpreted, with chunks so small that 300 ids have several long runs."""
+    from trainpipe.tables.kernels.gpu import triton_sums as programs
 
     count, chunk = (300, 4) if device == "cpu" else (300_000, programs.CHUNK.value)
     torch.manual_seed(0)
@@ -121,6 +125,20 @@ def one_row_takes_half_of_all_ids(device):
         agree(*case, tolerance=1e-5 if device == "cpu" else 1e-3)
         if device != "cpu":  # where a race would show
             assert all(map(torch.equal, *(one_step(kernels(device)[1], *case) for _ in range(2))))
+
+
+def runs_of_every_length_at_every_offset(device):
+    """They begin and end on the edges of chunks and off them, and the backward misses some runs wholly."""
+    from trainpipe.tables.kernels.gpu import triton_sums as programs
+
+    chunk = 2 if device == "cpu" else programs.CHUNK.value
+    torch.manual_seed(0)
+    counts = torch.randint(1, 3 * chunk + 2, (24 if device == "cpu" else 20_000,))
+    ids = torch.repeat_interleave(counts)
+    case = ids[torch.randperm(len(ids))], ids  # In the second order, one bag has all ids of a run.
+    with mock.patch.object(programs, "CHUNK", type(programs.CHUNK)(chunk)):
+        for order in case:
+            agree(device, AdamRule(eps=1e-3), 4, torch.float32, counts, order, len(counts), tolerance=1e-4)
 
 
 def more_than_2_to_the_31_elements(device):
@@ -143,7 +161,8 @@ def more_than_2_to_the_31_elements(device):
 
 
 def a_pipeline_checks_them_and_trains_on_them(device):
-    with warnings.catch_warnings(), mock.patch.dict(gpu._faults, clear=True):
+    without_fbgemm = mock.patch.object(gpu, "_fbgemm_runs_on", return_value=False)
+    with warnings.catch_warnings(), mock.patch.dict(gpu._faults, clear=True), without_fbgemm:
         warnings.filterwarnings("error", message=".*Triton")
         if device == "cpu":
             with SimulatedDevice() as simulated:
@@ -162,6 +181,7 @@ CASES = [
     no_ids_and_no_bags,
     the_same_draws_at_the_edges_of_half_precision,
     one_row_takes_half_of_all_ids,
+    runs_of_every_length_at_every_offset,
     more_than_2_to_the_31_elements,
     a_pipeline_checks_them_and_trains_on_them,
 ]

@@ -1,5 +1,7 @@
-"""The C kernel, the torch kernel and torch's own dense optimizers agree."""
+"""The C kernel, fbgemm's CPU build, the torch kernel and torch's own dense optimizers agree."""
 
+import functools
+import importlib.util
 import platform
 import shutil
 import subprocess
@@ -14,6 +16,7 @@ from tests.oracle import KINDS, Model, build, check, make_data, plain_table_opti
 from trainpipe.streams import Streams
 from trainpipe.tables.kernels import native, reference
 from trainpipe.tables.kernels.base import BagGradients, Bags, ShardStep
+from trainpipe.tables.kernels.gpu.fbgemm_kernel import FbgemmKernel
 from trainpipe.tables.kernels.native import NativeKernel
 from trainpipe.tables.kernels.reference import TorchKernel
 from trainpipe.tables.optim import kinds
@@ -31,10 +34,13 @@ class InSmallBlocks(TorchKernel):
     squared_norms, update = small_blocks(TorchKernel.squared_norms), small_blocks(TorchKernel.update)
 
 
+CPU = Streams(torch.device("cpu"))
+needs_fbgemm = pytest.mark.skipif(not importlib.util.find_spec("fbgemm_gpu"), reason="needs fbgemm")
 KERNELS = [
-    pytest.param(TorchKernel(Streams(torch.device("cpu"))), id="torch"),
-    pytest.param(InSmallBlocks(Streams(torch.device("cpu"))), id="torch in blocks"),
-    pytest.param(NativeKernel(), id="C", marks=needs_c),
+    pytest.param(functools.partial(TorchKernel, CPU), id="torch"),
+    pytest.param(functools.partial(InSmallBlocks, CPU), id="torch in blocks"),
+    pytest.param(NativeKernel, id="C", marks=needs_c),
+    pytest.param(functools.partial(FbgemmKernel, CPU, TorchKernel(CPU)), id="fbgemm", marks=needs_fbgemm),
 ]
 
 
@@ -42,7 +48,7 @@ def at(*rates):
     return [ShardStep(Factors(rate)) for rate in rates]
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("make_kernel", KERNELS)
 @given(
     kind=st.sampled_from(KINDS),
     rows=st.sampled_from([2, 7, 2048, 2049, 70_000]),
@@ -50,10 +56,12 @@ def at(*rates):
     lengths=st.lists(st.integers(0, 5), max_size=30),
     weighted=st.booleans(),
     scale=st.sampled_from([1.0, 0.25, torch.tensor(0.5)]),
+    second_rate=st.sampled_from([0.1, 0.2]),
     seed=st.integers(0, 99),
 )
 @settings(max_examples=80, derandomize=True, deadline=None)
-def test_one_step(kernel, kind, rows, width, lengths, weighted, scale, seed):
+def test_one_step(make_kernel, kind, rows, width, lengths, weighted, scale, second_rate, seed):
+    kernel = make_kernel()
     torch.manual_seed(seed)
     lengths, table = torch.tensor(lengths, dtype=torch.int64), torch.randn(rows, width, requires_grad=True)
     few = torch.cat([torch.randint(rows, (8,)), torch.tensor([0, rows - 1])])
@@ -66,7 +74,7 @@ def test_one_step(kernel, kind, rows, width, lengths, weighted, scale, seed):
     pooled, runs = kernel.pool(slots.weight, bags), kernel.prepare(bags, rows)
     gradients = [BagGradients(piece) for piece in upstream.clone().tensor_split([0, seed % 7, 7])]
     squared_norms = kernel.squared_norms(runs, gradients, slots.ends)
-    kernel.update(runs, gradients, slots, optimizer, at(0.1, 0.2), scale)
+    kernel.update(runs, gradients, slots, optimizer, at(0.1, second_rate), scale)
 
     before, vectors = table.detach().clone(), table[ids] * (1 if weights is None else weights[:, None])
     expected = torch.zeros_like(upstream).index_add(0, torch.repeat_interleave(lengths), vectors)
@@ -77,13 +85,14 @@ def test_one_step(kernel, kind, rows, width, lengths, weighted, scale, seed):
     table.grad *= scale
     plain_table_optimizer([table], kind).step()
     step = table.detach() - before
-    step[rows // 2 :] *= 2
+    step[rows // 2 :] *= second_rate / 0.1
     torch.testing.assert_close(slots.weight, before + step, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_a_bag_that_the_backward_did_not_reach_touches_no_row(kernel):
+@pytest.mark.parametrize("make_kernel", KERNELS)
+def test_a_bag_that_the_backward_did_not_reach_touches_no_row(make_kernel):
     """With an eps of 0, Adagrad turns a row that it steps by a gradient of zero into NaN."""
+    kernel = make_kernel()
     slots = Slots(torch.ones(4, 2), {"sum": torch.zeros(4, 2)}, [4])
     runs = kernel.prepare(Bags(torch.tensor([0, 1, 1, 2, 3]), torch.tensor([2, 2, 1])), 4)
     gradients = [

@@ -61,7 +61,7 @@ def compile_for(architecture, program, arguments, constants):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from trainpipe.tables.kernels.triton_kernel import OPTIONS
+    from trainpipe.tables.kernels.gpu.triton_kernel import OPTIONS
 
     signature, aligned = {}, {}
     for n, (parameter, value) in enumerate(zip(program.params, arguments, strict=False)):
@@ -93,7 +93,7 @@ WIDEST = PartialRowWiseAdamRule(weight_decay=0.1), 301, torch.bfloat16
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_they_compile_with_no_spills_and_no_atomics(architecture, tmp_path):
-    from trainpipe.tables.kernels import triton_kernel
+    from trainpipe.tables.kernels.gpu import triton_kernel
 
     kernel = triton_kernel.TritonKernel(Streams(torch.device("cpu")))
     for variant in (MLPERF, HEAVIEST, WIDEST):
