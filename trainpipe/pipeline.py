@@ -105,8 +105,11 @@ class Pipeline:
         self.engine.feed.release(batches)
 
     def explain(self) -> str:
-        """For each table module, whether its lookups are overlapped and, if not, why; and its tables."""
-        return self.engine.tables.explain()
+        """Describe each table module and its tables, what is overlapped, and what connects the ranks."""
+        text = self.engine.tables.explain()
+        if self.engine.peers.others:
+            text += f"\nTransport between the ranks: {self.engine.peers.transport}"
+        return text
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resumed run needs. Inside a window, that is the state before its first batch."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import re
 import socket
 import subprocess
@@ -18,6 +19,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from trainpipe.comm.shared_memory import SWITCH
 
 _LOOPBACK = re.compile(rb"(?<=\x02\x00)..(?=\x7f\x00\x00\x01\x00{8})", re.DOTALL)  # a sockaddr_in's port
 _stores: list[dist.Store] = []  # torch keeps only the C++ half of a store alive
@@ -72,7 +75,8 @@ class RelayingStore(dist.Store):
 
 
 def connect_over(link: Link) -> RelayingStore:
-    """Replace the default group by one over the link."""
+    """Replace the default group by one over the link, and keep the pipeline from going round it."""
+    os.environ[SWITCH] = "0"
     rank, size, store = dist.get_rank(), dist.get_world_size(), dist.group.WORLD.get_group_store()
     dist.barrier()
     dist.destroy_process_group()

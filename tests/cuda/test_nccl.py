@@ -1,6 +1,7 @@
 """Sharded tables on two and three GPUs, real or emulated."""
 
 import os
+import signal
 import socket
 import time
 from unittest import mock
@@ -18,7 +19,7 @@ from tests.trainpipe.engine.test_failures import boom, raises_everywhere
 from tests.trainpipe.tables.discover.test_filling import ADAM, SGD, get_rank_0s_weights
 from trainpipe import RankError, checkpoint
 from trainpipe.stages import Topology
-from trainpipe.testing import run_ranks
+from trainpipe.testing import RanksFailed, run_ranks
 
 pytest.importorskip("torchrec")
 pytestmark = pytest.mark.cuda
@@ -156,6 +157,34 @@ def a_rank_is_stuck_in_backward():
 
 def test_a_wait_on_nccl_times_out(on_ranks):
     on_ranks(2, a_rank_is_stuck_in_backward, backend="nccl", timeout=60)
+
+
+def a_rank_on_another_host_is_lost():
+    """Rank 1 dies after its header. Rank 0 then waits on its GPU for gradients that NCCL has given up on."""
+    from tests.emulated_cuda.nccl import REMOTE_PEERS
+
+    os.environ[REMOTE_PEERS] = "1"
+
+    class Dies(Model):
+        def logits(self, batch):
+            logits = super().logits(batch)
+            if rank() == 1:
+                logits.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+            return logits
+
+    pipeline = build(Dies(), plan="table_wise", device=trainpipe.init_distributed())
+    with pytest.raises(RankError, match="rank 1 died or exited"):
+        list(pipeline.run(make_data([3] * world())[rank()]))
+    with pytest.raises(checkpoint.CheckpointError, match="may be garbage"):
+        pipeline.state_dict()
+    return "stopped"
+
+
+@pytest.mark.skipif(torch.cuda.is_available() and not is_active(), reason="one real host has no remote peer")
+def test_work_that_nccl_has_failed_does_not_pass_for_finished():
+    with pytest.raises(RanksFailed) as caught:
+        run_ranks(a_rank_on_another_host_is_lost, 2, backend="nccl", timeout=90)
+    assert caught.value.results == {0: "stopped"}
 
 
 def under_slurm(port):

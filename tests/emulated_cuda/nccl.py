@@ -3,11 +3,15 @@
 As with the real one, such a group takes no CPU tensor, runs its collectives on a stream of its own, and
 `wait()` orders the current stream after them. Unlike it, `wait()` also blocks until the values are there,
 or the group is aborted; that stands for the host's next read.
+
+Work whose peer is lost never finishes, as on one host. With the variable that `REMOTE_PEERS` names set, it
+fails as it does between hosts: it then calls itself completed, and only its result tells of the error.
 """
 
 import contextlib
 import datetime
 import functools
+import os
 import time
 import types
 import warnings
@@ -34,6 +38,7 @@ _OPERATORS = (
 )
 # The methods of ProcessGroup whose Work the caller gets to wait for.
 _METHODS = ("allreduce", "broadcast", "allgather", "all_to_all_single", "send", "recv")
+REMOTE_PEERS = "EMULATED_NCCL_REMOTE_PEERS"
 _library = torch.library.Library("c10d", "IMPL")
 _streams = weakref.WeakKeyDictionary()
 _aborted = weakref.WeakSet()
@@ -106,12 +111,20 @@ class Work:
         self._tensors = []
         return True
 
-    def is_completed(self):
-        """Work that gloo has given up on would, on NCCL, never finish."""
+    def _has_failed(self):
         try:
-            return self._work.is_completed() and self._work.wait()
+            return self._work.is_completed() and not self._work.wait()
         except RuntimeError:
-            return False
+            return True
+
+    def is_completed(self):
+        return self._work.is_completed() and (REMOTE_PEERS in os.environ or not self._has_failed())
+
+    def get_future_result(self):
+        result = torch.futures.Future()
+        if self.is_completed():
+            result.set_result(2 if self._has_failed() else 0)  # WorkResult.COMM_ERROR, or SUCCESS
+        return result
 
     def __getattr__(self, name):
         return getattr(self._work, name)

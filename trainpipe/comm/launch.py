@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import time
@@ -10,9 +11,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from trainpipe.comm.deadlines import within
 from trainpipe.streams import Streams, resolve
 
 _AGENT_HAS_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+_GRACE_SECONDS = 10.0  # While the store answers, torch's own timeout comes first, and names the cause.
 
 
 def init_distributed(device: torch.device | str | None = None, *, timeout: float = 1800.0) -> torch.device:
@@ -35,12 +38,20 @@ def init_distributed(device: torch.device | str | None = None, *, timeout: float
         return chosen
     if world_size > 1 and "RANK" not in os.environ:
         _describe_slurm_job(rank, world_size, local_rank)
-    limit = timedelta(seconds=timeout)
-    store = _store(rank, world_size, limit)
-    dist.init_process_group(
-        Streams(chosen).backend, store=store, rank=rank, world_size=world_size, timeout=limit
-    )
+    join = functools.partial(_join, Streams(chosen).backend, rank, world_size, timedelta(seconds=timeout))
+    try:
+        within(timeout + _GRACE_SECONDS, join)
+    except TimeoutError:
+        raise RuntimeError(
+            f"the ranks did not join within the timeout of {timeout:g} s, and the rendezvous store does not "
+            "answer; its host is frozen or cut off"
+        ) from None
     return chosen
+
+
+def _join(backend: str, rank: int, world_size: int, timeout: timedelta) -> None:
+    store = _store(rank, world_size, timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
 
 def _store(rank: int, world_size: int, timeout: timedelta) -> dist.Store | None:

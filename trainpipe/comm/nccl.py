@@ -18,22 +18,45 @@ import torch
 import torch.distributed as dist
 
 _POLL_SECONDS = 0.5
+_SUCCESS = 0  # The value of torch's WorkResult.SUCCESS.
+
+
+def has_finished(work: Any) -> bool:
+    """Return whether NCCL's work has finished, and raise RuntimeError if it has failed.
+
+    `is_completed()` alone is true for both, and the loss of a rank on another host is such a failure.
+    """
+    if not work.is_completed():
+        return False
+    # A failure is recorded here at once. A success is recorded later, by a thread of torch's.
+    result = work.get_future_result()
+    if result.done() and result.value() != _SUCCESS:
+        raise RuntimeError("NCCL has reported that a collective failed")
+    return True
 
 
 class Issued(NamedTuple):
     """Work on the device that may not have finished."""
 
-    is_done: Callable[[], bool]
+    is_done: Callable[[], bool]  # It raises RuntimeError if the work has failed.
     number: int
     timeout: float
     since: float
 
 
 class NcclWatcher:
-    """A thread that calls `on_delay(number, waited, timeout)` while the oldest unfinished work drags on."""
+    """A thread that watches the oldest work that has not finished.
 
-    def __init__(self, on_delay: Callable[[int, float, float], None]) -> None:
-        self._on_delay = weakref.WeakMethod(on_delay)  # or the thread would keep the groups alive
+    It calls `on_delay(number, waited, timeout)` while that drags on, and `on_error(error)` if it has failed.
+    """
+
+    def __init__(
+        self, on_delay: Callable[[int, float, float], None], on_error: Callable[[Exception], None]
+    ) -> None:
+        # Strong references would let the thread keep the groups alive.
+        self._on_delay = weakref.WeakMethod(on_delay)
+        self._on_error = weakref.WeakMethod(on_error)
+        self._error: RuntimeError | None = None
         self._issued: deque[Issued] = deque()
         self._lock = threading.Lock()
         self._stopping = threading.Event()
@@ -47,10 +70,13 @@ class NcclWatcher:
         self._drop_finished()
 
     def _drop_finished(self) -> Issued | None:
-        """Returns the oldest that is left."""
+        """Forget the work that has finished, and return the oldest that is left. Failed work is left."""
         with self._lock:
-            while self._issued and self._issued[0].is_done():
-                self._issued.popleft()
+            try:
+                while self._issued and self._issued[0].is_done():
+                    self._issued.popleft()
+            except RuntimeError as error:
+                self._error = error.with_traceback(None)
             return self._issued[0] if self._issued else None
 
     def _work(self) -> None:
@@ -58,10 +84,15 @@ class NcclWatcher:
             pass
 
     def _look(self) -> bool:
-        """False once there is nothing more to watch over."""
-        if (on_delay := self._on_delay()) is None:
+        """Return False once there is nothing more to watch over."""
+        on_delay = self._on_delay()
+        on_error = self._on_error()
+        if on_delay is None or on_error is None:
             return False
-        if (oldest := self._drop_finished()) is not None:
+        oldest = self._drop_finished()
+        if self._error is not None:
+            on_error(self._error)
+        elif oldest is not None:
             _, number, timeout, since = oldest
             if (waited := time.monotonic() - since) > _POLL_SECONDS:
                 on_delay(number, waited, timeout)

@@ -10,60 +10,28 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
 from itertools import accumulate, pairwise
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainpipe.comm import mailbox, shutdown
+from trainpipe.comm import mailbox, nccl, shared_memory, shutdown
+from trainpipe.comm.connection import connection_over
 from trainpipe.comm.flat import concat, sum_in_order
-from trainpipe.comm.watchdog import Deadline, Watchdog, out_of_step
+from trainpipe.comm.watchdog import Deadline, out_of_step
 from trainpipe.errors import RankError
 from trainpipe.streams import Streams
 
 T = TypeVar("T")
 Pending = Callable[[], T]  # call it to wait for the result
 
-OWN_GROUPS = "trainpipe"  # the description of the process groups that are made here
-
 # Up to this many bytes sent, one all-to-all beats the several hops of a ring.
 _DIRECT_SUM_BYTES = 1 << 20
 
-
-class _Connection(NamedTuple):
-    """The pipeline's own process groups over the ranks of one of the user's."""
-
-    control: dist.ProcessGroup  # gloo: what the host must read never waits for a GPU
-    data: dist.ProcessGroup
-    watchdog: Watchdog
-    mailbox: mailbox.Mailbox  # on `control`
-
-
-# Groups cost threads and sockets, so the pipelines of one process share them until a failure cuts them.
-_connections: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, _Connection]]
-_connections = weakref.WeakKeyDictionary()
 _latest: weakref.WeakKeyDictionary[dist.ProcessGroup, Peers] = weakref.WeakKeyDictionary()
-
-
-def _connect(parent: dist.ProcessGroup, backend: str) -> _Connection:
-    by_backend = _connections.setdefault(parent, {})
-    if backend not in by_backend or by_backend[backend].watchdog.failure is not None:
-        ranks = dist.get_process_group_ranks(parent)
-        settings: dict[str, Any] = {
-            "timeout": timedelta(days=1),  # the watchdog keeps the time
-            "group_desc": OWN_GROUPS,
-            "use_local_synchronization": len(ranks) < dist.get_world_size(),
-        }
-        control = dist.new_group(ranks, backend="gloo", **settings)
-        data = dist.new_group(ranks, backend=backend, **settings)
-        watchdog = Watchdog(control)
-        watchdog.guard(data)
-        by_backend[backend] = _Connection(control, data, watchdog, mailbox.Mailbox(control))
-    return by_backend[backend]
 
 
 class _MergedAllToAll:
@@ -102,7 +70,11 @@ class Peers:
         self._merging: dict[torch.dtype, _MergedAllToAll] | None = None
         self._held_back: list[Callable[[], object]] = []  # the starts of all-reduces, while merging
         if group is not None and self.others:
-            self._control, self._data, self.watchdog, self._mailbox = _connect(group, streams.backend)
+            self._connection = connection_over(group, streams.backend, timeout)
+            self._control = self._connection.control
+            self._data = self._connection.data
+            self.watchdog = self._connection.watchdog
+            self._connection.choose_transport(self.gather)
             _latest[group] = self
 
     @staticmethod
@@ -112,18 +84,40 @@ class Peers:
         peers = None if parent is None else _latest.get(parent)
         return None if peers is None or peers.watchdog.failure is not None else peers
 
+    @property
+    def transport(self) -> str:
+        """What carries the messages between the ranks, in words."""
+        if self._connection.shared_memory is None:
+            for_the_host = f"gloo ({self._connection.why_not_shared})"
+        else:
+            for_the_host = "shared memory"
+        return for_the_host if self._streams.on_host else f"NCCL, and for headers {for_the_host}"
+
+    @property
+    def _shares_tensors(self) -> bool:
+        return self._streams.on_host and self._connection.shared_memory is not None
+
     def tell(
         self, what: str, rows: list[list[float]], deadline: Deadline | None = None
     ) -> Pending[list[list[float]]]:
         """Send row r to rank r, from host to host. The result has the row that each rank sent here."""
-        if self.size > mailbox.MOST_RANKS or len(rows[0]) > mailbox.LONGEST_ROW:
+        shared = self._connection.shared_memory
+        delivery: shared_memory.Exchange | mailbox.Delivery
+        wait: Callable[[Deadline | None], None]
+        if shared is not None and len(rows[0]) <= shared_memory.LONGEST_ROW:
+            number = self._issuing(what)
+            delivery = shared.tell(what, rows)
+            wait = functools.partial(self._wait_in_shared_memory, delivery, number)
+        elif self._connection.has_mailbox and len(rows[0]) <= mailbox.LONGEST_ROW:
+            number = self._issuing(what)
+            delivery = self._connection.mailbox.exchange(rows)
+            wait = self._watched(delivery, number)
+        else:
             return self._tell_by_all_to_all(what, rows, deadline)
-        number = self._issuing(what)
-        wait = self._watched(delivery := self._mailbox.exchange(rows), number)
 
         def result() -> list[list[float]]:
             wait(deadline)
-            if any(len(row) != len(rows[0]) for row in delivery.incoming):  # then every rank finds such a row
+            if len(set(map(len, delivery.incoming))) > 1:  # Then every rank finds such a row.
                 raise RankError(self.watchdog.fail(out_of_step(dict(enumerate(self.gather(what))))))
             return delivery.incoming
 
@@ -169,6 +163,8 @@ class Peers:
         """
         if self._merging is not None:
             return self._merging.setdefault(dtype, _MergedAllToAll(self.size)).add(outgoing, incoming)
+        if self._shares_tensors:
+            return self._all_to_all_in_shared_memory(what, outgoing, incoming, dtype, on_done)
         pieces = [tensor.reshape(-1) for tensors in outgoing for tensor in tensors]
         splits = [sum(sizes) for sizes in incoming], [sum(t.numel() for t in each) for each in outgoing]
         received = self._streams.empty(sum(splits[0]), dtype)
@@ -181,6 +177,35 @@ class Peers:
             return [[next(parts) for _ in sizes] for sizes in incoming]
 
         return result
+
+    def _all_to_all_in_shared_memory(
+        self,
+        what: str,
+        outgoing: Sequence[Sequence[Tensor]],
+        incoming: Sequence[Sequence[int]],
+        dtype: torch.dtype,
+        on_done: Callable[[float, float], None] | None,
+    ) -> Pending[list[list[Tensor]]]:
+        assert self._connection.shared_memory is not None
+        number = self._issuing(what)
+        start = perf_counter()
+        exchange = self._connection.shared_memory.all_to_all(what, outgoing, dtype)
+        if on_done is not None:
+            on_done(start, perf_counter())
+
+        def result() -> list[list[Tensor]]:
+            self._wait_in_shared_memory(exchange, number)
+            return exchange.tensors(incoming, dtype)
+
+        return result
+
+    def _wait_in_shared_memory(
+        self, exchange: shared_memory.Exchange, number: int, deadline: Deadline | None = None
+    ) -> None:
+        self.watchdog.wait(exchange, number, self.timeout, deadline)
+        if exchange.out_of_step:
+            doing = exchange.out_of_step | {self.rank: exchange.what}
+            raise RankError(self.watchdog.fail(out_of_step(doing)))
 
     def merging(self, what: str) -> AbstractContextManager[None]:
         """The all-to-alls started in this block leave at its end, as one for each dtype.
@@ -207,7 +232,10 @@ class Peers:
         """The sum over all ranks, or over `group`, with the same bits on each. `flat` is used up."""
         if not self.others:
             return lambda: flat
-        if group is None and len(self.others) * flat.nbytes <= _DIRECT_SUM_BYTES:
+        is_small = len(self.others) * flat.nbytes <= _DIRECT_SUM_BYTES
+        # Two numbers have one sum. More would be added in another order than on gloo's ring, and so the
+        # last bits would depend on the transport.
+        if group is None and (is_small or (self.size == 2 and self._shares_tensors)):
             return self._sum_directly(what, flat)
 
         @functools.cache
@@ -230,7 +258,15 @@ class Peers:
         outgoing = [[] if rank == self.rank else [flat] for rank in range(self.size)]
         incoming = [[] if rank == self.rank else [len(flat)] for rank in range(self.size)]
         arrived = self.all_to_all(what, outgoing, incoming, flat.dtype)
-        return lambda: sum_in_order([theirs[0] if theirs else flat for theirs in arrived()])
+
+        @functools.cache
+        def result() -> Tensor:
+            terms = [theirs[0] if theirs else flat for theirs in arrived()]
+            if self.size == 2:
+                return flat.add_(terms[1 - self.rank])
+            return sum_in_order(terms)
+
+        return result
 
     def broadcast(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> None:
         """From the first rank, of all or of `group`."""
@@ -263,7 +299,7 @@ class Peers:
         start = perf_counter()
         work = collective(*args, group=group, async_op=True)
         if group is not self._control and self._streams.backend == "nccl":
-            self.watchdog.watch(work.is_completed, number, self.timeout)
+            self.watchdog.watch(functools.partial(nccl.has_finished, work), number, self.timeout)
             return work.wait  # type: ignore[no-any-return]  # the stream waits; the host goes on
         if on_done is not None:
             work.get_future().add_done_callback(lambda _: on_done(start, perf_counter()))

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainpipe.comm.peers import OWN_GROUPS, Peers
+from trainpipe.comm.groups import OWN_GROUPS
+from trainpipe.comm.peers import Peers
 
 T = TypeVar("T")
 

@@ -19,11 +19,18 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
+from trainpipe.comm.deadlines import BoundedStore
 from trainpipe.comm.nccl import NcclWatcher, abort_together
 from trainpipe.errors import RankError
 
 _POLL = timedelta(seconds=0.5)
-_ROLL_CALL_SECONDS, _LONG_ROLL_CALL_SECONDS = 2.0, 15.0
+_ROLL_CALL_SECONDS = 2.0
+_LONG_ROLL_CALL_SECONDS = 15.0
+
+SILENT_STORE = (
+    "the rendezvous store does not answer: its host, which is rank 0's unless the launcher has put it "
+    "elsewhere, is frozen or cut off"
+)
 
 
 class Deadline(NamedTuple):
@@ -38,8 +45,9 @@ class Watchdog:
 
     def __init__(self, control: dist.ProcessGroup) -> None:
         self._rank, self._size = control.rank(), control.size()
-        self._store = control.get_group_store()
+        self._store = BoundedStore(control.get_group_store())
         self._groups = [control]
+        self._other_cuts: list[Callable[[], None]] = []
         self.failure: str | None = None
         self.aborted = False  # NCCL was cut under unfinished work, whose results are garbage
         self._watcher: NcclWatcher | None = None
@@ -50,6 +58,10 @@ class Watchdog:
     def guard(self, group: dist.ProcessGroup) -> None:
         """Cut this group too when a rank fails."""
         self._groups.append(group)
+
+    def on_failure(self, cut: Callable[[], None]) -> None:
+        """Call this when a rank fails, to cut connections that are not a process group's."""
+        self._other_cuts.append(cut)
 
     def issuing(self, what: str) -> int:
         """Number a collective. Ranks that give one number to different things have parted ways."""
@@ -80,59 +92,66 @@ class Watchdog:
     def watch(self, is_done: Callable[[], bool], number: int, timeout: float) -> None:
         """For work on NCCL. If it cannot finish, the groups are aborted and the next collective raises."""
         if self._watcher is None:
-            self._watcher = NcclWatcher(self._on_nccl_delay)
+            self._watcher = NcclWatcher(self._on_nccl_delay, self._on_nccl_error)
         self._watcher.watch(is_done, number, timeout)
 
     def _on_nccl_delay(self, number: int, waited: float, timeout: float) -> None:
         with suppress(RankError):  # the training thread will raise it
             self._look_into_delay(number, waited, timeout)
 
+    def _on_nccl_error(self, error: Exception) -> None:
+        with suppress(RankError):  # The training thread will raise it.
+            self.blame(error)
+
     def _look_into_delay(self, number: int, waited: float, timeout: float) -> None:
         self.check()
-        if self._read("roll call") is not None:
-            self._write(f"alive/{self._rank}", "")
+        if self._store.read("roll call") is not None:
+            self._store.write(f"alive/{self._rank}", "")
         others = self._check_order()
         if waited > timeout:
             late = [rank for rank, issued in others.items() if max(issued, default=0) < number]
+            if self._store.is_silent:
+                self._stop(
+                    f"the other ranks did not arrive within the timeout of {timeout:g} s, and {SILENT_STORE}"
+                )
             self._stop(
-                f"{_names(late or list(others))} did not arrive within the timeout of {timeout:g} s: "
+                f"{rank_names(late or list(others))} did not arrive within the timeout of {timeout:g} s: "
                 "stuck in the loader or the model, or no longer calling progress()"
             )
 
     def check(self) -> None:
         """Raise if any rank has posted a failure."""
-        if (failure := self.failure or self._read("failure")) is not None:
+        if (failure := self.failure or self._store.read("failure")) is not None:
             self._stop(failure)
 
     def blame(self, error: BaseException) -> NoReturn:
         """A connection broke. The ranks that still answer are not the cause."""
-        self._write(f"alive/{self._rank}", "")
-        self._write("roll call", "")  # a rank whose own connections are whole would not know to answer
+        self._store.write(f"alive/{self._rank}", "")
+        self._store.write("roll call", "")  # a rank whose own connections are whole would not know to answer
         start = time.monotonic()
         while True:
             self.check()
-            silent = [r for r in self._others() if self._read(f"alive/{r}") is None]
+            silent = [rank for rank, sign in self._read_others("alive").items() if sign is None]
             # Ranks seldom die together, so among several that are silent, some are only busy.
             patience = _ROLL_CALL_SECONDS if len(silent) == 1 else _LONG_ROLL_CALL_SECONDS
-            store_is_gone = self._read("roll call") is None
+            store_is_gone = self._store.read("roll call") is None
             if not silent or store_is_gone or time.monotonic() - start > patience:
                 break
             time.sleep(0.05)
-        if self._read(f"alive/{self._rank}") is None and self._rank != 0:
+        if self._store.read(f"alive/{self._rank}") is None and self._rank != 0:
             silent = [0]  # the store went with it
         if silent:
-            self._stop(f"{_names(silent)} died or exited", error)
+            self._stop(f"{rank_names(silent)} died or exited", error)
         self._stop(f"a connection broke: {error}", error)
 
     def fail(self, cause: str) -> str:
         """Stop every rank. Returns the cause that they report, which is the first one posted."""
         with self._failing:  # the watcher's thread may get here too
             if self.failure is None:
-                with suppress(RuntimeError):
-                    cause = self._store.compare_set("failure", "", cause).decode()
+                cause = self._store.write_first("failure", cause)
                 self.aborted = self._watcher is not None and self._watcher.is_busy()
                 self.failure = cause
-                self._write(f"informed/{self._rank}", "")
+                self._store.write(f"informed/{self._rank}", "")
                 self._cut_all()
                 if self._rank == 0:
                     self._linger()
@@ -145,6 +164,8 @@ class Watchdog:
         for group in self._groups:
             if group not in on_nccl:
                 _cut(group)
+        for cut in self._other_cuts:
+            cut()
         if self._watcher is not None:
             self._watcher.stop()
 
@@ -165,32 +186,24 @@ class Watchdog:
     def _linger(self) -> None:
         """The store may live in this process: let the others read the cause before it can exit."""
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
-        while time.monotonic() < deadline and any(
-            self._read(f"informed/{r}") is None for r in self._others()
-        ):
+        while time.monotonic() < deadline and None in self._read_others("informed").values():
             time.sleep(0.05)
 
     def _check_order(self) -> dict[int, dict[int, str]]:
         """Each other rank's latest collectives, by number. Stops all ranks if they differ from ours."""
-        self._write(f"issued/{self._rank}", json.dumps(list(self._issued)))
-        others = {rank: dict(json.loads(self._read(f"issued/{rank}") or "[]")) for rank in self._others()}
+        self._store.write(f"issued/{self._rank}", json.dumps(list(self._issued)))
+        others = {rank: dict(json.loads(text or "[]")) for rank, text in self._read_others("issued").items()}
         for rank, theirs in others.items():
             for number, what in self._issued:
                 if theirs.get(number, what) != what:
                     self._stop(out_of_step({self._rank: what, rank: theirs[number]}))
         return others
 
-    def _others(self) -> list[int]:
-        return [rank for rank in range(self._size) if rank != self._rank]
-
-    def _read(self, key: str) -> str | None:
-        with suppress(RuntimeError):
-            return self._store.get(key).decode() if self._store.check([key]) else None
-        return None
-
-    def _write(self, key: str, value: str) -> None:
-        with suppress(RuntimeError):
-            self._store.set(key, value)
+    def _read_others(self, name: str) -> dict[int, str | None]:
+        """Return what each other rank has written under this name."""
+        others = [rank for rank in range(self._size) if rank != self._rank]
+        values = self._store.read_all([f"{name}/{rank}" for rank in others])
+        return dict(zip(others, values, strict=True))
 
 
 def out_of_step(doing: dict[int, str]) -> str:
@@ -202,7 +215,8 @@ def out_of_step(doing: dict[int, str]) -> str:
     return f"the ranks are out of step: {states}. Every rank must make the same calls, in the same mode"
 
 
-def _names(ranks: list[int]) -> str:
+def rank_names(ranks: list[int]) -> str:
+    """Return the ranks as a message names them."""
     named = " and ".join(f"rank {rank}" for rank in ranks[:8])
     return f"{named} and more" if len(ranks) > 8 else named
 

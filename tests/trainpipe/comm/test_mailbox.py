@@ -1,4 +1,4 @@
-"""Rows between hosts arrive whole and in order, by the mailbox or without it."""
+"""Rows arrive whole and in order: through shared memory, by the mailbox, and without either."""
 
 import random
 import threading
@@ -10,11 +10,10 @@ import torch
 import torch.distributed as dist
 
 from tests.oracle import rank
+from tests.trainpipe.comm.over_gloo import TRANSPORTS, group_over, peers_of
 from tests.trainpipe.simple import numbers, simple
 from trainpipe import RankError, checkpoint
-from trainpipe.comm import mailbox
-from trainpipe.comm.peers import Peers
-from trainpipe.streams import Streams
+from trainpipe.comm import mailbox, shared_memory
 
 
 def soon(condition):
@@ -28,11 +27,12 @@ def row(number, length, source, target):
     return [number + source / 4, *[-(2.0**52) - target] * (length - 1)]
 
 
-def several_in_flight(most_ranks):
-    peers, draw = Peers(dist.group.WORLD, Streams(torch.device("cpu")), timeout=60), random.Random(0)
+def several_in_flight(transport, most_ranks):
+    peers, draw = peers_of(group_over(transport)), random.Random(0)
+    longest = (mailbox if transport == "gloo" else shared_memory).LONGEST_ROW
     with mock.patch.object(mailbox, "MOST_RANKS", most_ranks):
         for turn in range(30):
-            lengths = draw.choices([1, 9, mailbox.LONGEST_ROW, mailbox.LONGEST_ROW + 1], k=3)
+            lengths = draw.choices([1, 9, longest, longest + 1], k=3)
             with torch.inference_mode(turn % 2 == 0):
                 waits = [
                     peers.tell("testing", [row(n, length, peers.rank, to) for to in range(3)])
@@ -42,9 +42,9 @@ def several_in_flight(most_ranks):
                 assert waits[n]() == [row(n, lengths[n], source, peers.rank) for source in range(3)]
 
 
-@pytest.mark.parametrize("most_ranks", [2, 3])
-def test_rows_of_any_length_keep_their_order(on_ranks, most_ranks):
-    on_ranks(3, several_in_flight, most_ranks)
+@pytest.mark.parametrize(("transport", "most_ranks"), [("gloo", 2), ("gloo", 3), ("shared memory", 3)])
+def test_rows_of_any_length_keep_their_order(on_ranks, transport, most_ranks):
+    on_ranks(3, several_in_flight, transport, most_ranks)
 
 
 def one_rank_is_late():
@@ -64,14 +64,15 @@ def test_a_row_arrives_before_its_receiver_asks_for_it(on_ranks):
     on_ranks(2, one_rank_is_late)
 
 
-def one_rank_saves(folder):
-    pipeline, batches = simple(), iter(numbers(*range(9)))
+def one_rank_saves(folder, transport):
+    pipeline, batches = simple(process_group=group_over(transport)), iter(numbers(*range(9)))
     pipeline.progress(batches)
     with pytest.raises(RankError) as caught:
         pipeline.progress(batches) if rank() else checkpoint.save(pipeline, folder)
     return str(caught.value)
 
 
-def test_a_checkpoint_that_meets_a_header_is_named(on_ranks, tmp_path):
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_checkpoint_that_meets_a_header_is_named(on_ranks, tmp_path, transport):
     expected = "out of step: rank 0 is gathering objects, as for a checkpoint; rank 1 is between batches. "
-    assert all(expected in text for text in on_ranks(3, one_rank_saves, tmp_path))
+    assert all(expected in text for text in on_ranks(3, one_rank_saves, tmp_path, transport))

@@ -22,7 +22,7 @@ def test_finished_work_is_let_go_at_the_next_collective_and_the_rest_at_the_end(
     monkeypatch.setattr(nccl, "_POLL_SECONDS", 3600)
     first, second = Work(False), Work(False)
     owner, alive = Work(True), weakref.WeakSet([first, second])
-    watcher = nccl.NcclWatcher(owner.on_delay)
+    watcher = nccl.NcclWatcher(owner.on_delay, owner.on_delay)
     watcher.watch(first.is_completed, 1, 10.0)
     first.done = True
     watcher.watch(second.is_completed, 2, 10.0)

@@ -11,6 +11,7 @@ from torch import nn
 
 import trainpipe
 from tests.oracle import Model, build, make_data, rank
+from tests.trainpipe.comm.over_gloo import group_over
 from tests.trainpipe.simple import numbers, simple
 from trainpipe import RankError, checkpoint
 from trainpipe.testing import RanksFailed, run_ranks
@@ -63,6 +64,21 @@ def test_a_rank_that_dies_in_the_trainer_is_named_and_no_other(busy):
     with pytest.raises(RanksFailed) as caught:
         run_ranks(dies_at_a_report, 3, busy)
     assert caught.value.results == {0: "rank 1 died or exited", 2: "rank 1 died or exited"}
+
+
+def dies_between_hosts():
+    pipeline = simple(process_group=group_over("gloo"))
+    with pytest.raises(RankError) as caught:
+        for output in pipeline.run(numbers(*range(9))):
+            if rank() == 1 and output.item() == 3:
+                os.kill(os.getpid(), signal.SIGKILL)
+    return str(caught.value)
+
+
+def test_a_rank_that_dies_is_named_over_gloo_too():
+    with pytest.raises(RanksFailed) as caught:
+        run_ranks(dies_between_hosts, 2)
+    assert caught.value.results == {0: "rank 1 died or exited"}
 
 
 def too_large():

@@ -1,41 +1,38 @@
 """What overlaps what, and how many collectives a window takes: by order of events, with no clock."""
 
+import functools
 import threading
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 
 from tests.oracle import Model, build, make_data, rank
-from trainpipe.comm.mailbox import Mailbox
+from trainpipe.comm.peers import Peers
 from trainpipe.testing import run_ranks
 
 
 def events_of(k, count=12, **options):
     events, read = [], [threading.Event() for _ in range(count)]
-    all_to_all, exchange = dist.all_to_all_single, Mailbox.exchange
+    all_to_all, exchange = Peers.all_to_all, Peers.tell
 
-    class Recorded:
-        def __init__(self, work, kind):
-            self.work, self.kind, self.awaited = work, kind, False
-
-        def wait(self, *timeout):
-            self.work.wait(*timeout)
-            if not self.awaited:
-                events.append(f"{self.kind} awaited")
-            self.awaited = True
-
-        def __getattr__(self, name):
-            return getattr(self.work, name)
-
-    def spy(output, *args, **kwargs):
-        kind = {torch.int64: "ids", torch.float64: "header"}.get(output.dtype, "floats")
+    def spy(peers, what, outgoing, incoming, dtype, *more):
+        wait = all_to_all(peers, what, outgoing, incoming, dtype, *more)
+        if peers._merging is not None:  # It leaves later, as a part of another.
+            return wait
+        kind = "ids" if dtype == torch.int64 else "floats"
         events.append(f"{kind} sent")
-        return Recorded(all_to_all(output, *args, **kwargs), kind)
 
-    def tell(mailbox, rows):
+        @functools.cache
+        def result():
+            arrived = wait()
+            events.append(f"{kind} awaited")
+            return arrived
+
+        return result
+
+    def tell(*arguments):
         events.append("header sent")
-        return exchange(mailbox, rows)
+        return exchange(*arguments)
 
     class Announces(Model):
         def forward(self, batch):
@@ -52,7 +49,7 @@ def events_of(k, count=12, **options):
             yield batch
 
     pipeline = build(Announces(), plan="table_wise", grad_accum=k, **options)
-    with mock.patch.object(dist, "all_to_all_single", spy), mock.patch.object(Mailbox, "exchange", tell):
+    with mock.patch.multiple(Peers, all_to_all=spy, tell=tell):
         list(pipeline.run(loader()))
     return events
 

@@ -4,13 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import trainpipe
 from batches import Jagged
 from tests.oracle import Clicks, Model, check, make_data, rank
 from trainpipe import Table
+from trainpipe.comm.peers import Peers
 from trainpipe.streams import Streams
 from trainpipe.tables.exchange import distinct
 
@@ -37,15 +37,15 @@ def batch_of(ids, length):
 
 def floats_received(pooled, plan, k, ids, length, **options):
     """As vectors, in each window. All windows are held to the plain loop too."""
-    received, all_to_all = [], dist.all_to_all_single
+    received, all_to_all = [], Peers.all_to_all
 
-    def spy(output, *args, **kwargs):
-        if output.dtype == torch.float32:
-            received.append(len(output))
-        return all_to_all(output, *args, **kwargs)
+    def spy(peers, what, outgoing, incoming, dtype, *more):
+        if dtype == torch.float32 and peers._merging is None:
+            received.append(sum(map(sum, incoming)))
+        return all_to_all(peers, what, outgoing, incoming, dtype, *more)
 
     data = [[batch_of(ids.roll(n + own), length) for n in range(3 * k)] for own in range(2)]
-    with mock.patch.object(dist, "all_to_all_single", spy):
+    with mock.patch.object(Peers, "all_to_all", spy):
         check(OneTable(pooled), data, k, plan=plan, **options)
     return received[::2]
 
