@@ -72,6 +72,13 @@ def show(name: str, result: dict[str, Any]) -> None:
             print(
                 f"  {row} sends {r['bytes a batch'] / 1e6:.3f} MB a rank and batch: {r['bytes ratio']:.2f}x"
             )
+    if "Python calls" in result:
+        theirs, ours, floor = (result["rows"][row]["rounds ms"] for row in ("torchrec", "ours", "floor"))
+        costs = [(own - dense, peer - dense) for own, peer, dense in zip(ours, theirs, floor, strict=True)]
+        own_cost, peer_cost = map(statistics.median, zip(*costs, strict=True))
+        share = statistics.median(own / peer for own, peer in costs)
+        print(f"  CPU ms above the floor: ours {own_cost:.2f}, torchrec {peer_cost:.2f}: {share:.2f}x")
+        print(f"  ours makes {result['Python calls']:.0f} Python calls a step")
     if name == "engine":
         cost = result["rows"]["ours"]["ms"] - result["rows"]["plain loop"]["ms"]
         print(f"  the engine's own cost is {1000 * cost:.0f} microseconds a batch")

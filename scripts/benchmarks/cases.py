@@ -12,7 +12,7 @@ import torch
 from benchmarks import contenders as c
 from benchmarks.link import Link
 from benchmarks.real_ids import FILES
-from benchmarks.workloads import REAL_IDS, WORKLOADS, Workload
+from benchmarks.workloads import REAL_IDS, TINY, WORKLOADS, Workload
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Case:
     link: Link | None = None  # a simulated one between the ranks
     slow_loader: bool = False  # it waits as long as the row "ours" takes for a batch
     memory: bool = False
+    host_work: bool = False  # It counts the CPU time of all threads, and our Python calls.
 
 
 def _resized(build: Any, changes: dict[str, int], setup: c.Setup) -> c.Contender:
@@ -84,6 +85,10 @@ def all_cases(device: torch.device, torchrec: bool) -> list[Case]:
         )
     )
     if device.type == "cpu":
+        on_the_host = {"torchrec": c.torchrec_pipeline, "ours": c.ours, "floor": c.floor}
+        cases += [Case(f"host/{ranks}", TINY, on_the_host, ranks, host_work=True) for ranks in (1, 2, 8)]
+        transports = {"gloo": c.ours_over_gloo, "ours": c.ours}
+        cases += [Case(f"transport/{ranks}", small, transports, ranks) for ranks in (2, 8)]
         cases.append(Case("link/k4", small, {**peers, "ours": c.ours}, 2, 4, Link(delay=0.005)))
         cases.append(Case("link/k1", small, options, 2, 1, Link(delay=0.005)))
     for name, workload in REAL_IDS.items():

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,6 +20,7 @@ import trainpipe
 from batches import ClickBatch
 from benchmarks import real_ids
 from benchmarks.workloads import DENSE, KEYS, Workload, make_batches
+from trainpipe.comm import shared_memory
 from trainpipe.models import DLRM
 from trainpipe.tables.modules import Pooled
 
@@ -201,6 +204,12 @@ def _ours(model: Any, optimizer: Any, loader: Any, tables: Any, setup: Setup, op
 def ours(setup: Setup, **options: Any) -> Contender:
     """The very model, plan and optimizers that torchrec's pipeline gets."""
     return _ours(*sharded_by_torchrec(setup), setup, options)
+
+
+def ours_over_gloo(setup: Setup) -> Contender:
+    """Our pipeline as it runs between hosts. The transport belongs to a group, so it gets one of its own."""
+    with mock.patch.dict(os.environ, {shared_memory.SWITCH: "0"}):
+        return ours(setup, process_group=dist.new_group())
 
 
 def ours_pooled(setup: Setup) -> Contender:

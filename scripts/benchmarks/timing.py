@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import re
 import statistics
+import sys
+import threading
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import trainpipe
+from batches import tree
 from benchmarks import link
 from benchmarks.cases import Case
 from benchmarks.contenders import Contender, Setup
+
+_COUNTED_STEPS = 50
 
 
 def _set_up(case: Case, device: str) -> Setup:
@@ -27,11 +35,13 @@ def _set_up(case: Case, device: str) -> Setup:
     return Setup(case.workload, case.k, trainpipe.init_distributed(device))
 
 
-def _seconds_a_batch(contender: Contender, batches: int, setup: Setup) -> float:
+def _seconds_a_batch(contender: Contender, batches: int, setup: Setup, cpu_time: bool = False) -> float:
+    """Return the slowest rank's time: on the clock, or else on the CPU, over all of its threads."""
+
     def now() -> float:
         if setup.device.type == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter()
+        return time.process_time() if cpu_time else time.perf_counter()
 
     # Untimed batches first use up whatever was read ahead while the other rows ran.
     for _ in range(setup.k * (24 if setup.wait[0] else 3 if setup.k == 1 else 1)):
@@ -58,6 +68,28 @@ def _bytes_a_batch(contender: Contender, batches: int, relay: link.RelayingStore
     for _ in range(batches):
         contender.step()
     return (so_far() - before) / batches / dist.get_world_size()
+
+
+def _python_calls_a_batch(build: Callable[[Setup], Contender], setup: Setup) -> float:
+    """Return how often a step enters the project's own Python code, on all threads of this rank."""
+    own_code = tuple(str(Path(module.__file__).parent) for module in (trainpipe, tree))
+    calls = itertools.count()
+
+    def count(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and frame.f_code.co_filename.startswith(own_code):
+            next(calls)
+
+    threading.setprofile(count)  # This reaches only the threads that start later, as a new pipeline's do.
+    contender = build(setup)
+    for _ in range(_COUNTED_STEPS):
+        contender.step()
+    before = next(calls)
+    sys.setprofile(count)
+    for _ in range(_COUNTED_STEPS):
+        contender.step()
+    sys.setprofile(None)
+    threading.setprofile(None)
+    return (next(calls) - before) / _COUNTED_STEPS
 
 
 def _mean_loss(contender: Contender) -> float:
@@ -89,11 +121,13 @@ def time_case(case: Case, device: str, rounds: int, seconds: float) -> dict[str,
         names = list(rows)
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             batches = case.k * max(2, round(seconds / estimates[name] / case.k))
-            times[name].append(1000 * _seconds_a_batch(rows[name], batches, setup))
+            times[name].append(1000 * _seconds_a_batch(rows[name], batches, setup, case.host_work))
     for name, row in rows.items():
         tables, loss = before[name]
         if not _mean_loss(row) < loss or any(map(torch.equal, tables, _row_sums(row))):
             raise RuntimeError(f'"{name}" did not train: its loss did not fall, or a table did not move')
+    if case.host_work:
+        result["Python calls"] = _python_calls_a_batch(case.rows["ours"], setup)
     if relay is not None:
         result["bytes"] = {name: _bytes_a_batch(row, 8 * case.k, relay) for name, row in rows.items()}
     stats = {name: row.pipeline.stats for name, row in rows.items() if row.pipeline}

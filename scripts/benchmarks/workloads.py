@@ -29,6 +29,8 @@ WORKLOADS = {
     "wide": Workload(64, (512, 256), (512, 256), 1024, 1),
     "multi-hot": Workload(64, (256,), (256,), 512, 10),
 }
+# Its batch is too small to matter, so a step's time is the host's own work.
+TINY = Workload(16, (128,), (128, 64), 8, 1)
 REAL_IDS = {
     "criteo": Workload(64, (), (16,), 1024, 1, data="criteo"),
     "histories": Workload(64, (), (16,), 128, 200, data="histories"),
