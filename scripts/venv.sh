@@ -56,11 +56,12 @@ install_project() {
     say "installing the pinned requirements and the project"
     pip_install --requirement "$root/requirements.txt"
     pip_install --no-deps --editable "$root"
-    if [ "$(uname -s)" = Linux ]; then
-        # This environment is for this machine, whichever build of torch it got.
-        "$venv/bin/python" -m trainpipe.install --cpu
-    else
-        say "torchrec needs Linux; training will use local tables, in one process"
+    # torchrec and fbgemm have builds for Linux alone, and not for every Python. With --cpu, fbgemm suits this
+    # machine, whichever build of torch it got.
+    if [ "$(uname -s)" != Linux ] || ! "$venv/bin/python" -m trainpipe.install --cpu; then
+        say "going on without torchrec and fbgemm, which could not be installed here. Whatever uses them is"
+        say "left out: torchrec's models, their tests, and the benchmark's comparison with torchrec."
+        say "To try again: .venv/bin/trainpipe setup --cpu"
     fi
     rm -f "$venv/.unfinished"
 }

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,20 @@ def test_without_a_cpu_build_the_default_one_is_taken(checkout):
     process, commands = call(checkout, "run", FAIL_ON="+cpu", TRAINPIPE_TORCH_INDEX="file:///mirror")
     assert "--index-url file:///mirror" in commands
     assert process.returncode == 0 and "found no CPU build" in process.stderr
+
+
+def test_without_a_build_of_torchrec_the_rest_is_installed(checkout):
+    process, commands = call(checkout, "run", FAIL_ON="trainpipe.install")
+    assert process.returncode == 0 and "trainpipe train" in commands
+    assert "without torchrec and fbgemm" in process.stderr
+
+
+@pytest.mark.parametrize(("minor", "accepted"), [(10, False), (11, True), (14, True), (15, False)])
+def test_the_versions_of_python_that_are_accepted(checkout, minor, accepted):
+    python = checkout.parent / "bin/python3"
+    pretend = f'exec {sys.executable} -c "import sys; sys.version_info = (3, {minor}); $2"'
+    python.write_text(RECORDER.replace('case "$*" in', f'case "$*" in\n    "-c "*) {pretend} ;;'))
+    assert (call(checkout, "run", PYTHON="python3")[0].returncode == 0) == accepted
 
 
 def test_an_unsupported_python_is_named(checkout):

@@ -1,4 +1,4 @@
-"""`python -m trainpipe.install`: `trainpipe setup`, for where the command is not on the path."""
+"""Runs `trainpipe setup` as `python -m trainpipe.install`, for where the command is not on the path."""
 
 import sys
 

@@ -14,10 +14,11 @@ class FakeMachine:
     def __init__(self, monkeypatch, versions, gpus=(), pip_works=True, cuda_build=False):
         self.versions, self.gpus, self.pip_works, self.commands = dict(versions), gpus, pip_works, []
         monkeypatch.setattr(
-            install, "_inspect", lambda: install._Machine(dict(self.versions), gpus, None, cuda_build)
+            install, "inspect", lambda: install.Machine(dict(self.versions), gpus, None, cuda_build)
         )
-        monkeypatch.setattr(install, "_pip", self.pip)
-        monkeypatch.setattr(install, "_run_python", self.import_torchrec)
+        monkeypatch.setattr(install.packages, "run_pip", self.pip)
+        monkeypatch.setattr(install, "run_python", self.import_torchrec)
+        monkeypatch.setattr(install.machine, "run_python", self.import_torchrec)
         monkeypatch.setattr(metadata, "requires", lambda name: ["fbgemm-gpu", "tensordict"])
 
     def import_torchrec(self, code):
