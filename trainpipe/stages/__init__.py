@@ -1,4 +1,17 @@
-"""Layer-wise pipeline parallelism, under the same `progress()` loop and the same contract."""
+"""Pipeline parallelism: a dense network that has outgrown one device, cut into stages of consecutive layers.
+
+Each batch is split into micro-batches, so that the stages work on different ones at once. The `progress()`
+loop and its contract stay the same. docs/stages.md is the manual. The files, from the user's side down:
+
+    topology.py  layers.py  balance.py   which rank runs what; the list of layers; where to cut it
+    model.py  inventory.py               this rank's layers, and the weights and skips that it shares
+    pipeline.py  step.py                 the pipeline, and the dense step that it gives to the engine
+    schedules.py  runner.py              the order of the work; one stage's work on one micro-batch
+    wire.py  groups.py                   messages between stages, and the process groups
+    pipe.py                              stages on the devices of one process, as an ordinary module
+
+The others are helpers for losses, skip connections, recomputation, split backward passes and pytrees.
+"""
 
 from trainpipe.stages.balance import (
     balance_by_cost,

@@ -1,4 +1,7 @@
-"""Where to cut a list of layers. A balance is the number of layers in each stage."""
+"""Chooses where to cut a list of layers into stages. A *balance* is the number of layers in each stage.
+
+The slowest stage sets the pace of all, so each function here evens out some measure of the layers' cost.
+"""
 
 from __future__ import annotations
 
@@ -15,44 +18,52 @@ from torch import nn
 from batches import tree
 from trainpipe.stages.layers import LayerList, Layers
 from trainpipe.stages.pytrees import cut, unique_tensors
-from trainpipe.stages.skips import Skips, holding
+from trainpipe.stages.skips import Skips, using_skips
 from trainpipe.stages.topology import require_count
 from trainpipe.streams import resolve
 
 
 def balance_by_layers(layers: Layers | int, stages: int) -> list[int]:
-    """As many layers in each stage; the first stages take what is left over."""
+    """Give each stage the same number of layers. The first stages take what is left over."""
     count = layers if isinstance(layers, int) else len(LayerList(layers))
     _require_enough(count, stages)
     return [count // stages + (stage < count % stages) for stage in range(stages)]
 
 
 def balance_by_cost(costs: Sequence[float], stages: int) -> list[int]:
-    """The cut whose dearest stage is cheapest, given each layer's cost; among those, the most even."""
+    """Given each layer's cost, make the costliest stage as cheap as it can be, and then the others even."""
     _require_enough(len(costs), stages)
     if not all(0 <= cost < math.inf for cost in costs):
         raise ValueError(f"costs must be finite and not negative, but they are {list(costs)}")
     totals = torch.tensor([0.0, *accumulate(map(float, costs))], dtype=torch.float64, device="cpu")
     places = torch.arange(len(totals), device="cpu")
-    # spans[i, j] is the cost of a stage of layers i to j - 1.
-    spans = (totals - totals[:, None]).where(places > places[:, None], math.inf)
-    dearest = spans[0]
+    # Entry [i, j] of these matrices is for a stage of the layers i to j - 1.
+    layer_counts = places - places[:, None]
+    stage_costs = (totals - totals[:, None]).where(layer_counts > 0, math.inf)
+
+    # Entry j is the least cost of the costliest stage, when the stages so far have the first j layers.
+    bottlenecks = stage_costs[0]
     for _ in range(stages - 1):
-        dearest = torch.maximum(dearest[:, None], spans).amin(0)
-    # Squares favour equal costs, and then, where layers cost nothing, equal counts.
-    unevenness = (spans / (totals[-1] or 1)) ** 2 + 1e-9 * ((places - places[:, None]) / len(costs)) ** 2
-    return _cheapest_path(unevenness.where(spans <= dearest[-1], math.inf), stages)
+        bottlenecks = torch.maximum(bottlenecks[:, None], stage_costs).amin(0)
+
+    # A sum of squares favours equal costs, and then, where layers cost nothing, equal counts.
+    cost_shares = stage_costs / (totals[-1] or 1)
+    unevenness = cost_shares**2 + 1e-9 * (layer_counts / len(costs)) ** 2
+    return _cheapest_balance(unevenness.where(stage_costs <= bottlenecks[-1], math.inf), stages)
 
 
-def _cheapest_path(prices: torch.Tensor, stages: int) -> list[int]:
-    best, starts = prices[0], []
+def _cheapest_balance(prices: torch.Tensor, stages: int) -> list[int]:
+    """Return the balance whose stages' prices have the least sum, by dynamic programming."""
+    least_sums = prices[0]
+    starts_by_stage = []
     for _ in range(stages - 1):
-        best, start = (best[:, None] + prices).min(0)
-        starts.append(start)
-    cuts = [len(prices) - 1]
-    for start in reversed(starts):
-        cuts.append(int(start[cuts[-1]]))
-    return [end - start for start, end in pairwise([0, *reversed(cuts)])]
+        least_sums, starts = (least_sums[:, None] + prices).min(0)
+        starts_by_stage.append(starts)
+    # Go back from the last layer: each stage ends where the one after it starts.
+    ends = [len(prices) - 1]
+    for starts in reversed(starts_by_stage):
+        ends.append(int(starts[ends[-1]]))
+    return [end - start for start, end in pairwise([0, *reversed(ends)])]
 
 
 def balance_by_parameters(layers: Layers, stages: int) -> list[int]:
@@ -60,7 +71,8 @@ def balance_by_parameters(layers: Layers, stages: int) -> list[int]:
     listed = LayerList(layers)
     with torch.device("meta"):
         modules = [listed.build(index) for index in range(len(listed))]
-    return balance_by_cost([sum(p.numel() for p in module.parameters()) for module in modules], stages)
+    sizes = [sum(parameter.numel() for parameter in module.parameters()) for module in modules]
+    return balance_by_cost(sizes, stages)
 
 
 def balance_by_time(
@@ -68,38 +80,47 @@ def balance_by_time(
 ) -> list[int]:
     """Even out the time of a forward and backward on `sample`, an input of the first layer.
 
-    ReplicaGroup of the layers run, one at a time: the model and the random state are left as they were.
+    It times copies of the layers, one at a time, so the model and the random state stay as they were.
     """
-    listed, device = LayerList(layers), resolve(device)
+    listed = LayerList(layers)
+    device = resolve(device)
     _require_enough(len(listed), stages)
     require_count("repeats", repeats)
-    state, seconds = (tree.to_device(sample, device), Skips()), []
-    with torch.random.fork_rng(devices=[] if device.index is None else [device]), torch.enable_grad():
+    inputs = (tree.to_device(sample, device), Skips())
+    seconds = []
+    gpus = [] if device.index is None else [device]
+    with torch.random.fork_rng(devices=gpus), torch.enable_grad():
         for index in range(len(listed)):
             layer = _copy(listed.build(index)).to(device).train()
-            runs = [_time(layer, state, device) for _ in range(repeats + 1)]
-            seconds.append(min(elapsed for elapsed, _ in runs[1:]))  # the first run warms up
-            state = runs[-1][1]
+            runs = [_time(layer, inputs, device) for _ in range(repeats + 1)]
+            seconds.append(min(elapsed for elapsed, _ in runs[1:]))  # The first run only warms up.
+            _, inputs = runs[-1]
     return balance_by_cost(seconds, stages)
 
 
 def _copy(layer: nn.Module) -> nn.Module:
-    # A copied namespace would be another namespace.
-    spaces = [space for module in layer.modules() for space in vars(module).get("_namespaces", {}).values()]
-    return copy.deepcopy(layer, {id(space): space for space in spaces})
+    """Return a deep copy of a layer that still pairs up with the skip connections of the others."""
+    # A copied namespace would be another namespace, so deepcopy is told that these are copied already.
+    shared = {}
+    for module in layer.modules():
+        for namespace in vars(module).get("_namespaces", {}).values():
+            shared[id(namespace)] = namespace
+    return copy.deepcopy(layer, shared)
 
 
-def _time(layer: nn.Module, state: tuple[Any, Skips], device: torch.device) -> tuple[float, Any]:
-    (value, skips), _ = cut(state)
+def _time(layer: nn.Module, inputs: tuple[Any, Skips], device: torch.device) -> tuple[float, Any]:
+    """Run a layer forward and backward on a value and its skips. Return the seconds and its result."""
+    (value, skips), _ = cut(inputs)
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = perf_counter()
-    with holding(skips):
-        state = layer(value), skips
-    if outputs := [tensor for tensor in unique_tensors(state) if tensor.requires_grad]:
+    with using_skips(skips):
+        result = (layer(value), skips)
+    outputs = [tensor for tensor in unique_tensors(result) if tensor.requires_grad]
+    if outputs:
         torch.autograd.backward(outputs, [torch.ones_like(tensor) for tensor in outputs])
     synchronize(device)
-    return perf_counter() - start, state
+    return perf_counter() - start, result
 
 
 def _require_enough(layers: int, stages: int) -> None:
@@ -111,7 +132,7 @@ def _require_enough(layers: int, stages: int) -> None:
 def resolve_balance(
     balance: Sequence[int] | str, layers: Layers, stages: int, sample: Any = None
 ) -> list[int]:
-    """The balance that a name stands for, or the given one, checked against the layers."""
+    """Return the balance that a name stands for, or check the given one against the layers."""
     if balance == "layers":
         return balance_by_layers(layers, stages)
     if balance == "parameters":
@@ -128,10 +149,12 @@ def resolve_balance(
     for count in balance:
         require_count(f"each entry of the balance {list(balance)}", count)
     counts = [int(count) for count in balance]
-    if sum(counts) != (count := len(LayerList(layers))):
-        raise ValueError(f"the balance {counts} adds up to {sum(counts)}, but there are {count} layers")
+    total = len(LayerList(layers))
+    if sum(counts) != total:
+        raise ValueError(f"the balance {counts} adds up to {sum(counts)}, but there are {total} layers")
     return counts
 
 
 def stage_ranges(balance: Sequence[int]) -> list[range]:
+    """Return the indices of each stage's layers."""
     return [range(start, end) for start, end in pairwise(accumulate(balance, initial=0))]

@@ -1,4 +1,8 @@
-"""The things a staged model is listed from: modules, functions, and specs that are built later."""
+"""The entries of a staged model's list of layers: modules, functions, and specs.
+
+A spec is a recipe for a module. It lets each rank build only its own layers, so that a model which is too
+large for one process never exists in one.
+"""
 
 from __future__ import annotations
 
@@ -13,36 +17,39 @@ from trainpipe.stages.skips import Namespace
 
 
 class LayerSpec:
-    """A layer that is built as `cls(*args, **kwargs)`, on the rank that owns it."""
+    """A layer that is built as `cls(*args, **kwargs)`, on the rank that runs it."""
 
     def __init__(self, cls: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> None:
         if isinstance(cls, nn.Module) or not callable(cls):
             raise TypeError(
                 f"LayerSpec takes a class and its arguments, not an instance of {type(cls).__name__}"
             )
-        self.cls, self.args, self.kwargs = cls, args, kwargs
+        self.cls = cls
+        self.args = args
+        self.kwargs = kwargs
         self.isolations: list[tuple[Namespace, Iterable[str] | None]] = []
 
     def isolate(self, namespace: Namespace, only: Iterable[str] | None = None) -> Self:
-        """As `isolate` on the skippable module that this builds."""
+        """Have `isolate` called, with these arguments, on the skippable module that this spec builds."""
         self.isolations.append((namespace, only))
         return self
 
     def build(self) -> nn.Module:
+        """Construct the layer."""
         module: Any = self.cls(*self.args, **self.kwargs)
         for namespace, only in self.isolations:
             module.isolate(namespace, only)
         return as_module(module)
 
     def __repr__(self) -> str:
-        arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
-        return (
-            f"{type(self).__name__}({', '.join([getattr(self.cls, '__name__', repr(self.cls)), *arguments])})"
-        )
+        class_name = getattr(self.cls, "__name__", repr(self.cls))
+        keywords = [f"{name}={value!r}" for name, value in self.kwargs.items()]
+        arguments = ", ".join([class_name, *map(repr, self.args), *keywords])
+        return f"{type(self).__name__}({arguments})"
 
 
 class TiedLayerSpec(LayerSpec):
-    """Specs with the same `key` are one module, in whichever stages they stand.
+    """A spec whose module is shared by all specs with the same `key`, in whichever stages they stand.
 
     `forward_fn(module, x)` replaces the module's forward at this place in the list.
     """
@@ -57,7 +64,8 @@ class TiedLayerSpec(LayerSpec):
         **kwargs: Any,
     ) -> None:
         super().__init__(cls, *args, **kwargs)
-        self.key, self.forward_fn = key, forward_fn
+        self.key = key
+        self.forward_fn = forward_fn
 
 
 Layer = nn.Module | LayerSpec | Callable[[Any], Any]
@@ -65,11 +73,12 @@ Layers = nn.Sequential | Iterable[Layer]
 
 
 class Function(nn.Module):
-    """A function as a layer. With a `module`, it is called as `fn(module, x)`."""
+    """A module that calls a function: as `fn(x)`, or as `fn(module, x)` if it was given a `module`."""
 
     def __init__(self, fn: Callable[..., Any], module: nn.Module | None = None) -> None:
         super().__init__()
-        self.fn, self.module = fn, module
+        self.fn = fn
+        self.module = module
 
     def forward(self, value: Any) -> Any:
         return self.fn(value) if self.module is None else self.fn(self.module, value)
@@ -79,13 +88,14 @@ class Function(nn.Module):
 
 
 def as_module(layer: Any) -> nn.Module:
-    if isinstance(layer, nn.parallel.DistributedDataParallel):  # the pipeline sums over replicas itself
+    """Return a module or a function as a module. DDP is taken off, as the pipeline sums gradients itself."""
+    if isinstance(layer, nn.parallel.DistributedDataParallel):
         return layer.module
     return layer if isinstance(layer, nn.Module) else Function(layer)
 
 
 class LayerList:
-    """Checked layers, with the names that they have in an nn.Sequential, ready to be built one by one."""
+    """A checked list of layers, which builds them one by one. `names` are those of an nn.Sequential."""
 
     def __init__(self, layers: Layers, seed: int = 0) -> None:
         if not isinstance(layers, Iterable):
@@ -94,8 +104,11 @@ class LayerList:
                 "StagedModel.from_stage takes a module that is one rank's stage"
             )
         self.layers: list[Any] = list(layers)
-        named = isinstance(layers, nn.Sequential)
-        self.names = list(vars(layers)["_modules"]) if named else [str(i) for i in range(len(self.layers))]
+        if isinstance(layers, nn.Sequential):
+            # named_children() would leave out the second place of a module that stands twice.
+            self.names = list(vars(layers)["_modules"])
+        else:
+            self.names = [str(index) for index in range(len(self.layers))]
         self._seed = seed
         self._tied: dict[int, nn.Module] = {}
         if not self.layers:
@@ -108,35 +121,41 @@ class LayerList:
         return len(self.layers)
 
     def origin(self, index: int) -> int:
-        """The first place of the spec that stands at `index`: an earlier one if it is tied."""
-        if not isinstance(spec := self.layers[index], TiedLayerSpec):
-            return index
-        return next(
-            i for i, it in enumerate(self.layers) if isinstance(it, TiedLayerSpec) and it.key == spec.key
-        )
+        """Return the place of the first spec that the layer at `index` is tied to, or else `index` itself."""
+        layer = self.layers[index]
+        if isinstance(layer, TiedLayerSpec):
+            for earlier_index, earlier in enumerate(self.layers[:index]):
+                if isinstance(earlier, TiedLayerSpec) and earlier.key == layer.key:
+                    return earlier_index
+        return index
 
     def build(self, index: int) -> nn.Module:
+        """Return the layer at `index` as a module, constructing it if it is a spec."""
         layer = self.layers[index]
         if not isinstance(layer, LayerSpec):
             return as_module(layer)
         if not isinstance(layer, TiedLayerSpec):
             return self._build_seeded(index)
-        if (origin := self.origin(index)) not in self._tied:
+        origin = self.origin(index)
+        if origin not in self._tied:
             self._tied[origin] = self._build_seeded(origin)
-        return Function(layer.forward_fn, self._tied[origin]) if layer.forward_fn else self._tied[origin]
+        module = self._tied[origin]
+        return Function(layer.forward_fn, module) if layer.forward_fn else module
 
     def _build_seeded(self, index: int) -> nn.Module:
-        """The weights depend only on the seed and the layer's place. The caller's draws are undisturbed."""
+        """Build a spec with weights that depend only on the seed and its place. The caller's draws stay."""
         digest = hashlib.blake2b(f"{self._seed}/{index}".encode(), digest_size=4).digest()
-        default = torch.get_default_device()
-        with torch.random.fork_rng(devices=[]), torch.device("meta" if default.type == "meta" else "cpu"):
+        # A GPU's generator would give other numbers than the CPU's.
+        device = "meta" if torch.get_default_device().type == "meta" else "cpu"
+        with torch.random.fork_rng(devices=[]), torch.device(device):
             torch.default_generator.manual_seed(int.from_bytes(digest))
             return self.layers[index].build()
 
 
 def build_sequential(layers: Layers, seed: int = 0) -> nn.Sequential:
-    """The unsplit model, with the initial weights and state_dict keys of a StagedModel of these layers."""
-    listed, model = LayerList(layers, seed), nn.Sequential()
+    """Return the unsplit model, with the initial weights and state_dict keys of these layers' StagedModel."""
+    listed = LayerList(layers, seed)
+    model = nn.Sequential()
     for index, name in enumerate(listed.names):
         model.add_module(name, listed.build(index))
     return model

@@ -1,4 +1,8 @@
-"""Stages on the devices of one process, as an ordinary module."""
+"""`Pipe`, which runs stages on the devices of one process, and is an ordinary module to its caller.
+
+It needs no process group and no pipeline. The forward issues the micro-batches in GPipe's order, and the GPUs
+overlap because kernels are launched without waiting. Autograd then runs the backward by itself.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +46,8 @@ class Pipe(nn.Module):
         skips.verify(use for index, layer in enumerate(model) for use in skips.uses_of(layer, index))
         offered = list(range(torch.cuda.device_count()) if devices is None else devices)
         self.chunks = chunks
-        self.balance = resolve_balance(balance, model, min(len(offered), len(model)) or 1, sample)
+        default_stages = min(len(offered), len(model)) or 1
+        self.balance = resolve_balance(balance, model, default_stages, sample)
         if devices is None and not offered:
             offered = ["cpu"] * len(self.balance)
         if len(offered) < len(self.balance):
@@ -61,20 +66,17 @@ class Pipe(nn.Module):
                 f"Pipe needs a tensor with rows to split, but the input is {type(inputs).__name__}"
             )
         counts = row_counts(rows, min(self.chunks, rows) or 1)
+        parts = split(tree.to_device(inputs, self.devices[0]), counts)
         # Slices of one tensor share its version counter, so an in-place layer needs copies.
-        values = [
-            map_unique(torch.Tensor.clone, part)
-            for part in split(tree.to_device(inputs, self.devices[0]), counts)
-        ]
-        flights = [_Flight(value, self._streams[0]) for value in values]
+        flights = [_Flight(map_unique(torch.Tensor.clone, part), self._streams[0]) for part in parts]
         for tick in clock(len(flights), len(self._stages)):
             # All of a tick's copies start before any of its kernels, so that neither waits for the other.
             arriving = [flights[part].send(self._stages[stage], self._streams[stage]) for part, stage in tick]
             for (part, stage), handoffs in zip(tick, arriving, strict=True):
-                flights[part].run(
-                    self._stages[stage], self._streams[stage], handoffs, part == len(flights) - 1
-                )
-        return join([flight.value for flight in flights], [count / (rows or 1) for count in counts])
+                is_last = part == len(flights) - 1
+                flights[part].run(self._stages[stage], self._streams[stage], handoffs, is_last)
+        shares = [count / (rows or 1) for count in counts]
+        return join([flight.value for flight in flights], shares)
 
     def __len__(self) -> int:
         return len(self._modules)
@@ -83,36 +85,40 @@ class Pipe(nn.Module):
         return list(self._modules.values())[index]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_streams": None}  # streams can be neither copied nor pickled
+        return {**super().__getstate__(), "_streams": None}  # Streams can be neither copied nor pickled.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._streams = [streams_for(device) for device in self.devices]
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """Refuse `to`, `cuda` and the like if they would move a stage to another device."""
         if any(fn(torch.empty(0, device=device)).device != device for device in self.devices):
             raise TypeError(f"a Pipe stays on its devices, {self.devices}; pass devices= to choose others")
         return super()._apply(fn, recurse)
 
 
 def clock(parts: int, stages: int) -> Iterator[list[tuple[int, int]]]:
-    """The (micro-batch, stage) pairs that can run at once, tick by tick.
+    """Yield the (micro-batch, stage) pairs that can run at once, tick by tick.
 
-    tick     0   1   2   3
-    stage 0  m0  m1  m2
-    stage 1      m0  m1  m2
+    For three micro-batches and two stages they are:
+
+        tick     0   1   2   3
+        stage 0  m0  m1  m2
+        stage 1      m0  m1  m2
     """
     for tick in range(parts + stages - 1):
         yield [(tick - stage, stage) for stage in range(stages) if 0 <= tick - stage < parts]
 
 
 class _Flight:
-    """One micro-batch on its way through the stages."""
+    """One micro-batch on its way through the stages, with the skips that it has not popped yet."""
 
     def __init__(self, value: Any, streams: Streams) -> None:
         self.value = value
         self._skips: skips.Skips = {}
-        # Where the value (under None) and each skip were made, and when they are complete there.
+        # For each skip, and for the value under the key None, this has the device that made it and the
+        # hand-off after which it is complete there.
         self._made: dict[skips.Key | None, tuple[Streams, Handoff[Any]]] = {
             None: (streams, streams.hand_off(value))
         }
@@ -126,19 +132,24 @@ class _Flight:
         return [_copy(pytree, source, made, streams) for (source, made), pytree in by_source.items()]
 
     def run(self, stage: Stage, streams: Streams, arriving: list[Handoff[Any]], is_last: bool) -> None:
+        """Run a stage on the copies that `send` has started."""
         arrived = {key: value for handoff in arriving for key, value in handoff.take().items()}
         passing = {key: skip for key, skip in self._skips.items() if key not in arrived}
         with streams.enter_thread():
-            self.value, left = stage(arrived.pop(None), arrived, is_last)
-        self._skips = passing | left
-        made = streams, streams.hand_off((self.value, left))
-        self._made = {key: self._made[key] for key in passing} | dict.fromkeys([None, *left], made)
+            value = arrived.pop(None)
+            self.value, unpopped = stage(value, arrived, is_last)
+        self._skips = passing | unpopped
+        made_here = (streams, streams.hand_off((self.value, unpopped)))
+        self._made = {key: self._made[key] for key in passing}
+        self._made.update(dict.fromkeys([None, *unpopped], made_here))
 
 
 def _copy(pytree: Any, source: Streams, made: Handoff[Any], target: Streams) -> Handoff[Any]:
+    """Start copying a pytree to the target's device, once the work behind `made` is complete."""
+
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cpu and target.device.type == "cuda":
-            tensor = tensor.pin_memory()  # or the copy would block the host
+            tensor = tensor.pin_memory()  # A copy from unpinned memory would block the host.
         return tensor.to(target.device, non_blocking=not target.on_host)
 
     # A copy between GPUs holds up the current stream of both, so both switch to their copy streams.
@@ -147,12 +158,14 @@ def _copy(pytree: Any, source: Streams, made: Handoff[Any], target: Streams) -> 
         return target.hand_off(map_unique(move, pytree))
 
 
-def _place(groups: list[list[nn.Module]], devices: list[torch.device]) -> None:
-    homes: dict[int, torch.device] = {}
-    for stage, device in zip(map(nn.ModuleList, groups), devices, strict=True):
-        if any(homes.setdefault(id(parameter), device) != device for parameter in stage.parameters()):
-            raise ValueError(
-                "layers that share weights must be on one device in a Pipe; StagedModel can tie them"
-            )
-    for group, device in zip(groups, devices, strict=True):
-        nn.ModuleList(group).to(device)
+def _place(stages: list[list[nn.Module]], devices: list[torch.device]) -> None:
+    """Move each stage's layers to its device. Nothing is moved if a weight would need two devices."""
+    device_of: dict[int, torch.device] = {}
+    for layers, device in zip(stages, devices, strict=True):
+        for parameter in nn.ModuleList(layers).parameters():
+            if device_of.setdefault(id(parameter), device) != device:
+                raise ValueError(
+                    "layers that share weights must be on one device in a Pipe; StagedModel can tie them"
+                )
+    for layers, device in zip(stages, devices, strict=True):
+        nn.ModuleList(layers).to(device)

@@ -1,4 +1,7 @@
-"""The `progress()` loop over a staged model."""
+"""`TrainPipelineStaged`, the pipeline that users build around a StagedModel.
+
+It runs the same engine as TrainPipelineSparseDist, and gives it a `StagedStep` for the forward and backward.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +37,8 @@ class TrainPipelineStaged(Pipeline):
 
     Args:
         model: This rank's stages. Their layers are moved to `device`.
-        optimizer: For this rank's parameters. None to predict.
-        device: This rank's.
+        optimizer: The optimizer of this rank's parameters, or None to predict.
+        device: This rank's device.
         micro_batches: How many parts each batch is split into.
         schedule: "gpipe", "1f1b", "interleaved_1f1b" or "zero_bubble".
         checkpoint: Recompute activations "never", "always", "except_last", or every so many layers.
@@ -79,24 +82,26 @@ class TrainPipelineStaged(Pipeline):
         options = Options.among(locals())
         _check(model, micro_batches, options)
         schedule = schedule_name(schedule)
-        if model.topology.mesh is not None:  # or the engine would take the group of a DDP inside a layer
+        if model.topology.mesh is not None:
+            # Otherwise the engine would take the group of a DDP that it finds inside a layer.
             options = dataclasses.replace(options, process_group=dist.group.WORLD)
         streams = streams_for(device, overlap=options.prefetch > 0)
         move_layers(model, streams.device)
-        _forget(optimizer, model.rank_partition.placeholder)
+        _remove_placeholder(optimizer, model.rank_partition.placeholder)
         peers = connect(model, streams, options)
         self._step = StagedStep(model, peers, streams, options, micro_batches, schedule, checkpoint)
         super().__init__(Engine(self._step, optimizer, peers, streams, options))
 
     @property
     def last_step(self) -> Step:
-        """`loss` is over all replicas. Only the first stage counts `rows`, so the ranks' counts add up."""
+        """The last call's facts. `loss` is over all replicas, and only the first stage counts `rows`."""
         step = copy.copy(super().last_step)
-        step.rows *= self._step.leads
+        if not self._step.leads:
+            step.rows = 0  # All stages see the same rows, and the ranks' counts must add up.
         return step
 
     def predict(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """The last layer's output for each batch, in eval mode: on the last stage, and None on the others."""
+        """Yield the last layer's output for each batch, in eval mode. Other stages than the last get None."""
         outputs = self.run(batches)
         while True:
             with self._step.predicting():
@@ -116,9 +121,11 @@ def _check(model: StagedModel, micro_batches: int, options: Options) -> None:
         raise ValueError("process_group does not apply to stages: a Topology spans all ranks")
 
 
-def _forget(optimizer: Any, placeholder: torch.Tensor) -> None:
-    """It has got the optimizer past its constructor, and must not turn up in checkpoints."""
-    for group in [] if optimizer is None else optimizer.param_groups:
+def _remove_placeholder(optimizer: Any, placeholder: torch.Tensor) -> None:
+    """Remove the empty parameter that got the optimizer past its constructor, so no checkpoint has it."""
+    if optimizer is None:
+        return
+    for group in optimizer.param_groups:
         if any(parameter is placeholder for parameter in group["params"]):
             group["params"] = [parameter for parameter in group["params"] if parameter is not placeholder]
             optimizer.state.pop(placeholder, None)

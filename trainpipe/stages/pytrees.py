@@ -1,4 +1,7 @@
-"""Splitting a pytree of tensors into micro-batches, joining them again, and cutting its autograd graph."""
+"""Splits a batch into micro-batches, joins their outputs again, and cuts the autograd graph between the two.
+
+A batch, and the value between two layers, may be any pytree of tensors, as `batches.tree` defines that.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,12 @@ T = TypeVar("T")
 
 
 def unique_tensors(pytree: Any) -> list[Tensor]:
+    """Return the pytree's tensors, each once even if it stands in several places."""
     return list({id(tensor): tensor for tensor in tree.tensors(pytree)}.values())
 
 
 def map_unique(fn: Callable[[Tensor], Tensor], pytree: T) -> T:
-    """As `tree.map_tensors`, but a tensor that stands twice stays one tensor, as in-place layers expect."""
+    """Apply `fn` to each tensor. One that stands twice stays one tensor, as in-place layers expect."""
     mapped: dict[int, Tensor] = {}
 
     def once(tensor: Tensor) -> Tensor:
@@ -32,41 +36,51 @@ def map_unique(fn: Callable[[Tensor], Tensor], pytree: T) -> T:
 
 
 def cut(pytree: T) -> tuple[T, list[tuple[Tensor, Tensor]]]:
-    """A copy that starts a graph of its own; and each tensor that needs a gradient, with its new leaf."""
-    ends = []
+    """Return a copy that starts an autograd graph of its own, and the places where the graph was cut.
+
+    Each place is a tensor that needs a gradient, paired with the new leaf in which that gradient will arrive.
+    """
+    places = []
 
     def restart(tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
-            ends.append((tensor, tensor.detach().requires_grad_()))
-            tensor = ends[-1][1]
-        return tensor.clone()  # neither a leaf nor a slice of the batch may be written in place
+            leaf = tensor.detach().requires_grad_()
+            places.append((tensor, leaf))
+            tensor = leaf
+        # A layer may work in place, which neither a leaf nor a slice of the batch allows.
+        return tensor.clone()
 
-    return map_unique(restart, pytree), ends
+    return map_unique(restart, pytree), places
 
 
 def row_counts(rows: int, parts: int) -> list[int]:
-    """Nearly equal parts, the larger first. With too few rows, the last ones are empty."""
+    """Divide rows into nearly equal parts, the larger first. With too few rows, the last are empty."""
     return [rows // parts + (part < rows % parts) for part in range(parts)]
 
 
 def _rows(leaf: Any) -> int | None:
-    return (len(leaf) if leaf.dim() else None) if isinstance(leaf, Tensor) else jagged_rows(leaf)
+    if not isinstance(leaf, Tensor):
+        return jagged_rows(leaf)
+    return len(leaf) if leaf.dim() else None
 
 
 def has_rows(pytree: Any, rows: int) -> bool:
+    """Return whether some tensor of the pytree has exactly this many rows."""
     return any(_rows(leaf) == rows for leaf in tree.leaves(pytree))
 
 
 def split(pytree: T, counts: Sequence[int]) -> list[T]:
-    """Parts of `counts` rows each. Whatever has another number of rows than their sum goes to each, whole."""
-    rows, pieces = sum(counts), {}
+    """Split a pytree into parts of `counts` rows. What has another number of rows goes whole to each."""
+    rows = sum(counts)
+    pieces: dict[int, Sequence[Any]] = {}
     for leaf in tree.leaves(pytree):
-        if isinstance(leaf, Tensor) and _rows(leaf) == rows:
+        if _rows(leaf) != rows:
+            continue
+        if isinstance(leaf, Tensor):
             pieces[id(leaf)] = leaf.split_with_sizes(list(counts))
-        elif _rows(leaf) == rows:
-            pieces[id(leaf)] = tuple(
-                _jagged_rows(leaf, *ends) for ends in pairwise(accumulate(counts, initial=0))
-            )
+        else:
+            bounds = pairwise(accumulate(counts, initial=0))
+            pieces[id(leaf)] = [_jagged_rows(leaf, start, end) for start, end in bounds]
 
     def part(node: Any, index: int) -> Any:
         if isinstance(node, Tensor) or is_jagged(node):
@@ -77,6 +91,7 @@ def split(pytree: T, counts: Sequence[int]) -> list[T]:
 
 
 def _jagged_rows(jagged: Any, start: int, end: int) -> Any:
+    """Return the rows from `start` up to `end` of a jagged tensor, for all of its keys."""
     lengths = jagged.lengths().reshape(-1, jagged_rows(jagged))
     chosen = torch.zeros_like(lengths, dtype=torch.bool)
     chosen[:, start:end] = True
@@ -93,16 +108,18 @@ def _jagged_rows(jagged: Any, start: int, end: int) -> Any:
 
 
 def join(pytrees: Sequence[T], shares: Sequence[float]) -> T:
-    """The outputs of micro-batches as one. Scalars, such as a mean, are weighted by `shares`."""
-    columns = [list(tree.leaves(pytree)) for pytree in pytrees]
-    if len({len(column) for column in columns}) > 1:
+    """Join the outputs of micro-batches by rows. Scalars, such as a mean, are weighted by `shares`."""
+    leaves_by_part = [list(tree.leaves(pytree)) for pytree in pytrees]
+    if len({len(leaves) for leaves in leaves_by_part}) > 1:
         raise ValueError(
             "the outputs of the micro-batches hold different numbers of tensors and cannot be joined"
         )
-    joined = (_join_leaves(leaves, shares) for leaves in zip(*columns, strict=True))
+    joined = (_join_leaves(leaves, shares) for leaves in zip(*leaves_by_part, strict=True))
 
     def visit(node: Any) -> Any:
-        return next(joined) if isinstance(node, Tensor) or is_jagged(node) else tree.map_children(visit, node)
+        if isinstance(node, Tensor) or is_jagged(node):
+            return next(joined)
+        return tree.map_children(visit, node)
 
     return visit(pytrees[0])
 
@@ -114,6 +131,6 @@ def _join_leaves(leaves: Sequence[Any], shares: Sequence[float]) -> Any:
         raise TypeError("the last layer must return dense tensors, not jagged ones; use to_padded_dense()")
     if leaves[0].dim():
         return torch.cat(list(leaves))
-    if not leaves[0].is_floating_point():  # a count
+    if not leaves[0].is_floating_point():  # An integer scalar is taken for a count.
         return torch.stack(list(leaves)).sum()
     return torch.stack([leaf * share for leaf, share in zip(leaves, shares, strict=True)]).sum()

@@ -1,4 +1,8 @@
-"""What one stage does to one micro-batch. The schedule says when."""
+"""What one stage does to one micro-batch: its forward, its loss on the last stage, and its backward.
+
+The schedule in `schedules.py` says when. It numbers a batch's micro-batches by *slots*, some of which stay
+empty if the batch has few rows.
+"""
 
 from __future__ import annotations
 
@@ -19,39 +23,60 @@ from trainpipe.stages.skips import Skips
 
 
 class MicroBatch(NamedTuple):
-    """A micro-batch between two stages. The target travels with it, so the two cannot get mixed up."""
+    """A micro-batch between two stages. The target travels with it, so the two cannot get mixed up.
+
+    Attributes:
+        value: The input of the next layer.
+        skips: The skip connections that were stashed and are not popped yet.
+        target: What the loss function compares the output with.
+        share: The factor of this micro-batch's loss in its batch's loss.
+        scale: The factor of the batch's loss in the window's gradient.
+        rows: The number of rows.
+        is_last: Whether this is the last micro-batch of its batch.
+    """
 
     value: Any
     skips: Skips
     target: Any
-    share: float  # of the batch's loss
-    scale: float  # of the batch's loss in the window's gradient
+    share: float
+    scale: float
     rows: int
     is_last: bool
 
 
 class Result(NamedTuple):
-    """A micro-batch after the last stage."""
+    """A micro-batch after the last stage, without its value. `extra` is the output beside the loss."""
 
-    micro_batch: MicroBatch  # without its value
+    micro_batch: MicroBatch
     loss: Losses | None
     extra: Any
 
 
 @dataclass
 class BatchRun:
-    """One batch on its way through this rank's stages."""
+    """One batch on its way through this rank's stages.
+
+    Attributes:
+        training: Whether there is a backward.
+        predicting: Whether the last layer's output is wanted, and no loss.
+        autocast: A function that makes the context for each forward.
+        micro_batches: The inputs, on the first stage.
+        own_targets: The targets that the last stage has read itself, for micro-batches that bring none.
+        results: What the last stage has finished.
+        weight: The batch's weight, on the first stage.
+        cuts: The front's outputs, each with the leaf that takes its place in the first stage's graph.
+        unused: Other ranks' parameters that exist in this process, and must get no gradient here.
+    """
 
     training: bool
     predicting: bool
     autocast: Callable[[], AbstractContextManager[Any]]
-    micro_batches: list[MicroBatch] = field(default_factory=list)  # on the first stage
-    own_targets: list[Any] = field(default_factory=list)  # on the last stage, for micro-batches without one
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    own_targets: list[Any] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
-    weight: float = 0.0  # of the batch, on the first stage
-    # The front's outputs, and their new leaves.
+    weight: float = 0.0
     cuts: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    unused: list[torch.nn.Parameter] = field(default_factory=list)  # other ranks'; they must get no gradient
+    unused: list[torch.nn.Parameter] = field(default_factory=list)
 
     @property
     def adds_gradient(self) -> bool:
@@ -65,9 +90,12 @@ class Runner:
         self, partition: Partition, index: int, layers: Sequence[torch.nn.Module], mode: Checkpoint
     ) -> None:
         self.index = index
-        self._stage, self._loss = Stage(layers, mode), partition.loss
-        self._outward = partition.skip_keys
-        self._inward = {shared: own for own, shared in partition.skip_keys.items()}
+        self._stage = Stage(layers, mode)
+        self._loss = partition.loss
+        # Between stages a skip has the key that all ranks know, and inside a stage this rank's own.
+        self._shared_keys = partition.skip_keys
+        self._own_keys = {shared: own for own, shared in partition.skip_keys.items()}
+        # For each slot this has the inputs, the outputs, and whether layers will be recomputed.
         self._graphs: dict[int, tuple[list[Tensor], list[Tensor], bool]] = {}
         self._postponed: dict[int, Callable[[], None]] = {}
 
@@ -79,26 +107,34 @@ class Runner:
         inputs: list[Tensor],
         send: Callable[[MicroBatch], list[Tensor]] | None,
     ) -> None:
-        """`inputs` are the micro-batch's leaves. `send` returns what it awaits gradients for."""
-        skips = {self._inward.get(key, key): skip for key, skip in micro_batch.skips.items()}
+        """Run the stage's layers on a micro-batch, and pass the result on.
+
+        `inputs` are the leaves whose gradients the stage before is waiting for. `send` passes the result to
+        the next stage, and returns the tensors that will get gradients from there. The last stage has no
+        `send`.
+        """
+        skips = {self._own_keys.get(key, key): skip for key, skip in micro_batch.skips.items()}
         with self._label("forward", slot), run.autocast():
             value, skips = self._stage(micro_batch.value, skips, micro_batch.is_last)
-            skips = {self._outward.get(key, key): skip for key, skip in skips.items()}
+            skips = {self._shared_keys.get(key, key): skip for key, skip in skips.items()}
             micro_batch = micro_batch._replace(value=value, skips=skips)
             outputs = self._finish(run, slot, micro_batch) if send is None else send(micro_batch)
         if run.training:
-            self._graphs[slot] = inputs, outputs, self._stage.recomputes(micro_batch.is_last)
+            self._graphs[slot] = (inputs, outputs, self._stage.recomputes(micro_batch.is_last))
 
     def _finish(self, run: BatchRun, slot: int, micro_batch: MicroBatch) -> list[Tensor]:
-        """Record the result. Returns the scaled loss, if there is one to differentiate."""
-        loss, extra = None, micro_batch.value
+        """Compute and record the loss. Return it scaled, in a list, if it is to be differentiated."""
+        loss = None
+        extra = micro_batch.value
         if not run.predicting:
-            own = micro_batch.target is None and slot < len(run.own_targets)
-            loss, extra = self._loss(
-                micro_batch.value, run.own_targets[slot] if own else micro_batch.target, run.training
-            )
-        loss = loss if micro_batch.share else None  # with nothing to average over, a mean is NaN
-        extra = None if extra is None else tree.map_tensors(Tensor.detach, extra)
+            target = micro_batch.target
+            if target is None and slot < len(run.own_targets):
+                target = run.own_targets[slot]
+            loss, extra = self._loss(micro_batch.value, target, run.training)
+        if not micro_batch.share:
+            loss = None  # With nothing to average over, a mean is NaN.
+        if extra is not None:
+            extra = tree.map_tensors(Tensor.detach, extra)
         recorded = None if loss is None else detached(counted(loss, micro_batch.share))
         run.results.append(Result(micro_batch._replace(value=None), recorded, extra))
         if loss is None or not (run.training and micro_batch.scale):
@@ -109,11 +145,16 @@ class Runner:
         return [scaled]
 
     def backward(self, slot: int, grads: Sequence[Tensor | None] | None, whole: bool) -> list[Tensor | None]:
-        """The inputs' gradients, from the outputs' (the last stage has none). None is no gradient at all."""
-        if slot not in self._graphs:  # an empty slot, or evaluation
+        """Run a micro-batch's backward, and return its inputs' gradients. None stands for no gradient at all.
+
+        `grads` are those of the outputs, and the last stage has none. Unless `whole` is set, the weights'
+        gradients may be left for `backward_weights`.
+        """
+        if slot not in self._graphs:  # The slot is empty, or the model is being evaluated.
             return []
         inputs, outputs, recomputes = self._graphs.pop(slot)
-        grads = [torch.ones_like(loss) for loss in outputs] if grads is None else grads
+        if grads is None:
+            grads = [torch.ones_like(loss) for loss in outputs]
         reached = [output for output, grad in zip(outputs, grads, strict=True) if grad is not None]
         given = [grad for grad in grads if grad is not None]
         with self._label("backward", slot):
@@ -125,11 +166,13 @@ class Runner:
         return [tensor.grad for tensor in inputs]
 
     def backward_weights(self, slot: int) -> None:
+        """Compute the weights' gradients, if `backward` has postponed them."""
         if slot in self._postponed:
             with self._label("weights", slot):
                 self._postponed.pop(slot)()
 
     def _label(self, action: str, slot: int) -> AbstractContextManager[Any]:
+        """Name a block of work in torch.profiler, if that is running."""
         if not torch.autograd.profiler._is_profiler_enabled:
             return nullcontext()
         return torch.profiler.record_function(f"trainpipe stage {self.index} {action} {slot}")

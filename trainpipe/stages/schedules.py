@@ -1,11 +1,13 @@
-"""Runners on the schedules of torch.distributed.pipelining.
+"""Puts this rank's Runners on a schedule of torch.distributed.pipelining, such as GPipe or 1F1B.
 
-The library orders the work and starts the transfers. Its stages are given one-number placeholders to plan
-with, so it never infers shapes, and their compute and buffers are replaced by a Runner and its Links.
+That library orders the forwards and backwards, and starts the transfers. Left to itself it would infer shapes
+by an extra forward, and refuse batches of other shapes later. So its stages get placeholders of one number to
+plan with, and a Runner and its Links replace their compute and their buffers.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +19,7 @@ from torch.distributed import pipelining
 from trainpipe.stages.runner import BatchRun, Runner
 from trainpipe.stages.wire import Link, PipeGroups
 
-# With one stage a rank, and with several.
+# Each name has one class for a single stage on each rank, and one for several.
 _SCHEDULES: dict[str, tuple[Any, Any]] = {
     "gpipe": (pipelining.ScheduleGPipe, pipelining.ScheduleLoopedBFS),
     "1f1b": (pipelining.Schedule1F1B, pipelining.ScheduleInterleaved1F1B),
@@ -27,7 +29,7 @@ _SCHEDULES: dict[str, tuple[Any, Any]] = {
 
 
 def schedule_name(name: object) -> str:
-    """The name as the table above spells it."""
+    """Return the schedule's name in its standard spelling, or raise if there is no such schedule."""
     spelled = str(name).lower().replace("-", "_").replace(" ", "_")
     if spelled not in _SCHEDULES:
         raise ValueError(f"schedule must be one of {', '.join(_SCHEDULES)}, not {name!r}")
@@ -35,7 +37,7 @@ def schedule_name(name: object) -> str:
 
 
 def run_locally(runner: Runner, run: BatchRun) -> None:
-    """A pipe of one rank has nobody to wait for, and every schedule comes to this."""
+    """Run a batch through the only stage. With nobody to wait for, every schedule comes to this."""
     for slot, micro_batch in enumerate(run.micro_batches):
         runner.forward(run, slot, micro_batch, [], None)
         runner.backward(slot, None, whole=True)
@@ -44,8 +46,9 @@ def run_locally(runner: Runner, run: BatchRun) -> None:
 def connect(
     name: str, runners: list[Runner], micro_batches: int, groups: PipeGroups, device: torch.device
 ) -> Callable[[BatchRun], None]:
-    """A function that takes one batch through this rank's stages, in step with the other ranks."""
-    kind = _SCHEDULES[name][len(runners) > 1]
+    """Return a function that takes one batch through this rank's stages, in step with the other ranks."""
+    for_one_stage, for_several_stages = _SCHEDULES[name]
+    kind = for_several_stages if len(runners) > 1 else for_one_stage
     ranks = groups.payload.size()
     slots = _slots(kind, micro_batches, ranks)
     stages = [_Stage(runner, len(runners) * ranks, slots, groups, device) for runner in runners]
@@ -57,7 +60,8 @@ def connect(
     def run_batch(run: BatchRun) -> None:
         for stage in stages:
             stage.begin(run)
-        # Always step(): eval() would plan again at each switch of mode. Runners skip the backward themselves.
+        # Evaluation calls step() too, because eval() would plan again at each switch of mode. The Runners
+        # skip the backward themselves.
         with torch.enable_grad():
             schedule.step(target=target, return_outputs=False)
         for stage in stages:
@@ -67,38 +71,50 @@ def connect(
 
 
 def _slots(kind: Any, micro_batches: int, ranks: int) -> int:
-    """A number of micro-batches that the schedule accepts. The surplus slots stay empty."""
+    """Round the number of micro-batches up to one that the schedule accepts. The extra slots stay empty."""
     if kind is pipelining.Schedule1F1B:
         return max(micro_batches, ranks)
     if kind in (pipelining.ScheduleGPipe, pipelining.ScheduleLoopedBFS):
         return micro_batches
-    return -(-micro_batches // ranks) * ranks
+    return math.ceil(micro_batches / ranks) * ranks
 
 
 class _Stage(pipelining.PipelineStage):
-    """One of the library's stages, with a Runner for its compute and Links for its buffers."""
+    """One of the library's stages, with a Runner for its compute and Links for its buffers.
+
+    The schedule calls the methods that this overrides. What they call a chunk is a slot.
+    """
 
     def __init__(
         self, runner: Runner, count: int, slots: int, groups: PipeGroups, device: torch.device
     ) -> None:
-        placeholder, index = torch.zeros(1, device=device), runner.index
+        placeholder = torch.zeros(1, device=device)
+        index = runner.index
         super().__init__(
             torch.nn.Identity(), index, count, device, placeholder, placeholder, group=groups.payload
         )
         self._runner = runner
-        self._outgoing: dict[tuple[bool, int], dist.P2POp] = {}  # by (is forward, slot)
+        # The key is whether the message goes forward, and its slot.
+        self._outgoing: dict[tuple[bool, int], dist.P2POp] = {}
 
         def link(source: int, destination: int) -> Link:
-            tag = 1 + (2 * source + (destination > source)) * slots  # tag 0 is the library's
-            return Link(groups, (source + destination - index) % self.group_size, tag, device)
+            # Each link has a tag for each slot. The tag 0 is the library's.
+            link_number = 2 * source + (destination > source)
+            first_tag = 1 + link_number * slots
+            other_stage = destination if source == index else source
+            return Link(groups, other_stage % self.group_size, first_tag, device)
 
-        self._from_before, self._to_after = link(index - 1, index), link(index, index + 1)
-        self._from_after, self._to_before = link(index + 1, index), link(index, index - 1)
+        self._from_before = link(index - 1, index)
+        self._to_after = link(index, index + 1)
+        self._from_after = link(index + 1, index)
+        self._to_before = link(index, index - 1)
 
     def begin(self, run: BatchRun) -> None:
+        """Take up the next batch."""
         self._run = run
 
     def finish(self) -> None:
+        """Let go of the batch, and wait until its last messages have left."""
         del self._run
         self._to_after.drain()
         self._to_before.drain()
@@ -107,7 +123,8 @@ class _Stage(pipelining.PipelineStage):
         return [] if self.is_first else [self._from_before.expect(fwd_chunk_id, self._run.training)]
 
     def forward_one_chunk(self, fwd_chunk_id: int, *_: Any, **__: Any) -> None:
-        slot, run = fwd_chunk_id, self._run
+        slot = fwd_chunk_id
+        run = self._run
         send = None if self.is_last else partial(self._send, True, slot)
         with torch.set_grad_enabled(run.training):
             if self.is_first:
@@ -118,7 +135,7 @@ class _Stage(pipelining.PipelineStage):
             if micro_batch is not None:
                 self._runner.forward(run, slot, micro_batch, inputs, send)
             elif send is not None:
-                send(None)
+                send(None)  # The next stage expects a message for an empty slot too.
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         return [] if self.is_last else [self._outgoing.pop((True, fwd_chunk_id))]
@@ -126,16 +143,18 @@ class _Stage(pipelining.PipelineStage):
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         if self.is_last or not self._run.training:
             return []
-        return [self._from_after.expect(bwd_chunk_id, True)]
+        return [self._from_after.expect(bwd_chunk_id, training=True)]
 
     def backward_one_chunk(
         self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
     ) -> None:
         if self._run.training:
-            grads = None if self.is_last else self._from_after.receive(bwd_chunk_id, True)[0]
-            grads = self._runner.backward(bwd_chunk_id, grads, full_backward)
+            output_grads = None
+            if not self.is_last:
+                output_grads, _ = self._from_after.receive(bwd_chunk_id, training=True)
+            input_grads = self._runner.backward(bwd_chunk_id, output_grads, full_backward)
             if not self.is_first:
-                self._send(False, bwd_chunk_id, grads)
+                self._send(False, bwd_chunk_id, input_grads)
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         if self.is_first or not self._run.training:
@@ -146,6 +165,8 @@ class _Stage(pipelining.PipelineStage):
         self._runner.backward_weights(bwd_chunk_id)
 
     def _send(self, forward: bool, slot: int, message: Any) -> list[torch.Tensor]:
+        """Pack a message for the schedule to send. Return its tensors that will get gradients."""
         link = self._to_after if forward else self._to_before
-        self._outgoing[forward, slot], awaiting = link.send(slot, self._run.training, message)
-        return awaiting
+        operation, awaiting_gradients = link.send(slot, self._run.training, message)
+        self._outgoing[forward, slot] = operation
+        return awaiting_gradients

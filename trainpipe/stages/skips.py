@@ -1,4 +1,9 @@
-"""Skip connections: a tensor stashed by one layer and popped by a later one, in whatever stage."""
+"""Skip connections: a tensor that one layer stashes and a later layer pops, in whatever stage that is.
+
+A list of layers passes on only one value, which would rule out a U-Net. So a `@skippable` module's forward is
+a generator that yields `stash` and `pop` commands. The stashed tensors wait in a dict, which travels from
+stage to stage beside the value.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ M = TypeVar("M", bound=type[nn.Module])
 
 
 class Namespace:
-    """Keeps the names of a repeated block apart. Two are the same only if they were given the same name."""
+    """Keeps apart the skip names of a repeated block. Two are equal only if they were given the same name."""
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
@@ -32,7 +37,7 @@ class Namespace:
 
 
 class Key(NamedTuple):
-    """Names one skip connection."""
+    """Identifies one skip connection, by its namespace and its name."""
 
     namespace: Any
     name: str
@@ -45,7 +50,7 @@ Skips = dict[Key, Any]
 
 
 class Use(NamedTuple):
-    """One end of a skip connection."""
+    """One end of a skip connection: the layer's index, whether it stashes or pops, and the key."""
 
     layer: int
     stashes: bool
@@ -67,24 +72,25 @@ class pop:
     name: str
 
 
-class _Held(threading.local):
-    """The skips that are in flight on this thread."""
+class _ThreadSkips(threading.local):
+    """The skips that layers on this thread have stashed and not yet popped."""
 
     def __init__(self) -> None:
-        self.skips: Skips = {}  # an unsplit model uses these
+        self.skips: Skips = {}  # An unsplit model uses this dict.
 
 
-_held = _Held()
+_this_thread = _ThreadSkips()
 
 
 @contextmanager
-def holding(skips: Skips) -> Iterator[None]:
-    """Layers that run in this block stash into `skips` and pop from it."""
-    outer, _held.skips = _held.skips, skips
+def using_skips(skips: Skips) -> Iterator[None]:
+    """Make the layers that run in this block stash into `skips`, and pop from it."""
+    outer = _this_thread.skips
+    _this_thread.skips = skips
     try:
         yield
     finally:
-        _held.skips = outer
+        _this_thread.skips = outer
 
 
 def skippable(stash: Iterable[str] = (), pop: Iterable[str] = ()) -> Callable[[M], M]:
@@ -92,7 +98,8 @@ def skippable(stash: Iterable[str] = (), pop: Iterable[str] = ()) -> Callable[[M
 
     The class gains `isolate(namespace, only=None)`, which moves an instance's names into a namespace.
     """
-    stashed, popped = ((names,) if isinstance(names, str) else tuple(names) for names in (stash, pop))
+    stashed = _as_names(stash)
+    popped = _as_names(pop)
 
     def decorate(cls: Any) -> Any:
         if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
@@ -111,9 +118,14 @@ def skippable(stash: Iterable[str] = (), pop: Iterable[str] = ()) -> Callable[[M
     return decorate
 
 
+def _as_names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
 def _isolate(self: Any, namespace: Namespace, only: Iterable[str] | None = None) -> Any:
+    """Move this module's skip names into a namespace: all of them, or those in `only`."""
     declared = [*self._stashed, *self._popped]
-    names = declared if only is None else [only] if isinstance(only, str) else list(only)
+    names = declared if only is None else _as_names(only)
     if unknown := [name for name in names if name not in declared]:
         raise ValueError(f"{type(self).__name__} cannot isolate {unknown}: it declares {declared}")
     self._namespaces = {**getattr(self, "_namespaces", {}), **dict.fromkeys(names, namespace)}
@@ -125,23 +137,25 @@ def _key(module: nn.Module, name: str) -> Key:
 
 
 def _drive(module: Any, steps: Any) -> Any:
-    """Run a forward, answering what it yields."""
+    """Run a skippable forward to its end, carry out the commands that it yields, and return its result."""
     due = {(stash, name) for name in module._stashed} | {(pop, name) for name in module._popped}
-    output, answer = steps, None
+    output = steps  # A forward with no `yield` in it has returned its result already.
+    answer = None
     while isinstance(steps, Generator):
         try:
             command = steps.send(answer)
         except StopIteration as end:
             output = end.value
             break
-        answer = _obey(module, command, due)
+        answer = _carry_out(module, command, due)
     if due:
         missed = ", ".join(sorted(f"{kind.__name__}({name!r})" for kind, name in due))
         raise RuntimeError(f"{type(module).__name__} declares {missed}, but its forward did not yield that")
     return output
 
 
-def _obey(module: nn.Module, command: Any, due: set[Any]) -> Any:
+def _carry_out(module: nn.Module, command: Any, due: set[Any]) -> Any:
+    """Carry out one command and strike it from those that are `due`. Return what the `yield` evaluates to."""
     who = type(module).__name__
     if not isinstance(command, (stash, pop)):
         raise TypeError(f"{who} yielded {type(command).__name__}; it may only yield stash(...) and pop(...)")
@@ -151,33 +165,42 @@ def _obey(module: nn.Module, command: Any, due: set[Any]) -> Any:
     due.remove((type(command), command.name))
     key = _key(module, command.name)
     if isinstance(command, stash):
-        _held.skips[key] = command.tensor
+        _this_thread.skips[key] = command.tensor
         return None
-    if key not in _held.skips:
+    if key not in _this_thread.skips:
         raise RuntimeError(f"{who} pops {key}, which no earlier layer has stashed")
-    return _held.skips.pop(key)
+    return _this_thread.skips.pop(key)
 
 
 def uses_of(layer: nn.Module, index: int) -> list[Use]:
-    """What a layer and the modules inside it stash and pop."""
-    return [
-        Use(index, stashes, _key(module, name))
-        for _, module in layer.named_modules(remove_duplicate=False)
-        for stashes, names in ((True, "_stashed"), (False, "_popped"))
-        for name in getattr(type(module), names, ())
-    ]
+    """Return what the layer at `index` and the modules inside it stash and pop."""
+    uses = []
+    for _, module in layer.named_modules(remove_duplicate=False):
+        for stashes, attribute in ((True, "_stashed"), (False, "_popped")):
+            for name in getattr(type(module), attribute, ()):
+                uses.append(Use(index, stashes, _key(module, name)))
+    return uses
 
 
 def verify(uses: Iterable[Use]) -> None:
     """Raise unless each name is stashed once, and popped once by that layer or a later one."""
     ends: dict[Key, tuple[list[int], list[int]]] = {}
     for use in uses:
-        ends.setdefault(use.key, ([], []))[0 if use.stashes else 1].append(use.layer)
-    if faults := [f"{key} is {fault}" for key, layers in ends.items() if (fault := _fault(*layers))]:
+        stashers, poppers = ends.setdefault(use.key, ([], []))
+        if use.stashes:
+            stashers.append(use.layer)
+        else:
+            poppers.append(use.layer)
+    faults = []
+    for key, (stashers, poppers) in ends.items():
+        if fault := _fault(stashers, poppers):
+            faults.append(f"{key} is {fault}")
+    if faults:
         raise ValueError(f"the skip connections do not pair up: {'; '.join(faults)}")
 
 
 def _fault(stashers: list[int], poppers: list[int]) -> str | None:
+    """Say what is wrong with a skip that these layers stash and pop, if anything is."""
     for verb, layers in (("stashed", stashers), ("popped", poppers)):
         if len(layers) > 1:
             return f"{verb} more than once, by layers {layers} (isolate each pair in a Namespace)"

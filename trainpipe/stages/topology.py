@@ -1,4 +1,7 @@
-"""Which rank runs which stage of which replica."""
+"""`Topology`, which lays the ranks out as a grid and so says which rank runs which stage of which replica.
+
+A *replica* is one copy of the whole model, which takes a rank for each stage and trains on its own rows.
+"""
 
 from __future__ import annotations
 
@@ -19,20 +22,22 @@ T = TypeVar("T")
 
 
 def require_count(name: str, value: object) -> None:
+    """Raise unless the argument of this name is a whole number, 1 or more."""
     if not isinstance(value, int) or isinstance(value, bool) or value < 1:
         raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}")
 
 
 class Topology:
-    """The ranks as a grid of `pipe` stages by `data` replicas. Leave one out and it is what fits.
+    """The ranks as a grid of `pipe` stages by `data` replicas. A size that is left out is the one that fits.
 
-    The replicas of a stage are neighbours, so the heavy traffic, their all-reduce, stays on one machine.
-    Every rank must construct it. `mesh` and the groups are None where there is no process group.
+    The replicas of a stage have neighbouring ranks, so that the heaviest traffic, their all-reduce, stays on
+    one machine. Every rank must construct it. `mesh` and the groups are None where there is no process group.
     """
 
     def __init__(self, pipe: int | None = None, data: int | None = None) -> None:
         joined = dist.is_initialized()
-        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self.rank = dist.get_rank() if joined else 0
+        self.world_size = dist.get_world_size() if joined else 1
         self.pipe, self.data = _fit(pipe, data, self.world_size)
         self.pipe_rank, self.data_rank = divmod(self.rank, self.data)
         self.mesh: DeviceMesh | None = None
@@ -50,29 +55,31 @@ class Topology:
 
     @property
     def pipe_group(self) -> dist.ProcessGroup | None:
-        """The stages of this replica."""
+        """The process group of all stages of this rank's replica."""
         return None if self.mesh is None else self.mesh.get_group("pipe")
 
     @property
     def data_group(self) -> dist.ProcessGroup | None:
-        """The replicas of this stage."""
+        """The process group of all replicas of this rank's stage."""
         return None if self.mesh is None else self.mesh.get_group("data")
 
     def rank_of(self, pipe_rank: int, data_rank: int) -> int:
-        """The global rank at those coordinates."""
+        """Return the global rank that runs this stage of this replica."""
         if not (0 <= pipe_rank < self.pipe and 0 <= data_rank < self.data):
             raise ValueError(f"({pipe_rank}, {data_rank}) is outside pipe={self.pipe}, data={self.data}")
         return pipe_rank * self.data + data_rank
 
     def sampler(self, dataset: Sized, **options: Any) -> DistributedSampler[int]:
-        """A DistributedSampler over the replicas: all stages of a replica get the same rows."""
+        """Return a DistributedSampler over the replicas, so that all stages of one get the same rows."""
         rows: Any = dataset
         return DistributedSampler(rows, num_replicas=self.data, rank=self.data_rank, **options)
 
     def check(self, timeout: float = 60.0) -> None:
-        """Send a message over every link that training uses. Raises RankError naming one that fails."""
-        before, after = ((self.pipe_rank + step) % self.pipe for step in (-1, 1))
-        if self.pipe > 1:  # the last stage talks to the first as well: interleaved schedules wrap around
+        """Send a message over every link that training uses. Raise a RankError that names one that fails."""
+        if self.pipe > 1:
+            # The last stage talks to the first as well, because interleaved schedules wrap around.
+            before = (self.pipe_rank - 1) % self.pipe
+            after = (self.pipe_rank + 1) % self.pipe
             self._check_link(before, after, timeout)
             self._check_link(after, before, timeout)
         if self.data > 1:
@@ -81,8 +88,10 @@ class Topology:
             self._await(what, lambda: [dist.all_reduce(count, group=self.data_group, async_op=True)], timeout)
             self._expect(what, count, self.data)
 
-    def _check_link(self, source: int, destination: int, timeout: float) -> None:
-        source, destination = (self.rank_of(stage, self.data_rank) for stage in (source, destination))
+    def _check_link(self, source_stage: int, destination_stage: int, timeout: float) -> None:
+        """Receive from one stage of this replica while sending to another."""
+        source = self.rank_of(source_stage, self.data_rank)
+        destination = self.rank_of(destination_stage, self.data_rank)
         heard = self._tensor(-1)
         operations = [
             dist.P2POp(dist.irecv, heard, source, self.pipe_group),
@@ -112,7 +121,7 @@ class Topology:
 
 
 def on_every_rank(doing: str, work: Callable[[], T]) -> list[T]:
-    """Every rank's result of `work`. If it fails on one rank, all raise, and none is left waiting."""
+    """Return every rank's result of `work`. If it fails on one, all raise, and none is left waiting."""
     try:
         result = work()
     except Exception as error:
@@ -126,6 +135,7 @@ def on_every_rank(doing: str, work: Callable[[], T]) -> list[T]:
 
 
 def _fit(pipe: int | None, data: int | None, world_size: int) -> tuple[int, int]:
+    """Return the numbers of stages and of replicas, with any that was left out filled in."""
     given = {name: size for name, size in (("pipe", pipe), ("data", data)) if size is not None}
     for name, size in given.items():
         require_count(name, size)
@@ -133,9 +143,9 @@ def _fit(pipe: int | None, data: int | None, world_size: int) -> tuple[int, int]
     data = data or world_size // pipe
     if pipe * data != world_size:
         shape = ", ".join(f"{name}={size}" for name, size in given.items())
-        advice = (
-            "" if dist.is_initialized() else "; start ranks with torchrun and call init_distributed() first"
-        )
+        advice = ""
+        if not dist.is_initialized():
+            advice = "; start ranks with torchrun and call init_distributed() first"
         raise ValueError(
             f"Topology({shape}) does not fit the world size of {world_size}: "
             f"pipe x data must equal it{advice}"
