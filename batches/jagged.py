@@ -1,4 +1,8 @@
-"""Bags of ids for several features, without torchrec."""
+"""`Jagged`, which stores lists of ids of unequal length for several features, and needs no torchrec.
+
+A *key* names a feature, and a *bag* is the list of ids that one row has for it. The functions below treat a
+`Jagged` and torchrec's KeyedJaggedTensor and JaggedTensor alike, so that the rest of the project takes any.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,10 @@ from torch import Tensor
 
 
 class Jagged:
-    """For each key, one bag of values a row. The layout and accessors are KeyedJaggedTensor's.
+    """Stores one bag of values for each key and row. The layout and accessors are KeyedJaggedTensor's.
 
-    `lengths` holds the bag sizes of the first key for all rows, then those of the second key, and so
-    on. `values`, and `weights` if there are any, hold the bags' contents in the same order.
+    `lengths` has the bag sizes of the first key for all rows, then those of the second key, and so on.
+    `values`, and `weights` if there are any, have the bags' contents in the same order.
     """
 
     __slots__ = ("_keys", "_lengths", "_values", "_weights")
@@ -29,19 +33,23 @@ class Jagged:
 
     @classmethod
     def from_lists(cls, bags: Mapping[str, Sequence[Sequence[int]]]) -> Jagged:
-        """`Jagged.from_lists({"item": [[1, 2], [], [7]]})` has one key and three rows."""
-        if len(rows := {len(column) for column in bags.values()}) > 1:
+        """Build one from Python lists. `{"item": [[1, 2], [], [7]]}` gives one key and three rows."""
+        rows = {len(column) for column in bags.values()}
+        if len(rows) > 1:
             raise ValueError(f"every key needs the same number of rows, but they have {sorted(rows)}")
-        flat = [bag for column in bags.values() for bag in column]
-        values = torch.tensor([value for bag in flat for value in bag], dtype=torch.int64)
-        return cls(list(bags), values, torch.tensor([len(bag) for bag in flat], dtype=torch.int64))
+        all_bags = [bag for column in bags.values() for bag in column]
+        values = torch.tensor([value for bag in all_bags for value in bag], dtype=torch.int64)
+        lengths = torch.tensor([len(bag) for bag in all_bags], dtype=torch.int64)
+        return cls(list(bags), values, lengths)
 
     @classmethod
     def from_columns(cls, keys: Sequence[str], ids: Tensor) -> Jagged:
-        """One id a bag, from a `[rows, len(keys)]` tensor."""
+        """Build one with a single id in each bag, from a tensor of shape `[rows, len(keys)]`."""
         if ids.dim() != 2 or ids.shape[1] != len(keys):
             raise ValueError(f"{len(keys)} keys need ids of shape [rows, {len(keys)}], not {list(ids.shape)}")
-        return cls(keys, ids.t().reshape(-1), torch.ones(ids.numel(), dtype=torch.int64, device=ids.device))
+        values = ids.t().reshape(-1)
+        lengths = torch.ones(ids.numel(), dtype=torch.int64, device=ids.device)
+        return cls(keys, values, lengths)
 
     def keys(self) -> list[str]:
         return self._keys
@@ -53,7 +61,7 @@ class Jagged:
         return self._lengths
 
     def offsets(self) -> Tensor:
-        """Where each bag starts, and last where the final one ends."""
+        """Return where each bag starts in `values`, followed by where the last one ends."""
         return torch.nn.functional.pad(self._lengths.cumsum(0), (1, 0))
 
     def weights_or_none(self) -> Tensor | None:
@@ -65,14 +73,14 @@ class Jagged:
         return self._weights
 
     def inverse_indices_or_none(self) -> None:
-        """torchrec's modules ask this of their input; every key here has the same rows."""
+        """Return None, because every key has the same rows. torchrec's modules ask this of their input."""
 
     def stride(self) -> int:
-        """The number of rows."""
+        """Return the number of rows, which torchrec calls the stride."""
         return self._lengths.numel() // len(self._keys) if self._keys else 0
 
     def to_dict(self) -> dict[str, Jagged]:
-        """One single-key Jagged a key, as views."""
+        """Return a Jagged for each key. Their tensors are views of this one's."""
         lengths = self._lengths.reshape(len(self._keys), self.stride())
         counts = lengths.sum(1).tolist()
         values = self._values.split(counts)
@@ -83,11 +91,12 @@ class Jagged:
         return self.to_dict()[key]
 
     def to_padded_dense(self, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor:
-        """The bags as `[bags, desired_length, ...]`, cut or padded at the end."""
+        """Return the bags as a tensor of shape `[bags, desired_length, ...]`, cut or padded at the end."""
         if desired_length is None:
             desired_length = int(self._lengths.max()) if self._lengths.numel() else 0
         position = torch.arange(desired_length, device=self._lengths.device)
         index = self.offsets()[:-1, None] + position
+        # Positions beyond a bag's end point at one padding value, which is appended to the others.
         padding = self._values.new_full((1, *self._values.shape[1:]), padding_value)
         index = index.where(position < self._lengths[:, None], len(self._values))
         return torch.cat([self._values, padding])[index]
@@ -99,7 +108,7 @@ class Jagged:
         return map_jagged(Tensor.pin_memory, self)
 
     def to_torchrec(self) -> Any:
-        """A KeyedJaggedTensor on the same tensors."""
+        """Return a KeyedJaggedTensor that shares this one's tensors."""
         from torchrec import KeyedJaggedTensor
 
         return KeyedJaggedTensor(self._keys, self._values, self._weights, self._lengths, stride=self.stride())
@@ -110,18 +119,18 @@ class Jagged:
 
 
 def is_keyed(value: Any) -> bool:
-    """Whether this is a Jagged or a KeyedJaggedTensor."""
+    """Return whether the value is a Jagged or a KeyedJaggedTensor."""
     return _layout(value.__class__) == "KeyedJaggedTensor"
 
 
 def is_jagged(value: Any) -> bool:
-    """Whether this is a Jagged, a KeyedJaggedTensor or a JaggedTensor."""
+    """Return whether the value is a Jagged, a KeyedJaggedTensor or a JaggedTensor."""
     return _layout(value.__class__) is not None
 
 
 @functools.lru_cache(maxsize=256)
 def _layout(kind: Any) -> str | None:
-    """torchrec's types are known by name, so that it need not be imported."""
+    """Return which of torchrec's two layouts a class has, if any. Going by name spares importing torchrec."""
     for base in kind.__mro__:
         if base.__module__.startswith("torchrec.") and base.__name__ in ("KeyedJaggedTensor", "JaggedTensor"):
             return base.__name__
@@ -129,6 +138,7 @@ def _layout(kind: Any) -> str | None:
 
 
 def jagged_rows(jagged: Any) -> int:
+    """Return the number of rows of any jagged tensor."""
     if is_keyed(jagged):
         return int(jagged.stride())
     lengths = jagged.lengths_or_none()
@@ -136,23 +146,30 @@ def jagged_rows(jagged: Any) -> int:
 
 
 def jagged_tensors(jagged: Any) -> list[Tensor]:
-    """The tensors that a jagged tensor holds now; nothing is computed."""
+    """Return the tensors that a jagged tensor stores now, without computing any that it lacks."""
     if isinstance(jagged, Jagged):
-        held = [jagged.values(), jagged.lengths(), jagged.weights_or_none()]
+        stored = [jagged.values(), jagged.lengths(), jagged.weights_or_none()]
     else:
-        held = [jagged.values(), jagged.lengths_or_none(), jagged.weights_or_none(), jagged.offsets_or_none()]
+        stored = [
+            jagged.values(),
+            jagged.lengths_or_none(),
+            jagged.weights_or_none(),
+            jagged.offsets_or_none(),
+        ]
         if is_keyed(jagged) and (inverse := jagged.inverse_indices_or_none()) is not None:
-            held.append(inverse[1])
-    return [tensor for tensor in held if tensor is not None]
+            _, inverse_indices = inverse
+            stored.append(inverse_indices)
+    return [tensor for tensor in stored if tensor is not None]
 
 
 def map_jagged(fn: Callable[[Tensor], Tensor], jagged: Any) -> Any:
-    """A jagged tensor of the same type, with `fn` applied to each of its tensors."""
+    """Return a jagged tensor of the same type, with `fn` applied to each of its tensors."""
 
     def optional(tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else fn(tensor)
 
-    values, weights = fn(jagged.values()), optional(jagged.weights_or_none())
+    values = fn(jagged.values())
+    weights = optional(jagged.weights_or_none())
     if isinstance(jagged, Jagged):
         return Jagged(jagged.keys(), values, fn(jagged.lengths()), weights)
     parts: dict[str, Any] = {
@@ -168,5 +185,6 @@ def map_jagged(fn: Callable[[Tensor], Tensor], jagged: Any) -> Any:
         else:
             parts["stride"] = jagged.stride()
         if (inverse := jagged.inverse_indices_or_none()) is not None:
-            parts["inverse_indices"] = (inverse[0], fn(inverse[1]))
+            inverse_keys, inverse_indices = inverse
+            parts["inverse_indices"] = (inverse_keys, fn(inverse_indices))
     return type(jagged)(**parts)

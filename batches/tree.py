@@ -1,8 +1,9 @@
-"""Operations on any pytree of tensors and jagged tensors.
+"""Operations on all tensors of a batch, whatever its structure: move, pin, copy, and count the rows.
 
-A pytree is made of dicts, lists, tuples, dataclasses and objects with a `to` method, such as torchrec's
-Pipelineable. Anything else in it is a plain value and is passed along as it is. The public
-functions call their argument `nest`, as they were released.
+A batch is a *pytree*: a nest of dicts, lists, tuples, dataclasses and objects with a `to` method, such as
+torchrec's Pipelineable. Its *leaves* are tensors and jagged tensors. Anything else in it is a plain value,
+and is passed along as it is. The pipeline runs these functions on every batch, so they test for the most
+common types first.
 """
 
 from __future__ import annotations
@@ -25,18 +26,19 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.Size})
 
 
 def _attributes(node: Any) -> dict[str, Any]:
-    """What an object holds, if it is a container; else nothing."""
+    """Return the attributes of an object that may contain tensors. For any other, the dict is empty."""
     container = dataclasses.is_dataclass(node) or isinstance(node, SimpleNamespace) or hasattr(node, "to")
     if not container or isinstance(node, (type, torch.nn.Module)):
         return {}
     state = object.__getstate__(node)
-    if isinstance(state, tuple):  # (the instance's dict, its slots)
-        return {**(state[0] or {}), **state[1]}
+    if isinstance(state, tuple):
+        instance_dict, slots = state
+        return {**(instance_dict or {}), **slots}
     return state if isinstance(state, dict) else {}
 
 
 def map_children(fn: Callable[[Any], Any], node: Any) -> Any:
-    """A container of the same type, with `fn` applied to each thing directly in it."""
+    """Return a container of the same type, with `fn` applied to each thing directly in it."""
     kind = type(node)
     if kind in _PLAIN:
         return node
@@ -44,15 +46,18 @@ def map_children(fn: Callable[[Any], Any], node: Any) -> Any:
         return {key: fn(value) for key, value in node.items()}
     if isinstance(node, (list, tuple)):
         children = [fn(child) for child in node]
-        return kind._make(children) if hasattr(node, "_fields") else kind(children)
+        is_named_tuple = hasattr(node, "_fields")
+        return kind._make(children) if is_named_tuple else kind(children)
     if isinstance(node, Mapping):
         mapping = copy.copy(node) if isinstance(node, MutableMapping) else {}
         for key, value in node.items():
             mapping[key] = fn(value)
         return mapping
-    if not (attributes := _attributes(node)):
+    attributes = _attributes(node)
+    if not attributes:
         return node
-    # No __init__: frozen classes, init=False fields and a __post_init__ that edits fields all survive.
+    # __init__ is bypassed, so that frozen classes, init=False fields and a __post_init__ that edits fields
+    # all work.
     rebuilt = object.__new__(kind)
     for name, value in attributes.items():
         object.__setattr__(rebuilt, name, fn(value))
@@ -60,7 +65,7 @@ def map_children(fn: Callable[[Any], Any], node: Any) -> Any:
 
 
 def leaves(nest: Any) -> Iterator[Any]:
-    """The tensors and jagged tensors of a pytree, in order."""
+    """Yield the tensors and jagged tensors of a pytree, in order."""
     if type(nest) in _PLAIN:
         return
     if isinstance(nest, Tensor) or is_jagged(nest):
@@ -73,14 +78,17 @@ def leaves(nest: Any) -> Iterator[Any]:
 def _children(node: Any) -> Iterable[Any]:
     if isinstance(node, (list, tuple)):
         return node
-    return (node if isinstance(node, Mapping) else _attributes(node)).values()
+    if isinstance(node, Mapping):
+        return node.values()
+    return _attributes(node).values()
 
 
 def pipelineables(nest: Any) -> Iterator[Any]:
-    """The objects with `to` and `record_stream` methods of their own. They may hide tensors from `leaves`."""
+    """Yield the user's objects with their own `to` and `record_stream`. `leaves` may miss their tensors."""
     if type(nest) in _PLAIN or isinstance(nest, Tensor) or is_jagged(nest):
         return
     method = getattr(type(nest), "record_stream", None)
+    # DataclassBatch's own method only walks the fields, as this function does.
     if method is not None and hasattr(nest, "to") and not method.__module__.startswith(f"{__package__}."):
         yield nest
         return
@@ -89,24 +97,29 @@ def pipelineables(nest: Any) -> Iterator[Any]:
 
 
 def tensors(nest: Any) -> Iterator[Tensor]:
-    """Every tensor of a pytree, those inside jagged tensors too."""
+    """Yield every tensor of a pytree, also those inside jagged tensors."""
     for leaf in leaves(nest):
-        yield from (leaf,) if isinstance(leaf, Tensor) else jagged_tensors(leaf)
+        if isinstance(leaf, Tensor):
+            yield leaf
+        else:
+            yield from jagged_tensors(leaf)
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], nest: T) -> T:
-    """A pytree of the same shape, with `fn` applied to every tensor."""
+    """Return a pytree of the same shape, with `fn` applied to every tensor."""
 
     def visit(node: Any) -> Any:
         if isinstance(node, Tensor):
             return fn(node)
-        return map_jagged(fn, node) if is_jagged(node) else map_children(visit, node)
+        if is_jagged(node):
+            return map_jagged(fn, node)
+        return map_children(visit, node)
 
     return visit(nest)
 
 
 def to_device(nest: T, device: torch.device | str, non_blocking: bool = False) -> T:
-    """The pytree on a device. An object with a `to` method of its own is moved by that."""
+    """Return the pytree on a device. An object with a `to` method of its own is moved by that."""
 
     def move(tensor: Tensor) -> Tensor:
         return tensor.to(device, non_blocking=non_blocking)
@@ -118,14 +131,14 @@ def to_device(nest: T, device: torch.device | str, non_blocking: bool = False) -
             return map_jagged(move, node)
         if hasattr(node, "to") and hasattr(node, "record_stream"):
             moved = node.to(device, non_blocking=non_blocking)
-            return node if moved is None else moved
+            return node if moved is None else moved  # Some batches move in place, and return nothing.
         return map_children(visit, node)
 
     return visit(nest)
 
 
 def pin(nest: T) -> T:
-    """The pytree with its host tensors in pinned memory."""
+    """Return the pytree with its host tensors in pinned memory."""
     return map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, nest)
 
 
@@ -138,7 +151,7 @@ def record_stream(nest: Any, stream: torch.Stream) -> None:
 
 
 def _dense_parts(tensor: Tensor) -> list[Tensor]:
-    """torch has no `record_stream` for a sparse or a nested tensor, but has for those that it is made of."""
+    """Return the dense tensors that a tensor is made of. Sparse and nested ones have no `record_stream`."""
     if tensor.layout == torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -151,7 +164,7 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def snapshot(nest: T, copy_tensor: Callable[[Tensor], Tensor] = Tensor.clone) -> T:
-    """A copy of the containers, tensors and NumPy arrays: later writes to the original do not reach it."""
+    """Copy the containers, tensors and NumPy arrays, so that later writes to the original change nothing."""
 
     def visit(node: Any) -> Any:
         if isinstance(node, Tensor):
@@ -160,13 +173,15 @@ def snapshot(nest: T, copy_tensor: Callable[[Tensor], Tensor] = Tensor.clone) ->
             return node
         if is_jagged(node):
             return map_jagged(copy_tensor, node)
-        return node.copy() if type(node).__name__ == "ndarray" else map_children(visit, node)
+        if type(node).__name__ == "ndarray":  # Going by name spares importing NumPy.
+            return node.copy()
+        return map_children(visit, node)
 
     return visit(nest)
 
 
 def count_rows(nest: Any) -> int | None:
-    """The batch's own `batch_size`, else what `infer_rows` finds."""
+    """Return the batch's own `batch_size` if it has one, and else what `infer_rows` finds."""
     size = nest.get("batch_size") if isinstance(nest, dict) else getattr(nest, "batch_size", None)
     if callable(size):
         size = size()
@@ -176,9 +191,13 @@ def count_rows(nest: Any) -> int | None:
 
 
 def infer_rows(nest: Any) -> int | None:
-    """The first jagged tensor's stride, else the first tensor's length, else None."""
-    found = list(leaves(nest))
-    for leaf in found:
+    """Return the rows of the first jagged tensor, or else the length of the first tensor, or else None."""
+    all_leaves = list(leaves(nest))
+    for leaf in all_leaves:
+        # A keyed jagged tensor without any key cannot tell how many rows there are.
         if not isinstance(leaf, Tensor) and (not is_keyed(leaf) or leaf.keys()):
             return jagged_rows(leaf)
-    return next((leaf.shape[0] for leaf in found if isinstance(leaf, Tensor) and leaf.dim()), None)
+    for leaf in all_leaves:
+        if isinstance(leaf, Tensor) and leaf.dim():
+            return leaf.shape[0]
+    return None

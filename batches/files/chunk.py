@@ -1,4 +1,8 @@
-"""Some rows of one file, with all that is needed to read their values and to report a bad one."""
+"""`Chunk`, the unit in which a Source gives out rows: some thousand rows of one file.
+
+A chunk is parsed only when it is first used, so that this can happen on a worker thread. It knows where each
+row came from, and so can report a bad value by file, line and column.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +22,23 @@ T = TypeVar("T")
 
 @dataclass
 class Chunk:
-    """`rows` holds the rows' numbers in the whole data set, from 0. They are parsed on first use."""
+    """Some rows of one file.
+
+    Attributes:
+        load: A function that parses the rows.
+        rows: The number of each row in the whole data set, from 0.
+        first: The number of the first row that was read, before `take` dropped any.
+        locate: A function from a row's offset after `first` to a text such as "clicks.csv, line 12".
+        conventions: How the file writes numbers and dates.
+        spelling: For each column name that was asked for, that column's name in this file.
+    """
 
     load: Callable[[], pa.Table]
     rows: np.ndarray
     first: int
     locate: Callable[[int], str]
     conventions: Conventions
-    spelling: dict[str, str]  # the names asked for -> this file's
+    spelling: dict[str, str]
     _table: pa.Table | None = field(default=None, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -33,29 +46,31 @@ class Chunk:
 
     @property
     def table(self) -> pa.Table:
+        """The rows as an Arrow table, which is parsed on first use."""
         if self._table is None:
             self._table = self.load()
         return self._table
 
     def take(self, keep: np.ndarray) -> Chunk:
-        """The rows where the mask `keep` is set."""
-        return (
-            self if keep.all() else replace(self, load=lambda: self.table.filter(keep), rows=self.rows[keep])
-        )
+        """Return a chunk of the rows for which the mask `keep` is set."""
+        if keep.all():
+            return self
+        return replace(self, load=lambda: self.table.filter(keep), rows=self.rows[keep])
 
     def column(self, name: str) -> pa.Array:
+        """Return a column's raw values."""
         return plain(self.table[self.spelling[name]])
 
     def conventions_of(self, name: str) -> tuple[Conventions, str]:
-        """Those of the file that the column comes from, and its name there."""
+        """Return the conventions of the file that a column comes from, and the column's name there."""
         return self.conventions, self.spelling[name]
 
     def unmatched(self) -> dict[tuple[str, str], int]:
-        """For each side table and its key, how many of the rows it lacks."""
+        """Count, by side table and key, the rows that had no match. Only chunks of a join have any."""
         return {}
 
     def parse(self, name: str, parser: Callable[[pa.Array], T]) -> T:
-        """`parser(column)`, with a value that it refuses reported by file, line and column."""
+        """Return `parser(column)`. A value that it refuses is reported by file, line and column."""
         values = self.column(name)
         try:
             return parser(values)
@@ -65,4 +80,6 @@ class Chunk:
             raise DataError(f"{self.where(bad.index, name)}: {subject} {bad.problem}") from None
 
     def where(self, index: int, name: str) -> str:
-        return f"{self.locate(int(self.rows[index]) - self.first)}, column {shown(self.spelling[name])}"
+        """Describe the place of a cell for a message, given its row's index in this chunk and its column."""
+        place = self.locate(int(self.rows[index]) - self.first)
+        return f"{place}, column {shown(self.spelling[name])}"

@@ -1,4 +1,8 @@
-"""Parquet, ORC and Feather: pyarrow reads them, a row group, a stripe or a record batch at a time."""
+"""Reads the columnar formats Parquet, ORC and Feather, each as a `Part`.
+
+pyarrow does the decoding. Each format stores its rows in segments that can be read by themselves, so a rank
+decodes only the segments that have its rows, and only the columns that are asked for.
+"""
 
 from __future__ import annotations
 
@@ -16,42 +20,47 @@ from batches.files.part import Part, Piece, Segment, Wanted
 
 
 class ColumnarFile(Part):
-    """A subclass says how to open its format, how many rows each segment has, and how to read one."""
+    """What the three formats share. A subclass opens its format, counts the rows and reads one segment."""
 
     format: str
 
     def __init__(self, location: Location) -> None:
         self._location = location
         with self._opened() as reader:
-            self._stored = self._schema(reader).names
+            self._stored_columns = self._schema(reader).names
         self._partitions = {
-            name: value for name, value in location.partitions.items() if name not in self._stored
+            name: value for name, value in location.partitions.items() if name not in self._stored_columns
         }
-        super().__init__(location.name, [*self._stored, *self._partitions])
+        super().__init__(location.name, [*self._stored_columns, *self._partitions])
 
     def _open(self, file: Any, columns: list[str] | None) -> Any:
+        """Return pyarrow's reader for the file. It need only be able to read `columns`, if any are given."""
         raise NotImplementedError
 
     def _schema(self, reader: Any) -> pa.Schema:
         return reader.schema
 
     def _sizes(self, reader: Any) -> list[int]:
+        """Return the number of rows in each segment."""
         raise NotImplementedError
 
     def _read(self, reader: Any, index: int, columns: list[str]) -> Iterable[pa.RecordBatch]:
+        """Return these columns of the segment at `index`."""
         raise NotImplementedError
 
     def find_segments(self) -> list[Segment]:
-        with self._opened(self._stored[:1]) as reader:
+        with self._opened(self._stored_columns[:1]) as reader:
             return [Segment(rows) for rows in self._sizes(reader)]
 
     def pieces(self, columns: list[str], wanted: Wanted | None = None) -> Iterator[Piece]:
-        stored = [name for name in columns if name not in self._partitions] or self._stored[:1]
-        segments = (self.segments if wanted else None) or self.find_segments()
+        # At least one stored column must be read, or nothing would give the number of rows.
+        stored = [name for name in columns if name not in self._partitions] or self._stored_columns[:1]
+        segments = self.segments if wanted and self.segments else self.find_segments()
         end = 0
         with self._opened(stored) as reader:
             for index, segment in enumerate(segments):
-                first, end = end, end + segment.rows
+                first = end
+                end += segment.rows
                 tables = self._tables(reader, index, stored)
                 # A segment is decoded from its start, but only as far as there are wanted rows.
                 while first < end and (wanted is None or wanted(range(first, end))):
@@ -61,6 +70,7 @@ class ColumnarFile(Part):
                         yield piece
 
     def _tables(self, reader: Any, index: int, columns: list[str]) -> Iterator[pa.Table]:
+        """Yield a segment in tables of limited size, with the columns that the folders' names stand for."""
         for batch in self._read(reader, index, columns):
             for first in range(0, batch.num_rows, part.PIECE_ROWS):
                 table = pa.table(batch.slice(first, part.PIECE_ROWS))
@@ -70,10 +80,12 @@ class ColumnarFile(Part):
 
     @contextmanager
     def _opened(self, columns: list[str] | None = None) -> Iterator[Any]:
+        """Open a reader for a block. An error of pyarrow's inside it becomes a DataError."""
         location = self._location
         try:
             # pyarrow reads a local file itself, without the interpreter's lock.
-            with location.open() if location.filesystem else pa.OSFile(location.path) as file:
+            opening = location.open() if location.filesystem else pa.OSFile(location.path)
+            with opening as file:
                 yield self._open(file, columns)
         except (pa.ArrowException, OSError) as error:
             reason = str(error).partition("\n")[0]
@@ -81,7 +93,7 @@ class ColumnarFile(Part):
 
 
 class ParquetFile(ColumnarFile):
-    """Its segments are row groups."""
+    """A Parquet file, whose segments are its row groups."""
 
     format = "Parquet"
 
@@ -100,32 +112,33 @@ class ParquetFile(ColumnarFile):
 
 
 class OrcFile(ColumnarFile):
-    """Its segments are stripes."""
+    """An ORC file, whose segments are its stripes."""
 
     format = "ORC"
 
     def _open(self, file: Any, columns: list[str] | None) -> Any:
-        from pyarrow import orc  # not in every build of pyarrow
+        from pyarrow import orc  # Some builds of pyarrow lack this module.
 
         return orc.ORCFile(file)
 
     def _sizes(self, reader: Any) -> list[int]:
-        return [reader.read_stripe(index, self._stored[:1]).num_rows for index in range(reader.nstripes)]
+        return [
+            reader.read_stripe(index, self._stored_columns[:1]).num_rows for index in range(reader.nstripes)
+        ]
 
     def _read(self, reader: Any, index: int, columns: list[str]) -> Iterable[pa.RecordBatch]:
         return [reader.read_stripe(index, columns)]
 
 
 class FeatherFile(ColumnarFile):
-    """Arrow's IPC file format. Its segments are record batches."""
+    """A file in Arrow's IPC format, whose segments are its record batches."""
 
     format = "Feather"
 
     def _open(self, file: Any, columns: list[str] | None) -> Any:
-        fields = sorted(self._stored.index(name) for name in columns or ())
-        return pa.ipc.open_file(
-            file, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        )
+        fields = sorted(self._stored_columns.index(name) for name in columns or ())
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        return pa.ipc.open_file(file, options=options)
 
     def _sizes(self, reader: Any) -> list[int]:
         return [reader.get_batch(index).num_rows for index in range(reader.num_record_batches)]

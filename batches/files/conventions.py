@@ -1,4 +1,7 @@
-"""How one file spells numbers and dates. The file's own values decide; a tie is never guessed."""
+"""Works out how one file writes its numbers and dates: with a decimal point or comma, day or month first.
+
+The file's own values decide. Where they fit both ways the answer is None, and the parser then asks the user.
+"""
 
 from __future__ import annotations
 
@@ -11,42 +14,63 @@ from batches.values.numbers import decimal_evidence
 from batches.values.text import holds, is_text, matches, plain, to_text
 from batches.values.times import date_order_evidence
 
+_FIRST_ROWS = 2000
+
 
 class Conventions:
-    """The answers depend on the file alone, not on which of its rows a reader has seen."""
+    """The decimal mark and the date order of each column of one file. What the user has given overrides them.
+
+    The answers depend on the file alone, and not on which rows a reader has seen, so all ranks agree.
+    """
 
     def __init__(self, part: Part, decimal: str | None, date_order: str | None) -> None:
         self._part = part
-        self._given_decimal, self._given_order = decimal, date_order
+        self._given_decimal = decimal
+        self._given_order = date_order
         self._decimals: dict[str, str | None] = {}
         self._orders: dict[str, str | None] = {}
-        self._top: dict[str, str | None] | None = None
+        self._first_marks: dict[str, str | None] | None = None
 
     def decimal(self, column: str, values: pa.Array) -> str | None:
-        """By the column's top, else the rest of it, else the other columns' tops, else the separator."""
+        """Return the decimal mark for these values of a column, or None if it is ambiguous.
+
+        The column's first rows decide, or else the rest of it, or else the other columns, or else the
+        separator.
+        """
         if self._given_decimal:
             return self._given_decimal
         if column not in self._decimals:
-            self._decimals[column] = self._top_marks().get(column) or self._search(column, decimal_evidence)
+            mark = self._marks_in_first_rows().get(column)
+            self._decimals[column] = mark or self._search(column, decimal_evidence)
         if mark := self._decimals[column]:
             return mark
-        if len(marks := set(self._top_marks().values()) - {None}) == 1:
-            return marks.pop()
-        # 1.234 is taken at face value, except where the decimal comma is at home: between semicolons, or
-        # between tabs and among whole numbers.
+        other_marks = set(self._marks_in_first_rows().values()) - {None}
+        if len(other_marks) == 1:
+            return other_marks.pop()
+        # 1.234 is taken at face value, except in the kinds of file in which its point often marks thousands:
+        # those with semicolons, and those with tabs where most of the column is whole numbers.
         separator = self._part.separator
-        doubt = separator == ";" or (separator == "\t" and matches(values, r"-?\d+").mean() > 0.5)
-        return None if doubt or holds(values, b",") else "."
+        may_be_thousands = separator == ";" or (separator == "\t" and matches(values, r"-?\d+").mean() > 0.5)
+        return None if may_be_thousands or holds(values, b",") else "."
 
-    def _top_marks(self) -> dict[str, str | None]:
-        if self._top is None:
-            top = next(self._part.pieces(self._part.names)).load().slice(0, 2000)
-            columns = {name: plain(top[name]) for name in top.column_names}
-            self._top = {k: decimal_evidence(to_text(v)) for k, v in columns.items() if is_text(v.type)}
-        return self._top
+    def _marks_in_first_rows(self) -> dict[str, str | None]:
+        """Return, for each column of text, the decimal mark that the file's first rows show."""
+        if self._first_marks is None:
+            first_piece = next(self._part.pieces(self._part.names))
+            first_rows = first_piece.load().slice(0, _FIRST_ROWS)
+            marks = {}
+            for name in first_rows.column_names:
+                values = plain(first_rows[name])
+                if is_text(values.type):
+                    marks[name] = decimal_evidence(to_text(values))
+            self._first_marks = marks
+        return self._first_marks
 
     def date_order(self, column: str) -> str | None:
-        """A log sorted by time may not reach a 13th day for long, so this reads as far as it must."""
+        """Return "dmy" or "mdy" for a column, or None if all of its dates fit both.
+
+        A log that is sorted by time may not reach a 13th day for long, so this reads as far as it must.
+        """
         if self._given_order:
             return self._given_order
         if column not in self._orders:
@@ -54,8 +78,9 @@ class Conventions:
         return self._orders[column]
 
     def _search(self, column: str, evidence: Callable[[pa.Array], str | None]) -> str | None:
-        """The first evidence in the column."""
+        """Read the column until `evidence` gives an answer for some of its text, and return that answer."""
         for piece in self._part.pieces([column]):
-            if found := evidence(to_text(plain(piece.load()[column]))):
-                return found
+            text = to_text(plain(piece.load()[column]))
+            if answer := evidence(text):
+                return answer
         return None

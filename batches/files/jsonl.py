@@ -1,4 +1,7 @@
-"""JSON Lines: an object on each line. The keys of an inner object become columns such as user.age."""
+"""Reads JSON Lines, with one object on each line. An inner object's keys become columns such as user.age.
+
+pyarrow parses a block if it can do so without loss. Python's json module takes the other blocks, more slowly.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _KEYS_FROM_BYTES = 2**20
 
 
 class JsonLinesFile(LineFile):
-    """Its columns are the keys of its first megabyte. A row that lacks one has a missing value there."""
+    """A file whose columns are the keys in its first megabyte. A row that lacks one has a missing value."""
 
     def __init__(self, location: Location) -> None:
         self.name = location.name
@@ -35,27 +38,31 @@ class JsonLinesFile(LineFile):
                     f"{where}: the key {shown(key)} is not among those at the top of the file; "
                     "move this line up"
                 )
-        return pa.table(
-            {name: table[name] if name in present else pa.nulls(len(table)) for name in self.names}
-        )
+        columns = {name: table[name] if name in present else pa.nulls(len(table)) for name in self.names}
+        return pa.table(columns)
 
     def _table(self, block: bytes, line: int) -> pa.Table:
+        """Parse a block that starts at this line into a table, with a column for each key that it has."""
         try:
             table = _read(block)
             # pyarrow takes text such as "2024-01-31" for a time, but only in a block that has nothing else.
-            if (schema := _without_times(pa.struct(table.schema))) != pa.struct(table.schema):
-                table = _read(block, pa.schema(schema))
+            # Such a column is read again as text, so that all blocks agree.
+            guessed = pa.struct(table.schema)
+            without_times = _without_times(guessed)
+            if without_times != guessed:
+                table = _read(block, pa.schema(without_times))
         except pa.ArrowException:
             return self._as_text(block, line)
         while any(pa.types.is_struct(kind) for kind in table.schema.types):
             table = table.flatten()
+        # pyarrow accepts two objects on one line, which would put the line numbers out of step.
         lines = sum(not each.isspace() for each in block.splitlines(keepends=True))
         if table.num_rows != lines or any(map(_has_rounded_ids, table.columns)):
             return self._as_text(block, line)
         return table
 
     def _as_text(self, block: bytes, line: int) -> pa.Table:
-        """Slower, but it keeps long integers, takes a key whose type varies, and names a broken line."""
+        """Parse a block in Python. This keeps long integers, takes mixed types, and names a broken line."""
         rows = []
         for number, text in enumerate(block.splitlines(), line):
             if not holds_a_row(text):
@@ -80,6 +87,7 @@ def _read(block: bytes, schema: pa.Schema | None = None) -> pa.Table:
 
 
 def _without_times(kind: pa.DataType) -> pa.DataType:
+    """Return the type with text in place of each timestamp in it."""
     if pa.types.is_struct(kind):
         return pa.struct([(field.name, _without_times(field.type)) for field in kind])
     if pa.types.is_list(kind):
@@ -88,12 +96,16 @@ def _without_times(kind: pa.DataType) -> pa.DataType:
 
 
 def _has_rounded_ids(column: pa.ChunkedArray) -> bool:
-    """pyarrow reads an integer beyond 64 bits as a float."""
+    """Return whether pyarrow may have rounded an id, as it reads an integer beyond 64 bits as a float."""
     values = pc.list_flatten(column) if pa.types.is_list(column.type) else column
-    return pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53
+    if not pa.types.is_floating(values.type):
+        return False
+    largest = pc.max(pc.abs(values)).as_py() or 0
+    return largest >= 2**53
 
 
 def _flattened(row: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return an object without inner objects, whose keys are joined to the outer ones by dots."""
     flat = {}
     for key, value in row.items():
         if isinstance(value, dict):
@@ -104,10 +116,14 @@ def _flattened(row: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _column(values: list[Any]) -> pa.Array:
+    """Return the values as an Arrow array. If they have no common type, each becomes text."""
     try:
         return pa.array(values)
     except (pa.ArrowException, UnicodeError):
-        plain = [value is None or (isinstance(value, str) and value.isprintable()) for value in values]
-        return pa.array(
-            [value if kept else json.dumps(value) for value, kept in zip(values, plain, strict=True)]
-        )
+        return pa.array([_as_printable_text(value) for value in values])
+
+
+def _as_printable_text(value: Any) -> str | None:
+    if value is None or (isinstance(value, str) and value.isprintable()):
+        return value
+    return json.dumps(value)

@@ -1,4 +1,8 @@
-"""libsvm (`1 4:0.24 14:0.64`) and libffm (`1 0:4:1 1:14:1`), as a label and lists of `id:weight`."""
+"""Reads the sparse text formats libsvm (`1 4:0.24 14:0.64`) and libffm (`1 0:4:1 1:14:1`).
+
+A libsvm line is a label and then `index:value` entries, and libffm puts a field's number before each entry.
+The entries stay text here, in columns that are declared to be lists of `id:weight`.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +23,19 @@ _ENTRIES = {"libsvm": rf"(?:qid|\d+):{_NUMBER}", "libffm": rf"\d+:\d+:{_NUMBER}"
 
 
 def sparse_format(head: bytes) -> str | None:
-    """The name of the format that most of the file's first lines have, if any."""
+    """Return "libsvm" or "libffm" if most of the file's first lines have that format, and else None."""
     lines = _rows(head[: 2**16])[:200]
     for name, entry in _ENTRIES.items():
-        # Only the start of each line: the last one may be cut short, and a mistake is reported later.
+        # Only each line's start is checked: the last may be cut short, and a mistake is reported later.
         fitting = matches(lines, rf"{_NUMBER}(?: {entry}(?: .*)?)?")
-        if len(lines) and fitting.mean() > 0.8 and matches(lines, rf"{_NUMBER} {entry}(?: .*)?").any():
+        with_entries = matches(lines, rf"{_NUMBER} {entry}(?: .*)?")
+        if with_entries.any() and fitting.mean() > 0.8:
             return name
     return None
 
 
 def _rows(block: bytes) -> pa.Array:
-    """The lines that hold a row, without comments, and with single spaces."""
+    """Return the lines that have a row, without comments, and with single spaces between their entries."""
     lines = pa.array(block.splitlines(), pa.binary())
     lines = pc.replace_substring_regex(lines, r"(?:#|//).*", "")
     lines = pc.replace_substring_regex(lines, r"[^\t -~]", "?").cast(pa.string())
@@ -39,15 +44,16 @@ def _rows(block: bytes) -> pa.Array:
 
 
 class SparseFile(LineFile):
-    """libsvm gives `label`, any `qid`, and `features`. libffm gives `label`, `field_0` and so on."""
+    """A libsvm file has the columns `label`, any `qid`, and `features`; libffm has `field_0` and so on."""
 
     def __init__(self, location: Location, head: bytes, format: str) -> None:
         self._format = format
         if format == "libffm":
             fields = sorted({int(field) for field in re.findall(rb"[ \t](\d+):\d+:", head)})
-            # Fields are numbered without gaps, so a rare one counts even if the top of the file lacks it.
-            gapless = range(min(fields[0], 1), fields[-1] + 1) if fields[-1] < 2 * len(fields) else fields
-            lists = [f"field_{field}" for field in gapless]
+            if fields[-1] < 2 * len(fields):
+                # These fields seem numbered without gaps, so a rare one counts even if the head lacks it.
+                fields = list(range(min(fields[0], 1), fields[-1] + 1))
+            lists = [f"field_{field}" for field in fields]
         else:
             lists = ["features"]
         query = ["qid"] if b"qid:" in head else []
@@ -70,6 +76,7 @@ class SparseFile(LineFile):
         return pa.table(columns).select(self.names)
 
     def _fields(self, features: pa.Array, block: bytes, line: int) -> dict[str, pa.Array]:
+        """Sort each row's libffm entries into a column for each field."""
         lists = pc.split_pattern(features, " ")
         filled = ~is_empty(lists.flatten())
         row_of = pc.list_parent_indices(lists).to_numpy()[filled]
@@ -81,14 +88,15 @@ class SparseFile(LineFile):
             field = entries.field("field")[index].as_py()
             problem = f"field {field} is not among those at the top of the file; move this line up"
             raise self._refusal(block, line, int(row_of[index]), problem)
-        columns, field_of = {}, field_of.to_numpy()
+        columns = {}
+        field_of = field_of.to_numpy()
         for position, name in enumerate(self.names[1:]):
-            own = field_of == position
-            offsets = np.searchsorted(row_of[own], np.arange(len(features) + 1)).astype(np.int32)
-            columns[name] = pc.binary_join(
-                pa.ListArray.from_arrays(offsets, entries.field("pair").filter(own)), " "
-            )
+            in_field = field_of == position
+            offsets = np.searchsorted(row_of[in_field], np.arange(len(features) + 1)).astype(np.int32)
+            pairs_by_row = pa.ListArray.from_arrays(offsets, entries.field("pair").filter(in_field))
+            columns[name] = pc.binary_join(pairs_by_row, " ")
         return columns
 
     def _refusal(self, block: bytes, line: int, index: int, problem: str) -> DataError:
+        """Return the error for the row at `index` of a block that starts at this line."""
         return DataError(f"{self.name}, line {line + self._lines_before_row(block, index)}: {problem}")

@@ -1,4 +1,8 @@
-"""Where files are: paths, folders, globs and URLs. URLs go through fsspec."""
+"""Finds the files that a path, a folder, a glob or a URL stands for, and opens them for reading bytes.
+
+URLs go through fsspec. Every failure becomes a DataError that names the file, without any password in its
+URL.
+"""
 
 from __future__ import annotations
 
@@ -21,32 +25,43 @@ _WEB = ("http://", "https://")
 
 @dataclass(frozen=True)
 class Location:
-    """One file. `filesystem` is fsspec's, or None for a local file; `name` is for messages."""
+    """One file, on this machine or behind a URL.
+
+    Attributes:
+        name: The file's name for messages.
+        path: Its path in its file system.
+        size: Its size in bytes.
+        filesystem: fsspec's file system, or None for a local file.
+        root: What the user named, which is this file, or a folder or a glob above it.
+    """
 
     name: str
     path: str
     size: int
     filesystem: Any = None
-    root: str = ""  # what the user named: this file, or a folder or a glob above it
+    root: str = ""
 
     def __str__(self) -> str:
         return self.name
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
+        """Open the file for reading bytes."""
         with _explained(self.name):
-            file = (self.filesystem.open if self.filesystem else open)(self.path, "rb")
+            open_file = self.filesystem.open if self.filesystem else open
+            file = open_file(self.path, "rb")
         with file:
             yield file
 
     def read(self, start: int, size: int) -> bytes:
+        """Return up to `size` bytes from the offset `start`."""
         with self.open() as file, _explained(self.name):
             file.seek(start)
             return file.read(size)
 
     @property
     def identity(self) -> object:
-        """Equal for two names of one file, through links too."""
+        """A value that is equal for any two names of one file, also through links."""
         if self.filesystem is not None:
             return self.filesystem.protocol, self.path
         status = os.stat(self.path)
@@ -54,7 +69,7 @@ class Location:
 
     @property
     def partitions(self) -> dict[str, str]:
-        """The columns that the file's folders hold, as Spark and Hive write them: day=7/part-0."""
+        """The columns that the folders' names stand for, as Spark and Hive write them: day=7/part-0."""
         found = {}
         for folder in PurePath(self.path).parent.parts:
             # Only folders below the one named count: runs/lr=0.1/clicks.parquet has no column lr.
@@ -65,21 +80,22 @@ class Location:
 
 
 def is_url(name: str | os.PathLike[str]) -> bool:
+    """Return whether the name begins with a protocol, such as s3:// or https://."""
     return isinstance(name, str) and _URL.match(name) is not None
 
 
 def without_secrets(name: str | os.PathLike[str]) -> str:
-    """A URL may carry a password or a signature, which must not reach a log or a report."""
+    """Return the name without the password or signature of a URL, which must reach no log or report."""
     if not is_url(name):
         return str(name)
     return re.sub(r"(?<=://)[^/]*@|\?[^/]*=.*", "", str(name))
 
 
 def find_files(pattern: str | os.PathLike[str]) -> list[Location]:
-    """The files that a path, a folder, a glob or a URL stands for, with day_2 before day_10."""
+    """Return the files that a path, a folder, a glob or a URL stands for, with day_2 before day_10."""
     found = _remote_files(str(pattern)) if is_url(pattern) else _local_files(pattern)
     found.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.path))
-    # Spark and Hadoop leave empty parts.
+    # Spark and Hadoop leave empty parts behind. If all files are empty, one is kept for its error message.
     return [file for file in found if file.size] or found[:1]
 
 
@@ -100,7 +116,12 @@ def _local_files(pattern: str | os.PathLike[str]) -> list[Location]:
 
 
 def _data_files(paths: list[str], folder: str) -> list[str]:
-    kept = [path for path in paths if not any(map(_NOT_DATA.match, PurePath(path).relative_to(folder).parts))]
+    """Return those of a folder's files that are not hidden, and are neither documentation nor metadata."""
+    kept = []
+    for path in paths:
+        names = PurePath(path).relative_to(folder).parts
+        if not any(map(_NOT_DATA.match, names)):
+            kept.append(path)
     # Beside other files a .json is metadata. Alone, it is JSON Lines under the name that Spark gives them.
     return [path for path in kept if not path.endswith(".json")] or kept
 
@@ -117,7 +138,8 @@ def _remote_files(url: str) -> list[Location]:
         if url.startswith(_WEB):
             return [_web_file(filesystem, url)]
         if filesystem.isdir(root):
-            paths, problem = _data_files(filesystem.find(root), root), "the folder holds no data file"
+            paths = _data_files(filesystem.find(root), root)
+            problem = "the folder holds no data file"
         elif filesystem.isfile(root):
             return [Location(name, root, filesystem.size(root), filesystem, root)]
         else:
@@ -132,11 +154,12 @@ def _remote_files(url: str) -> list[Location]:
 
 
 def _web_file(filesystem: Any, url: str) -> Location:
-    """A server that cannot send a range of bytes has its file copied, once, to a temporary folder."""
+    """Locate a file on the web. If its server cannot send a range of bytes, it is copied once."""
     import fsspec
 
     size = filesystem.size(url)
     try:
+        # Reading the last byte shows whether the server can send a range.
         with filesystem.open(url, "rb", cache_type="none") as file:
             file.seek(max((size or 0) - 1, 1))
             file.read(1)
@@ -149,13 +172,14 @@ def _web_file(filesystem: Any, url: str) -> Location:
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
+    """Turn any error inside the block into a DataError about the file of this name."""
     try:
         yield
     except DataError:
         raise
-    except ImportError as error:  # fsspec's message names the backend's package
+    except ImportError as error:  # fsspec's message names the backend's package.
         raise DataError(f"{name}: a package is missing for this kind of URL: {error}") from None
-    except Exception as error:  # each backend has errors of its own
+    except Exception as error:  # Each backend has exception classes of its own.
         cause = error.__cause__ or error
         if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
             raise DataError(f"{name}: no such file") from None

@@ -1,4 +1,8 @@
-"""One file or table of a data set: the seam that every format implements."""
+"""`Part`, the interface that every file format implements, and the part for a table in memory.
+
+A part is one file or table of a data set. It lists its *segments*, by which rows are divided among ranks
+without being parsed, and it gives out its rows in *pieces*, which `Source` turns into chunks.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,25 @@ from batches.errors import MAX_COLUMNS, DataError, shown
 
 PIECE_ROWS = 16_384
 
-Wanted = Callable[[range], bool]  # whether a reader needs any of these rows
+# Such a function says whether a reader needs any of the rows in a range.
+Wanted = Callable[[range], bool]
 
 
 class Segment(NamedTuple):
-    """Rows that can be read without those before them: a row group, a stripe, or a range of bytes."""
+    """Rows that can be read without those before them: a row group, a stripe, or a range of bytes.
+
+    Only text files set the attributes after `rows`.
+
+    Attributes:
+        rows: The number of rows.
+        offset: Where the segment's bytes begin in the text.
+        size: The number of its bytes.
+        line: The number of its first line.
+        lines: The number of its lines.
+        encoding: Its encoding, or None if it is ASCII.
+    """
 
     rows: int
-    # In text files only:
     offset: int = 0
     size: int = 0
     line: int = 0
@@ -29,15 +44,21 @@ class Segment(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Some rows of a part. `load` does the parsing, so that it can run on a worker, or not at all."""
+    """Some consecutive rows of a part, not yet parsed.
+
+    Attributes:
+        rows: The rows' numbers within the part.
+        load: A function that parses them. It can run on a worker thread, or not at all.
+        locate: A function from a row's index in the piece to a text such as "clicks.csv, line 12".
+    """
 
     rows: range
     load: Callable[[], pa.Table]
-    locate: Callable[[int], str]  # a row's index in the table -> "clicks.csv, line 12"
+    locate: Callable[[int], str]
 
 
 class Declared(NamedTuple):
-    """What a file's format says of a column."""
+    """What a file's format says about a column's kind, which then need not be guessed from its values."""
 
     kind: str
     reason: str
@@ -46,7 +67,15 @@ class Declared(NamedTuple):
 
 
 class Part:
-    """A format gives `names`, `find_segments` and `pieces`."""
+    """One file or table. A format passes its column names, and implements `find_segments` and `pieces`.
+
+    Attributes:
+        name: The part's name for messages.
+        names: The names of its columns.
+        declared: What the format says about some columns.
+        segments: The result of `find_segments`, once this rank or another has called that.
+        separator: What stands between the cells, if the part is delimited text.
+    """
 
     separator: str | None = None
 
@@ -58,47 +87,59 @@ class Part:
         self.name = name
         self.names = names
         self.declared: dict[str, Declared] = {}
-        self.segments: list[Segment] | None = None  # kept once found, by this rank or by another
+        self.segments: list[Segment] | None = None
 
     def find_segments(self) -> list[Segment]:
+        """Return all segments, in order. For text this takes a scan of the whole file."""
         raise NotImplementedError
 
     def find_segments_in(self, share: int, shares: int) -> list[Segment] | None:
-        """Those in one share of the file's bytes, for `joined_segments`. None if it must be scanned whole."""
+        """Return the segments in one of `shares` equal ranges of bytes, so that ranks can share a scan.
+
+        `joined_segments` puts the results together. None says that the file can only be scanned whole.
+        """
         return None
 
     def pieces(self, columns: list[str], wanted: Wanted | None = None) -> Iterator[Piece]:
-        """In order: all of them, or those with a wanted row."""
+        """Yield these columns in pieces, in order: all pieces, or only those that have a `wanted` row."""
         raise NotImplementedError
 
     def parsed_piece(self, table: pa.Table, columns: list[str], first: int) -> Piece:
-        """For formats that have rows and no lines."""
+        """Return a piece for rows that are parsed already, and that messages locate by row, not by line."""
         rows = range(first, first + table.num_rows)
         return Piece(rows, partial(table.select, columns), lambda at: f"{self.name}, row {rows[at] + 1}")
 
 
 def joined_segments(shares: list[list[Segment] | None]) -> list[Segment] | None:
-    """The segments of a whole file, if those of its shares fit together."""
+    """Return a whole file's segments from those of its shares, or None if they do not fit together."""
     joined: list[Segment] = []
     for segments in shares:
         if segments is None:
             return None
         for segment in segments:
-            joined.append(segment._replace(line=joined[-1].line + joined[-1].lines) if joined else segment)
-    mixed_encodings = len({segment.encoding for segment in joined} - {None}) > 1
-    return None if mixed_encodings or not shares[0] else joined
+            if joined:
+                # A share counts its lines from its own start.
+                previous = joined[-1]
+                segment = segment._replace(line=previous.line + previous.lines)
+            joined.append(segment)
+    encodings = {segment.encoding for segment in joined} - {None}
+    if len(encodings) > 1 or not shares[0]:
+        return None
+    return joined
 
 
 class MemoryTable(Part):
-    """An Arrow table, or a pandas or Polars frame."""
+    """A part whose rows are in memory: an Arrow table, or a pandas or Polars frame."""
 
     def __init__(self, data: Any) -> None:
         try:
             if type(data).__module__.startswith("pandas"):
                 columns = [_from_pandas(series) for _, series in data.items()]
                 self.table = pa.table(columns, [str(name) for name in data.columns])
+            elif hasattr(data, "to_arrow"):
+                self.table = data.to_arrow()
             else:
-                self.table = data.to_arrow() if hasattr(data, "to_arrow") else pa.table(data)
+                self.table = pa.table(data)
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             raise DataError(f"a {type(data).__name__} cannot be read as a table: {error}") from None
         super().__init__("the table", self.table.column_names)
@@ -117,5 +158,5 @@ def _from_pandas(series: Any) -> pa.Array:
     try:
         return pa.array(series, from_pandas=True)
     except (OverflowError, pa.ArrowInvalid, pa.ArrowTypeError):
-        # Integers beyond 64 bits, or a mix of numbers and text: as text they stay exact.
+        # The column has integers beyond 64 bits, or a mix of numbers and text. As text they stay exact.
         return pa.array(series.astype("string"), from_pandas=True)

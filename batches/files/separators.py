@@ -1,4 +1,7 @@
-"""Separators longer than one character. pyarrow takes only one, so they are replaced before it parses."""
+"""Handles the separators between cells that pyarrow cannot take, such as `::` or runs of spaces.
+
+pyarrow splits at a single character, the *delimiter*. A longer separator is replaced by one before parsing.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,15 @@ import re
 
 from batches.errors import DataError, shown
 
-SPACES = "  "  # stands for any run of spaces and tabs
+SPACES = "  "  # This separator stands for any run of spaces and tabs.
 _UNIT_SEPARATOR = "\x1f"
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}
-_QUOTED = rb'(?<![^ \t\r\n])"(?:[^"\r\n]|"")*"'
+_CELL_WITH_OPENING_QUOTE = rb'(?<![^\x1f\r\n])"[^\x1f\r\n]*'
+_QUOTED_CELL = rb'(?<![^ \t\r\n])"(?:[^"\r\n]|"")*"'
 
 
 def spelled_separator(given: str, what: str) -> str:
-    """A shell makes a tab or a control character hard to type, so they have spellings: tab, \\x03."""
+    """Return the separator that a user has typed. Those that are hard to type have names: tab, \\x03."""
     unescaped = re.sub(r"\\x([0-7][0-9a-fA-F])", lambda code: chr(int(code[1], 16)), given)
     separator = _SPELLED.get(given, unescaped)
     if not separator or not separator.isascii() or re.search(r'["\r\n]|\w\w', separator):
@@ -22,20 +26,24 @@ def spelled_separator(given: str, what: str) -> str:
 
 
 def delimiter_of(separator: str) -> str:
+    """Return the one character that pyarrow is given for this separator."""
     return separator if len(separator) == 1 else _UNIT_SEPARATOR
 
 
 def with_delimiter(text: bytes, separator: str) -> bytes:
-    """`text`, with as many lines, and `delimiter_of(separator)` between its cells."""
+    """Return the text with `delimiter_of(separator)` between its cells. Its lines stay as they are."""
     delimiter = delimiter_of(separator).encode()
     if len(separator) == 1:
         return text
     if separator != SPACES:
         # Such files quote nothing, so a quote that opens a cell is part of its text.
         text = text.replace(separator.encode(), delimiter)
-        return re.sub(rb'(?<![^\x1f\r\n])"[^\x1f\r\n]*', _quoted, text) if b'"' in text else text
+        if b'"' not in text:
+            return text
+        return re.sub(_CELL_WITH_OPENING_QUOTE, _quoted, text)
     if b'"' in text:
-        text = re.sub(rb"(%b)|[ \t]+" % _QUOTED, lambda found: found[1] or delimiter, text)
+        # Spaces inside a quoted cell stay, and all others become the delimiter.
+        text = re.sub(rb"(%b)|[ \t]+" % _QUOTED_CELL, lambda found: found[1] or delimiter, text)
     else:
         text = text.translate(bytes.maketrans(b" \t", delimiter * 2))
         while delimiter * 2 in text:
@@ -47,6 +55,7 @@ def with_delimiter(text: bytes, separator: str) -> bytes:
 
 
 def _quoted(found: re.Match[bytes]) -> bytes:
+    """Return a cell in quotes, so that the parser keeps the quote that it begins with."""
     cell = found[0]
     if re.fullmatch(rb'"(?:[^"]|"")*"', cell):
         return cell

@@ -1,4 +1,7 @@
-"""A file, a folder, a glob, a URL or a table in memory, as one stream of chunks."""
+"""`Source`, the entry to this folder: it reads a data set of one or many files as one stream of chunks.
+
+Rows are numbered through all files. Schema inference, the loaders and the command line all read through it.
+"""
 
 from __future__ import annotations
 
@@ -37,37 +40,43 @@ class Source:
         decimal: str | None = None,
         date_order: str | None = None,
     ) -> None:
-        if separator is not None:
-            separator = SPACES if separator == "spaces" else spelled_separator(separator, "separator")
+        if separator == "spaces":
+            separator = SPACES
+        elif separator is not None:
+            separator = spelled_separator(separator, "separator")
         if decimal not in (None, ".", ","):
             raise DataError(f"the decimal mark must be '.' or ',', not {shown(decimal)}")
         if date_order not in (None, "dmy", "mdy"):
             raise DataError(f"the date order must be 'dmy' or 'mdy', not {shown(date_order)}")
         paths = [data] if isinstance(data, (str, os.PathLike)) else data
         self.locations = [file for path in paths for file in find_files(path)] if _are_paths(paths) else []
-        self.parts: list[Part] = [open_part(file, separator) for file in self.locations] or [
-            MemoryTable(data)
-        ]
+        self.parts: list[Part]
+        if self.locations:
+            self.parts = [open_part(file, separator) for file in self.locations]
+            self.name = ", ".join(map(without_secrets, paths))
+        else:
+            self.parts = [MemoryTable(data)]
+            self.name = self.parts[0].name
         self._conventions = [Conventions(part, decimal, date_order) for part in self.parts]
-        self.name = ", ".join(map(without_secrets, paths)) if self.locations else self.parts[0].name
         self.names = self.parts[0].names
 
     @property
     def files(self) -> list[Path]:
-        """Those on this machine."""
+        """The paths of those files that are on this machine."""
         return [Path(file.path) for file in self.locations if file.filesystem is None]
 
     @property
     def declared(self) -> dict[str, Declared]:
-        """What the format says of the columns."""
+        """What the first file's format says about the kinds of its columns."""
         return self.parts[0].declared
 
     @property
     def raw_criteo(self) -> bool:
+        """Whether the data is in Criteo's raw format, which has no header."""
         return isinstance(self.parts[0], TextFile) and self.parts[0].dialect.criteo
 
     def without(self, others: Sequence[Location]) -> Source:
-        """The same data, less these files, under whatever names it has them."""
+        """Return the same data without these files, under whatever names it has them."""
         unwanted = {file.identity for file in others}
         kept = [index for index, file in enumerate(self.locations) if file.identity not in unwanted]
         if len(kept) == len(self.locations):
@@ -82,44 +91,49 @@ class Source:
         return rest
 
     def segments(self) -> list[range]:
-        """The row numbers of each run of rows that can be read by itself. Text is scanned for them once."""
-        found, end = [], 0
+        """Return the row numbers of each run of rows that can be read by itself. Text is scanned once."""
+        ranges = []
+        end = 0
         for part in self.parts:
             if part.segments is None:
                 part.segments = part.find_segments()
             for segment in part.segments:
-                found.append(range(end, end + segment.rows))
+                ranges.append(range(end, end + segment.rows))
                 end += segment.rows
-        return list(filter(None, found))
+        return [rows for rows in ranges if rows]
 
     def chunks(self, columns: Sequence[str], wanted: Wanted | None = None) -> Iterator[Chunk]:
-        """All rows in order, or the chunks with a `wanted` row.
+        """Yield these columns of all rows in order, or only the chunks that have a `wanted` row.
 
-        A file that lacks one of `columns` is reported before any row is read.
+        A file that lacks one of the columns is reported before any row is read.
         """
         spellings = [names.match(columns, part.names, part.name) for part in self.parts]
         if wanted is not None:
-            self.segments()
+            self.segments()  # Skipping rows needs every part's segments.
         end = 0
-        for part, conventions, found in zip(self.parts, self._conventions, spellings, strict=True):
-            start, within = end, None
+        for part, conventions, names_in_part in zip(self.parts, self._conventions, spellings, strict=True):
+            start = end
+            wanted_in_part = None
             if wanted is not None:
                 end += sum(segment.rows for segment in part.segments or ())
-                within = partial(_wanted_from, wanted, start)
+                wanted_in_part = partial(_wanted_from, wanted, start)
                 if not wanted(range(start, end)):
                     continue
-            spelling = dict(zip(columns, found, strict=True))
-            for rows, load, locate in part.pieces(list(dict.fromkeys(found)), within):
+            spelling = dict(zip(columns, names_in_part, strict=True))
+            distinct_names = list(dict.fromkeys(names_in_part))
+            for rows, load, locate in part.pieces(distinct_names, wanted_in_part):
                 numbers = np.arange(start + rows.start, start + rows.stop)
                 end = max(end, start + rows.stop)
                 yield Chunk(load, numbers, start + rows.start, locate, conventions, spelling)
 
 
 def _wanted_from(wanted: Wanted, start: int, rows: range) -> bool:
+    """Ask `wanted` about rows that are numbered within a part whose first row is `start`."""
     return wanted(range(start + rows.start, start + rows.stop))
 
 
 def as_source(data: Any) -> Source:
+    """Return the data as a Source, unless it is one already."""
     return data if isinstance(data, Source) else Source(data)
 
 

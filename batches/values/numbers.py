@@ -1,4 +1,8 @@
-"""Numbers, labels and weights."""
+"""Parses a column's raw values as numbers, labels or weights, in the spellings that people and tools write.
+
+Each function works on a whole Arrow array. A value that does not parse raises BadValue with its index, and
+the chunk that it came from turns that into a message with the file, line and column.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ import pyarrow.compute as pc
 
 from batches.values.text import holds, is_empty, is_missing, is_text, mask, matches, refuse, to_text
 
-Decimal = Callable[[pa.Array], "str | None"]  # the column's text -> its decimal mark, if that can be told
+# Such a function takes a column's text, and returns its decimal mark, or None if that is ambiguous.
+Decimal = Callable[[pa.Array], "str | None"]
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _INFINITY = r"[-+]?(?i:inf|infinity|∞)"
@@ -20,15 +25,17 @@ BOOLEAN_WORDS = ("true", "false", "yes", "no")
 
 
 def _pattern(point: str, group: str, exponent: str = r"[eE][-+]?\d+") -> str:
+    """Return a regular expression for a number with this decimal point and this thousands mark."""
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})"
     return rf"[-+]?(?:{whole}(?:{point}\d*)?|{point}\d+)(?:{exponent})?"
 
 
+# For each decimal mark, these are the patterns of the mark itself and of the thousands mark beside it.
 _SPELLINGS = {".": (r"\.", ","), ",": (",", r"\.")}
 
 
 def _undecorated(text: pa.Array) -> pa.Array:
-    """Without what spreadsheets add: currency and percent signs, spaces in thousands, other minus signs."""
+    """Remove what spreadsheets add: currency and percent signs, spaces in thousands, other minus signs."""
     for pattern, replacement in (
         (r"\x{2212}", "-"),
         (r"^(-?)[$€£¥]\s?|[\s\x{a0}]?[$€£¥%]$", r"\1"),
@@ -42,24 +49,35 @@ def _undecorated(text: pa.Array) -> pa.Array:
 
 
 def looks_numeric(text: pa.Array) -> np.ndarray:
-    """Stricter than the parser about exponents, since 12e45678 is far more often a hexadecimal id."""
+    """Return a mask of the values that suggest a column of numbers.
+
+    This is stricter than the parser about exponents, since 12e45678 is far more often a hexadecimal id.
+    """
     bare = _undecorated(text)
     spelled = "|".join(_pattern(*marks, exponent=r"[eE][-+]\d{1,3}") for marks in _SPELLINGS.values())
     return matches(bare, rf"{spelled}|[-+]?\d[.,]\d+[eE]\d{{1,3}}|{_INFINITY}")
 
 
 def decimal_evidence(text: pa.Array) -> str | None:
-    """The decimal mark that more values need than the other: 1,5 needs a comma, 1,500 fits both."""
+    """Return the decimal mark that more values need, if any: 1,5 needs a comma, but 1,500 fits both."""
     if not holds(text, b".,"):
         return None
     bare = _undecorated(text.slice(0, 20_000))
-    point, comma = (matches(bare, _pattern(*marks)) for marks in _SPELLINGS.values())
-    points, commas = (point & ~comma).sum(), (comma & ~point).sum()
-    return None if points == commas else "." if points > commas else ","
+    fits_point = matches(bare, _pattern(*_SPELLINGS["."]))
+    fits_comma = matches(bare, _pattern(*_SPELLINGS[","]))
+    need_point = (fits_point & ~fits_comma).sum()
+    need_comma = (fits_comma & ~fits_point).sum()
+    if need_point == need_comma:
+        return None
+    return "." if need_point > need_comma else ","
 
 
 def to_numbers(values: pa.Array, decimal: Decimal) -> np.ndarray:
-    """float64, with NaN for a missing value. An infinite one stays so."""
+    """Return the values as float64, with NaN for a missing one.
+
+    An infinite value stays so, and one that overflows, such as 1e310, becomes infinite as it does in Python.
+    Features clip and count these, whereas labels and weights refuse them.
+    """
     kind = values.type
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -71,7 +89,7 @@ def to_numbers(values: pa.Array, decimal: Decimal) -> np.ndarray:
 
 
 def to_whole_numbers(values: pa.Array) -> np.ndarray:
-    """The amounts of a column that is also read as ids. Any text is an id, so none is refused: it is NaN."""
+    """Return the numbers of a column that is also read as ids. Other text is a valid id, and gives NaN."""
     if pa.types.is_integer(values.type):
         return to_numbers(values, lambda _: ".")
     text = to_text(values)
@@ -83,39 +101,48 @@ def to_whole_numbers(values: pa.Array) -> np.ndarray:
 
 
 def signed_log(values: np.ndarray) -> np.ndarray:
+    """Compress large values of either sign, and leave those near zero almost as they are."""
     return np.sign(values) * np.log1p(np.abs(values))
 
 
 def _parse(text: pa.Array, decimal: Decimal) -> np.ndarray:
+    """Parse text as numbers. Plain ones take pyarrow's cast alone, and only others pay for the cleaning."""
     mark = decimal(text) if holds(text, b".,") else "."
     if mark == ".":
         try:
             return _cast(text, is_empty(text))
         except pa.ArrowInvalid:
             pass
-    missing, bare = is_missing(text), _undecorated(text)
+    missing = is_missing(text)
+    bare = _undecorated(text)
     if mark is None:
         both = matches(bare, r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
         refuse(both, "may have a decimal mark or a thousands mark; say which with --decimal . or --decimal ,")
         mark = "."
     advice = " with a decimal comma" if mark == "," else ""
+    is_number = matches(bare, f"{_pattern(*_SPELLINGS[mark])}|{_INFINITY}")
     refuse(
-        ~(matches(bare, f"{_pattern(*_SPELLINGS[mark])}|{_INFINITY}") | missing),
+        ~(is_number | missing),
         f"is not a number{advice}; correct it, or read the column as ids with --categorical",
     )
-    bare = pc.replace_substring(pc.replace_substring(bare, "," if mark == "." else ".", ""), ",", ".")
+    thousands_mark = "," if mark == "." else "."
+    bare = pc.replace_substring(bare, thousands_mark, "")
+    bare = pc.replace_substring(bare, ",", ".")
     bare = pc.replace_substring(bare, "∞", "inf")
-    return _cast(bare, missing) * np.where(mask(pc.ends_with(text, "%")), 0.01, 1.0)
+    is_percentage = mask(pc.ends_with(text, "%"))
+    return _cast(bare, missing) * np.where(is_percentage, 0.01, 1.0)
 
 
 def _cast(text: pa.Array, missing: np.ndarray) -> np.ndarray:
+    """Cast text to float64, with NaN where `missing` is set."""
     if missing.any():
         text = pc.if_else(missing, pa.scalar(None, pa.string()), text)
     return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def label_signs(values: pa.Array) -> np.ndarray:
-    """1 for a positive label; 0 or -1, as written, for a negative one; NaN for anything else."""
+    """Return 1 for a positive label, 0 or -1 (as it is written) for a negative one, and NaN for any other."""
+    # A column has few distinct labels, so each is parsed once.
     coded = to_text(values).dictionary_encode()
     words = pc.replace_substring_regex(pc.utf8_lower(coded.dictionary), r"(?:[.,]0+|(?:[.,]0+)?e\+00)$", "")
     words = pc.replace_substring(words, "\u2212", "-")
@@ -127,7 +154,7 @@ def label_signs(values: pa.Array) -> np.ndarray:
 
 
 def to_signs(values: pa.Array, optional: bool = False) -> np.ndarray:
-    """An `optional` label may be missing, and is then NaN."""
+    """Return `label_signs`, and refuse what is not a label. An `optional` one may be missing, and is NaN."""
     signs = label_signs(values)
     bad = np.isnan(signs)
     if optional and bad.any():
@@ -137,6 +164,7 @@ def to_signs(values: pa.Array, optional: bool = False) -> np.ndarray:
 
 
 def to_weights(values: pa.Array, decimal: Decimal) -> np.ndarray:
+    """Return the rows' weights as float32, and refuse one that is missing, negative or too large."""
     weights = to_numbers(values, decimal)
     refuse(weights > _FLOAT32_MAX, "is infinite or too large for a weight")
     refuse(~(weights >= 0), "is not a weight; weights are numbers from 0 up")
