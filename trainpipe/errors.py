@@ -1,4 +1,4 @@
-"""The errors that callers may want to tell apart."""
+"""The exceptions of trainpipe that callers may want to catch. docs/guarantees.md says when each is raised."""
 
 
 class BatchError(ValueError):
@@ -14,4 +14,5 @@ class CheckpointError(RuntimeError):
 
 
 def describe(error: BaseException) -> str:
+    """Return the error's type and message, as the last line of a traceback shows them."""
     return f"{type(error).__name__}: {error}".removesuffix(": ")

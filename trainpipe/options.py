@@ -1,4 +1,7 @@
-"""The keywords of a pipeline's constructor."""
+"""The keyword arguments of a pipeline's constructor, checked once and kept in one record.
+
+Both kinds of pipeline build an `Options`, and pass it to the engine, the feed and the dense step.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ from typing import Any, Literal, Self
 import torch
 import torch.distributed as dist
 
-_HALF = (torch.bfloat16, torch.float16)
+_HALF_PRECISION = (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords, checked. TrainPipelineSparseDist's docstring says what each one does."""
+    """A pipeline's options. The docstring of TrainPipelineSparseDist says what each one does."""
 
     enable_amp: bool = False
     amp_dtype: torch.dtype | None = None
@@ -41,59 +44,69 @@ class Options:
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """From all the arguments of a pipeline's constructor, which must name every one of these."""
+        """Pick the options out of all arguments of a pipeline's constructor, which must have every one."""
         chosen = {field.name: arguments[field.name] for field in fields(cls)}
         if isinstance(chosen["timeout"], timedelta):
             chosen["timeout"] = chosen["timeout"].total_seconds()
         return cls(**chosen)
 
     def __post_init__(self) -> None:
-        self._require("grad_accum", self.grad_accum is None or _counts(self.grad_accum, 1), "1 or more")
-        self._require("prefetch", _counts(self.prefetch, 0), "a number of windows, 0 or more")
-        self._require("max_skips", _counts(self.max_skips, 1), "1 or more")
+        self._require("grad_accum", self.grad_accum is None or _is_count(self.grad_accum, 1), "1 or more")
+        self._require("prefetch", _is_count(self.prefetch, 0), "a number of windows, 0 or more")
+        self._require("max_skips", _is_count(self.max_skips, 1), "1 or more")
         self._require("uneven", self.uneven in ("join", "stop"), '"join" or "stop"')
-        self._require("timeout", _positive(self.timeout), "a positive number of seconds")
-        self._require("clip_norm", self.clip_norm is None or _positive(self.clip_norm), "positive")
+        self._require("timeout", _is_positive(self.timeout), "a positive number of seconds")
+        self._require("clip_norm", self.clip_norm is None or _is_positive(self.clip_norm), "positive")
         self._require("staleness", self.staleness in (0, 1), "0 or 1")
         for name in ("amp_dtype", "wire_dtype"):
-            self._require(name, getattr(self, name) in (None, *_HALF), "torch.bfloat16 or torch.float16")
+            dtype = getattr(self, name)
+            self._require(name, dtype in (None, *_HALF_PRECISION), "torch.bfloat16 or torch.float16")
         for name in ("transform", "loss_weight"):
-            self._require(name, getattr(self, name) is None or callable(getattr(self, name)), "a function")
+            function = getattr(self, name)
+            self._require(name, function is None or callable(function), "a function")
         for scheduler in self.schedulers:
-            plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-            self._require("scheduler", hasattr(scheduler, "step") and not plateau, "one with a plain step()")
+            # ReduceLROnPlateau's step() needs a metric, which the pipeline does not have.
+            needs_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+            has_plain_step = hasattr(scheduler, "step") and not needs_metric
+            self._require("scheduler", has_plain_step, "one with a plain step()")
 
-    def _require(self, name: str, holds: bool, expected: str) -> None:
-        if not holds:
+    def _require(self, name: str, is_valid: bool, expected: str) -> None:
+        if not is_valid:
             raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
 
     @cached_property
     def window(self) -> int:
-        """Batches a window."""
+        """The number of batches in a window, which is the batches of one optimizer step."""
         return self.grad_accum or 1
 
     @cached_property
     def autocast(self) -> torch.dtype | None:
-        return self.amp_dtype or (torch.bfloat16 if self.enable_amp else None)
+        """The dtype that the forward runs in under autocast, or None if autocast is off."""
+        if self.amp_dtype is not None:
+            return self.amp_dtype
+        return torch.bfloat16 if self.enable_amp else None
 
     @cached_property
     def scales_loss(self) -> bool:
+        """Whether the loss is scaled dynamically, as GradScaler does for float16."""
         return self.autocast is torch.float16 and self.enable_grad_scaling
 
     @cached_property
     def may_skip(self) -> bool:
+        """Whether a window can be skipped for a NaN or infinite loss or gradient."""
         return self.skip_nonfinite or self.scales_loss
 
     @cached_property
     def schedulers(self) -> list[Any]:
+        """The schedulers as a list, however many were given."""
         if isinstance(self.scheduler, (list, tuple)):
             return list(self.scheduler)
         return [] if self.scheduler is None else [self.scheduler]
 
 
-def _counts(value: object, least: int) -> bool:
+def _is_count(value: object, least: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
-def _positive(value: object) -> bool:
+def _is_positive(value: object) -> bool:
     return isinstance(value, (int, float)) and not math.isnan(value) and value > 0

@@ -1,4 +1,9 @@
-"""A simulated GPU: the real engine runs on the CPU, and its use of streams is checked."""
+"""A simulated GPU, on which the real engine runs with CPU tensors while its use of streams is checked.
+
+Streams are only bookkeeping here: every operator runs at once. A dispatch mode reports what each one reads
+and writes to the checker of `races.py`, which finds the accesses that a real GPU could have run in another
+order.
+"""
 
 from __future__ import annotations
 
@@ -25,50 +30,55 @@ class StreamRace(AssertionError):
 
 
 class SimulatedStreams(RaceChecker):
-    """Stands in for the stream functions of torch.cuda, on CPU tensors."""
+    """Stands in for torch.cuda's `Stream`, `current_stream` and `stream`, and checks what runs on them."""
 
     def __init__(self) -> None:
         super().__init__()
         self._default = Stream("the default stream")
         self._current = threading.local()
-        self._made = 0
+        self._streams_made = 0
 
     def Stream(self, device: object = None, priority: int = 0) -> Any:
-        self._made += 1
-        return Stream(f"stream {self._made}")
+        self._streams_made += 1
+        return Stream(f"stream {self._streams_made}")
 
     def current_stream(self, device: object = None) -> Any:
         return getattr(self._current, "stream", self._default)
 
     @contextmanager
     def stream(self, stream: Any) -> Iterator[None]:
-        before, self._current.stream = self.current_stream(), stream
+        before = self.current_stream()
+        self._current.stream = stream
         try:
             yield
         finally:
             self._current.stream = before
 
     def holds(self, tensor: Tensor) -> bool:
+        """Return whether the tensor counts as being on the device."""
         return self.knows(_key(tensor))
 
     def observe(self, operation: str, reads: list[Tensor], writes: list[Tensor]) -> None:
-        """One operation on the current stream. What it writes is on the device from then on."""
+        """Note an operation on the current stream. What it writes is on the device from then on."""
         for tensor in writes:
             if not self.holds(tensor):
                 self.allocate(_key(tensor), self.current_stream())
-                weakref.finalize(tensor.untyped_storage(), self.free, _key(tensor)).atexit = False
+                on_free = weakref.finalize(tensor.untyped_storage(), self.free, _key(tensor))
+                on_free.atexit = False
         self.run(operation, self.current_stream(), map(_key, reads), map(_key, writes))
 
 
 def _key(tensor: Tensor) -> int:
+    """Identify the tensor's memory, which its views share."""
     return tensor.untyped_storage()._cdata
 
 
 class SimulatedDevice(SideStreams):
-    """Pass it to a pipeline as its device, inside `with`. Leaving the block raises StreamRace for a fault.
+    """A device to give to a pipeline inside a `with` block. If streams raced, leaving it raises StreamRace.
 
     A tensor is on the device if the pipeline copied it there, or if it was computed from one that is.
-    `host_waits` lists the operations at which the host would have waited for the device.
+    `host_waits` lists the operations at which the host would have waited for the device. The other methods
+    are those of `Streams`.
     """
 
     def __init__(self) -> None:
@@ -84,12 +94,13 @@ class SimulatedDevice(SideStreams):
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         self._mode.__exit__(kind, *error)
-        gc.collect()
+        gc.collect()  # Some faults show only when their memory is freed.
         if kind is None and self.checker.faults:
-            raise StreamRace("\n".join(list(dict.fromkeys(self.checker.faults))[:10]))
+            distinct_faults = list(dict.fromkeys(self.checker.faults))
+            raise StreamRace("\n".join(distinct_faults[:10]))
 
     def place(self, nest: T) -> T:
-        """The pytree on the device, copied by the current stream."""
+        """Return a copy of the pytree on the device, made by the current stream."""
         return self._copy(nest)
 
     def enter_thread(self) -> AbstractContextManager[Any]:
@@ -104,7 +115,8 @@ class SimulatedDevice(SideStreams):
 
     def read(self, tensor: Tensor) -> Any:
         self.checker.observe("the copy to the host", [tensor], [])
-        if self.checker.current_stream() is not self._side.get("copy"):  # the loader thread may wait
+        # The copy stream is the loader thread's, whose waits do not delay the training thread.
+        if self.checker.current_stream() is not self._side.get("copy"):
             self.host_waits.append("read")
         return tensor.tolist()
 
@@ -137,28 +149,31 @@ class SimulatedDevice(SideStreams):
 
 
 class _Observer(TorchDispatchMode):
-    """Reports each operator's reads and writes. Modes are per thread."""
+    """Reports each operator's reads and writes to the checker. Each thread needs an observer of its own."""
 
     def __init__(self, device: SimulatedDevice) -> None:
         super().__init__()
         self._device = device
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, checker, name = kwargs or {}, self._device.checker, operator.overloadpacket.__name__
+        kwargs = kwargs or {}
+        checker = self._device.checker
+        name = operator.overloadpacket.__name__
         result = operator(*args, **kwargs)
         inputs = _strided([args, kwargs])
         if operator.is_view or not any(map(checker.holds, inputs)):
             return result
         if makes_the_host_wait(name, kwargs):
             self._device.host_waits.append(name)
-        mutated = written_arguments(operator, args, kwargs)
-        if operator.namespace == "c10d":  # their schemas do not say that they fill the first argument
-            mutated.append(args[0])
-        reads = [] if name.startswith("new_") or name.endswith("_like") else inputs  # these read no values
-        checker.observe(name, reads, _strided([mutated, None if operator.namespace == "c10d" else result]))
+        written = written_arguments(operator, args, kwargs)
+        # A collective fills its first argument, although its schema does not say so.
+        written.append(args[0] if operator.namespace == "c10d" else result)
+        reads_only_shapes = name.startswith("new_") or name.endswith("_like")
+        checker.observe(name, [] if reads_only_shapes else inputs, _strided(written))
         return result
 
 
 def _strided(value: Any) -> list[Tensor]:
+    """Return the dense tensors in a pytree."""
     leaves = torch.utils._pytree.tree_leaves(value)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout == torch.strided]

@@ -1,7 +1,8 @@
-"""A happens-before checker for the memory that streams share.
+"""Finds races between GPU streams: two uses of the same memory, of which neither is sure to come first.
 
-Each stream has a vector clock: for every stream, the last of its operations known to have finished first.
-The checker knows memory only by a key, so that any stand-in for a GPU can drive it.
+Each stream has a vector clock, which says for every stream the last of its operations that is known to have
+finished. Waiting for an event merges clocks. The checker knows memory only by a key, so both the simulated
+device of `device.py` and the emulated CUDA device of the project's own tests can drive it.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-# The host must wait for these: it needs a value, or a shape that depends on one.
+# The host must wait for these operators, because it needs a value or a shape that depends on one.
 _SYNCHRONIZING = {
     *("_local_scalar_dense", "equal"),
     *("nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"),
@@ -19,7 +20,7 @@ _SYNCHRONIZING = {
 
 
 class Stream:
-    """An event is a copy of a stream's clock."""
+    """A stream with its vector clock. An event is a copy of that clock."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -33,11 +34,12 @@ class Stream:
             self.clock[stream] = max(self.clock.get(stream, 0), time)
 
     def is_after(self, access: Access) -> bool:
+        """Return whether all that this stream does from now on is sure to come after the access."""
         return self.clock.get(access.stream, 0) >= access.time
 
 
 class Access(NamedTuple):
-    """One operation's use of some memory."""
+    """One operation's use of some memory. `time` is the operation's number on its stream."""
 
     stream: Stream
     time: int
@@ -49,17 +51,23 @@ class Access(NamedTuple):
 
 @dataclass
 class Allocation:
-    """Once it is freed, the caching allocator gives it to the next request on its home stream, except that
-    it first waits for the streams that were recorded."""
+    """A block of device memory, with its last write and each stream's last read.
 
-    home: Stream
+    Once it is freed, torch's caching allocator may give it to the next request on the stream that allocated
+    it. The allocator first waits for the streams in `recorded`, and for no others.
+    """
+
+    stream: Stream
     write: Access | None = None
     reads: dict[Stream, Access] = field(default_factory=dict)
     recorded: set[Stream] = field(default_factory=set)
 
 
 class RaceChecker:
-    """Collects `faults`. What `host` has waited for comes before everything that is issued later."""
+    """Is told of each allocation and operation, and collects a description of each race in `faults`.
+
+    The host counts as a stream. What it has waited for comes before everything that is issued later.
+    """
 
     def __init__(self) -> None:
         self.faults: list[str] = []
@@ -68,19 +76,22 @@ class RaceChecker:
         self._lock = threading.RLock()
 
     def knows(self, key: Hashable) -> bool:
+        """Return whether this memory is allocated on the device."""
         return key in self._allocations
 
     def allocate(self, key: Hashable, stream: Stream) -> None:
+        """Note that the stream has allocated this memory."""
         self._allocations[key] = Allocation(stream)
 
     def record(self, key: Hashable, stream: Stream) -> None:
-        """As Tensor.record_stream."""
+        """Note a call of `Tensor.record_stream` for this memory."""
         if (allocation := self._allocations.get(key)) is not None:
             allocation.recorded.add(stream)
 
     def run(
         self, operation: str, stream: Stream, reads: Iterable[Hashable], writes: Iterable[Hashable]
     ) -> None:
+        """Note an operation. A read must come after the last write, and a write after all earlier uses."""
         with self._lock:
             stream.wait_event(self.host.clock)
             stream.clock[stream] += 1
@@ -98,25 +109,26 @@ class RaceChecker:
                 self.faults.append(f"race: {access} does not wait for {other}")
 
     def free(self, key: Hashable) -> None:
+        """Note that this memory was freed. It is a fault if it can be reused while a stream still uses it."""
         with self._lock:
             allocation = self._allocations.pop(key)
-            home = allocation.home
+            allocating_stream = allocation.stream
             for access in filter(None, [allocation.write, *allocation.reads.values()]):
-                if not (
-                    access.stream in allocation.recorded
-                    or home.is_after(access)
-                    or self.host.is_after(access)
-                ):
-                    self.faults.append(f"freed in use: {home.name} may reuse memory during {access}")
+                has_finished = allocating_stream.is_after(access) or self.host.is_after(access)
+                if not has_finished and access.stream not in allocation.recorded:
+                    fault = f"freed in use: {allocating_stream.name} may reuse memory during {access}"
+                    self.faults.append(fault)
 
 
 def makes_the_host_wait(name: str, kwargs: Mapping[str, Any]) -> bool:
-    """Of an operator on a GPU."""
+    """Return whether the operator of this name, on a GPU, makes the host wait for the device."""
     return name in _SYNCHRONIZING or (name == "repeat_interleave" and kwargs.get("output_size") is None)
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Those that the operator's schema says it writes to."""
+    """Return the arguments that the operator writes to, according to its schema."""
     declared = operator._schema.arguments
-    given = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
-    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    names = [argument.name for argument in declared]
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    written = [argument for argument in declared if argument.alias_info and argument.alias_info.is_write]
+    return [given.get(argument.name) for argument in written]

@@ -1,4 +1,7 @@
-"""Epochs, evaluation and callbacks around a pipeline."""
+"""A ready-made training loop around a pipeline, with epochs, validation, checkpoints and early stopping.
+
+`loop.py` has the Trainer. Everything optional is a callback, in `callbacks.py` and `stopping.py`.
+"""
 
 from trainpipe.trainer.callbacks import Checkpoints, TensorBoard
 from trainpipe.trainer.loop import Callback, Trainer

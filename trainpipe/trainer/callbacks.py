@@ -1,4 +1,4 @@
-"""The callbacks that write to disk."""
+"""The Trainer's two callbacks that write to disk: one saves checkpoints, and one writes TensorBoard logs."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from trainpipe.trainer.resume import resume
 
 
 class Checkpoints(Callback):
-    """Saves after every epoch, every `every` steps, after `seconds` without a save, and on SIGTERM.
+    """Saves a checkpoint after each epoch, every `every` steps, after `seconds` without one, and on SIGTERM.
 
-    With `resume`, the fit continues from the folder's latest checkpoint if it has one. Inside an epoch,
-    another number of ranks needs a loader with `take_over`, as those of `batches` have.
+    Only the newest `keep` checkpoints stay. With `resume`, the fit goes on from the folder's latest
+    checkpoint, if it has one. To resume inside an epoch on another number of ranks, the loader needs a method
+    `take_over`, as the loaders of `batches` have.
     """
 
     restores_others = True
@@ -32,13 +33,11 @@ class Checkpoints(Callback):
     ) -> None:
         if every is not None and every < 1:
             raise ValueError(f"every must be at least 1 step, not {every}")
-        self.folder, self.every, self.seconds, self.keep, self.resume = (
-            Path(folder),
-            every,
-            seconds,
-            keep,
-            resume,
-        )
+        self.folder = Path(folder)
+        self.every = every
+        self.seconds = seconds
+        self.keep = keep
+        self.resume = resume
         self._saved_at = monotonic()
         self._overdue = False
 
@@ -50,11 +49,14 @@ class Checkpoints(Callback):
             raise FileExistsError(
                 f"{self.folder} already holds checkpoints; pass resume=True or use a new folder"
             )
-        trainer.load_state_dict(resume(trainer.pipeline, self.folder, trainer.training_data))
+        trainer_state = resume(trainer.pipeline, self.folder, trainer.training_data)
+        trainer.load_state_dict(trainer_state)
 
     def on_report(self, trainer: Trainer, loss: float) -> None:
-        if self.seconds is not None:  # clocks differ, so rank 0's decides
-            self._overdue = ranks.gather(monotonic() - self._saved_at > self.seconds)[0]
+        if self.seconds is not None:
+            overdue_here = monotonic() - self._saved_at > self.seconds
+            # The ranks must save together, and their clocks differ, so rank 0 decides.
+            self._overdue = ranks.gather(overdue_here)[0]
 
     def on_step(self, trainer: Trainer) -> None:
         if self._overdue or (self.every and trainer.state.step % self.every == 0):
@@ -69,13 +71,14 @@ class Checkpoints(Callback):
     def _save(self, trainer: Trainer) -> None:
         with trainer.state.timer("checkpoint"):
             checkpoint.save(trainer.pipeline, self.folder, keep=self.keep, extra=trainer.state_dict())
-        self._saved_at, self._overdue = monotonic(), False
+        self._saved_at = monotonic()
+        self._overdue = False
         for callback in trainer.callbacks:
             callback.on_checkpoint(trainer)
 
 
 class TensorBoard(Callback):
-    """Rank 0 writes the training loss, the speed and every validation metric."""
+    """Writes the training loss, the speed and every validation metric for TensorBoard, from rank 0."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
@@ -90,7 +93,7 @@ class TensorBoard(Callback):
             self._write(trainer, f"validation/{name}", task)
 
     def _write(self, trainer: Trainer, section: str, values: dict[str, Any]) -> None:
-        if ranks.rank():
+        if ranks.rank() != 0:
             return
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter

@@ -1,4 +1,4 @@
-"""Telling people how it goes: log records, and a bar on a terminal or plain lines elsewhere."""
+"""Shows the progress of a fit: as log records, and as a bar on a terminal or plain lines elsewhere."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from trainpipe.comm import ranks
 from trainpipe.trainer.state import State
 
 _SECONDS_BETWEEN_LINES = 10.0
+_METRIC_LABELS = {"logloss": "log loss", "auc": "AUC", "rmse": "RMSE", "hr@10": "HR@10", "ndcg@10": "NDCG@10"}
 
 
 class _ByRank(logging.Filter):
-    """News is the same on every rank, so only rank 0 tells it. A warning may be one rank's own."""
+    """Drops other ranks' copies of rank 0's records. A warning may be one rank's own, so it is kept."""
 
     def filter(self, record: logging.LogRecord) -> bool:
         record.rank = ranks.rank()
@@ -28,17 +29,22 @@ log.addFilter(_ByRank())
 
 
 def summary(results: dict[str, Any]) -> str:
-    names = {"logloss": "log loss", "auc": "AUC", "rmse": "RMSE", "hr@10": "HR@10", "ndcg@10": "NDCG@10"}
-    names = {name: shown for name, shown in names.items() if name in results} or {"loss": "loss"}
-    parts = [f"{shown} {results[name]:.4f}" for name, shown in names.items() if results.get(name) is not None]
-    return "  ".join([*parts, *filter(None, [results.get("note")])]) or "no loss"
+    """Return an evaluation's main metrics as one line, or its loss if it has none of them."""
+    labels = {name: label for name, label in _METRIC_LABELS.items() if name in results}
+    labels = labels or {"loss": "loss"}
+    parts = [
+        f"{label} {results[name]:.4f}" for name, label in labels.items() if results.get(name) is not None
+    ]
+    if note := results.get("note"):
+        parts.append(note)
+    return "  ".join(parts) or "no loss"
 
 
 class Display:
-    """Shows a fit on standard error. `batches` is the expected length of an epoch, if known."""
+    """Shows a fit on standard error. `batches` is the expected length of an epoch, if it is known."""
 
     def __init__(self, batches: int | None) -> None:
-        self._batches = self._seen = batches
+        self._batches = self._batches_seen = batches
         self._last_line = monotonic()
         self._bar: Any = None
         if sys.stderr.isatty():
@@ -52,23 +58,27 @@ class Display:
             self._bar.start()
 
     def stepped(self, state: State) -> None:
+        """Move the bar after an optimizer step. Without a terminal, print a line now and then."""
         if self._bar is not None:
             text = self._status(state, state.epoch + 1)
             self._bar.update(self._task, description=text, completed=state.batch, total=self._batches)
         elif monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             share = f"  {min(state.batch / self._batches, 1):.0%}" if self._batches else ""
-            self._say(self._status(state, state.epoch + 1) + share)
-        self._seen = state.batch
+            self._print(self._status(state, state.epoch + 1) + share)
+        self._batches_seen = state.batch
 
     def evaluated(self, state: State, results: dict[str, Any]) -> None:
-        self._say(f"{self._status(state, state.epoch + 1)}  validation {summary(results)}")
+        """Print the results of a validation."""
+        self._print(f"{self._status(state, state.epoch + 1)}  validation {summary(results)}")
 
     def epoch_ended(self, state: State) -> None:
-        self._batches = self._seen
+        """Print the epoch's last loss, unless a validation has reported on it."""
+        self._batches = self._batches_seen  # The next epoch will probably be as long.
         if not state.evaluations:
-            self._say(self._status(state, state.epoch))
+            self._print(self._status(state, state.epoch))
 
     def close(self) -> None:
+        """Take the bar off the terminal."""
         if self._bar is not None:
             self._bar.stop()
 
@@ -77,7 +87,7 @@ class Display:
         loss = f"  loss {state.losses[-1][1]:.4f}" if state.losses else ""
         return f"epoch {epoch}  step {state.step}{loss}"
 
-    def _say(self, line: str) -> None:
+    def _print(self, line: str) -> None:
         self._last_line = monotonic()
         if self._bar is None:
             print(line, file=sys.stderr, flush=True)

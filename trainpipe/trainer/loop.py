@@ -1,12 +1,15 @@
-"""The Trainer and its hooks. It uses only the pipeline's public methods, so it drives any pipeline."""
+"""The Trainer, which runs epochs and validations over a pipeline, and the base class of its callbacks.
+
+It uses only the pipeline's public methods, so it drives the sparse and the staged pipeline alike.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from itertools import count
 from typing import Any
 
 from batches import tree
@@ -22,46 +25,59 @@ _END = object()
 
 
 class Callback:
-    """Override any hook. Each runs on every rank at the same point, so it may use collectives."""
+    """Code for the Trainer to run at certain points of a fit. A subclass overrides the hooks that it needs.
 
-    # One that restores the others must start before them, and save after they have seen the same step.
+    Each hook runs on every rank at the same point, so it may use collectives.
+    """
+
+    # A callback that loads the others from a checkpoint sets this. It then starts before them, and in all
+    # other hooks it runs after them, so that what it saves includes the present step.
     restores_others = False
 
-    def on_fit_start(self, trainer: Trainer) -> None: ...
+    def on_fit_start(self, trainer: Trainer) -> None:
+        """Runs before the first batch."""
 
     def on_step(self, trainer: Trainer) -> None:
-        """After each optimizer step, and after any report and evaluation that fall on it."""
+        """Runs after each optimizer step, and after any report and validation that fall on that step."""
 
     def on_report(self, trainer: Trainer, loss: float) -> None:
-        """Every `report_every` steps, with the mean training loss of all ranks since the last."""
+        """Runs every `report_every` steps, with all ranks' mean training loss since the last report."""
 
-    def on_evaluate(self, trainer: Trainer, results: dict[str, Any]) -> None: ...
+    def on_evaluate(self, trainer: Trainer, results: dict[str, Any]) -> None:
+        """Runs after each validation, with its metrics."""
 
-    def on_epoch_end(self, trainer: Trainer) -> None: ...
+    def on_epoch_end(self, trainer: Trainer) -> None:
+        """Runs after each whole epoch and its validation."""
 
     def on_checkpoint(self, trainer: Trainer) -> None:
-        """After a checkpoint is complete."""
+        """Runs once a checkpoint is complete."""
 
     def on_preempted(self, trainer: Trainer) -> None:
-        """After SIGTERM on any rank, at the end of a window. The process exits next, with no `on_fit_end`."""
+        """Runs as a window ends after SIGTERM on any rank. The process then exits, without `on_fit_end`."""
 
-    def on_fit_end(self, trainer: Trainer) -> None: ...
+    def on_fit_end(self, trainer: Trainer) -> None:
+        """Runs when the fit has ended without an error."""
 
     def close(self) -> None:
-        """Last of all, after an error too: use no collective here."""
+        """Runs last of all, also after an error. Other ranks may be gone, so it must use no collective."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint must hold for this callback, as JSON values."""
+        """Return what a checkpoint must store for this callback, as JSON values."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a result of `state_dict`."""
 
 
 class Trainer:
-    """Every rank makes the same calls.
+    """Trains, evaluates and predicts with a pipeline. Every rank must make the same calls.
 
-    Evaluation always gives the mean loss, and click metrics when the model's output is a ClickOutput.
-    For other outputs, `metrics` makes an object with `update(output)` and `compute() -> dict`.
+    Args:
+        pipeline: The pipeline that runs the model.
+        callbacks: Their hooks run in this order, except that one which saves checkpoints comes last.
+        metrics: A function that makes an object with `update(output)` and `compute() -> dict`. Without it, an
+            evaluation gives the mean loss, and click metrics if the model's output is a ClickOutput.
+        report_every: The number of optimizer steps after which the ranks add up their training losses.
     """
 
     def __init__(
@@ -74,10 +90,11 @@ class Trainer:
     ) -> None:
         _require_positive(report_every=report_every)
         self.pipeline = pipeline
-        self.callbacks = sorted(callbacks, key=lambda callback: _restores_others(callback))
+        self.callbacks = sorted(callbacks, key=_restores_others)
         self.state = State()
-        self.training_data: Iterable[Any] | None = None  # while a fit lasts
-        self._metrics, self._report_every = metrics, report_every
+        self.training_data: Iterable[Any] | None = None  # It is set while a fit lasts.
+        self._make_metrics = metrics
+        self._report_every = report_every
         self._display: Display | None = None
         self._unreported = MeanLoss()
         self._agreed_to_stop = False
@@ -101,8 +118,11 @@ class Trainer:
             raise ValueError(
                 "validation is read many times, so it must be a loader or a list, not an iterator"
             )
-        epochs = epochs or (None if max_steps else 1)
-        self.state, self._unreported, self._display = State(), MeanLoss(), None
+        if epochs is None and max_steps is None:
+            epochs = 1
+        self.state = State()
+        self._unreported = MeanLoss()
+        self._display = None
         with ExitStack() as stack:
             self.training_data = train
             stack.callback(setattr, self, "training_data", None)
@@ -111,23 +131,26 @@ class Trainer:
             if any(map(_restores_others, self.callbacks)):
                 stack.enter_context(on_sigterm(lambda: self.pipeline.request_stop()))
             if progress and ranks.rank() == 0:
-                self._display = stack.enter_context(closing(Display(operator.length_hint(train) or None)))
+                batches = operator.length_hint(train) or None
+                self._display = stack.enter_context(closing(Display(batches)))
             for callback in self.callbacks:
                 stack.callback(callback.close)
             for callback in sorted(self.callbacks, key=lambda callback: not _restores_others(callback)):
                 callback.on_fit_start(self)
             self._agree_on_stopping()
-            while not self._finished(max_steps) and self.state.epoch < (epochs or self.state.epoch + 1):
+            while not self._finished(max_steps) and (epochs is None or self.state.epoch < epochs):
                 self._epoch(train, validation, max_steps, eval_every)
             self._call("on_fit_end")
         return self.state
 
     def _finished(self, max_steps: int | None) -> bool:
+        """Return whether the fit must end now, in the middle of an epoch if need be."""
         # A wish to stop may be one rank's alone, and counts only once all ranks have heard it.
         stop = self.state.stop if ranks.world_size() == 1 else self._agreed_to_stop
         return stop or (max_steps is not None and self.state.step >= max_steps)
 
     def _epoch(self, train: Any, validation: Any, max_steps: int | None, eval_every: int | None) -> None:
+        """Train until the epoch ends or the fit is finished."""
         state = self.state
         _set_epoch(train, state.epoch)
         with closing(self.pipeline.run(train)) as outputs:
@@ -137,10 +160,11 @@ class Trainer:
                     self._exit_if_preempted(step)
                     continue
                 state.step += 1
-                due = eval_every is not None and state.step % eval_every == 0
-                if due or state.step % self._report_every == 0 or state.step == max_steps:
+                on_interval = eval_every is not None and state.step % eval_every == 0
+                validates = on_interval or state.step == max_steps
+                if validates or state.step % self._report_every == 0:
                     self._report()
-                if due or state.step == max_steps:
+                if validates:
                     self._validate(validation)
                 if self._display is not None:
                     self._display.stepped(state)
@@ -154,13 +178,15 @@ class Trainer:
             raise ValueError(f"epoch {state.epoch + 1} has no batch: {cause}")
         self._report()
         self._validate(validation)
-        state.epoch, state.batch = state.epoch + 1, 0
+        state.epoch += 1
+        state.batch = 0
         if self._display is not None:
             self._display.epoch_ended(state)
         self._call("on_epoch_end")
         self._agree_on_stopping()
 
     def _exit_if_preempted(self, step: Any) -> None:
+        """If some rank has received SIGTERM, let the callbacks save, and exit."""
         if getattr(step, "stop_requested", False):
             for callback in self.callbacks:
                 if hasattr(callback, "on_preempted"):
@@ -169,6 +195,7 @@ class Trainer:
             raise SystemExit(EXIT_CODE)
 
     def _train_batch(self, outputs: Iterator[Any]) -> bool:
+        """Train on the next batch. Return False if the epoch has ended."""
         with self.state.timer("train"):
             if next(outputs, _END) is _END:
                 return False
@@ -177,9 +204,11 @@ class Trainer:
         return True
 
     def _report(self) -> None:
+        """Add up all ranks' training losses since the last report, and tell the callbacks their mean."""
         if not self._unreported.batches:
             return
-        (loss, rows), self._unreported = self._unreported.over_ranks(), MeanLoss()
+        loss, rows = self._unreported.over_ranks()
+        self._unreported = MeanLoss()
         self.state.rows += rows
         if loss is not None:
             self.state.add_loss(loss)
@@ -188,40 +217,54 @@ class Trainer:
         self._agree_on_stopping()
 
     def _agree_on_stopping(self) -> None:
-        self.state.stop = self._agreed_to_stop = any(ranks.gather(self.state.stop))
+        """Make all ranks stop if a callback on any of them has set `state.stop`."""
+        self._agreed_to_stop = any(ranks.gather(self.state.stop))
+        self.state.stop = self._agreed_to_stop
 
     def _validate(self, validation: Iterable[Any] | None) -> None:
+        """Evaluate the validation data, if there is any and this step has not been evaluated yet."""
         state = self.state
-        if validation is None or (state.evaluations and state.evaluations[-1]["step"] == state.step):
+        already_done = state.evaluations and state.evaluations[-1]["step"] == state.step
+        if validation is None or already_done:
             return
         with state.timer("evaluate"):
             results = {"step": state.step, "epoch": state.epoch + 1, **self.evaluate(validation)}
-        state.evaluations.append({k: v for k, v in results.items() if k != "calibration_curve"})
+        # Every checkpoint carries all evaluations, so the long curve is left out.
+        results.pop("calibration_curve", None)
+        state.evaluations.append(results)
         log.info("epoch %d, step %d: validation %s", state.epoch + 1, state.step, summary(results))
         if self._display is not None:
-            self._display.evaluated(state, state.evaluations[-1])
-        self._call("on_evaluate", state.evaluations[-1])
+            self._display.evaluated(state, results)
+        self._call("on_evaluate", results)
         self._agree_on_stopping()
 
     def evaluate(self, data: Iterable[Any]) -> dict[str, Any]:
-        """`loss`, `rows` and the metrics, over all ranks and the same on each."""
-        mean, clicks, own = MeanLoss(), None, self._metrics() if self._metrics else None
+        """Return `loss`, `rows` and the metrics over all ranks' data. Every rank gets the same values."""
+        mean_loss = MeanLoss()
+        user_metrics = self._make_metrics() if self._make_metrics else None
+        click_metrics = None
         for output in self._infer(data):
-            mean.add(self.pipeline.last_step)
-            if output is not None and own is not None:
-                own.update(output)
+            mean_loss.add(self.pipeline.last_step)
+            if output is not None and user_metrics is not None:
+                user_metrics.update(output)
             elif isinstance(output, ClickOutput) and output.labels is not None:
-                clicks = clicks or ClickMetrics()
-                clicks.update(output.logits, output.labels, output.weights, output.groups)
-        loss, rows = mean.over_ranks()
-        results = {"loss": loss, "rows": rows, **(own.compute() if own is not None else {})}
-        if any(ranks.gather(clicks is not None)):
-            results.update((clicks or ClickMetrics()).compute())
-            results["loss"] = results["logloss"]  # which, unlike a mean by rows, honours the weights
+                click_metrics = click_metrics or ClickMetrics()
+                click_metrics.update(output.logits, output.labels, output.weights, output.groups)
+
+        loss, rows = mean_loss.over_ranks()
+        results: dict[str, Any] = {"loss": loss, "rows": rows}
+        if user_metrics is not None:
+            results.update(user_metrics.compute())
+        # Computing is a collective, so a rank that had no batch must take part too.
+        if any(ranks.gather(click_metrics is not None)):
+            click_metrics = click_metrics or ClickMetrics()
+            results.update(click_metrics.compute())
+            # Unlike the mean over rows, the log loss honours the rows' weights.
+            results["loss"] = results["logloss"]
         return results
 
     def predict(self, data: Iterable[Any]) -> list[Any]:
-        """The model's output for each of this rank's batches, in order, on the CPU."""
+        """Return the model's output for each of this rank's batches, in order, on the CPU."""
         return [tree.to_device(output, "cpu") for output in self._infer(data) if output is not None]
 
     def _infer(self, data: Iterable[Any]) -> Iterator[Any]:
@@ -230,28 +273,30 @@ class Trainer:
 
     @contextmanager
     def _mode(self, training: bool) -> Iterator[None]:
-        """Afterwards each module is as it was, so a part that the user froze in eval mode stays so."""
+        """Switch the model's mode for a block. Afterwards each module gets its own mode back."""
         model = self.pipeline.model
         before = [(module, module.training) for module in model.modules()]
+        # A model that is training already is left alone, as the user may keep a frozen part in eval mode.
         if not (training and model.training):
             model.train(training)
         try:
             yield
         finally:
-            for module, was in before:
-                module.training = was
+            for module, was_training in before:
+                module.training = was_training
 
     def _call(self, hook: str, *args: Any) -> None:
         for callback in self.callbacks:
             getattr(callback, hook)(self, *args)
 
     def state_dict(self) -> dict[str, Any]:
-        """The state and the callbacks' states, as JSON values."""
+        """Return the state of the fit and of the callbacks, as JSON values."""
         self._report()
         callbacks = {name: callback.state_dict() for name, callback in self._named_callbacks()}
         return {"version": _VERSION, "state": dataclasses.asdict(self.state), "callbacks": callbacks}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Go on from a result of `state_dict`. A callback that was not saved keeps its present state."""
         if saved.get("version") != _VERSION or "state" not in saved:
             raise ValueError(f"the checkpoint holds no Trainer state of version {_VERSION}")
         self.state = State(**saved["state"])
@@ -261,16 +306,20 @@ class Trainer:
         log.info("resuming at step %d", self.state.step)
 
     def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
-        numbers: dict[type, Iterator[int]] = {}
+        """Yield each callback with its name in a checkpoint: its class, and its number within that class."""
+        counts: Counter[type] = Counter()
         for callback in self.callbacks:
-            yield f"{type(callback).__name__} {next(numbers.setdefault(type(callback), count()))}", callback
+            kind = type(callback)
+            yield f"{kind.__name__} {counts[kind]}", callback
+            counts[kind] += 1
 
 
 def _restores_others(callback: Callback) -> bool:
-    return getattr(callback, "restores_others", False)  # a callback need not derive from Callback
+    return getattr(callback, "restores_others", False)  # A callback need not derive from Callback.
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:
+    """Tell the loader, its sampler and its dataset which epoch begins, if they want to know."""
     for part in (loader, getattr(loader, "sampler", None), getattr(loader, "dataset", None)):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)  # type: ignore[union-attr]

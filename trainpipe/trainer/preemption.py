@@ -1,4 +1,4 @@
-"""SIGTERM, which a scheduler sends some time before it kills a job."""
+"""Catches SIGTERM, which a cluster's scheduler sends before it kills a job, so that a fit can save."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-EXIT_CODE = 128 + signal.SIGTERM  # as if the signal had ended the process: the job is not done
+# This is the code of a process that the signal has ended. It tells the scheduler that the job is not done.
+EXIT_CODE = 128 + signal.SIGTERM
 
 
 @contextmanager
 def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
-    """Runs `action` in place of dying. Only the main thread can ask for that, and a user's handler stays."""
+    """Within the block, make SIGTERM call `action` and not end the process.
+
+    This does nothing if the user has a handler, or outside the main thread, where Python allows no handler.
+    """
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         yield

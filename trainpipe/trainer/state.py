@@ -1,4 +1,4 @@
-"""How far a fit has come."""
+"""The counters and curves of a fit, which callbacks read and checkpoints store, and a running mean loss."""
 
 from __future__ import annotations
 
@@ -11,35 +11,51 @@ from typing import Any
 from trainpipe.comm import ranks
 
 _MOST_POINTS = 2000
+_MOST_UNREAD = 256
 
 
 @dataclass
 class State:
-    """The same on every rank, timers apart. Set `stop` on any rank to end the fit at the next report."""
+    """How far a fit has come. It is the same on every rank, apart from the timers.
 
-    epoch: int = 0  # finished epochs
-    step: int = 0  # optimizer steps
-    batch: int = 0  # within the epoch
-    rows: int = 0  # trained, on all ranks, as of the last report
-    losses: list[list[float]] = field(default_factory=list)  # [step, mean training loss since the last]
-    evaluations: list[dict[str, Any]] = field(default_factory=list)  # metrics, with "step" and "epoch"
-    seconds: dict[str, float] = field(default_factory=dict)  # "train", "evaluate", "checkpoint"
+    Attributes:
+        epoch: The number of finished epochs.
+        step: The number of optimizer steps.
+        batch: The number of batches that have run in this epoch.
+        rows: The rows that all ranks have trained on, as of the last report.
+        losses: For each report, its step and the mean training loss since the one before.
+        evaluations: For each validation, its metrics, with "step" and "epoch".
+        seconds: The time spent to "train", to "evaluate" and to "checkpoint".
+        stop: Set this on any rank to end the fit at the next report.
+    """
+
+    epoch: int = 0
+    step: int = 0
+    batch: int = 0
+    rows: int = 0
+    losses: list[list[float]] = field(default_factory=list)
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
     stop: bool = False
 
     @property
     def samples_per_second(self) -> float:
+        """The rows that all ranks have trained on, for each second of training."""
         return self.rows / self.seconds["train"] if self.seconds.get("train") else 0.0
 
     def add_loss(self, loss: float) -> None:
+        """Add a point to the curve. Every checkpoint carries that, so a long one has its points averaged."""
         self.losses.append([self.step, loss])
-        if len(self.losses) > _MOST_POINTS:  # every checkpoint carries the curve
+        if len(self.losses) > _MOST_POINTS:
             older = self.losses[:_MOST_POINTS]
-            pairs = zip(older[::2], older[1::2], strict=True)
-            self.losses[:_MOST_POINTS] = [[second[0], (first[1] + second[1]) / 2] for first, second in pairs]
+            merged = []
+            for (_, first_loss), (step, second_loss) in zip(older[::2], older[1::2], strict=True):
+                merged.append([step, (first_loss + second_loss) / 2])
+            self.losses[:_MOST_POINTS] = merged
 
     @contextmanager
     def timer(self, name: str) -> Iterator[None]:
-        """Adds the block's time to `seconds[name]`."""
+        """Add the time that the block takes to `seconds[name]`."""
         start = perf_counter()
         try:
             yield
@@ -48,31 +64,34 @@ class State:
 
 
 class MeanLoss:
-    """The mean by rows of some batches' losses. It reads them late, as each reading makes a GPU wait."""
+    """The mean loss of some batches, weighted by rows. It reads losses late, as each read waits for a GPU."""
 
     def __init__(self) -> None:
         self.batches = 0
         self._unread: list[Any] = []
-        self._rows, self._scored, self._total = 0, 0, 0.0
+        self._rows = 0
+        self._rows_with_loss = 0
+        self._total = 0.0
 
     def add(self, step: Any) -> None:
-        """Takes a pipeline's `last_step`."""
+        """Add a batch, given the pipeline's `last_step` after it."""
         self.batches += 1
         self._unread.append(step)
-        if len(self._unread) >= 256:
+        if len(self._unread) >= _MOST_UNREAD:
             self._read()
 
     def _read(self) -> None:
         for step in self._unread:
             self._rows += step.rows
             if step.rows and step.loss is not None and not step.skipped:
-                self._scored += step.rows
+                self._rows_with_loss += step.rows
                 self._total += step.loss * step.rows
         self._unread.clear()
 
     def over_ranks(self) -> tuple[float | None, int]:
-        """The mean, and the number of rows."""
+        """Return all ranks' mean loss, or None if no batch had a loss, and their number of rows."""
         self._read()
-        parts = ranks.gather((self._rows, self._scored, self._total))
-        rows, scored, total = (sum(column) for column in zip(*parts, strict=True))
-        return total / scored if scored else None, rows
+        of_ranks = ranks.gather((self._rows, self._rows_with_loss, self._total))
+        rows, rows_with_loss, total = (sum(column) for column in zip(*of_ranks, strict=True))
+        mean = total / rows_with_loss if rows_with_loss else None
+        return mean, rows
