@@ -1,6 +1,8 @@
 import gc
 import inspect
+import multiprocessing
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,9 @@ def seed_property_tests():
 
 def pytest_configure():
     seed_property_tests()
+    if sys.platform == "linux":
+        # From Python 3.14 on this is not the default, and DataLoader workers could not take a test's lambdas.
+        multiprocessing.set_start_method("fork", force=True)
     # A script's background jobs ignore Ctrl-C, and so would every process of the tests that press it.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -54,8 +54,8 @@ def logs(tmp_path, monkeypatch):
         ("stages", 4),
     ],
 )
-def test_page(logs, page, ranks):
-    run_ranks(execute, ranks, logs, "\n".join(samples(f"docs/{page}.md")))
+def test_page(on_ranks, logs, page, ranks):
+    on_ranks(ranks, execute, logs, "\n".join(samples(f"docs/{page}.md")))
 
 
 def test_the_frameworks_page(logs):

@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader, Subset
 from examples import train_cifar_stages as cifar
 from tests.trainpipe.stages.oracle import Case, close, plain_loop
 from trainpipe.stages import StagedModel, Topology, TrainPipelineStaged, build_sequential
-from trainpipe.testing import run_ranks
 from trainpipe.trainer import Trainer
 
 IMAGES = "cifar10/cifar10_jpeg_subset.tar.gz"
@@ -36,8 +35,8 @@ def small_mlp():
     return model.balance, len(losses)
 
 
-def test_a_small_mlp_over_two_epochs():
-    assert run_ranks(small_mlp, 4) == [([3, 2], 8)] * 4
+def test_a_small_mlp_over_two_epochs(on_ranks):
+    assert on_ranks(4, small_mlp) == [([3, 2], 8)] * 4
 
 
 class Block(nn.Module):
@@ -68,7 +67,7 @@ def resnet18_halves():
     return nn.Sequential(*stem, *groups[:2]), nn.Sequential(*groups[2:], *head)
 
 
-def resnet_fit(rank, dataset):
+def resnet_fit(dataset):
     torch.manual_seed(0)
     halves, topology, records = resnet18_halves(), Topology(pipe=2, data=2), []
     handler = logging.Handler()
@@ -87,15 +86,15 @@ def resnet_fit(rank, dataset):
     )
     state = Trainer(pipeline).fit(train, test, max_steps=3, eval_every=2)
     weights = model.full_state_dict()
-    if rank == 0:  # BatchNorm sees micro-batches, so those are the plain loop's batches
+    if topology.rank == 0:  # BatchNorm sees micro-batches, so those are the plain loop's batches
         starts = [[8 * step + at for at in (0, 4, 1, 5)] for step in range(3)]
         plain_loop(plain, case, [[dataset[at : at + 3 : 2] for at in turn] for turn in starts])
         close({name: weights[name] for name, _ in plain.named_parameters()}, dict(plain.named_parameters()))
     return state, len(records)
 
 
-def test_a_resnet18_split_by_hand_under_the_trainer(real_data):
-    results = run_ranks(resnet_fit, 4, cifar.read_images(real_data(IMAGES), 40))
+def test_a_resnet18_split_by_hand_under_the_trainer(on_ranks, real_data):
+    results = on_ranks(4, resnet_fit, cifar.read_images(real_data(IMAGES), 40))
     assert [records for _, records in results] == [2, 0, 0, 0]
     for state, _ in results:
         assert (state.step, state.rows, set(state.seconds)) == (3, 24, {"train", "evaluate"})
@@ -110,6 +109,6 @@ def alexnet_losses(dataset):
     ]
 
 
-def test_alexnet_in_every_topology(real_data):
+def test_alexnet_in_every_topology(on_ranks, real_data):
     dataset = cifar.read_images(real_data(IMAGES), 40)
-    close(run_ranks(alexnet_losses, 4, dataset), [[cifar.train_plain(dataset, 3)] * 6] * 4)
+    close(on_ranks(4, alexnet_losses, dataset), [[cifar.train_plain(dataset, 3)] * 6] * 4)
