@@ -27,19 +27,26 @@ _RECORDS_KEPT = 16
 
 @dataclass(slots=True)
 class Reading:
-    """What is known about the global generators around the reading of one batch."""
+    """What is known about the global generators around the reading of one batch.
+
+    Attributes:
+        index: The batch's number within its epoch.
+        exclusive: Whether the training thread waited throughout, so that every draw was the loader's.
+        before: The generators' states before the reading. torch's is there only if the loader may use it.
+        replaced: The states that were set aside for a replay, to be put back when the reading ends.
+        needed_its_turn: Whether the loader drew from torch's generator or issued a collective.
+        fingerprint: The batch's fingerprint, if it was likely to get a record.
+        drawn_from: The names of the generators that changed during the reading.
+        ahead_from: The states of Python's and NumPy's generators afterwards, if the thread reads on.
+    """
 
     index: int
-    # The training thread was waiting from the start, so any change to a generator is the loader's.
     exclusive: bool
     before: States
-    # These states were replaced for a replay, and are put back when the reading ends.
     replaced: States = field(default_factory=dict)
-    # The loader used a global generator or issued a collective.
     needed_its_turn: bool = False
     fingerprint: list[float] | None = None
     drawn_from: set[str] = field(default_factory=set)
-    # If the thread goes on to read ahead, these are the states of Python's and NumPy's generators then.
     ahead_from: States | None = None
 
 
@@ -64,8 +71,8 @@ class LoaderDraws:
 
         # The saved run may have drawn from Python's or NumPy's generator for a batch that was still in the
         # queue. Such a generator has moved since `ahead_from`, but so has one that the training code uses.
-        # The next batches are read from the earlier state, and the first to draw settles whose draws they
-        # were.
+        # So the next batches are read with the generator set back. If one of them draws, the earlier state
+        # was the right one, and otherwise the loaded state is put back.
         self._states = generators.get_python_and_numpy_states()
         ahead_from = self._ahead_from or {}
         self._unsettled = {name: ahead_from[name] for name in generators.changed(ahead_from, self._states)}
@@ -120,6 +127,7 @@ class LoaderDraws:
             reading.ahead_from = after | self._unsettled
 
     def _end_replay(self, reading: Reading) -> None:
+        """Put back the states that `begin` replaced, except where the earlier state has proved right."""
         if reading.index >= self._taken_when_saved:
             for name in reading.drawn_from & self._unsettled.keys():
                 del self._unsettled[name]
@@ -129,6 +137,7 @@ class LoaderDraws:
         generators.set_states(self._streams, reading.replaced)
 
     def _decide_on_reading_ahead(self, reading: Reading) -> None:
+        """After a draw or a collective, expect another, and read the next batch only on demand."""
         # Without the training thread waiting, a change to Python's or NumPy's generator may be its own.
         surely_drawn_from = reading.drawn_from if reading.exclusive else set()
         if reading.needed_its_turn or surely_drawn_from:

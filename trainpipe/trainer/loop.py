@@ -111,7 +111,7 @@ class Trainer:
     ) -> State:
         """Train for `epochs` or `max_steps` optimizer steps, whichever ends first; with neither, one epoch.
 
-        `validation` is evaluated every `eval_every` steps, and after each epoch and the last step.
+        `validation` is evaluated every `eval_every` steps, after each epoch, and at `max_steps`.
         """
         _require_positive(epochs=epochs, max_steps=max_steps, eval_every=eval_every)
         if isinstance(validation, Iterator):
