@@ -15,8 +15,12 @@ from torch import nn
 from trainpipe.stages import StagedModel, Topology, TrainPipelineStaged
 from trainpipe.testing import run_ranks
 
-RANKS, MICRO_BATCHES, LAYERS, SECONDS = 4, 8, 8, 0.03
-SCHEDULES = {"gpipe": 1, "1f1b": 1, "interleaved_1f1b": 2, "zero_bubble": 2}  # and their stages a rank
+RANKS = 4
+MICRO_BATCHES = 8
+LAYERS = 8
+SECONDS = 0.03
+# Each schedule is drawn with this many stages on each rank.
+SCHEDULES = {"gpipe": 1, "1f1b": 1, "interleaved_1f1b": 2, "zero_bubble": 2}
 COLOURS = {
     "forward": ("#9ecae1", "#4292c6"),
     "backward": ("#fdd0a2", "#f16913"),
@@ -25,7 +29,7 @@ COLOURS = {
 
 
 class Sleeper(nn.Linear):
-    """Takes as long for its output, for its input's gradient and for its weight's gradient."""
+    """A layer that takes equally long for its output, its input's gradient and its weight's gradient."""
 
     def __init__(self):
         super().__init__(4, 4)
@@ -39,13 +43,11 @@ class Sleeper(nn.Linear):
 
 
 def trace(schedule, stages_per_rank):
-    """This rank's (stage, action, micro-batch, start, end), in seconds on a clock that the ranks share."""
+    """Profile a step. Return this rank's (stage, action, micro-batch, start, end), in seconds."""
     layers = [Sleeper() for _ in range(LAYERS)]
     model = StagedModel(layers, Topology(pipe=RANKS), torch.mean, stages_per_rank=stages_per_rank)
-    optimizer, batches = (
-        torch.optim.SGD(model.parameters(), lr=0.01),
-        iter([torch.ones(MICRO_BATCHES, 4)] * 2),
-    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    batches = iter([torch.ones(MICRO_BATCHES, 4)] * 2)
     with TrainPipelineStaged(
         model, optimizer, "cpu", micro_batches=MICRO_BATCHES, schedule=schedule
     ) as pipeline:
@@ -60,13 +62,16 @@ def trace(schedule, stages_per_rank):
 
 
 def draw(axes, schedule, spans):
-    zero, finish = min(span[3] for span in spans), max(span[4] for span in spans)
+    """Draw all ranks' spans of one schedule as bars, with a row for each rank."""
+    zero = min(start for *_, start, _end in spans)
+    finish = max(end for *_, end in spans)
     for stage, action, micro_batch, start, end in spans:
         if end - start > SECONDS / 2:
             turn, rank = divmod(stage, RANKS)
             axes.barh(rank, end - start, 0.85, start - zero, color=COLOURS[action][turn], edgecolor="white")
             axes.text((start + end) / 2 - zero, rank, micro_batch, ha="center", va="center", fontsize=7)
-    idle = 1 - sum(span[4] - span[3] for span in spans) / (RANKS * (finish - zero))
+    busy = sum(end - start for *_, start, end in spans)
+    idle = 1 - busy / (RANKS * (finish - zero))
     axes.set_title(f"{schedule}: {finish - zero:.2f} s, {idle:.0%} idle", loc="left", fontsize=10)
     axes.set_yticks(range(RANKS), [f"rank {rank}" for rank in range(RANKS)])
     axes.invert_yaxis()
@@ -75,11 +80,8 @@ def draw(axes, schedule, spans):
 def main():
     figure, rows = plt.subplots(len(SCHEDULES), figsize=(11, 7), sharex=True, layout="constrained")
     for axes, (schedule, stages_per_rank) in zip(rows, SCHEDULES.items(), strict=True):
-        draw(
-            axes,
-            schedule,
-            [span for spans in run_ranks(trace, RANKS, schedule, stages_per_rank) for span in spans],
-        )
+        spans_by_rank = run_ranks(trace, RANKS, schedule, stages_per_rank)
+        draw(axes, schedule, [span for spans in spans_by_rank for span in spans])
     rows[-1].set_xlabel("seconds; numbers are micro-batches, and the darker shades are a rank's second stage")
     legend = [Patch(color=shades[0], label=action) for action, shades in COLOURS.items()]
     figure.legend(handles=legend, loc="outside upper right", ncols=3, frameon=False)

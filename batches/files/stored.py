@@ -1,4 +1,7 @@
-"""Tables that we write ourselves: Parquet, with a version and some notes in its metadata."""
+"""Writes and reads the Parquet files that the project stores itself, such as a run's side tables.
+
+Each carries a format version and some notes in its metadata, so that a later release knows how to read it.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,12 @@ _KEY = b"trainpipe"
 
 
 def stamped(schema: pa.Schema, **notes: Any) -> pa.Schema:
+    """Return the schema with the format version and the notes, which are JSON values, as its metadata."""
     return schema.with_metadata({_KEY: json.dumps({"version": _VERSION, **notes})})
 
 
 def write_table(table: pa.Table, path: str | os.PathLike[str], **notes: Any) -> None:
+    """Write the table as Parquet, with the notes that `read_table` gives back."""
     pq.write_table(table.replace_schema_metadata(stamped(table.schema, **notes).metadata), path)
 
 
