@@ -18,6 +18,7 @@ from tests.trainpipe.engine.test_contract import Branches
 from tests.trainpipe.engine.test_failures import boom, raises_everywhere
 from tests.trainpipe.tables.discover.test_filling import ADAM, SGD, get_rank_0s_weights
 from trainpipe import RankError, checkpoint
+from trainpipe.comm.peers import Peers
 from trainpipe.stages import Topology
 from trainpipe.testing import RanksFailed, run_ranks
 
@@ -160,20 +161,33 @@ def test_a_wait_on_nccl_times_out(on_ranks):
 
 
 def a_rank_on_another_host_is_lost():
-    """Rank 1 dies after its header. Rank 0 then waits on its GPU for gradients that NCCL has given up on."""
+    """Rank 1 dies once rank 0 has sent its gradients, and waits on its GPU for those of rank 1."""
     from tests.emulated_cuda.nccl import REMOTE_PEERS
 
     os.environ[REMOTE_PEERS] = "1"
+    store, start = dist.group.WORLD.get_group_store(), Peers._start
+
+    def announce(peers, what, *args, **kwargs):
+        wait = start(peers, what, *args, **kwargs)
+        store.set(what, "issued")
+        return wait
+
+    def die(_):
+        store.wait(["closing a window"])
+        os.kill(os.getpid(), signal.SIGKILL)
 
     class Dies(Model):
         def logits(self, batch):
             logits = super().logits(batch)
             if rank() == 1:
-                logits.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+                logits.register_hook(die)
             return logits
 
     pipeline = build(Dies(), plan="table_wise", device=trainpipe.init_distributed())
-    with pytest.raises(RankError, match="rank 1 died or exited"):
+    with (
+        mock.patch.object(Peers, "_start", announce),
+        pytest.raises(RankError, match="rank 1 died or exited"),
+    ):
         list(pipeline.run(make_data([3] * world())[rank()]))
     with pytest.raises(checkpoint.CheckpointError, match="may be garbage"):
         pipeline.state_dict()
@@ -184,7 +198,7 @@ def a_rank_on_another_host_is_lost():
 def test_work_that_nccl_has_failed_does_not_pass_for_finished():
     with pytest.raises(RanksFailed) as caught:
         run_ranks(a_rank_on_another_host_is_lost, 2, backend="nccl", timeout=90)
-    assert caught.value.results == {0: "stopped"}
+    assert caught.value.results == {0: "stopped"}, caught.value
 
 
 def under_slurm(port):
