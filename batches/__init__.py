@@ -9,7 +9,8 @@ from batches.errors import DataError
 from batches.jagged import Jagged
 
 if TYPE_CHECKING:
-    from batches.events import Events, read_events
+    from batches.eventlog.reading import read_events
+    from batches.events import Events
     from batches.files.source import Source
     from batches.fit.base import Encoding
     from batches.infer import infer_schema
@@ -58,7 +59,7 @@ _HOMES = {
     "Split": "split",
     "infer_schema": "infer",
     "join": "joins",
-    "read_events": "events",
+    "read_events": "eventlog.reading",
     "synthetic_clicks": "synthetic",
 }
 

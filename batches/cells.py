@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from batches.files.chunk import Chunk
 from batches.schema import Column
-from batches.values.ids import id_text, to_ids
+from batches.values.ids import id_text, mix, to_ids
 from batches.values.lists import Bags, bag_items, to_bags, to_vectors
 from batches.values.numbers import Decimal, to_numbers, to_weights, to_whole_numbers
-from batches.values.times import COUNTS_OF_TIME, to_seconds
+from batches.values.times import to_seconds
 
 
 def read_numbers(chunk: Chunk, column: Column, exact: bool = False) -> np.ndarray:
@@ -34,17 +34,6 @@ def read_numbers(chunk: Chunk, column: Column, exact: bool = False) -> np.ndarra
         return numbers.astype(np.float32).astype(np.float64)
 
 
-def read_moments(chunk: Chunk, column: Column) -> np.ndarray:
-    """Numbers that order the rows by time. Unlike seconds, they tell apart the events of one second."""
-    values = chunk.column(column.name)
-    if pa.types.is_timestamp(values.type):
-        moments = values.to_numpy(zero_copy_only=False)
-        return (moments - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-    if column.reason == COUNTS_OF_TIME:
-        column = Column(column.name, "numeric")
-    return read_numbers(chunk, column, exact=True)
-
-
 def read_ids(chunk: Chunk, column: Column) -> Bags:
     """The ids' hashes."""
     if column.kind != "list":
@@ -58,6 +47,19 @@ def read_ids(chunk: Chunk, column: Column) -> Bags:
         weighted=column.weighted,
     )
     return chunk.parse(column.name, parser)
+
+
+def read_marks(chunk: Chunk, column: Column) -> np.ndarray:
+    """Return a hash of each row's value, which does not depend on how the file spells it."""
+    if not column.holds_ids:
+        numbers = np.nan_to_num(read_numbers(chunk, column), nan=-np.pi).reshape(len(chunk), -1)
+        return mix(numbers.view(np.uint64)).sum(1)
+    bags = read_ids(chunk, column)
+    if bags.lengths is None:
+        return bags.ids
+    sums = np.zeros(len(chunk), np.uint64)
+    np.add.at(sums, np.repeat(np.arange(len(chunk)), bags.lengths), bags.ids)
+    return sums
 
 
 def read_id_texts(chunk: Chunk, column: Column) -> pa.Array:

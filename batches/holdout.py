@@ -5,14 +5,14 @@ Each gives every row a key, finds two cuts among the keys in one pass, and marks
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from batches.cells import read_groups, read_numbers
-from batches.errors import DataError, shown
+from batches.errors import DataError, listed, shown
 from batches.files.chunk import Chunk
 from batches.files.source import Source
 from batches.readers import Readers
@@ -48,19 +48,24 @@ def _is_set(bits: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def split_by_time(
-    source: Source, column: Column | None, test: float, validation: float, readers: Readers
+    source: Source, columns: Sequence[Column], test: float, validation: float, readers: Readers
 ) -> MarkedSplit:
-    """The latest rows test, and those before them validate. With no `column`, the rows' order is their time.
+    """The latest rows test, and those before them validate.
 
-    Rows of one moment stay together, and a row without a time trains.
+    The most significant of `columns` comes first. With none, the rows' order is their time. Rows of one
+    moment stay together, and a row without a time trains.
     """
-    names = source.names[:1] if column is None else [column.name]
-    keys = partial(_times, column=column)
-    times = np.sort(readers.summarise(source, names, partial(_TimeSample, keys)).sample.values())
-    if (cuts := _cuts(times, test, validation, _rows_in(source, readers))) is None:
-        where = "the rows have" if column is None else f"column {shown(column.name)} has"
+    names = [column.name for column in columns] or source.names[:1]
+    keys = partial(_times, columns=columns)
+    sample = readers.summarise(source, names, partial(_TimeSample, keys)).sample.values()
+    times, counts = np.unique(sample.reshape(-1, len(names)), axis=0, return_counts=True)
+    moments = np.repeat(np.arange(len(times)), counts)
+    if (cuts := cuts_among(moments, test, validation, _rows_in(source, readers))) is None:
+        where = f"column {listed(names)} has" if columns else "the rows have"
         raise DataError(f"{source.name}: {where} too few different times to split by; use --split random")
-    return _marked(source, names, keys, cuts, readers)
+    never = np.full(len(names), np.inf)
+    cut_times = [never if cut == np.inf else times[int(cut)] for cut in cuts]
+    return _marked(source, names, partial(_cuts_passed, times=keys, cuts=cut_times), (2, 1), readers)
 
 
 def split_by_group(
@@ -71,15 +76,33 @@ def split_by_group(
     groups = readers.summarise(source, [name], partial(_GroupCounts, keys)).counts
     # Too many groups to list have evenly spread keys.
     known = groups.ids.astype(np.float64) if groups.complete else np.linspace(0, 2.0**64, _SAMPLE)
-    if (cuts := _cuts(known, test, validation, _rows_in(source, readers))) is None:
+    if (cuts := cuts_among(known, test, validation, _rows_in(source, readers))) is None:
         raise DataError(
             f"{source.name}: column {shown(name)} has {groups.distinct} different values, too few to split by"
         )
     return _marked(source, [name], keys, cuts, readers)
 
 
-def _times(chunk: Chunk, column: Column | None) -> np.ndarray:
-    return chunk.rows.astype(np.float64) if column is None else read_numbers(chunk, column, exact=True)
+def _times(chunk: Chunk, columns: Sequence[Column]) -> np.ndarray:
+    """Return `[rows, columns]`. A value that is missing in any column but the first is the earliest."""
+    if not columns:
+        return chunk.rows.astype(np.float64)[:, None]
+    times = np.stack([read_numbers(chunk, column, exact=True) for column in columns], axis=1)
+    finer = times[:, 1:]
+    finer[np.isnan(finer)] = -np.inf
+    return times
+
+
+def _cuts_passed(chunk: Chunk, times: Keys, cuts: list[np.ndarray]) -> np.ndarray:
+    """Return how many of the cuts each row has reached."""
+    own = times(chunk)
+    passed = np.zeros(len(own))
+    for cut in cuts:
+        reached = np.isfinite(own[:, 0])
+        for column, least in reversed(list(zip(own.T, cut, strict=True))):
+            reached = (column > least) | ((column == least) & reached)
+        passed += reached & np.isfinite(own[:, 0])
+    return passed
 
 
 def _group_keys(chunk: Chunk, name: str, seed: int) -> np.ndarray:
@@ -91,7 +114,7 @@ def _rows_in(source: Source, readers: Readers) -> int:
     return sum(map(len, source.segments()))
 
 
-def _cuts(keys: np.ndarray, test: float, validation: float, rows: int) -> tuple[float, float] | None:
+def cuts_among(keys: np.ndarray, test: float, validation: float, rows: int) -> tuple[float, float] | None:
     """The least keys of the test and of validation, from sorted `keys`. None if a part would be empty."""
     validation = min(validation, _MOST_VALIDATION_ROWS / max(rows, 1))
     cuts = [np.inf]
@@ -123,7 +146,7 @@ class _TimeSample:
 
     def add(self, chunk: Chunk) -> None:
         times = self._keys(chunk)
-        known = np.isfinite(times)
+        known = np.isfinite(times[:, 0])
         self.sample.add(times[known], row_keys(chunk.rows[known], 8))
 
     def merge(self, other: _TimeSample) -> None:

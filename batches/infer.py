@@ -75,7 +75,7 @@ class Guess:
         targets = find_targets(source, [label] if isinstance(label, str) else label or [])
         self._asked = _asked(source, [target.column for target in targets], kinds)
         separator = None if list_separator is None else spelled_separator(list_separator, "list separator")
-        self._sample = sample = _sample(source)
+        self._sample = sample = first_values(source)
         self._separator = separator
         named_label = _label_by_name(source, sample, self._asked)
 
@@ -129,29 +129,9 @@ class Guess:
         return fitter.schema([column for of_rank in finished for column in of_rank])
 
 
-def time_column(source: Source, name: str | None, others: Sequence[str] = ()) -> Column | None:
-    """What orders the rows: the column of this name, whatever numbers it holds, or the only one of times.
-
-    That one is not looked for among `others`.
-    """
-    sample = _sample(source)
-    # A side table's times, such as a film's release, are not those of the rows.
-    wanted = [each for each in source.parts[0].names if each not in others]
-    if name is not None:
-        wanted = names.match([name], source.names, source.name)
-    guesses = (guessing.guess(each, sample[each], source.declared.get(each), None) for each in wanted)
-    times = [column for column in guesses if column.kind == "timestamp"]
-    if len(times) > 1:
-        found = listed([column.name for column in times])
-        raise DataError(f"{source.name}: {found} all hold times; name the one to order by with --time")
-    if times or name is None:
-        return next(iter(times), None)
-    return Column(wanted[0], "numeric")
-
-
 def label_candidates(source: Source) -> list[str]:
     """The columns whose first values could be labels."""
-    return [name for name, values in _sample(source).items() if _label_share(values) == 1]
+    return [name for name, values in first_values(source).items() if _label_share(values) == 1]
 
 
 def _asked(source: Source, labels: list[str], kinds: Mapping[str, str]) -> dict[str, str]:
@@ -171,7 +151,7 @@ def _asked(source: Source, labels: list[str], kinds: Mapping[str, str]) -> dict[
     return asked
 
 
-def _sample(source: Source) -> dict[str, pa.Array]:
+def first_values(source: Source) -> dict[str, pa.Array]:
     """Each column's first values. One that starts empty is followed until it shows some."""
     parts: dict[str, list[pa.Array]] = {name: [] for name in source.names}
     wanted = dict.fromkeys(source.names, _SAMPLE_ROWS)

@@ -203,7 +203,7 @@ def _names_amount(words: list[str]) -> bool:
 
 def _form(text: pa.Array) -> str:
     if not len(text):
-        return ""
+        return "text"
     if mask(pc.is_in(pc.utf8_lower(text), pa.array(BOOLEAN_WORDS))).all():
         return "boolean"
-    return "integer" if matches(text, r"-?\d+(?:[.,]0{1,2})?").all() else ""
+    return "integer" if matches(text, r"-?\d+(?:[.,]0{1,2})?").all() else "text"

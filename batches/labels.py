@@ -34,11 +34,19 @@ def find_targets(source: Source, labels: Sequence[str]) -> list[Target]:
 
 
 def _target(source: Source, label: str) -> Target:
+    target = comparison_in(label, source.names, source.name)
+    if not target.comparison and _holds_amounts(source, target.column):
+        target.kind = "regression"
+    return target
+
+
+def comparison_in(label: str, columns: Sequence[str], where: str) -> Target:
+    """Return the yes or no that `label` spells: one of the `columns`, or a comparison of it with a value."""
     compared = re.fullmatch(_COMPARED, label)
-    if compared is None or names.key(label) in map(names.key, source.names):
-        (column,) = names.match([label], source.names, source.name)
-        return Target(column, column, "regression" if _holds_amounts(source, column) else "binary")
-    (column,) = names.match([compared[1]], source.names, source.name)
+    if compared is None or names.key(label) in map(names.key, columns):
+        (column,) = names.match([label], columns, where)
+        return Target(column, column)
+    (column,) = names.match([compared[1]], columns, where)
     comparison, value = "==" if compared[2] == "=" else compared[2], compared[3]
     if comparison in _COMPARISONS and not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value):
         raise DataError(f"the label {shown(label)} compares with {shown(value)}, which is not a number")
@@ -67,10 +75,13 @@ def _holds_amounts(source: Source, column: str) -> bool:
 
 def read_labels(chunk: Chunk, targets: Sequence[Target]) -> np.ndarray:
     """`[rows, targets]` of float32. With several, an empty cell is NaN; with one, it is refused."""
-    return np.stack([_read(chunk, target, len(targets) > 1) for target in targets], axis=1, dtype=np.float32)
+    return np.stack(
+        [read_label(chunk, target, len(targets) > 1) for target in targets], axis=1, dtype=np.float32
+    )
 
 
-def _read(chunk: Chunk, target: Target, optional: bool) -> np.ndarray:
+def read_label(chunk: Chunk, target: Target, optional: bool) -> np.ndarray:
+    """Return one label for each row. If it is `optional`, an empty cell is NaN."""
     if target.kind == "binary" and not target.comparison:
         return read_signs(chunk, target.column, optional).clip(0)
     if target.comparison in ("==", "!="):
@@ -87,6 +98,8 @@ def _read(chunk: Chunk, target: Target, optional: bool) -> np.ndarray:
         # The threshold is rounded as the values were, or 0.1 would not be at most 0.1.
         holds = _COMPARISONS[target.comparison](labels, np.float32(target.value))
         return np.where(np.isnan(labels), np.nan, holds)
+    if target.kind == "count":
+        _refuse(chunk, target, labels < 0, "is negative, but the training labels were counts")
     if target.kind == "soft":
         _refuse(chunk, target, (labels < 0) | (labels > 1), "is not from 0 to 1, as the training labels were")
     return labels

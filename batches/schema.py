@@ -16,7 +16,7 @@ import numpy as np
 from batches import names
 from batches.errors import DataError
 
-VERSION = 2
+VERSION = 3
 FEATURE_KINDS = ("numeric", "categorical", "list", "timestamp", "vector")
 _ARRAYS = {
     "vocabulary": "column_{}",
@@ -111,10 +111,11 @@ class Column:
 
 @dataclass
 class Target:
-    """One thing to predict. `kind` is binary, soft (from 0 to 1) or regression.
+    """One thing to predict. `kind` is binary, soft (from 0 to 1), count or regression.
 
     With a `comparison` such as ">=", the label is whether the column compares so to `value`. `rows` counts
-    the training rows that have the label, and `mean` and `scale` are theirs.
+    the training rows that have the label, and `mean` and `scale` are theirs. If none of them is negative, the
+    label is `never_negative`, and so is its prediction.
     """
 
     name: str
@@ -125,6 +126,7 @@ class Target:
     rows: int = 0
     mean: float = 0.0
     scale: float = 1.0
+    never_negative: bool = False
 
 
 class Feature(NamedTuple):
@@ -140,7 +142,8 @@ class Feature(NamedTuple):
 class Schema:
     """Made by `infer_schema`. `rows` counts all rows read, `fitted_rows` those the statistics come from.
 
-    `warnings` name the columns that are likely leaks of the label.
+    `warnings` name the columns that are likely leaks of the label. `time_order` names those that order a log
+    of events, the most significant first.
     """
 
     columns: list[Column]
@@ -151,6 +154,7 @@ class Schema:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
+    time_order: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not self.targets and self.label is not None:  # a label column alone is a yes or no
@@ -234,7 +238,7 @@ class Schema:
         path = Path(folder) / "schema.json"
         try:
             content = json.loads(path.read_text())
-            if (version := content.pop("version")) not in (1, VERSION):
+            if (version := content.pop("version")) not in range(1, VERSION + 1):
                 raise DataError(f"{path}: format version {version}, but this release reads up to {VERSION}")
             columns = [Column(**described) for described in content.pop("columns")]
             with np.load(path.with_name("vocabulary.npz")) as arrays:
@@ -246,6 +250,8 @@ class Schema:
             schema = cls(columns, **content, targets=targets)
             if version == 1:
                 _estimate_unknown_shares(schema)
+            if version < 3:  # A log had one such column at most.
+                schema.time_order = [column.name for column in columns if column.kind == "time"]
             return schema
         except DataError:
             raise

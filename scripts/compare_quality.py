@@ -4,7 +4,8 @@
     python scripts/compare_quality.py [--data ../shared/data] [NAME ...]
 
 LightGBM trains on all the other rows, with ids as its categorical features and a flag for each genre.
-trainpipe keeps a tenth of them for validation. Both are scored by `ClickMetrics`.
+trainpipe keeps a tenth of them for validation, and by time then trains on those too.
+Both are scored by `ClickMetrics`.
 """
 
 import argparse

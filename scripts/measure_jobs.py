@@ -24,10 +24,12 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import trainpipe
 from trainpipe import cli
+from trainpipe.job.describe import PARTS, RULES
 
 ATOMIC = "ml-100k/atomic/ml-100k"
 JOINS = f"--join data/{ATOMIC}.user --join data/{ATOMIC}.item"
 EVENTS = "--user user_id --item item_id"
+RANKING = ["hr@10", "ndcg@10", "precision@10", "recall@10", "mrr"]
 
 
 def run(line: str) -> None:
@@ -47,13 +49,18 @@ def train(line: str, out: str, keys: list[str]) -> dict[str, Any]:
     run(f"train {line} --out {out} --overwrite")
     metrics = json.loads(Path(out, "metrics.json").read_text())
     test = metrics["test"]
-    parts = test.get("tasks", {"model": test}) | {name: test[name] for name in ["popularity"] if name in test}
+    parts = test.get("tasks", {"model": test}) | rules_and_parts(test)
     for name, results in parts.items():
         print(f"  {name}:", *(f"{key} {results[key]:.4f}" for key in keys))
     best = metrics["validation"]
     print(f"  epoch {best['epoch']} validated at", *(f"{key} {best[key]:.4f}" for key in keys if key in best))
     print(f"  {time.perf_counter() - wall:.0f} s, {time.process_time() - cpu:.0f} s of CPU", flush=True)
     return dict(test)
+
+
+def rules_and_parts(results: dict[str, Any]) -> dict[str, Any]:
+    """Return the results of the simple rules, and the model's on parts of the baskets, if there are any."""
+    return {name: results[name] for name in (*RULES, *PARTS) if name in results}
 
 
 def ratings() -> None:
@@ -87,14 +94,42 @@ def history() -> None:
 
 
 def next_item() -> None:
-    Path("sampled.toml").write_text("negatives = 256")
-    for flags in ("", "--config sampled.toml", f"--model two-tower {JOINS}"):
-        train(f"data/{ATOMIC}.inter {EVENTS} {flags}", "run", ["hr@10", "ndcg@10", "mrr"])
+    """Published figures take the ratings of one second in the file's order, as a run without times does."""
+    atomic_events()[["user_id", "item_id"]].to_csv("in-order.csv", index=False)
+    train(f"in-order.csv {EVENTS}", "run", RANKING)
+    train(f"in-order.csv {EVENTS} --model two-tower {JOINS}", "run", RANKING)
+    train(f"data/{ATOMIC}.inter {EVENTS}", "run", RANKING)
+
+
+def beauty() -> None:
+    train("data/amazon-beauty/Beauty.txt.xz", "run", RANKING)
+
+
+def retail() -> None:
+    """Train on January to March, and compare each customer's top 10 with their first basket of April."""
+    lines = pd.read_csv("data/online-retail/2011-01-to-04.csv.xz", dtype=str)
+    lines = lines[lines["CustomerID"].notna() & ~lines["InvoiceNo"].str.startswith("C")]
+    past = lines[lines["InvoiceDate"] < "2011-04"]
+    past.to_csv("past.csv", index=False)
+    train("past.csv --user CustomerID --item StockCode", "run", RANKING)
+
+    april = lines[(lines["InvoiceDate"] >= "2011-04") & lines["CustomerID"].isin(past["CustomerID"])]
+    april = april[april["InvoiceDate"] == april.groupby("CustomerID")["InvoiceDate"].transform("min")]
+    model = trainpipe.load("run")
+    found = model.evaluate(april)
+    for name, results in ({"model": found} | rules_and_parts(found)).items():
+        print(f"  April, {name}:", results["rows"], *(f"{key} {results[key]:.4f}" for key in RANKING))
+
+    # The written recommendations are scored here too, without the product's metrics.
+    top = model.recommend().to_pandas()
+    top["CustomerID"] += ".0"  # The file has its customers as pandas writes floats.
+    hits = top.merge(april.drop_duplicates(["CustomerID", "StockCode"]), on=["CustomerID", "StockCode"])
+    print(f"  April, as written: precision@10 {len(hits) / 10 / april['CustomerID'].nunique():.4f}")
 
 
 def ml_1m() -> None:
     config = Path(__file__).resolve().parents[1] / "docs/ml-1m.toml"
-    train(f"data/ml-1m/events.parquet --config {config}", "run", ["hr@10", "ndcg@10", "mrr"])
+    train(f"data/ml-1m/events.parquet --config {config}", "run", RANKING)
 
 
 def tomorrow() -> None:
@@ -143,7 +178,7 @@ def serving() -> None:
 
 CASES: dict[str, Callable[[], None]] = {
     case.__name__.replace("_", "-"): case
-    for case in (ratings, census, history, next_item, tomorrow, serving, ml_1m)
+    for case in (ratings, census, history, next_item, beauty, retail, tomorrow, serving, ml_1m)
 }
 
 

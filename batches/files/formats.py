@@ -13,6 +13,7 @@ from batches.files.libsvm import SparseFile, sparse_format
 from batches.files.lines import read_head
 from batches.files.location import Location
 from batches.files.part import Part
+from batches.files.sequences import SEQUENCES, SequenceFile, holds_sequences
 from batches.files.stream import SAVE_AS_TABLE, read_blocks, read_undecoded
 from batches.files.text import TextFile
 
@@ -63,6 +64,8 @@ def open_part(location: Location, separator: str | None) -> Part:
         return JsonLinesFile(location)
     if separator is None and (sparse := sparse_format(head)):
         return SparseFile(location, head, sparse)
+    if separator == SEQUENCES or (separator is None and holds_sequences(head)):
+        return SequenceFile(location)
     return TextFile(location, sniff(head, location.name, separator))
 
 

@@ -22,6 +22,7 @@ from batches.files.formats import open_part
 from batches.files.location import Location, find_files, without_secrets
 from batches.files.part import Declared, MemoryTable, Part, Wanted
 from batches.files.separators import SPACES, spelled_separator
+from batches.files.sequences import SEQUENCES
 from batches.files.text import TextFile
 
 
@@ -42,7 +43,7 @@ class Source:
     ) -> None:
         if separator == "spaces":
             separator = SPACES
-        elif separator is not None:
+        elif separator is not None and separator != SEQUENCES:
             separator = spelled_separator(separator, "separator")
         if decimal not in (None, ".", ","):
             raise DataError(f"the decimal mark must be '.' or ',', not {shown(decimal)}")

@@ -28,8 +28,10 @@ def write_table(table: pa.Table, path: str | os.PathLike[str], **notes: Any) -> 
     pq.write_table(table.replace_schema_metadata(stamped(table.schema, **notes).metadata), path)
 
 
-def read_table(path: str | os.PathLike[str], columns: list[str]) -> tuple[pa.Table, dict[str, Any]]:
-    """The table, which must have at least these `columns`, and its notes."""
+def read_table(
+    path: str | os.PathLike[str], columns: list[str], latest: int = _VERSION
+) -> tuple[pa.Table, dict[str, Any]]:
+    """Return the table, which must have these `columns` and a version up to `latest`, and its notes."""
     try:
         table = pq.ParquetFile(path).read()
         table.select(columns)
@@ -37,6 +39,6 @@ def read_table(path: str | os.PathLike[str], columns: list[str]) -> tuple[pa.Tab
         version = notes["version"]
     except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
         raise DataError(f"{path} is missing or damaged: {error}") from None
-    if version != _VERSION:
-        raise DataError(f"{path}: format version {version}, but this release reads {_VERSION}")
+    if version not in range(1, latest + 1):
+        raise DataError(f"{path}: format version {version}, but this release reads {latest}")
     return table, notes

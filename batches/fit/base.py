@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from batches.cells import read_weights
 from batches.errors import DataError
 from batches.files.chunk import Chunk
-from batches.fit.evidence import ByClass, TrainingRows
-from batches.schema import Column
+from batches.fit.evidence import TrainingRows
+from batches.fit.leaks import Evidence
+from batches.schema import Column, Target
 
 FEWEST_TO_CALL_UNIQUE = 20
 
@@ -40,9 +42,9 @@ class Fitter:
     Each reader has its own, and they are merged. So only `finish` may write to the column.
     """
 
-    def __init__(self, column: Column, encoding: Encoding, asked: bool) -> None:
+    def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
         self.column, self.encoding, self.asked = column, encoding, asked
-        self.by_class = ByClass()
+        self.evidence = Evidence(targets)
         self.notes: list[tuple[int, str]] = []  # each with its row; only the earliest is shown
         self.rows = self.missing = self.infinite = 0
 
@@ -50,7 +52,7 @@ class Fitter:
         raise NotImplementedError
 
     def merge(self, other: Self) -> None:
-        self.by_class.merge(other.by_class)
+        self.evidence.merge(other.evidence)
         self.notes += other.notes
         self.rows += other.rows
         self.missing += other.missing

@@ -21,10 +21,11 @@ _PURE_ROWS = (
 _FEWEST_TO_TELL = 200
 _CONVINCING = 3.0  # standard errors
 _BUCKETS = 32
+_STRONG = 2.0  # The values' own effects are so many times the noise in their rows.
 
 
 class TrainingRows(NamedTuple):
-    """Which rows of a chunk train, and for each of those a random key and, if there is one, its label."""
+    """Which rows of a chunk train, and for each of those a random key and any labels, `[rows, targets]`."""
 
     mask: np.ndarray
     keys: np.ndarray
@@ -65,7 +66,7 @@ class ByClass:
             return f"it is filled {only}"
         if single and (score := _auc_alone(*values)) >= _DECISIVE_AUC:
             return f"it alone nearly decides the label, with an AUC of {score:.3f}"
-        rare, common = _comparable(rare), np.unique(_comparable(common))
+        rare, common = comparable(rare), np.unique(comparable(common))
         unshared = rare[~np.isin(rare, common)]
         if len(common) == 1 and len(unshared) >= frequent:
             return f"it departs from its usual value {only}"
@@ -73,10 +74,11 @@ class ByClass:
             return f"a frequent value of it occurs {only}"
         return None
 
-    def follows_exact_values(self) -> bool | None:
+    def follows_exact_values(self, strongly: bool = False) -> bool | None:
         """For whole numbers: whether rows of one value agree on the label more than their neighbours explain.
 
-        An id's rows do, and an amount's do not. None if there are too few rows to tell.
+        An id's rows do, and an amount's do not. None if there are too few rows to tell. To follow them
+        `strongly`, a value's rows must also be enough to learn its effect.
         """
         negatives, positives = (values[~np.isnan(values)] for values in map(Sample.values, self.samples))
         if min(len(negatives), len(positives)) < _FEWEST_TO_TELL:
@@ -85,16 +87,18 @@ class ByClass:
         values = np.concatenate([negatives, positives])
         _, value, counts = np.unique(values, return_inverse=True, return_counts=True)
         # A value that fills a bucket by itself, as 0 often does, has no neighbours to be compared with.
-        if not (comparable := counts[value] <= len(values) / _BUCKETS).any():
+        if not (has_neighbours := counts[value] <= len(values) / _BUCKETS).any():
             return True
-        labels = labels[comparable]
-        _, value, counts = np.unique(values[comparable], return_inverse=True, return_counts=True)
+        labels = labels[has_neighbours]
+        _, value, counts = np.unique(values[has_neighbours], return_inverse=True, return_counts=True)
         buckets = min(_BUCKETS, len(counts) // 8 + 1)
         bucket = ((np.cumsum(counts) - counts) * buckets // len(labels))[value]
         residuals = labels - (np.bincount(bucket, labels) / np.bincount(bucket).clip(1))[bucket]
         # The sum of the residuals' products over all pairs of rows of one value, against its standard error.
         sums, squares, fourths = (np.bincount(value, residuals**power) for power in (1, 2, 4))
         products, variance = (sums**2 - squares).sum(), 2 * (squares**2 - fourths).sum()
+        if strongly and products < _STRONG * squares.sum():
+            return False
         return bool(products > _CONVINCING * math.sqrt(max(variance, 1e-9)))
 
 
@@ -102,7 +106,7 @@ def _missing(values: np.ndarray) -> np.ndarray:
     return values == MISSING if values.dtype == np.uint64 else np.isnan(values)
 
 
-def _comparable(values: np.ndarray) -> np.ndarray:
+def comparable(values: np.ndarray) -> np.ndarray:
     """As bits, so that one NaN equals another."""
     if values.dtype == np.uint64:
         return values
@@ -113,7 +117,7 @@ def _auc_alone(negatives: np.ndarray, positives: np.ndarray) -> float:
     negatives, positives = negatives[:_SCORED_ROWS], positives[:_SCORED_ROWS]
     values = np.concatenate([negatives, positives])
     labels = np.arange(len(values)) >= len(negatives)
-    scores = [_auc_of_ids(_comparable(values), labels)]
+    scores = [_auc_of_ids(comparable(values), labels)]
     if values.dtype != np.uint64:
         ranks = np.searchsorted(np.sort(values), values)  # equal values share one, and NaN comes last
         buckets = np.where(np.isnan(values), -1, ranks * _BUCKETS // len(values))

@@ -18,6 +18,8 @@ from batches.schema import Column, Schema
 from batches.shares import Chooser
 from batches.sketches import IdCounts
 
+_NEARLY_ALL = 0.9
+
 
 def grown(
     schema: Schema, source: Source, rows: Chooser | None, encoding: Encoding, readers: Readers
@@ -36,7 +38,9 @@ def grown(
             later.notes += _grow(column, seen.counts[column.name], encoding)
     later.share_vocabularies()
     for counts in seen.drift.counts.values():
-        del counts["unknown"]  # new ids are expected, and have just been counted
+        # New ids are expected, and have just been counted. If nearly all are, they may be respelled.
+        if counts["unknown"] < _NEARLY_ALL * counts["ids"]:
+            del counts["unknown"]
     seen.drift.unmatched.clear()  # whoever joined the tables counts those
     later.warnings = schema.warnings + seen.drift.warnings(schema)
     return later

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -13,8 +14,9 @@ from batches.errors import shown
 from batches.files.chunk import Chunk
 from batches.fit.base import FEWEST_TO_CALL_UNIQUE, Encoding, Fitter
 from batches.fit.evidence import TrainingRows
+from batches.fit.leaks import Evidence
 from batches.fit.numbers import NumberFitter
-from batches.schema import Column
+from batches.schema import Column, Target
 from batches.sketches import IdCounts
 from batches.values.ids import MISSING, id_text, mix
 from batches.values.lists import Bags
@@ -30,8 +32,8 @@ _FREQUENT = 100  # rows of one value, which then cannot be learned by heart
 class IdFitter(Fitter):
     """Ids and lists of ids: a vocabulary, or the size of a hashed table."""
 
-    def __init__(self, column: Column, encoding: Encoding, asked: bool) -> None:
-        super().__init__(column, encoding, asked)
+    def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
+        super().__init__(column, encoding, asked, targets)
         self.counts = IdCounts(max(encoding.max_vocabulary, _ID_SAMPLE))
         self.items, self.heaviest = 0, 0.0
 
@@ -47,7 +49,7 @@ class IdFitter(Fitter):
     def _add_single(self, bags: Bags, training: TrainingRows) -> np.ndarray:
         hashes = bags.ids[training.mask]
         self.missing += int((hashes == MISSING).sum())
-        self.by_class.add(hashes, training.keys, training.labels)
+        self.evidence.add(hashes, training.keys, training.labels)
         return hashes
 
     def _add_lists(self, bags: Bags, training: TrainingRows) -> np.ndarray:
@@ -59,8 +61,8 @@ class IdFitter(Fitter):
             self.heaviest = max(self.heaviest, float(np.abs(bags.weights[own]).max(initial=0)))
         if training.labels is not None:
             keys = mix(np.repeat(training.keys, lengths) + hashes)
-            self.by_class.add(hashes, keys, np.repeat(training.labels, lengths))
-            self.by_class.add(np.full(empty.sum(), MISSING), training.keys[empty], training.labels[empty])
+            self.evidence.add(hashes, keys, np.repeat(training.labels, lengths, axis=0))
+            self.evidence.add(np.full(empty.sum(), MISSING), training.keys[empty], training.labels[empty])
         return hashes
 
     def _note_stranger(self, chunk: Chunk) -> None:
@@ -109,24 +111,39 @@ class IdFitter(Fitter):
 
 
 class ItemFitter(IdFitter):
-    """The candidate's column, whose table also has rows for the ids that only its histories hold."""
+    """The candidate's column, whose table also has rows for the ids that only its histories hold.
 
-    def __init__(self, column: Column, encoding: Encoding, histories: list[Column]) -> None:
-        super().__init__(column, encoding, asked=True)
-        self._histories, self.in_histories = histories, 0
+    `own_items` has, for each history, the evidence of whether it holds its row's candidate.
+    """
+
+    def __init__(
+        self, column: Column, encoding: Encoding, histories: list[Column], targets: Sequence[Target]
+    ) -> None:
+        super().__init__(column, encoding, True, targets)
+        self._histories = histories
+        self.in_histories = 0
+        self.own_items = {history.name: Evidence(targets) for history in histories}
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
         super().add(chunk, training)
+        candidates = read_ids(chunk, self.column).ids
         for history in self._histories:
             bags = read_ids(chunk, history)
             assert bags.lengths is not None
-            hashes = bags.ids[np.repeat(training.mask, bags.lengths)]
+            rows = np.repeat(np.arange(len(chunk)), bags.lengths)
+            hashes = bags.ids[training.mask[rows]]
             self.counts.add(hashes)
             self.in_histories += len(hashes)
+
+            holds_own = np.zeros(len(chunk))
+            holds_own[rows[bags.ids == candidates[rows]]] = 1
+            self.own_items[history.name].add(holds_own[training.mask], training.keys, training.labels)
 
     def merge(self, other: Self) -> None:
         super().merge(other)
         self.in_histories += other.in_histories
+        for name, evidence in self.own_items.items():
+            evidence.merge(other.own_items[name])
 
     def finish(self) -> None:
         self.rows += self.in_histories  # which bound the number of distinct ids
@@ -141,10 +158,10 @@ class WholeNumberFitter(Fitter):
     unless many rare values are learned by heart: so those are ids only if the labels follow them.
     """
 
-    def __init__(self, column: Column, encoding: Encoding, asked: bool) -> None:
-        super().__init__(column, encoding, asked)
-        self.as_ids = IdFitter(column, encoding, asked)
-        self.as_amounts = NumberFitter(column, encoding, asked)
+    def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
+        super().__init__(column, encoding, asked, targets)
+        self.as_ids = IdFitter(column, encoding, asked, targets)
+        self.as_amounts = NumberFitter(column, encoding, asked, targets)
         self.has_text = False  # other than a word for a missing number
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
@@ -161,7 +178,7 @@ class WholeNumberFitter(Fitter):
 
     def finish(self) -> None:
         column, ids, amounts = self.column, self.as_ids, self.as_amounts
-        self.by_class = amounts.by_class
+        self.evidence = amounts.evidence
         as_ids = self._act_as_ids()
         if self._only_amounts(as_ids):
             column.kind, column.reason = "numeric", "amounts, by the values"
@@ -185,15 +202,27 @@ class WholeNumberFitter(Fitter):
         counts = self.as_ids.counts
         if self.has_text or counts.distinct <= _FEW_VALUES:
             return True
+        if self._mostly_one_value():
+            return bool(self.evidence.follows_exact_values(strongly=True))
         # Ids may matter only in pairs, which no test of one column shows. Learning pairs takes many rows.
         if np.median(counts.counts) >= _ROWS_TO_LEARN_PAIRS:
             return True
-        return self.by_class.follows_exact_values()
+        return self.evidence.follows_exact_values()
+
+    def _mostly_one_value(self) -> bool:
+        """Return whether one value, such as 0 or -1 for "none", has most rows, and most others are rare."""
+        counts = self.as_ids.counts.counts
+        if len(counts) < 2:
+            return False
+        return bool(counts.max() > counts.sum() / 2 and np.median(counts) < _ROWS_TO_LEARN_PAIRS)
 
     def _only_amounts(self, as_ids: bool | None) -> bool:
         ids = self.as_ids
         if as_ids or (ids.all_unique and self._numbers_the_rows()):
             return False
+        if self._mostly_one_value():
+            others = np.sort(ids.counts.counts)[:-1]
+            return bool(others[others < _FREQUENT].sum() > 0.95 * others.sum())
         if as_ids is None:
             return ids.counts.distinct > 0.6 * (ids.rows - ids.missing)
         return ids.counts.share_seen_at_most(_FREQUENT - 1) > 0.95

@@ -13,6 +13,7 @@ from batches.schema import Target
 from batches.sketches import Sample
 
 _SAMPLE = 2**15
+_SKEW_OF_COUNTS = 0.5  # Stars and grades are whole numbers too, but have no long tail upwards.
 
 
 class LabelFitter:
@@ -21,11 +22,15 @@ class LabelFitter:
     def __init__(self, target: Target) -> None:
         self._target = target
         self.sample, self.positives, self.within_0_and_1 = Sample(_SAMPLE), 0, True
+        self.never_negative = True
+        self.whole = True
         self.negatives: dict[float, tuple[int, str]] = {}  # 0 and -1 -> the row where each is first seen
 
     def add(self, chunk: Chunk, labels: np.ndarray, training: np.ndarray, keys: np.ndarray) -> None:
         """`keys` has one for each of the `training` rows."""
         self.within_0_and_1 &= not ((labels < 0) | (labels > 1)).any()
+        self.never_negative &= not (labels < 0).any()
+        self.whole &= not (labels % 1 > 0).any()
         labels = labels[training]
         self.sample.add(labels[~np.isnan(labels)], keys[~np.isnan(labels)])
         self.positives += int((labels == 1).sum())
@@ -40,6 +45,8 @@ class LabelFitter:
         self.sample.merge(other.sample)
         self.positives += other.positives
         self.within_0_and_1 &= other.within_0_and_1
+        self.never_negative &= other.never_negative
+        self.whole &= other.whole
         for sign, place in other.negatives.items():
             self.negatives[sign] = min(place, self.negatives.get(sign, place))
 
@@ -54,5 +61,12 @@ class LabelFitter:
             return target
         if target.kind == "binary":
             return replace(target, mean=self.positives / target.rows)
-        kind = "soft" if self.within_0_and_1 else "regression"
-        return replace(target, kind=kind, mean=float(values.mean()), scale=float(values.std()) or 1.0)
+        mean = float(values.mean())
+        scale = float(values.std()) or 1.0
+        skew = (((values - mean) / scale) ** 3).mean()
+        kind = "regression"
+        if self.within_0_and_1:
+            kind = "soft"
+        elif self.whole and self.never_negative and skew > _SKEW_OF_COUNTS:
+            kind = "count"
+        return replace(target, kind=kind, mean=mean, scale=scale, never_negative=self.never_negative)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from batches.cells import read_numbers
 from batches.files.chunk import Chunk
 from batches.fit.base import FEWEST_TO_CALL_UNIQUE, Encoding, Fitter
 from batches.fit.evidence import TrainingRows
-from batches.schema import Column
+from batches.schema import Column, Target
 from batches.sketches import IdCounts, Sample
 from batches.values.ids import row_keys
 from batches.values.numbers import signed_log
@@ -22,8 +23,8 @@ _VECTOR_SAMPLE = 2**11
 class NumberFitter(Fitter):
     """Amounts and times: a centre, a scale and quantile buckets."""
 
-    def __init__(self, column: Column, encoding: Encoding, asked: bool) -> None:
-        super().__init__(column, encoding, asked)
+    def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
+        super().__init__(column, encoding, asked, targets)
         self.sample, self.distinct = Sample(_NUMBER_SAMPLE), IdCounts(4096)
         self.offsets: set[float] = set()  # from the row's number: 0 or 1 throughout for a row counter
         self.falls = False  # whether any value is below the one before it
@@ -39,7 +40,7 @@ class NumberFitter(Fitter):
         numbers = numbers[training.mask]
         finite, missing = np.isfinite(numbers), np.isnan(numbers)
         self.sample.add(numbers[finite], training.keys[finite])
-        self.by_class.add(numbers, training.keys, training.labels)
+        self.evidence.add(numbers, training.keys, training.labels)
         self.distinct.add(row_keys((numbers[~missing] + 0.0).view(np.int64), 2))
         self.missing += int(missing.sum())
 
@@ -87,8 +88,8 @@ def _skew(values: np.ndarray) -> float:
 class VectorFitter(Fitter):
     """A centre and a scale for each of a vector's numbers."""
 
-    def __init__(self, column: Column, encoding: Encoding, asked: bool) -> None:
-        super().__init__(column, encoding, asked)
+    def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
+        super().__init__(column, encoding, asked, targets)
         self.sample = Sample(_VECTOR_SAMPLE)
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
@@ -97,7 +98,7 @@ class VectorFitter(Fitter):
         vectors = vectors[training.mask]
         missing = np.isnan(vectors).all(1)
         self.sample.add(vectors[~missing], training.keys[~missing])
-        self.by_class.add(np.where(missing, np.nan, 1.0), training.keys, training.labels)
+        self.evidence.add(np.where(missing, np.nan, 1.0), training.keys, training.labels)
         self.missing += int(missing.sum())
 
     def merge(self, other: Self) -> None:

@@ -18,7 +18,7 @@ from batches.fit.ids import IdFitter, ItemFitter, WholeNumberFitter
 from batches.fit.labels import LabelFitter
 from batches.fit.numbers import NumberFitter, VectorFitter
 from batches.labels import read_labels
-from batches.schema import FEATURE_KINDS, Column, Schema
+from batches.schema import FEATURE_KINDS, Column, Schema, Target
 from batches.shares import Chooser
 from batches.values.ids import row_keys
 
@@ -60,22 +60,17 @@ class SchemaFitter:
 
     def add(self, chunk: Chunk) -> None:
         mask = np.ones(len(chunk), bool) if self._rows is None else self._rows(chunk.rows)
-        keys, classes = row_keys(chunk.rows[mask], 1), None
+        keys = row_keys(chunk.rows[mask], 1)
+        training_labels = None
         if self.labels:
             labels = read_labels(chunk, self._schema.targets)
             for own, values in zip(self.labels, labels.T, strict=True):
                 own.add(chunk, values, mask, keys)
-            if self._has_classes:
-                classes = labels[mask, 0] == 1
+            training_labels = labels[mask]
         self.rows += len(chunk)
         self.training_rows += int(mask.sum())
         for fitter in self.fitters:
-            fitter.add(chunk, TrainingRows(mask, keys, classes))
-
-    @property
-    def _has_classes(self) -> bool:
-        """Leaks, and whole numbers that act as ids, are told by the first label, if that is a yes or no."""
-        return bool(self.labels) and self._schema.targets[0].kind == "binary"
+            fitter.add(chunk, TrainingRows(mask, keys, training_labels))
 
     def merge(self, other: SchemaFitter) -> None:
         self.rows += other.rows
@@ -93,9 +88,8 @@ class SchemaFitter:
         return pieces
 
     def finish_columns(self) -> list[Fitted]:
-        positives = self.labels[0].positives if self._has_classes else 0
-        classes = (self.training_rows - positives, positives)
-        return [_finished(fitter, classes) for fitter in self.fitters]
+        targets = [own.finished() for own in self.labels]
+        return [_finished(fitter, targets) for fitter in self.fitters]
 
     def schema(self, fitted: list[Fitted]) -> Schema:
         """From the finished columns of all pieces."""
@@ -122,19 +116,37 @@ class SchemaFitter:
 
 def _fitter_of(column: Column, schema: Schema, encoding: Encoding, asked: bool) -> Fitter:
     if histories := [other for other in schema.columns if other.history_of == column.name]:
-        return ItemFitter(column, encoding, histories)
-    return (WholeNumberFitter if column.amount else FITTERS[column.kind])(column, encoding, asked)
+        return ItemFitter(column, encoding, histories, schema.targets)
+    kind = WholeNumberFitter if column.amount else FITTERS[column.kind]
+    return kind(column, encoding, asked, schema.targets)
 
 
-def _finished(fitter: Fitter, classes: tuple[int, int]) -> Fitted:
+def _finished(fitter: Fitter, targets: list[Target]) -> Fitted:
     fitter.finish()
-    column, warnings = fitter.column, []
+    column = fitter.column
     notes = [note for _, note in sorted(fitter.notes)[:1]]
     if column.infinite:
         notes.append(clipped(column, column.infinite))
-    if column.kind in FEATURE_KINDS and (why := fitter.by_class.leak(classes, column.kind != "list")):
+    return Fitted(column, notes, _leak_warnings(fitter, targets))
+
+
+def _leak_warnings(fitter: Fitter, targets: list[Target]) -> list[str]:
+    def place(name: str, target: Target) -> str:
+        of_label = f", for the label {shown(target.name)}" if len(targets) > 1 else ""
+        return f"a likely leak in column {shown(name)}{of_label}"
+
+    column = fitter.column
+    warnings = []
+    if column.kind in FEATURE_KINDS and (leak := fitter.evidence.leak(targets, column.kind != "list")):
         warnings.append(
-            f"a likely leak in column {shown(column.name)}: {why}. If it is not known at the time of the "
-            "prediction, leave it out with --ignore"
+            f"{place(column.name, leak[0])}: {leak[1]}. If it is not known at the time of the prediction, "
+            "leave it out with --ignore"
         )
-    return Fitted(column, notes, warnings)
+    histories = fitter.own_items if isinstance(fitter, ItemFitter) else {}
+    for name, evidence in histories.items():
+        if leak := evidence.leak(targets):
+            warnings.append(
+                f"{place(name, leak[0])}: whether the history holds the row's own item gives the label away. "
+                "A history must hold only what came before its row"
+            )
+    return warnings

@@ -51,6 +51,7 @@ def hash_text(text: pa.Array) -> np.ndarray:
 def id_text(values: pa.Array, form: str, null: str = "") -> pa.Array:
     """`form` names spellings that mean one id: 7.0 and 7 among whole numbers; TRUE and yes among flags.
 
+    Among whole numbers and "text", a no-break space is a space. Schemas before version 3 lack that form.
     The text `null` is a missing value, as an empty cell is.
     """
     text = to_text(values)
@@ -61,8 +62,17 @@ def id_text(values: pa.Array, form: str, null: str = "") -> pa.Array:
         return pc.replace_substring_regex(text, r"^(?i:false|no|0)$", "false")
     if form == "integer" and holds(text, b".,"):
         text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0{1,2}$", r"\1")
+    if buffers(text)[1].max(initial=0) <= 127:
+        return text
+    if form:
+        text = with_plain_spaces(text)
     # macOS and some exports write é as two code points.
-    return pc.utf8_normalize(text, "NFC") if buffers(text)[1].max(initial=0) > 127 else text
+    return pc.utf8_normalize(text, "NFC")
+
+
+def with_plain_spaces(text: pa.Array) -> pa.Array:
+    """Replace no-break spaces, which text that was copied from a web page has in place of ordinary ones."""
+    return pc.replace_substring_regex(text, "[\u00a0\u2007\u202f]", " ")
 
 
 def to_ids(values: pa.Array, form: str = "", null: str = "") -> np.ndarray:

@@ -95,6 +95,19 @@ def to_seconds(values: pa.Array, date_order: Callable[[], str | None], form: str
     return seconds[rows]
 
 
+def fractions_of_seconds(values: pa.Array) -> np.ndarray:
+    """Return the part of a second that `to_seconds` drops from each time."""
+    if pa.types.is_timestamp(values.type):
+        moments = values.to_numpy(zero_copy_only=False)
+        return np.nan_to_num((moments - moments.astype("datetime64[s]")) / np.timedelta64(1, "s"))
+    text = to_text(values)
+    # A count has ten digits of seconds. Any that follow them, with or without a point, are the fraction.
+    pattern = r"(?::\d\d[.,]|^\d{9,10}[.,])(?P<written>\d+)|^\d{9,10}(?P<counted>(?:\d{3})+)(?:[.,]\d+)?$"
+    parts = pc.extract_regex(text, pattern)
+    digits = pc.binary_join_element_wise("0.", parts.field("written"), parts.field("counted"), "0", "")
+    return np.where(mask(parts.is_valid()), digits.cast(pa.float64()).to_numpy(zero_copy_only=False), 0.0)
+
+
 def _field(parts: pa.StructArray, name: str) -> np.ndarray:
     if parts.type.get_field_index(name) < 0:
         return np.zeros(len(parts), np.int64)

@@ -126,8 +126,8 @@ def test_a_saved_schema_encodes_alike_and_carries_a_version(tmp_path):
     (tmp_path / "vocabulary.npz").write_bytes(b"PK")
     with pytest.raises(DataError, match="missing or damaged"):
         Schema.load(tmp_path)
-    (tmp_path / "schema.json").write_text(json.dumps({**content, "version": 3}))
-    with pytest.raises(DataError, match="format version 3"):
+    (tmp_path / "schema.json").write_text(json.dumps({**content, "version": 4}))
+    with pytest.raises(DataError, match="format version 4"):
         Schema.load(tmp_path)
 
 

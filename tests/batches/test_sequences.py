@@ -5,10 +5,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from batches import DataError, Events, HeldOutLoader, SequenceLoader, read_events
+from batches import DataError, Events, HeldOutLoader, SequenceLoader, infer_schema, read_events
+from batches.eventlog.merging import merged
 from tests import shop
+from trainpipe.serving.description import describe
+from trainpipe.serving.inputs import Inputs
 
 EVENTS = read_events(shop.events(), "user_id", "item_id")
+LATER = merged(EVENTS, read_events(shop.events(150, 1), "user_id", "item_id")).events
 
 
 def by_user(events):
@@ -29,35 +33,73 @@ def test_events_follow_their_time_or_else_the_rows(tmp_path):
     assert by_user(read_events(shop.events().drop_columns("time"), "User ID", "item_id")) == plainly(
         shop.events()
     )
-    both = EVENTS.extended(read_events(shop.events(150, 1), "user_id", "item_id"))
-    both.save(tmp_path)
+    LATER.save(tmp_path)
     assert by_user(Events.load(tmp_path)) == plainly(
         pa.concat_tables([shop.events(), shop.events(150, 1)]).sort_by("time")
     )
-    assert both.users[:120] == EVENTS.users
+    assert LATER.users[:120] == EVENTS.users
     with pytest.raises(DataError, match="row 2, column 'i': an empty cell is no id"):
         read_events(pa.table({"u": [1, 1], "i": ["a", None]}), "u", "i")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ["2024-03-01 10:00:00.25", "2024-03-01 10:00:00.250", "2024-03-01 10:00:00.5"],
+        ["1709287200250", "1709287200250", "1709287200500"],
+        [1709287200.25, 1709287200.25, 1709287200.5],
+        pa.array([1709287200250000, 1709287200250000, 1709287200500000], pa.timestamp("us")),
+    ],
+)
+def test_a_time_is_the_same_moment_in_any_spelling_to_a_part_of_a_second(times):
+    events = read_events(pa.table({"u": ["a"] * 3, "i": [1, 2, 3], "time": times}), "u", "i")
+    assert events.times[:, 0].tolist() == [1709287200.25, 1709287200.25, 1709287200.5]
+    assert events.baskets.tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_a_no_break_space_in_or_around_an_id_is_a_space(tmp_path, encoding):
+    file = tmp_path / "log.csv"
+    file.write_text('u,i\na b,7\na b\xa0,\xa07\n\xa0a\xa0b,"7\xa0"\nc,8\n', encoding)
+    assert by_user(read_events(file, "u", "i")) == {"a b": ["7"] * 3, "c": ["8"]}
+    schema = infer_schema(file)
+    assert schema["u"].distinct == 2
+    inputs = Inputs(describe(schema, []))
+    assert inputs({"u": "a\xa0b", "i": 7})["ids"].tolist() == inputs({"u": "a b", "i": 7})["ids"].tolist()
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_overlapping_windows_of_a_log_merge_into_the_log(timed):
+    draw = np.random.default_rng(0)
+    log = pa.table(
+        {"u": draw.integers(20, size=900), "i": draw.integers(50, size=900), "time": np.arange(900) // 9}
+    )
+    log = log if timed else log.drop_columns("time")
+    events, known = merged(read_events(log[:600], "u", "i"), read_events(log[200:], "u", "i"))
+    assert known == 400 and events.earlier.sum() == 600
+    assert by_user(events) == by_user(read_events(log, "u", "i"))
 
 
 def pairs(batches):
     """Each target with the item before it, and its position."""
     found = Counter()
     for batch in batches:
-        items, learned = batch.items.values(), batch.targets >= 0
-        columns = items[batch.history[learned]], items[batch.targets[learned]], batch.positions[learned]
+        items = batch.items.values()
+        query, place, _ = batch.targets
+        columns = items[batch.history.flatten()[query]], items[place], batch.positions.flatten()[query]
         found.update(zip(*(column.tolist() for column in columns), strict=True))
-        assert batch.batch_size == learned.sum()
+        assert batch.batch_size == len(query)
     return found
 
 
 @pytest.mark.parametrize("later", [False, True])
 @pytest.mark.parametrize(("ranks", "negatives"), [(1, None), (3, 8)])
 def test_every_event_but_the_held_out_ones_is_a_target_once(ranks, negatives, later):
-    events = EVENTS.extended(read_events(shop.events(150, 1), "user_id", "item_id")) if later else EVENTS
+    events = LATER if later else EVENTS
     lists = np.split(events.sequence, events.starts[1:-1])
     expected = Counter(
         (own[at - 1], own[at], at)
-        for own, earlier in zip(lists, events.earlier, strict=True)
+        for own, earlier in zip(lists, events.per_user(events.earlier), strict=True)
         for at in range(max(earlier, 1), len(own) - 2)
     )
     options = {"length": 10, "negatives": negatives, "world_size": ranks}
@@ -91,7 +133,7 @@ def test_log_q_is_each_negatives_chance_to_be_drawn():
 def test_a_held_out_event_comes_with_what_preceded_it(from_end):
     found = []
     for batch in HeldOutLoader(EVENTS, from_end, length=5):
-        for row, target in enumerate(batch.held_out.tolist()):
+        for row, target in batch.held_out.T.tolist():
             history = batch.items.values()[batch.history[row]][batch.users[row] >= 0].tolist()
             found.append((batch.seen[1, batch.seen[0] == row].tolist(), history, target))
     lists = [own.tolist() for own in np.split(EVENTS.sequence, EVENTS.starts[1:-1]) if len(own) > from_end]

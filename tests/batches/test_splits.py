@@ -44,7 +44,7 @@ def test_a_random_split_depends_on_the_seed_and_the_rows_number_alone():
 def test_a_split_by_time_tests_on_the_future_of_unsorted_rows(workers):
     times = np.random.default_rng(0).integers(0, 300, len(ROWS)) + 1_700_000_000
     table = pa.table({"at": pa.array(times, mask=ROWS % 50 == 0)})
-    train, validation, test = parts_of(split_by_time(Source(table), TIME, 0.1, 0.1, Readers(workers)))
+    train, validation, test = parts_of(split_by_time(Source(table), [TIME], 0.1, 0.1, Readers(workers)))
     assert train[::50].all()
     train[::50] = False
     assert times[train].max() < times[validation].min() and times[validation].max() < times[test].min()
@@ -52,7 +52,7 @@ def test_a_split_by_time_tests_on_the_future_of_unsorted_rows(workers):
 
 
 def test_without_a_time_the_last_rows_test():
-    _, validation, test = parts_of(split_by_time(Source(pa.table({"x": ROWS})), None, 0.1, 0.1, Readers()))
+    _, validation, test = parts_of(split_by_time(Source(pa.table({"x": ROWS})), [], 0.1, 0.1, Readers()))
     assert ROWS[test].tolist() == list(range(4500, 5000)) and ROWS[validation].tolist() == list(
         range(4050, 4500)
     )
@@ -60,10 +60,10 @@ def test_without_a_time_the_last_rows_test():
 
 def test_three_days_suffice_and_two_do_not():
     days = pa.table({"at": [f"2024-01-0{1 + row % 3}" for row in ROWS]})
-    masks = parts_of(split_by_time(Source(days), TIME, 0.1, 0.1, Readers()))
+    masks = parts_of(split_by_time(Source(days), [TIME], 0.1, 0.1, Readers()))
     assert [set(ROWS[mask] % 3) for mask in masks] == [{0}, {1}, {2}]
     with pytest.raises(DataError, match="column 'at' has too few different times"):
-        split_by_time(Source(days.slice(0, 2)), TIME, 0.1, 0.1, Readers())
+        split_by_time(Source(days.slice(0, 2)), [TIME], 0.1, 0.1, Readers())
 
 
 @pytest.mark.parametrize("count", [3, 12, 500])

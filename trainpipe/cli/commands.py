@@ -50,11 +50,15 @@ def _changes(arguments: dict[str, Any]) -> list[dict[str, Any]]:
     return [read_config(arguments["config"]) if arguments["config"] else {}, flags]
 
 
+def _reading(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in ("separator", "decimal", "date_order")}
+
+
 def _source(data: list[str], joins: list[str] | None, arguments: dict[str, Any]) -> Any:
     from batches import Source
     from trainpipe.job.data import with_joins
 
-    reading = {name: arguments[name] for name in ("separator", "decimal", "date_order")}
+    reading = _reading(arguments)
     return with_joins(Source(data, **reading), joins or (), reading)
 
 
@@ -79,6 +83,8 @@ def train(
     test: o.Test = None,
     validation: o.Validation = None,
     split: o.Split = None,
+    refit: o.Refit = None,
+    repeats: o.Repeats = None,
     init: o.Init = None,
     model: o.Model = None,
     dim: o.Dim = None,
@@ -150,6 +156,7 @@ def inspect(
     timestamp: o.Timestamp = None,
     vector: o.Vector = None,
     ignore: o.Ignore = None,
+    time: o.Time = None,
     dim: o.Dim = None,
     workers: o.Workers = None,
     separator: o.Separator = None,
@@ -242,28 +249,50 @@ def recommend(
         typer.Option(metavar="FILE", help="Only these users, with any events that it holds."),
     ] = None,
     out: o.OutTable = None,
+    allow: o.Allow = None,
+    block: o.Block = None,
+    where: o.Where = None,
+    repeats: o.OwnItems = None,
+    join: o.Join = None,
+    log: o.Log = None,
+    user: o.RankedUser = None,
+    item: o.RankedItem = None,
+    label: o.RankedLabel = None,
     device: o.Device = None,
     separator: o.Separator = None,
     decimal: o.Decimal = None,
     date_order: o.DateOrder = None,
 ) -> None:
-    """Write each user's best items, among those that the user has not seen."""
-    source = _source(users, None, locals()) if users else None
+    """Write each user's best items."""
+    arguments = dict(locals())
+    source = _source(users, None, arguments) if users else None
+    from trainpipe.job.predictor import load_with
     from trainpipe.job.recommender import Recommender
+    from trainpipe.job.recommending.filters import ItemFilter, fresher_tables
     from trainpipe.job.scores import write_tables
 
-    model = trainpipe.load(run, device or "cpu")
-    if not isinstance(model, Recommender):
-        raise JobError(
-            f"{run} scores rows, so use `trainpipe predict`; to recommend, train with --user and --item"
-        )
-    audience = model.audience(source)
-    tables = model.recommendations(audience, k)
+    model = load_with(run, device or "cpu", fresher_tables(run, join or (), _reading(arguments)))
+    wanted = ItemFilter(allow, block, where or ())
+    if isinstance(model, Recommender):
+        if given := [name for name in ("log", "user", "item", "label") if arguments[name]]:
+            raise JobError(f"--{given[0]} is for a run that predicts a label, and {run} ranks the next item")
+        audience = model.audience(source)
+        tables = model.recommendations(audience, k, wanted, repeats)
+        warnings = audience.warnings()
+    else:
+        ranker = model.ranker(_source(log, None, arguments) if log else None, user, item, label)
+        tables = ranker.recommendations(source, k, wanted, repeats)
+        warnings = ranker.warnings
     first = next(tables)
-    rows = write_tables(itertools.chain([first], tables), first, out, source.files if source else [])
+    inputs = [
+        *(source.files if source else []),
+        *filter(None, [allow, block]),
+        *map(Path, [*(log or ()), *(join or ())]),
+    ]
+    rows = write_tables(itertools.chain([first], tables), first, out, list(filter(Path.exists, inputs)))
     if out is not None:
-        print(f"{rows:,} items for {len(audience.events.users):,} users in {out}")
-    display.show_warnings(audience.warnings())
+        print(f"{rows:,} items in {out}")
+    display.show_warnings(warnings + wanted.warnings)
 
 
 @app.command()

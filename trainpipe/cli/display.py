@@ -134,9 +134,21 @@ def _metric_lines(results: dict[str, Any]) -> Iterator[str]:
     if results.get("constant_rmse") is not None:
         yield f"a constant scores: rmse {results['constant_rmse']:.4f}"
     if results.get("mrr") is not None:
-        yield "popularity scores: " + ", ".join(
-            f"{key} {results['popularity'][key]:.4f}" for key in ("mrr", "hr@10", "ndcg@10")
-        )
+        yield from _ranking_lines(results)
     reason = results.get("note", "no group has both classes" if results["rows"] else "no rows")
     for name, value in [] if "tasks" in results else describe.figures(results):
         yield f"{name} undefined ({reason})" if value is None else f"{name} {value:.4f}"
+
+
+def _ranking_lines(results: dict[str, Any]) -> Iterator[str]:
+    from trainpipe.job import describe
+
+    def scores(own: dict[str, Any]) -> str:
+        return ", ".join(f"{key} {own[key]:.4f}" for key in describe.RANKING_METRICS)
+
+    for rule in describe.RULES:
+        yield f"{rule} scores: {scores(results[rule])}"
+    for part, text in describe.PARTS.items():
+        if 0 < results[part]["rows"] < results["rows"]:
+            yield f"on {text} ({results[part]['rows']:,}): {scores(results[part])}"
+    yield f"{results['coverage']:.1%} of the catalogue is in some top 10"

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trainpipe.job.settings import MODELS, SPLITS, TABLE_OPTIMIZERS, Settings
+from trainpipe.job.settings import MODELS, TABLE_OPTIMIZERS, Settings
 
 
 def _option(name: str, text: str, panel: str, metavar: str | None = None) -> Any:
@@ -17,7 +17,7 @@ def _option(name: str, text: str, panel: str, metavar: str | None = None) -> Any
 
 
 def _column(name: str, text: str) -> Any:
-    single = name in ("label", "weight", "group", "time", "user", "item")
+    single = name in ("label", "weight", "group", "user", "item")
     return _option(name, text, "Columns", "COLUMN" if single else "COLUMNS")
 
 
@@ -53,11 +53,11 @@ Categorical = Annotated[list[str] | None, _column("categorical", "Read as ids.")
 Lists = Annotated[list[str] | None, _column("list", "Read as lists of ids, such as a|b.")]
 Timestamp = Annotated[list[str] | None, _column("timestamp", "Read as dates or times.")]
 Vector = Annotated[list[str] | None, _column("vector", "Read as vectors of numbers, such as 0.1,0.7.")]
-Time = Annotated[str | None, _column("time", "What orders events or --split time, if several could.")]
+Time = Annotated[list[str] | None, _column("time", "What orders events or --split time, such as day,offset.")]
 Ignore = Annotated[list[str] | None, _column("ignore", "Leave out.")]
 
 Separator = Annotated[
-    str | None, _option("separator", "Such as ; or :: or tab or spaces.", "Text files", "TEXT")
+    str | None, _option("separator", "Such as ; or :: or tab, spaces or sequences.", "Text files", "TEXT")
 ]
 ListSeparator = Annotated[
     str | None, _option("list-separator", "Between a list's items.", "Text files", "TEXT")
@@ -70,8 +70,19 @@ Validation = Annotated[
     str | None,
     _option("validation", "Stop early by this file, or this share of the rows.", "Training", "FILE"),
 ]
-Split = Annotated[
-    str | None, _option("split", f"Which rows are held out: {', '.join(SPLITS)}.", "Training", "NAME")
+_SPLIT = "What is held out: random, time, group or tenth. For events: time if they have any, or else last."
+Split = Annotated[str | None, _option("split", _SPLIT, "Training", "NAME")]
+Repeats = Annotated[
+    bool | None,
+    _option(
+        "repeats/--no-repeats",
+        "Recommend a user's own items again. By default, as the log shows.",
+        "Training",
+    ),
+]
+Refit = Annotated[
+    bool | None,
+    _option("refit/--no-refit", "Train on the latest rows too, once they have been held out.", "Training"),
 ]
 Init = Annotated[
     str | None, _option("init", "Go on from this run's weights and optimizer state.", "Training", "RUN")
@@ -117,6 +128,27 @@ WireDtype = Annotated[
 ]
 Compile = Annotated[bool | None, _option("compile", "torch.compile the dense layers.", "Machine")]
 Device = Annotated[str | None, _option("device", "cpu or cuda.", "Machine", "NAME")]
+
+Allow = Annotated[Path | None, _option("allow", "Recommend only the items in this file.", "Items", "FILE")]
+Block = Annotated[Path | None, _option("block", "Never recommend the items in this file.", "Items", "FILE")]
+Where = Annotated[
+    list[str] | None,
+    _option("where", 'Such as in_stock, or "price<20". Repeat for several.', "Items", "CONDITION"),
+]
+OwnItems = Annotated[
+    bool | None,
+    _option("repeats/--no-repeats", "Include a user's own items. By default, as in training.", "Items"),
+]
+_BY_LABEL = "A run that predicts a label"
+Log = Annotated[
+    list[str] | None,
+    _option("log", "Rows with the users and items, if not the training files.", _BY_LABEL, "FILE"),
+]
+RankedUser = Annotated[str | None, _option("user", "The user's column.", _BY_LABEL, "COLUMN")]
+RankedItem = Annotated[str | None, _option("item", "The item's column.", _BY_LABEL, "COLUMN")]
+RankedLabel = Annotated[
+    str | None, _option("label", "Of several labels, the one to rank by.", _BY_LABEL, "NAME")
+]
 
 Out = Annotated[
     Path | None, _option("out", "The run's folder. Without it nothing is written.", "Output", "DIR")

@@ -13,11 +13,13 @@ from batches.files.chunk import Chunk
 from batches.files.source import Source
 from batches.joins import side_tables
 from batches.readers import Readers
+from trainpipe.job.describe import RULES
 from trainpipe.job.settings import JobError, Settings
 
 _FEWEST_OF_A_CLASS = 50
-_FEWEST_USERS = 100
+_FEWEST_BASKETS = 100
 _WIDEST_INTERVAL = 0.1
+_WORTH_A_WARNING = 0.05  # of the held-out events
 
 
 def score_warnings(results: dict[str, Any]) -> list[str]:
@@ -39,15 +41,32 @@ def _error_warnings(results: dict[str, Any]) -> list[str]:
 
 
 def _ranking_warnings(results: dict[str, Any]) -> list[str]:
-    users, found = results["rows"], []
-    if users < _FEWEST_USERS:
-        found.append(f"too few users to trust the score: {users}")
-    if users and results["ndcg@10"] <= results["popularity"]["ndcg@10"]:
-        found.append("the model is no better than ranking by popularity")
-    if results["repeats"]:
+    baskets = results["rows"]
+    events = results["events"]
+    found = []
+    if baskets < _FEWEST_BASKETS:
+        found.append(f"too few baskets to trust the score: {baskets}")
+    if not baskets:
+        return found
+
+    ours = results["ndcg@10"]
+    best = max((rule for rule in RULES if rule in results), key=lambda rule: results[rule]["ndcg@10"])
+    if results[best]["ndcg@10"] > ours:
         found.append(
-            f"{results['repeats']:,} of {users:,} held-out events repeat an item of the same user; seen "
-            "items are never recommended, so these count as misses"
+            f"a simple rule beats the model: ranking by {RULES[best]} has an NDCG@10 of "
+            f"{results[best]['ndcg@10']:.4f}, against {ours:.4f}"
+        )
+    elif results["popularity"]["ndcg@10"] == ours:
+        found.append("the model is no better than ranking by popularity")
+    if results["unknown"] >= _WORTH_A_WARNING * events:
+        found.append(
+            f"{results['unknown']:,} of {events:,} held-out events are of new items, which had no event to "
+            "train on, and count as misses; train more often, or give --model two-tower the items' columns"
+        )
+    if results["repeats"] and not results["recommends_repeats"]:
+        found.append(
+            f"{results['repeats']:,} of {events:,} held-out events repeat an item of the same user, and "
+            "count as misses, because this model recommends no repeats; training with --repeats changes that"
         )
     return found
 

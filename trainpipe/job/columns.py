@@ -102,5 +102,8 @@ def _no_label(source: Source) -> str:
     if source.raw_criteo:
         return "raw Criteo without its label, as in a test file; it can be scored, but not trained on"
     if source.names[0] == "column_1" and source.names[-1] == f"column_{len(source.names)}":
-        return f"no header, and not raw Criteo (40 fields), so name the label with --label; {hint}"
+        return (
+            f"no header, and not raw Criteo (40 fields), so name the label with --label; {hint}. If a line "
+            "is a user and then that user's items, add --separator sequences"
+        )
     return f"name the label with --label; {hint}"

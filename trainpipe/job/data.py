@@ -9,16 +9,19 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from batches import RandomSplit, Source, Split, join, names, synthetic_clicks
 from batches.errors import listed, shown
+from batches.eventlog.times import time_columns
 from batches.files.location import Location
 from batches.holdout import MarkedSplit, split_by_group, split_by_time
 from batches.joins import SideTable, completed, side_tables
+from batches.labels import find_targets
 from batches.readers import Readers
 from batches.schema import Column
 from trainpipe.comm import ranks
-from trainpipe.job.columns import guess_columns
+from trainpipe.job.columns import guess_columns, split_names
 from trainpipe.job.settings import JobError, Settings
 
 _TEST_EVERY = 10
@@ -61,12 +64,24 @@ class Files:
 
 @dataclass(frozen=True)
 class Data:
-    """The three parts of a job's rows. `tested_on` describes the test, as in "the latest rows"."""
+    """The three parts of a job's rows. `tested_on` describes the test, as in "the latest rows".
+
+    If it `refits`, the model trains on the validation rows too before it is tested.
+    """
 
     train: Selection
     validation: Selection | None
     test: Selection
     tested_on: str
+    refits: bool = False
+
+    def learned(self, rows: np.ndarray) -> np.ndarray:
+        """Return whether the finished model has trained on each of these rows of the training files."""
+        assert self.train.chosen is not None
+        trains = self.train.chosen(rows)
+        if self.refits and self.validation is not None and self.validation.chosen is not None:
+            trains = trains | self.validation.chosen(rows)
+        return trains
 
 
 def readers_of(settings: Settings) -> Readers:
@@ -90,6 +105,12 @@ def with_joins(source: Source, joins: Sequence[str], reading: dict[str, Any]) ->
             table = Source(file, **reading)
         source = join(source, table, key)
     return source
+
+
+def tables_to_join(joins: Sequence[str], columns: Sequence[str], reading: dict[str, Any]) -> list[SideTable]:
+    """Return the side tables that `with_joins` would add to a log of these columns."""
+    log = Source({name: pa.array([], pa.string()) for name in columns})
+    return side_tables(with_joins(log, joins, reading))
 
 
 def file_and_key(text: str) -> tuple[str, str | None]:
@@ -118,6 +139,7 @@ def split_data(settings: Settings, files: Files) -> Data:
         validation=validation if files.validation is None else Selection(files.validation),
         test=Selection(files.training, split.test) if files.test is None else Selection(files.test),
         tested_on=tested_on if files.test is None else files.test.name.rstrip("/").rpartition("/")[2],
+        refits=settings.refit and settings.split == "time" and validation is not None,
     )
 
 
@@ -135,21 +157,34 @@ def _split(settings: Settings, source: Source) -> tuple[Split | MarkedSplit, str
         (group,) = names.match([settings.group], source.names, source.name)
         split = split_by_group(source, group, test, validation, settings.seed, readers)
         return split, f"a tenth of the values of {shown(group)}"
-    column = _time_column(settings, source)
-    order = "in the order of the data, which has no time" if column is None else f"by {shown(column.name)}"
-    return split_by_time(source, column, test, validation, readers), f"the last rows {order}"
+    columns = _time_columns(settings, source)
+    order = "in the order of the data, which has no time"
+    if columns:
+        order = f"by {listed([column.name for column in columns])}"
+    return split_by_time(source, columns, test, validation, readers), f"the last rows {order}"
 
 
-def _time_column(settings: Settings, source: Source) -> Column | None:
+def with_counted_time(settings: Settings, source: Source) -> Settings:
+    """Under --split time, name the column that orders the rows if it holds plain numbers and no dates."""
+    if settings.split != "time" or settings.time or _time_columns(settings, source):
+        return settings
+    labels = [target.column for target in find_targets(source, settings.label)]
+    return replace(settings, time=tuple(column.name for column in time_columns(source, others=labels)))
+
+
+def _time_columns(settings: Settings, source: Source) -> list[Column]:
     # A time may order the rows and yet be kept from the model.
     schema = guess_columns(settings, source, readers_of(settings), honour_ignore=False).schema
-    if settings.time is not None:
-        column = schema[names.match([settings.time], source.names, source.name)[0]]
-        return column if column.kind == "timestamp" else Column(column.name, "numeric")
+    if settings.time:
+        asked = [
+            schema[name]
+            for name in names.match(split_names(settings.time, source), source.names, source.name)
+        ]
+        return [column if column.kind == "timestamp" else Column(column.name, "numeric") for column in asked]
     # A side table's times, such as a film's release, are not those of the rows.
     own = [column for column in schema.columns if column.name in source.parts[0].names]
     times = [column for column in own if column.kind == "timestamp"]
     if len(times) > 1:
         found = listed([column.name for column in times])
         raise JobError(f"{source.name}: {found} all hold times; name the one to split by with --time")
-    return times[0] if times else None
+    return times

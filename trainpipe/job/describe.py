@@ -19,8 +19,21 @@ METRICS = {
     "mae": "MAE",
     "rmse": "RMSE",
     "mrr": "MRR",
+    "precision@10": "precision@10",
+    "recall@10": "recall@10",
     "hr@10": "HR@10",
     "ndcg@10": "NDCG@10",
+}
+RANKING_METRICS = ("hr@10", "ndcg@10", "precision@10", "recall@10", "mrr")
+RULES = {
+    "popularity": "popularity",
+    "most_frequent": "the user's most frequent items",
+    "most_recent": "the user's most recent items",
+    "co_occurrence": "item-to-item co-occurrence",
+}
+PARTS = {
+    "with_history": "the baskets of users with a history",
+    "next_visit": "each such user's first held-out basket",
 }
 
 
@@ -74,7 +87,9 @@ def totals(schema: Schema, settings: Settings) -> str:
 def _target(target: Target) -> str:
     if target.kind == "binary":
         return f"label {shown(target.name)}: yes or no, {target.mean:.1%} positive in {target.rows:,} rows"
-    kind = "soft labels from 0 to 1" if target.kind == "soft" else "regression"
+    kind = {"soft": "soft labels from 0 to 1", "count": "counts, by a Poisson loss"}.get(
+        target.kind, target.kind
+    )
     return f"label {shown(target.name)}: {kind}, with a mean of {target.mean:.4g} in {target.rows:,} rows"
 
 

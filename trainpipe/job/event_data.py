@@ -2,66 +2,160 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from batches import Events, Schema, Source, names
-from batches.cells import read_ids, read_numbers
-from batches.events import EventLog
-from batches.files.chunk import Chunk
+from batches.eventlog.merging import merged, respelled
+from batches.eventlog.periods import Periods, cut_in_time, last_baskets
+from batches.eventlog.reading import EventLog
+from batches.eventlog.repeats import repeat_share
+from batches.eventlog.sides import agreements
+from batches.eventlog.times import time_columns
 from batches.fit.growth import grown
-from batches.infer import time_column
+from batches.joins import side_tables
 from batches.readers import Readers
 from batches.schema import FEATURE_KINDS, Column
-from batches.values.ids import mix
-from trainpipe.job.columns import encoding_of, guess_columns
+from batches.sequences import learnable
+from trainpipe.job.columns import encoding_of, guess_columns, split_names
+from trainpipe.job.recommending.stock import with_stock
 from trainpipe.job.settings import JobError, Settings
+
+_TEST_SHARE = 0.1
+_TABLE_LR = 0.05
+FEWEST_REPEATS = 0.01  # From this share of repeats on, the model learns to recommend them.
+_TESTED_ON = {
+    "time": "every basket after one cut in time, each ranked from all that its user did before it",
+    "last": "each user's last basket",
+}
 
 
 @dataclass(frozen=True)
 class EventData:
-    """Each user's last `held_out` events do not train: the last tests, and any before it validates."""
+    """A log's events, and where each user's are cut. `split` is "time" or "last"."""
 
     events: Events
-    held_out: int
-    tested_on: str = "each user's last event, among all the items that the user had not seen"
+    periods: Periods
+    split: str
 
     @classmethod
     def of(cls, events: Events, settings: Settings) -> EventData:
-        return cls(events, 2 if settings.validation_share else 1)
+        """Raise a JobError if that leaves nothing to train on."""
+        split = settings.split
+        if split == "auto":
+            split = "time" if events.timed.any() else "last"
+        if split == "time":
+            return cls(events, _periods_by_time(events, settings), split)
+        periods = last_baskets(events, validates=settings.validation_share > 0)
+        if not events.earlier.any() and not learnable(events, periods.validation).any():
+            held_out = 2 if settings.validation_share else 1
+            raise JobError(
+                f"no user has the {held_out + 2} events that it takes to train and to hold {held_out} out; "
+                f"is {settings.user!r} the user, and is there a row for each event?"
+            )
+        return cls(events, periods, split)
+
+    @property
+    def tested_on(self) -> str:
+        return _TESTED_ON[self.split]
+
+    def known_up_to(self, ends: np.ndarray) -> Events:
+        """Return the events as a model sees them that has trained up to `ends`.
+
+        By time, an item that comes only later does not exist yet. Published figures for the last event rank
+        all the items of the log.
+        """
+        events = self.events.learned_up_to(ends)
+        return events if self.split == "time" else replace(events, cold=self.events.learned_up_to().cold)
+
+    def settled(self, settings: Settings) -> Settings:
+        """Return the settings with those filled in that the events before the test decide."""
+        known = self.events.only(self.events.before(self.periods.test) | self.events.earlier)
+        defaults = _defaults_for(known)
+        unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+        return replace(settings, split=self.split, **unset)
+
+
+def _defaults_for(events: Events) -> dict[str, Any]:
+    """Return the settings that follow from how much evidence the log has for each item."""
+    events_an_item = len(events.sequence) / np.count_nonzero(events.counts())
+    # With few events an item the model soon learns them by heart, unless much of it is dropped.
+    dropout = np.interp(np.log2(events_an_item), [4, 6], [0.5, 0.2])
+    # The events of a basket are one decision, and so tell less than as many single events do.
+    basket_size = len(events.sequence) / events.opens_basket.sum()
+    return {
+        "repeats": repeat_share(events) >= FEWEST_REPEATS,
+        "dropout": round(float(dropout), 2),
+        "table_lr": round(float(_TABLE_LR / np.sqrt(basket_size)), 4),
+    }
+
+
+def _periods_by_time(events: Events, settings: Settings) -> Periods:
+    if not events.timed.any():
+        raise JobError("--split time needs a column of times; name it with --time, or use --split last")
+    # A log of few moments may have something to learn only if none of them is kept for validation.
+    for validation in (settings.validation_share, 0.0):
+        periods = cut_in_time(events, _TEST_SHARE, validation)
+        if periods is not None and (events.earlier.any() or learnable(events, periods.validation).any()):
+            return periods
+    raise JobError(
+        f"no user has two events before the last tenth of the log's times; is {settings.user!r} the user? "
+        "If the times do not order the events, leave their column out with --ignore"
+    )
 
 
 def read_event_data(
     settings: Settings, source: Source, readers: Readers, earlier: tuple[Schema, Events] | None
 ) -> tuple[Schema, EventData]:
-    """With the `earlier` run of --init, the events follow its own."""
+    """With the `earlier` run of --init, the events are merged with its own."""
     assert settings.user is not None and settings.item is not None
     user, item = names.match([settings.user, settings.item], source.names, source.name)
     if user == item:
         raise JobError("--user and --item name the same column")
-    time = time_column(source, settings.time, [user, item])
+    unwanted = set(map(names.key, split_names(settings.ignore, source)))
+    ignored = [name for name in source.names if names.key(name) in unwanted]
+    asked = split_names(settings.time, source)
+    if earlier is not None and not asked:
+        asked = earlier[0].time_order
+    time = time_columns(source, asked, [user, item, *ignored])
     log = EventLog.read(source, user, item, time)
+
     if earlier is None:
-        roles = {user: "user", item: "item"} | ({} if time is None else {time.name: "time"})
+        roles = {user: "user", item: "item"} | {column.name: "time" for column in time}
         schema = _find_schema(settings, source, readers, log, roles)
         events = log.events(source, schema)
     else:
         schema = grown(earlier[0], source, None, encoding_of(settings), readers)
-        events = earlier[1].extended(log.events(source, schema))
-    if time is None:
+        # The earlier run's warnings were about its own file.
+        del schema.warnings[: len(earlier[0].warnings)]
+        events = _after_earlier_run(earlier[1], log.events(source, schema), schema, source.name)
+    events = with_stock(events, schema, side_tables(source))
+
+    if not time:
         schema.notes.append("no column holds times, so events are in the order of the rows; --time names one")
-    data = EventData.of(events, settings)
-    trained = events.training_lengths(data.held_out) - np.maximum(events.earlier, 1)
-    if not trained.any():
-        raise JobError(
-            f"{source.name}: no user has the {data.held_out + 2} events that it takes to train and to hold "
-            f"{data.held_out} out; is {user!r} the user, and is there a row for each event?"
-        )
-    schema.rows, schema.fitted_rows = len(log.user_of_row), len(log.user_of_row)
-    schema[str(schema.column_of_kind("user"))].distinct = len(events.users)
-    schema[str(schema.column_of_kind("item"))].distinct = len(events.items)
-    return schema, data
+    if log.guests:
+        schema.notes.append(f"{log.guests:,} rows have no user, and were skipped")
+    schema.time_order = [column.name for column in time]
+    schema.rows = len(log.rows) + log.guests
+    schema.fitted_rows = schema.rows
+    schema[user].distinct = len(events.users)
+    schema[user].missing = log.guests
+    schema[item].distinct = len(events.items)
+    return schema, EventData.of(events, settings)
+
+
+def _after_earlier_run(run: Events, file: Events, schema: Schema, name: str) -> Events:
+    """Merge the file's events with the run's, and write what that shows into the schema."""
+    events, known = merged(run, file)
+    if known == len(file.sequence):
+        raise JobError(f"{name}: nothing is new; the earlier run already has all these {known:,} events")
+    if known:
+        schema.notes.append(f"{known:,} events were known to the earlier run, and are not added again")
+    schema.warnings += respelled(file.users, run.users, str(schema.column_of_kind("user")))
+    schema.warnings += respelled(file.items, run.items, str(schema.column_of_kind("item")))
+    return events
 
 
 def _find_schema(
@@ -71,9 +165,14 @@ def _find_schema(
     schema = guess.schema
     schema.targets = []
     others = [column for column in schema.columns if column.name not in roles and column.kind != "ignored"]
-    sides = {}
+    sides: dict[str, str] = {}
     if settings.model == "two-tower":
-        sides = _sides(source, [column for column in others if column.kind in FEATURE_KINDS], log)
+        features = [column for column in others if column.kind in FEATURE_KINDS]
+        for name, agreement in agreements(source, features, log).items():
+            if agreement.item == 1:
+                sides[name] = "item"
+            elif agreement.user == 1:
+                sides[name] = "user"
     for column in others:
         column.side = sides.get(column.name, "")
         if column.side:
@@ -88,36 +187,3 @@ def _find_schema(
                 column.name, role, "orders the events" if role == "time" else "as asked"
             )
     return guess.fit(None, encoding_of(settings)) if sides else schema
-
-
-def _sides(source: Source, columns: list[Column], log: EventLog) -> dict[str, str]:
-    """A column describes the item if each item has one value of it, and likewise the user."""
-    owners = {"item": (log.item_of_row, len(log.items)), "user": (log.user_of_row, len(log.users))}
-    values = {
-        (each.name, side): np.zeros(count, np.uint64)
-        for each in columns
-        for side, (_, count) in owners.items()
-    }
-    for chunk in source.chunks([column.name for column in columns]) if columns else ():
-        for column in columns:
-            marks = _marks(chunk, column) | np.uint64(1)  # 0 stands for an owner that has not come yet
-            for side, (of_row, _) in owners.items():
-                if (known := values.get((column.name, side))) is not None:
-                    own = of_row[chunk.rows]
-                    known[own] = np.where(known[own] == 0, marks, known[own])
-                    if (known[own] != marks).any():
-                        del values[column.name, side]
-    return {name: side for name, side in reversed(values)}
-
-
-def _marks(chunk: Chunk, column: Column) -> np.ndarray:
-    """A hash of each row's value."""
-    if not column.holds_ids:
-        numbers = np.nan_to_num(read_numbers(chunk, column), nan=-np.pi).reshape(len(chunk), -1)
-        return mix(numbers.view(np.uint64)).sum(1)
-    bags = read_ids(chunk, column)
-    if bags.lengths is None:
-        return bags.ids
-    sums = np.zeros(len(chunk), np.uint64)
-    np.add.at(sums, np.repeat(np.arange(len(chunk)), bags.lengths), bags.ids)
-    return sums

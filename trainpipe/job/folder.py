@@ -19,10 +19,12 @@ from trainpipe.job.settings import JobError, Settings, check_local
 if TYPE_CHECKING:
     from batches.joins import SideTable
 
-VERSION = 2  # of settings.json, metrics.json, the report and `evaluate --json`
+VERSION = 3  # of settings.json, metrics.json, the report and `evaluate --json`
 
 # What version 1 did without being asked. A run keeps it, or it would resume on other rows in another order.
 _AS_IN_VERSION_1 = {"split": "tenth", "streaming": True, "plateau_patience": 0}
+_AS_IN_VERSION_2 = {"refit": False}
+_NEXT_ITEM_IN_VERSION_2 = {"split": "last", "repeats": False}
 _OF_EVENTS = [f"events-{side}.{ending}" for side in ("users", "items") for ending in ("parquet", "npz")]
 
 
@@ -37,13 +39,14 @@ class RunFolder:
         self.metrics = self.path / "metrics.json"
         self.report = self.path / "report.html"
         self.trace = self.path / "trace.json"
+        self.known_rows = self.path / "trained-rows.npz"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
 
     def _contents(self) -> list[Path]:
         """What a run writes and is there now. The settings come last: they mark the folder as a run."""
         results = [self.model, self.metrics, self.report, self.trace, self.checkpoints, self.tensorboard]
-        results += [*self._side_files(), *(self.path / name for name in _OF_EVENTS)]
+        results += [self.known_rows, *self._side_files(), *(self.path / name for name in _OF_EVENTS)]
         ours = [*results, self.path / "schema.json", self.path / "vocabulary.npz", self.settings]
         return [path for path in ours if os.path.lexists(path)]
 
@@ -103,7 +106,13 @@ class RunFolder:
         content = read_json(self.settings)
         if not isinstance(content.get("settings"), dict):
             raise JobError(f"{self.settings}: damaged: it holds no settings")
-        stored = content["settings"] | (_AS_IN_VERSION_1 if str(content["version"]) == "1" else {})
+        stored = content["settings"]
+        if int(content["version"]) < 2:
+            stored |= _AS_IN_VERSION_1
+        if int(content["version"]) < 3:
+            stored |= _AS_IN_VERSION_2
+            if stored.get("user") is not None:
+                stored |= _NEXT_ITEM_IN_VERSION_2
         return Settings().updated(stored, str(self.settings)), content.get("data_fingerprint", "")
 
 

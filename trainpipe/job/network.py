@@ -69,10 +69,13 @@ def build_model(schema: Schema, settings: Settings) -> Model:
 
 def _next_item_model(schema: Schema, settings: Settings) -> NextItemModel:
     items = schema[str(schema.column_of_kind("item"))].distinct
+    assert settings.dropout is not None and settings.repeats is not None  # The plan has filled them in.
     if settings.model == "sasrec":
-        return SASRec(items, settings.dim, settings.blocks, settings.heads, settings.dropout)
+        return SASRec(
+            items, settings.dim, settings.blocks, settings.heads, settings.dropout, settings.repeats
+        )
     of_user, of_item = (own if (own := side_of(schema, side)).columns else None for side in ("user", "item"))
-    return TwoTower(items, settings.dim, of_user, of_item, settings.dropout)
+    return TwoTower(items, settings.dim, of_user, of_item, settings.dropout, settings.repeats)
 
 
 def plain_name(name: str) -> str:

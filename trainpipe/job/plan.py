@@ -20,9 +20,10 @@ from trainpipe import checkpoint
 from trainpipe.comm import ranks
 from trainpipe.job.checks import check_held_out, count_matches, split_notes
 from trainpipe.job.columns import check_trainable, encoding_of, find_schema
-from trainpipe.job.data import Data, Files, open_files, readers_of, split_data
+from trainpipe.job.data import Data, Files, open_files, readers_of, split_data, with_counted_time
 from trainpipe.job.event_data import EventData, read_event_data
 from trainpipe.job.folder import RunFolder
+from trainpipe.job.going_on.known_rows import KnownRows
 from trainpipe.job.network import with_defaults_for
 from trainpipe.job.settings import JobError, Settings
 
@@ -43,6 +44,7 @@ class Plan:
     notes: list[str]
     sides: list[SideTable]
     matches: list[dict[str, Any]]  # for each side table, the rows that it lacks
+    known_rows: KnownRows | None = None
 
     @contextmanager
     def open_folder(self) -> Iterator[None]:
@@ -59,6 +61,8 @@ class Plan:
                 self.schema.save(self.folder.path)
                 for index, side in enumerate(self.sides):
                     side.save(self.folder.side_file(index), self.schema)
+                if self.known_rows is not None:
+                    self.known_rows.save(self.folder.known_rows)
                 if isinstance(self.data, EventData):
                     self.data.events.save(self.folder.path)
             yield
@@ -94,15 +98,18 @@ def make_plan(
     readers = readers_of(settings)
     matches = count_matches(files.training, readers)
     data: Data | EventData
+    known_rows = None
     if settings.next_item:
         schema, data = _events(settings, files.training, schema, known, resume)
-    else:
+        settings = data.settled(settings)
+    elif resumed is not None and schema is not None:
         data = split_data(settings, files)
-        if schema is None:
-            schema = find_schema(settings, files.training, data.train.chosen, readers)
-            check_trainable(schema, files.training)
-        elif not resume:
-            schema = grown(schema, files.training, data.train.chosen, encoding_of(settings), readers)
+        data, _ = KnownRows.load(resumed.known_rows).held_out_without_them(data, schema, readers)
+    else:
+        settings = with_counted_time(settings, files.training)
+        schema, data, known_rows = _rows(settings, files, earlier, schema)
+        if folder is not None:
+            known_rows = known_rows.with_own(files.training, data.learned, schema, readers)
     settings = with_defaults_for(schema, settings)
 
     warnings = schema.warnings + _overlap_warnings(files)
@@ -128,7 +135,34 @@ def make_plan(
         _left_out_notes(named, files) + split_notes(settings, schema, files.training.parts[0].names),
         side_tables(files.training),
         matches,
+        known_rows,
     )
+
+
+def _rows(
+    settings: Settings, files: Files, earlier: RunFolder | None, schema: Schema | None
+) -> tuple[Schema, Data, KnownRows]:
+    """Split a new run's labelled rows and fit its schema. With --init, `schema` is the `earlier` run's."""
+    readers = readers_of(settings)
+    data = split_data(settings, files)
+    if earlier is None or schema is None:
+        schema = find_schema(settings, files.training, data.learned, readers)
+        check_trainable(schema, files.training)
+        return schema, data, KnownRows()
+
+    known_rows = KnownRows.load(earlier.known_rows).for_the_next_run()
+    data, moved = known_rows.held_out_without_them(data, schema, readers)
+    schema = grown(schema, files.training, data.learned, encoding_of(settings), readers)
+    if files.fingerprint() == earlier.read_settings()[1]:
+        schema.warnings.append(f"nothing is new: {earlier.path.name} has trained on these very files")
+    if moved:
+        schema.notes.append(f"{moved:,} rows are not held out, because an earlier run has trained on them")
+    if not known_rows.complete:
+        schema.notes.append(
+            f"{earlier.path.name} has no record of some rows that it trained on; if these files repeat any, "
+            "the score is too good"
+        )
+    return schema, data, known_rows
 
 
 def _open_files(settings: Settings, known: RunFolder | None, resume: bool) -> Files:

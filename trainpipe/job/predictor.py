@@ -10,20 +10,26 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
-from batches import Events, Schema, Source, names
+from batches import DataError, Events, Schema, Source, names
 from batches.drift import Drift
 from batches.encode import Encoder
+from batches.errors import listed
 from batches.files.chunk import Chunk
 from batches.files.source import as_source
 from batches.joins import SideTable, completed
 from batches.rows import Rows
 from trainpipe.job.checks import score_warnings
+from trainpipe.job.data import open_log
 from trainpipe.job.folder import RunFolder
 from trainpipe.job.network import load_model
 from trainpipe.job.recommender import Recommender
-from trainpipe.job.settings import JobError
+from trainpipe.job.recommending.by_label import LabelRanker
+from trainpipe.job.recommending.filters import ItemFilter, warn
+from trainpipe.job.recommending.stock import with_stock
+from trainpipe.job.settings import JobError, Settings
 from trainpipe.metrics import ClickMetrics, TaskMetrics
 from trainpipe.models import ClickModel
 from trainpipe.serving.description import describe
@@ -38,6 +44,7 @@ class Predictor:
     """`data` is whatever `batches.Source` takes: a path, a folder, a glob, an Arrow table or a frame.
 
     `sides` are the tables that were joined in training. They give the columns that the data lacks.
+    `settings` are the run's, and name the files in which `recommend` finds the users and the items.
     """
 
     def __init__(
@@ -46,9 +53,11 @@ class Predictor:
         schema: Schema,
         device: torch.device | str = "cpu",
         sides: Sequence[SideTable] = (),
+        settings: Settings | None = None,
     ) -> None:
         self.model, self.schema, self.device = model.to(device).eval(), schema, torch.device(device)
         self._sides = sides
+        self._settings = settings
 
     def predict(self, data: Any) -> np.ndarray:
         """Each row's probability, or its number, in order; with several labels, a column for each.
@@ -98,6 +107,54 @@ class Predictor:
         results = metrics.compute(across_ranks=False)
         return {**results, "warnings": schema.warnings + drift.warnings(schema) + score_warnings(results)}
 
+    def recommend(
+        self,
+        users: Any = None,
+        k: int = 10,
+        *,
+        allow: Any = None,
+        block: Any = None,
+        where: str | Sequence[str] = (),
+        repeats: bool | None = None,
+        log: Any = None,
+        user: str | None = None,
+        item: str | None = None,
+        label: str | None = None,
+    ) -> pa.Table:
+        """Return each user's `k` items with the highest scores, as `Recommender.recommend` does.
+
+        The users and the items are those of `log`, by default the training files. `user` and `item` name
+        their columns, unless those have usual names. Of several labels, `label` names the one to rank by.
+        """
+        ranker = self.ranker(log, user, item, label)
+        wanted = ItemFilter(allow, block, where)
+        tables = list(ranker.recommendations(users, k, wanted, repeats))
+        warn(wanted.warnings + ranker.warnings)
+        return pa.concat_tables(tables)
+
+    def ranker(self, log: Any, user: str | None, item: str | None, label: str | None) -> LabelRanker:
+        labels = [target.name for target in self.schema.targets]
+        if label is None and len(labels) > 1:
+            raise JobError(f"this run predicts {listed(labels)}; name the one to rank by with --label")
+        column = 0 if label is None else labels.index(names.match([label], labels, "the run's labels")[0])
+        encoder = Encoder(self.schema, labelled=False)
+
+        def score(rows: Rows) -> np.ndarray:
+            scores = torch.cat([output.scores for output in _outputs(self, encoder, rows)])
+            return scores.view(len(rows), -1)[:, column].cpu().numpy()
+
+        source = self.source(self._training_files() if log is None else log)
+        return LabelRanker(score, self.schema, source, self._sides, user, item)
+
+    def _training_files(self) -> Source:
+        advice = "A run keeps only hashes of its ids; name a file of its users and items with --log"
+        if self._settings is None:
+            raise JobError(advice)
+        try:
+            return open_log(self._settings)
+        except DataError as error:
+            raise JobError(f"{error}. {advice}") from None
+
     def source(self, data: Any, also: Sequence[str] = ()) -> Source:
         """The data, joined to the side tables that have a column of the model's or one of `also`."""
         return completed(as_source(data), self._sides, [*(each.name for each in self.schema.inputs), *also])
@@ -145,14 +202,20 @@ def load(run: str | os.PathLike[str], device: torch.device | str = "cpu") -> Any
 
     It is a Predictor, or of a next-item run a Recommender. On a CPU its tables are mapped from the file.
     """
+    return load_with(run, device, [])
+
+
+def load_with(run: str | os.PathLike[str], device: torch.device | str, fresher: Sequence[SideTable]) -> Any:
+    """Do as `load` does. The columns of the `fresher` side tables win over those of the run's own copies."""
     folder = RunFolder(run)
     settings, _ = folder.read_settings()
-    schema, sides = Schema.load(folder.path), folder.side_tables()
+    schema = Schema.load(folder.path)
+    sides = [*fresher, *folder.side_tables()]
     model = load_model(schema, settings, folder.model)
     try:
         if isinstance(model, ClickModel):
-            return Predictor(model, schema, device, sides)
-        events = Events.load(folder.path, schema)
+            return Predictor(model, schema, device, sides, settings)
+        events = with_stock(Events.load(folder.path, schema), schema, sides if fresher else [])
         return Recommender(model, schema, events, settings.history_length, device, sides)
     except (RuntimeError, AssertionError) as error:
         raise JobError(f"cannot use the device {device}: {error}") from None

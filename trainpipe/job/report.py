@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from batches import Schema
 from batches.attributes import side_of
@@ -19,9 +20,13 @@ from trainpipe.job.folder import VERSION, replacing
 from trainpipe.job.network import TITLES
 from trainpipe.job.outcome import Outcome
 from trainpipe.job.plan import Plan
+from trainpipe.job.predictor import load
 from trainpipe.models.next_item import ITEMS
 from trainpipe.stats import Span
 from trainpipe.trainer import State
+
+_EXAMPLE_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
+_EXAMPLE_EVENTS = 15
 
 
 def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Span]) -> None:
@@ -48,7 +53,9 @@ def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Spa
         test=test,
         best=outcome.metrics["validation"],
         figures=[] if "auc" in test else describe.figures(test)[::-1],
-        baseline=dict(describe.figures(test.get("popularity", {}))),
+        ranking=_ranking(test),
+        ranking_headings=[describe.METRICS[key] for key in describe.RANKING_METRICS],
+        examples=_examples(plan.folder.path) if settings.next_item else [],
         charts=_charts(state, test),
         timeline=timeline_chart(spans),
         headings=describe.HEADINGS,
@@ -59,6 +66,39 @@ def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Spa
     )
     with replacing(plan.folder.report) as partial:
         partial.write_text(page, "utf-8", errors="replace")
+
+
+def _ranking(test: dict[str, Any]) -> list[tuple[str, int, list[float]]]:
+    """Return the name, the baskets and the metrics of the model, of each simple rule, and of each part."""
+    if test.get("mrr") is None:
+        return []
+    rows = {"The model": test}
+    rows |= {f"Rule: {text}": test[rule] for rule, text in describe.RULES.items()}
+    rows |= {
+        f"The model, on {text}": test[part]
+        for part, text in describe.PARTS.items()
+        if 0 < test[part]["rows"] < test["rows"]
+    }
+    return [(name, own["rows"], [own[key] for key in describe.RANKING_METRICS]) for name, own in rows.items()]
+
+
+def _examples(run: Path) -> list[tuple[int, list[str], list[tuple[str, bool]]]]:
+    """For users from short histories to long: their events, the latest items, and the saved model's top 10.
+
+    Each of the ten comes with whether the user has had it. The users' ids stay out, as reports get passed on.
+    """
+    model = load(run)
+    events = model.events
+    by_length = np.argsort(events.lengths, kind="stable")
+    places = np.unique((np.array(_EXAMPLE_QUANTILES) * len(by_length)).astype(int))
+    examples = []
+    for user in by_length[places]:
+        history = events.items.take(
+            events.sequence[events.starts[user] : events.starts[user + 1]]
+        ).to_pylist()
+        top = model.recommend([events.users[user].as_py()]).column(2).to_pylist()
+        examples.append((len(history), history[-_EXAMPLE_EVENTS:], [(item, item in history) for item in top]))
+    return examples
 
 
 def _charts(state: State, test: dict[str, Any]) -> list[tuple[str, Any, str]]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from batches import Source
+from batches.files import sequences
 from trainpipe.job.folder import RunFolder
 from trainpipe.job.settings import KINDS, NEXT_ITEM_MODELS, JobError, Settings, flag
 
@@ -14,10 +16,13 @@ _FREE_ON_RESUME |= {"cache", "cache_folder"}
 # These shape the weights or what they mean, so --init takes them from the earlier run.
 _FIXED_BY_INIT = {"label", "weight", "user", "item", "history", "history_length", "buckets", "list_separator"}
 _FIXED_BY_INIT |= {"model", "dim", "hidden", "experts", "blocks", "heads", "table_optimizer", *KINDS}
-_FIXED_BY_INIT |= {"table_ids"}
+_FIXED_BY_INIT |= {"table_ids", "repeats"}
 
 _FOR_NEXT_ITEM = {"model": "sasrec", "dim": 64, "history_length": 100, "batch_size": 2000, "patience": 5}
-_FOR_NEXT_ITEM |= {"lr": 0.002, "table_lr": 0.05, "l2": 0.0}
+_FOR_NEXT_ITEM |= {"horizon": 3}
+_FOR_NEXT_ITEM |= {"lr": 0.002, "table_lr": None, "l2": 0.0, "split": "auto", "dropout": None}
+_LABEL_SPLITS = ("random", "time", "group", "tenth")
+_NEXT_ITEM_SPLITS = ("auto", "time", "last")
 
 
 def resolve_settings(changes: list[dict[str, Any]], folder: RunFolder | None, resume: bool) -> Settings:
@@ -34,7 +39,9 @@ def resolve_settings(changes: list[dict[str, Any]], folder: RunFolder | None, re
         before = _for_another_day(RunFolder(asked.init), folder)
         _check_same_model(before, settings := _applied(before, changes))
     else:
-        settings = _applied(Settings().updated(_defaults_for(asked)), changes)
+        changes = [_implied_by_the_file(asked), *changes]
+        defaults = _defaults_for(_applied(Settings(), changes))
+        settings = _applied(Settings().updated(defaults), changes)
     _check_task(settings)
     return settings
 
@@ -43,6 +50,16 @@ def _applied(settings: Settings, changes: list[dict[str, Any]]) -> Settings:
     for change in changes:
         settings = settings.updated(change)
     return settings
+
+
+def _implied_by_the_file(asked: Settings) -> dict[str, Any]:
+    """A file with a user and then that user's items on each line can only be for the next item."""
+    if asked.label or asked.next_item or not asked.data:
+        return {}
+    first = Source(asked.data, **asked.reading).parts[0]
+    return (
+        {"user": sequences.USER, "item": sequences.ITEM} if isinstance(first, sequences.SequenceFile) else {}
+    )
 
 
 def _defaults_for(asked: Settings) -> dict[str, Any]:
@@ -73,6 +90,7 @@ def _for_another_day(earlier: RunFolder, folder: RunFolder | None) -> Settings:
         "streaming",
         "cache",
         "cache_folder",
+        "refit",
     ]
     anew += ["validation"] * (settings.validation_file is not None)
     return dataclasses.replace(settings, **{name: getattr(Settings, name) for name in anew})
@@ -111,7 +129,14 @@ def _check_task(settings: Settings) -> None:
             raise JobError(f"--model {settings.model} ranks the next item, so it needs --user and --item")
         if len(settings.label) > 1 and settings.model != "mmoe":
             raise JobError(f"--model {settings.model} predicts one label; for several, use mmoe")
-        if settings.time is not None and settings.split != "time":
+        if settings.split not in _LABEL_SPLITS:
+            raise JobError(
+                f"without --user and --item, --split must be one of {', '.join(_LABEL_SPLITS)}, "
+                f"not {settings.split}"
+            )
+        if settings.repeats is not None:
+            raise JobError("--repeats is for a model of the next item, so it needs --user and --item")
+        if settings.time and settings.split != "time":
             raise JobError("--time names the column for --split time; add that, or leave --time out")
         return
     if settings.user is None or settings.item is None or not settings.data:
@@ -123,9 +148,10 @@ def _check_task(settings: Settings) -> None:
     unfit = [name for name in ("label", "weight", "group", "history", "test") if getattr(settings, name)]
     unfit += ["validation"] * bool(settings.validation_file) + ["stages"] * (settings.stages > 1)
     unfit += ["table_ids"] * (settings.table_ids != Settings.table_ids)  # every item has a row as it is
-    unfit += ["split"] * (settings.split not in (Settings.split, "time"))
+    if settings.split not in _NEXT_ITEM_SPLITS:
+        raise JobError(f"with --user and --item, --split is time or last, not {settings.split}")
     if unfit:
         raise JobError(
             f"{flag(unfit[0])} does not go with --user and --item, which rank the next item in one stage, "
-            "learn from every row, and hold out each user's last events"
+            "learn from every row, and hold out the latest events"
         )

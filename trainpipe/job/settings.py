@@ -19,7 +19,7 @@ MODELS = ("deepfm", "dlrm", "dcnv2", "mmoe", *NEXT_ITEM_MODELS)
 TABLE_OPTIMIZERS = ("adagrad", "rowwise_adagrad", "sgd", "adam", "adamw", "partial_rowwise_adam")
 TABLE_DTYPES = ("float32", "bfloat16", "float16")
 TABLE_IDS = ("auto", "hash", "map")
-SPLITS = ("random", "time", "group", "tenth")
+SPLITS = ("random", "time", "group", "tenth", "last", "auto")
 KINDS = {kind: kind for kind in ("numeric", "categorical", "list", "timestamp", "vector")}
 KINDS |= {"ignore": "ignored"}
 
@@ -45,11 +45,13 @@ class Settings:
     date_order: str | None = None
     list_separator: str | None = None
     split: str = "random"
-    time: str | None = None
+    time: tuple[str, ...] = ()
+    refit: bool = True
 
     label: tuple[str, ...] = ()
     user: str | None = None
     item: str | None = None
+    repeats: bool | None = None  # by whether the log's users come back to items
     history: tuple[str, ...] = ()
     history_length: int = 50
     weight: str | None = None
@@ -72,13 +74,14 @@ class Settings:
     blocks: int = 2
     heads: int = 2
     negatives: int | None = None  # by the size of the catalogue
-    dropout: float = 0.2
+    horizon: int = 0
+    dropout: float | None = 0.2  # of a next-item model: by the data
     l2: float | None = None  # this and lr: by the data, once its schema is known
 
     epochs: int = 30
     batch_size: int = 512
     lr: float | None = None
-    table_lr: float = 0.05
+    table_lr: float | None = 0.05  # of a next-item model: by the data
     table_optimizer: str = "adagrad"
     table_weight_decay: float = 0.0
     table_dtype: str = "float32"
@@ -130,9 +133,10 @@ class Settings:
             "workers",
             "plateau_patience",
             "negatives",
+            "horizon",
         ):
             self._require(name, 0 <= (getattr(self, name) or 0) < math.inf, "0 or more")
-        self._require("dropout", 0 <= self.dropout < 1, "from 0 to below 1")
+        self._require("dropout", 0 <= (self.dropout or 0) < 1, "from 0 to below 1")
         self._require("validation", 0 <= self.validation_share < 1, "a file, or a share from 0 to below 1")
         self._require("split", self.split in SPLITS, f"one of {', '.join(SPLITS)}")
         self._require("seed", 0 <= self.seed < 2**62, "from 0 to 2**62")

@@ -41,6 +41,7 @@ def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
 
 def shard(model: nn.Module, schema: Schema, settings: Settings, device: torch.device) -> nn.Module:
     eps = _NEXT_ITEM_EPS if settings.next_item else _EPS
+    assert settings.table_lr is not None  # The plan has filled it in.
     optimizer = trainpipe.TableOptimizer(
         settings.table_optimizer, settings.table_lr, eps, weight_decay=settings.table_weight_decay
     )

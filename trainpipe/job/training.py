@@ -14,6 +14,7 @@ from trainpipe.comm import ranks
 from trainpipe.job import tables
 from trainpipe.job.checks import score_warnings
 from trainpipe.job.folder import RunFolder, write_json
+from trainpipe.job.going_on.refit import passes_after, refit
 from trainpipe.job.network import build_model, save_weights
 from trainpipe.job.outcome import Outcome
 from trainpipe.job.plan import Plan
@@ -39,12 +40,16 @@ def train(plan: Plan) -> Outcome:
         ):
             warm_start(pipeline, RunFolder(settings.init))
         task, timings = task_of(plan, pipeline), _Timings(plan)
-        training, validation, test = task.loaders
+        training, validation = task.loaders
         trainer = Trainer(
             pipeline, [task.stopping, *task.callbacks, timings, *_writers(plan)], metrics=task.metrics
         )
-        state = trainer.fit(training, validation, epochs=settings.epochs, eval_every=settings.eval_every)
-        results, facts = trainer.evaluate(test), task.facts(trainer)
+        state = trainer.fit(training, validation, epochs=task.epochs, eval_every=settings.eval_every)
+        facts = task.facts(trainer)
+        passes = passes_after(state, task.stopping.best)
+        refit(pipeline, task.refit_on_validation(), passes, settings)
+        results = trainer.evaluate(task.test())
+        refit(pipeline, task.refit_on_test(), passes, settings)
         metrics = {
             "warnings": plan.warnings + score_warnings(results),
             "notes": plan.notes,

@@ -1,23 +1,31 @@
-"""Hit rate, NDCG and reciprocal rank of held-out items, among all that a user has not seen."""
+"""How well each query's list of best items matches the basket that its user took next."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from batches import tree
 from trainpipe.comm.ranks import gather
+from trainpipe.metrics.lists import rules as simple
+from trainpipe.metrics.lists.shelf import Shelf
 from trainpipe.retrieval import Catalogue
+
+_DEPTH = 100  # The reciprocal rank of an item further down a list counts as 0.
+_MODEL = "model"
+_ITEM_BITS = 32
 
 
 class NextItemMetrics:
-    """`update` with each NextItemOutput, then `compute` on every rank.
+    """Call `update` with each NextItemOutput, and then `compute` on every rank.
 
-    `catalogue` gives the items' vectors as they are then. With `popularity`, a count for each item, the
-    results hold those of ranking by it too. Ties count against the model, and an item that its user has seen
-    before is a miss, as it would never be recommended.
+    `catalogue` gives the items' vectors as they are then. If it holds only some items, `items` has their
+    numbers. With `popularity`, a count for each item, the results hold those of ranking by it too, and
+    likewise for each of `rules`. A held-out item that cannot be recommended is a miss.
     """
 
     def __init__(
@@ -26,37 +34,103 @@ class NextItemMetrics:
         popularity: Any = None,
         k: int = 10,
         across_ranks: bool = True,
+        *,
+        items: Any = None,
+        rules: Mapping[str, simple.Rule] | None = None,
     ) -> None:
-        self._gather: Callable[[Any], list[Any]] = gather if across_ranks else lambda own: [own]
-        self._catalogue, self._popularity, self._k = catalogue, popularity, k
-        self._queries: list[Tensor] = []
-        self._targets = [torch.zeros(0, dtype=torch.int64)]
-        self._seen = [torch.zeros(2, 0, dtype=torch.int64)]
-        self._users = 0
+        self._catalogue = catalogue
+        self._popularity = popularity
+        self._items = items
+        self._k = k
+        self._across_ranks = across_ranks
+        self._rules = dict(rules or {})
+        if popularity is not None:
+            self._rules = {"popularity": simple.popularity, **self._rules}
+        self._shelf: Shelf | None = None
+        self._waiting: list[Any] = []
+        self._gains: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self._counts: Counter[str] = Counter()
+        self._recommended: set[int] = set()
 
     def update(self, output: Any) -> None:
-        """Only collects: ranks have different numbers of batches, and ranking takes them all."""
-        self._queries.append(output.vectors.cpu())
-        self._targets.append(output.held_out.cpu())
-        self._seen.append(output.seen.cpu() + torch.tensor([[self._users], [0]]))
-        self._users += len(output.vectors)
+        """Across ranks this only collects, as they rank items together but differ in their batches."""
+        self._waiting.append(tree.to_device(output, "cpu"))
+        if not self._across_ranks:
+            self._score_waiting()
 
     def compute(self) -> dict[str, Any]:
-        """`rows` (the users), `hr@k`, `ndcg@k`, `mrr`, and `repeats`: the held-out items seen before."""
-        catalogue, targets, seen = self._catalogue(), torch.cat(self._targets), torch.cat(self._seen, dim=1)
-        queries = torch.cat([torch.zeros(0, catalogue.dim), *self._queries])
-        results = self._of(catalogue.ranks(queries, targets, seen))
-        results["repeats"] = sum(self._gather(len(seen[0, seen[1] == targets[seen[0]]].unique())))
-        if self._popularity is not None:
-            counts = torch.as_tensor(self._popularity, dtype=torch.float32)[:, None]
-            by_count = Catalogue(counts.shape, [((0, 0), counts)])
-            results["popularity"] = self._of(by_count.ranks(torch.ones(len(targets), 1), targets, seen))
-        return results
+        """Return the means over all held-out baskets, whose number is `rows`.
 
-    def _of(self, places: Tensor) -> dict[str, Any]:
-        # Sorted, so that the sums do not depend on which rank had which user.
-        places = torch.cat(self._gather(places)).sort().values
-        hits = places <= self._k
-        gains = {f"hr@{self._k}": hits, f"ndcg@{self._k}": hits / (places + 1).log2(), "mrr": 1 / places}
-        means = {name: float(gain.double().mean()) if len(places) else None for name, gain in gains.items()}
-        return {"rows": len(places), **means}
+        `with_history` has those of the baskets whose user had a history, and `next_visit` those of each such
+        user's first held-out basket. `events` counts the baskets' distinct items, `repeats` those that the
+        user had seen, and `unknown` those that are not in the catalogue. `coverage` is the share of the
+        catalogue that is in any top k.
+        """
+        shelf = self._score_waiting()
+        results = self._means(_MODEL)
+        counts = sum(self._gather(self._counts), Counter[str]())
+        results |= {name: counts[name] for name in ("events", "repeats", "unknown")}
+        results["recommends_repeats"] = counts["batches with repeats"] > 0
+        recommended = set().union(*self._gather(self._recommended)) - {-1}
+        results["coverage"] = len(recommended) / len(shelf.items)
+        return results | {name: self._means(name) for name in ("with_history", "next_visit", *self._rules)}
+
+    def _score_waiting(self) -> Shelf:
+        if self._shelf is None:
+            self._shelf = Shelf(self._catalogue(), self._items, self._popularity)
+        depth = max(self._k, _DEPTH)
+        for turn in range(max(self._gather(len(self._waiting)))):
+            if turn < len(self._waiting):
+                self._score(self._shelf, self._waiting[turn], depth)
+            else:  # The other ranks' queries still need this rank's rows.
+                self._shelf.catalogue.top_k(torch.zeros(0, self._shelf.catalogue.dim), depth)
+        self._waiting = []
+        return self._shelf
+
+    def _score(self, shelf: Shelf, output: Any, depth: int) -> None:
+        count = len(output.vectors)
+        wanted = _keys(*output.held_out).unique()
+        self._counts["events"] += len(wanted)
+        self._counts["repeats"] += int(torch.isin(wanted, _keys(*output.seen)).sum())
+        self._counts["unknown"] += int((~shelf.holds(wanted % 2**_ITEM_BITS)).sum())
+        self._counts["batches with repeats"] += output.repeats is not None
+
+        lists = shelf.best(output, depth).ids
+        self._recommended.update(lists[:, : self._k].flatten().tolist())
+        gains = _gains(lists, wanted, self._k)
+        has_history = torch.bincount(output.seen[0], minlength=count) > 0
+        self._gains[_MODEL].append(gains)
+        self._gains["with_history"].append(gains[has_history])
+        if output.next_visit is not None:
+            self._gains["next_visit"].append(gains[has_history & output.next_visit])
+        for name, rule in self._rules.items():
+            lists = simple.best_by(rule, shelf, output.seen, count, depth, output.repeats is not None)
+            self._gains[name].append(_gains(lists, wanted, self._k))
+
+    def _means(self, name: str) -> dict[str, Any]:
+        keys = [f"{metric}@{self._k}" for metric in ("hr", "ndcg", "precision", "recall")] + ["mrr"]
+        own = torch.cat([torch.zeros(0, len(keys), dtype=torch.float64), *self._gains[name]])
+        # The gains are sorted, so that the sums do not depend on which rank had which query.
+        gains = torch.cat(self._gather(own)).sort(dim=0).values
+        means = gains.mean(0).tolist() if len(gains) else [None] * len(keys)
+        return {"rows": len(gains), **dict(zip(keys, means, strict=True))}
+
+    def _gather(self, own: Any) -> list[Any]:
+        return gather(own) if self._across_ranks else [own]
+
+
+def _keys(queries: Tensor, items: Tensor) -> Tensor:
+    """Return one number for each pair of a query and an item."""
+    return (queries << _ITEM_BITS) + items
+
+
+def _gains(lists: Tensor, wanted: Tensor, k: int) -> Tensor:
+    """Return each query's hit, NDCG, precision, recall and reciprocal rank. `wanted` are keys of pairs."""
+    hits = torch.isin(_keys(torch.arange(len(lists))[:, None], lists), wanted).double()
+    sizes = torch.bincount(wanted >> _ITEM_BITS, minlength=len(lists))
+    places = torch.arange(1, lists.shape[1] + 1, dtype=torch.float64)
+    discounts = 1 / (places[:k] + 1).log2()
+    found = hits[:, :k].sum(1)
+    ndcg = (hits[:, :k] * discounts).sum(1) / discounts.cumsum(0)[sizes.clamp(max=k) - 1]
+    reciprocal_rank = (hits / places).amax(1)
+    return torch.stack([found.clamp(max=1), ndcg, found / k, found / sizes, reciprocal_rank], dim=1)

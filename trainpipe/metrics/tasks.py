@@ -36,7 +36,12 @@ class TaskMetrics:
             if isinstance(task, ClickMetrics):
                 task.update(output.logits[known, index], output.labels[known, index], weights, groups)
             else:
-                task.update(output.logits[known, index], output.labels[known, index], weights)
+                task.update(
+                    output.logits[known, index],
+                    output.scores[known, index],
+                    output.labels[known, index],
+                    weights,
+                )
 
     def compute(self, across_ranks: bool = True) -> dict[str, Any]:
         """`loss` is what training lowers, less the penalty: the sum of the tasks' mean losses."""
@@ -58,14 +63,18 @@ class _Errors:
         self._target, self._rows = target, 0
         self._sums = torch.zeros(6, dtype=torch.float64)
 
-    def update(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> None:
+    def update(self, logits: Tensor, scores: Tensor, labels: Tensor, weights: Tensor | None) -> None:
         target, logits, labels = self._target, logits.cpu().double(), labels.cpu().double()
         centred = labels - target.mean  # or the variance of large numbers would be lost to rounding
+        errors = scores.cpu().double() - labels
         if target.kind == "soft":
-            errors, losses = logits.sigmoid() - labels, torch.nn.functional.softplus(logits) - labels * logits
+            losses = torch.nn.functional.softplus(logits) - labels * logits
+        elif target.kind == "count":
+            losses = (
+                errors + torch.xlogy(labels, labels / target.mean)
+            ) / target.mean - labels / target.mean * logits
         else:
-            errors = logits * target.scale - centred
-            losses = 0.5 * (errors / target.scale).square()
+            losses = 0.5 * (logits - centred / target.scale).square()
         terms = torch.stack(
             [torch.ones_like(labels), losses, errors.square(), errors.abs(), centred, centred**2]
         )

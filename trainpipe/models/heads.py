@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from batches.schema import Target
 
 _PENALTY = "(penalty)"  # the name of its loss, beside the targets'
+MOST_LOG_COUNT = 20.0  # A predicted count is at most e to this power times the mean, and so stays finite.
 
 
 class TaskOutput(NamedTuple):
@@ -30,6 +31,7 @@ class TaskOutput(NamedTuple):
 class Head:
     """A number is learned standardised, by half its squared error, so that one learning rate suits any unit.
 
+    A count's logit is the log of its ratio to the mean, and is learned by the Poisson deviance.
     With several targets the losses are named, each a mean over the rows that have that label.
     """
 
@@ -37,10 +39,7 @@ class Head:
         self.targets = list(targets)
 
     def scores(self, logits: Tensor) -> Tensor:
-        columns = [
-            own * target.scale + target.mean if target.kind == "regression" else own.sigmoid()
-            for target, own in zip(self.targets, logits.unbind(1), strict=True)
-        ]
+        columns = [scores_of(target, own) for target, own in zip(self.targets, logits.unbind(1), strict=True)]
         return torch.stack(columns, dim=1)
 
     def loss(
@@ -58,7 +57,7 @@ class Head:
         losses = {_PENALTY: weighted_mean(penalty, weights)}
         for target, own, wanted in zip(self.targets, logits.unbind(1), labels.unbind(1), strict=True):
             known = ~wanted.isnan()
-            losses[target.name] = weighted_mean(_errors(target, own, wanted.nan_to_num()), weights * known)
+            losses[target.name] = weighted_mean(losses_of(target, own, wanted.nan_to_num()), weights * known)
         if len(self.targets) == 1:
             return losses[self.targets[0].name] + losses[_PENALTY], output
         return losses, output
@@ -80,7 +79,24 @@ def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
     return (values * weights).sum() / weights.sum().clamp_min(1e-30)
 
 
-def _errors(target: Target, logits: Tensor, labels: Tensor) -> Tensor:
+def scores_of(target: Target, logits: Tensor) -> Tensor:
+    """Return probabilities, or numbers in the label's own unit."""
+    if target.kind == "count":
+        return logits.clamp(max=MOST_LOG_COUNT).exp() * target.mean
+    if target.kind == "regression":
+        numbers = logits * target.scale + target.mean
+        return numbers.clamp(min=0) if target.never_negative else numbers
+    return logits.sigmoid()
+
+
+def losses_of(target: Target, logits: Tensor, labels: Tensor) -> Tensor:
+    """Return each row's loss."""
+    if target.kind == "count":
+        ratios = labels / target.mean
+        # Beyond the limit the exponential goes on as a line, so that it still pulls the logit back.
+        limited = logits.clamp(max=MOST_LOG_COUNT)
+        predicted = limited.exp() * (1 + logits - limited)
+        return predicted - ratios - ratios * logits + torch.xlogy(ratios, ratios)
     if target.kind == "regression":
         return 0.5 * (logits - (labels - target.mean) / target.scale).square()
     return nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
@@ -88,6 +104,6 @@ def _errors(target: Target, logits: Tensor, labels: Tensor) -> Tensor:
 
 def base_logit(target: Target) -> float | None:
     """That of always predicting the training rows' mean."""
-    if target.kind == "regression":
+    if target.kind in ("regression", "count"):
         return 0.0
     return math.log(target.mean / (1 - target.mean)) if 0 < target.mean < 1 else None

@@ -17,11 +17,17 @@ class SASRec(NextItemModel):
     slopes: Tensor
 
     def __init__(
-        self, items: int, dim: int = 64, blocks: int = 2, heads: int = 2, dropout: float = 0.2
+        self,
+        items: int,
+        dim: int = 64,
+        blocks: int = 2,
+        heads: int = 2,
+        dropout: float = 0.2,
+        repeats: bool = False,
     ) -> None:
         if dim % heads:
             raise ValueError(f"{heads} heads cannot divide a dim of {dim}")
-        super().__init__(items, dim)
+        super().__init__(items, dim, repeats)
         self.dropout = dropout
         self.first_norm, self.last_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
         self.blocks = nn.ModuleList(_Block(dim, heads, dropout) for _ in range(blocks))

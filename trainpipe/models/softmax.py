@@ -19,15 +19,15 @@ class Seen(NamedTuple):
     positions: Tensor  # [queries], of their targets
 
 
-def softmax_loss(queries: Tensor, targets: Tensor, negatives: Tensor, log_q: Tensor, seen: Seen) -> Tensor:
-    """The summed cross-entropy of each query's target vector against the negatives' vectors.
+def softmax_loss(
+    queries: Tensor, exact: Tensor, weights: Tensor, negatives: Tensor, log_q: Tensor, seen: Seen
+) -> Tensor:
+    """Return the weighted sum of each query's cross-entropy of its `exact` logit against the negatives.
 
     `log_q` is the log of each negative's chance to be there. Taking it off the logit makes their sum an
-    unbiased estimate of the whole catalogue's. The target is always there, and so is not corrected.
+    unbiased estimate of the whole catalogue's. The exact logit is always there, and so is not corrected.
     """
-    with torch.autocast(queries.device.type, enabled=False):
-        queries = queries.float()
-        return _SoftmaxLoss.apply(queries, (queries * targets.float()).sum(1), negatives.float(), log_q, seen)
+    return _SoftmaxLoss.apply(queries, exact, weights, negatives, log_q, seen)
 
 
 class _SoftmaxLoss(torch.autograd.Function):
@@ -35,7 +35,13 @@ class _SoftmaxLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, queries: Tensor, right: Tensor, negatives: Tensor, log_q: Tensor, seen: Seen
+        ctx: Any,
+        queries: Tensor,
+        right: Tensor,
+        weights: Tensor,
+        negatives: Tensor,
+        log_q: Tensor,
+        seen: Seen,
     ) -> Tensor:
         losses, of_queries = torch.empty_like(right), torch.empty_like(queries)
         of_negatives, bias = torch.zeros_like(negatives), -log_q
@@ -51,11 +57,13 @@ class _SoftmaxLoss(torch.autograd.Function):
             )
             total = odds.mul_(unseen).sum(1) + (right[part] - largest).clamp_(min=-80.0).exp()
             losses[part] = total.log() + largest - right[part]
-            of_queries[part] = odds @ negatives / total[:, None]
-            of_negatives.addmm_(odds.T, queries[part] / total[:, None])
-        ctx.save_for_backward(of_queries, torch.expm1(-losses), of_negatives)
-        return losses.sum()
+            scale = (weights[part] / total)[:, None]
+            of_queries[part] = odds @ negatives * scale
+            of_negatives.addmm_(odds.T, queries[part] * scale)
+        ctx.save_for_backward(of_queries, torch.expm1(-losses) * weights, of_negatives)
+        return (losses * weights).sum()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *(each * gradient for each in ctx.saved_tensors), None, None
+        of_queries, of_right, of_negatives = (each * gradient for each in ctx.saved_tensors)
+        return of_queries, of_right, None, of_negatives, None, None

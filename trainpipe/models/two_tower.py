@@ -32,8 +32,9 @@ class TwoTower(NextItemModel):
         user_schema: Schema | None = None,
         item_schema: Schema | None = None,
         dropout: float = 0.2,
+        repeats: bool = False,
     ) -> None:
-        super().__init__(items, dim)
+        super().__init__(items, dim, repeats)
         self.user_columns = None if user_schema is None else Columns(user_schema, "user", dim, dropout)
         self.item_columns = None if item_schema is None else Columns(item_schema, "item", dim, dropout)
         self.scores_by_table = item_schema is None
@@ -47,7 +48,11 @@ class TwoTower(NextItemModel):
 
     def item_vectors(self, batch: SequenceBatch) -> Tensor:
         vectors = super().item_vectors(batch)
-        return vectors if self.item_columns is None else vectors + self.item_columns(batch.item_columns)
+        if self.item_columns is None:
+            return vectors
+        if batch.hidden_ids is not None:
+            vectors = vectors * ~batch.hidden_ids[:, None]
+        return vectors + self.item_columns(batch.item_columns)
 
     def user_vectors(self, batch: SequenceBatch) -> Tensor | None:
         if self.user_columns is None or batch.user_columns is None:

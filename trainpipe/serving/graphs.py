@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from batches import Schema
+from batches.eventlog.repeats import FADING, MEMORY, USUAL_LENGTH, usual_popularity
 from trainpipe.models import ClickModel, TwoTower
 from trainpipe.models.heads import Head
 from trainpipe.models.next_item import NextItemModel
@@ -119,25 +120,37 @@ class ScoringGraph(nn.Module):
 class RankingGraph(nn.Module):
     """`history`, latest first, and any columns of the user, to all items' `scores` and the user's `vector`.
 
-    With an empty history the scores are the items' popularity.
+    With an empty history the scores are the items' popularity. A model that recommends repeats reads the
+    latest `length` events for the vector, and scores the items of a longer history as repeats.
     """
 
     outputs = ("scores", "vector")
     popularity: Tensor
 
     def __init__(
-        self, model: NextItemModel, user_schema: Schema, items: Tensor, popularity: Tensor, int8: bool = False
+        self,
+        model: NextItemModel,
+        user_schema: Schema,
+        items: Tensor,
+        popularity: Tensor,
+        int8: bool = False,
+        length: int = 100,
     ) -> None:
         super().__init__()
         self.inputs = {"history": "int64"} | input_dtypes(user_schema)
         self.items, self.features = Rows(items, int8), Features(user_schema, tables_in(model), int8, "user_")
         self.register_buffer("popularity", popularity.float())
         self.dense = _without_tables(model)
+        self.length = length
+        self.usual_popularity = usual_popularity(popularity.cpu().numpy())
         self.eval()
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         inputs = dict(zip(self.inputs, tensors, strict=True))
-        history, profiles = inputs["history"].flip(1), None
+        history, profiles = inputs["history"], None
+        if self.dense.repeats is not None:
+            history = _first_columns(history, self.length)
+        history = history.flip(1)
         if isinstance(self.dense, TwoTower) and self.dense.user_columns is not None:
             profiles = self.dense.user_columns.combine(*self.features(inputs))
             profiles = profiles[:, None].expand(-1, history.shape[1], -1)
@@ -145,7 +158,35 @@ class RankingGraph(nn.Module):
         vector = self.dense.queries(self.items.take(history.clamp(min=0)), history.clamp(max=0), profiles)[
             :, -1
         ]
-        return torch.where(history[:, -1:] >= 0, self.items.score(vector), self.popularity), vector
+        scores = self.items.score(vector)
+        if self.dense.repeats is not None:
+            scores = self._with_repeats(scores, vector, _first_columns(inputs["history"], MEMORY))
+        return torch.where(history[:, -1:] >= 0, scores, self.popularity), vector
+
+    def _with_repeats(self, scores: Tensor, vector: Tensor, history: Tensor) -> Tensor:
+        """Replace the scores of the items in `history`. The features are those of `repeats_of`."""
+        scorer = self.dense.repeats
+        assert scorer is not None
+        filled = (history >= 0).float()
+        same = (history[:, :, None] == history[:, None, :]).float() * filled[:, None, :]
+        ages = torch.arange(MEMORY, device=history.device)[:, None]
+        counts = same @ torch.exp(-ages / torch.tensor(FADING, device=history.device))
+        distinct = (filled / counts[:, :, -1].clamp(min=1)).sum(1)
+        totals = torch.stack([filled.sum(1), distinct], dim=1)[:, None].expand(-1, MEMORY, -1)
+        popularity = self.popularity[history.clamp(min=0)] / self.usual_popularity
+        features = torch.cat([counts, popularity[:, :, None], totals / USUAL_LENGTH], dim=2).log1p()
+
+        products = (self.items.take(history.clamp(min=0)) * scorer.query(vector)[:, None]).sum(2)
+        own = products + scorer.eagerness(vector)[:, None] + scorer.habit(features)
+        # Padding writes to one more column, which is then dropped.
+        places = torch.where(history >= 0, history, scores.shape[1])
+        return nn.functional.pad(scores, (0, 1)).scatter(1, places, own)[:, :-1]
+
+
+def _first_columns(history: Tensor, count: int) -> Tensor:
+    """Return exactly `count` columns, so that no shape in the graph depends on which is the longer."""
+    padded = nn.functional.pad(history, (0, count), value=-1)
+    return padded.index_select(1, torch.arange(count, device=history.device))
 
 
 def _without_tables(model: NextItemModel) -> NextItemModel:

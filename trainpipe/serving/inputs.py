@@ -72,7 +72,11 @@ def id_text(value: Any, form: str = "integer", null: str = "\\N") -> str:
         return _FLAGS.get(text.lower(), text)
     if form == "integer" and not text.isdigit() and (whole := _WHOLE.fullmatch(text)):
         return whole[1]
-    return text if text.isascii() else unicodedata.normalize("NFC", text)
+    if text.isascii():
+        return text
+    if form:
+        text = re.sub("[\u00a0\u2007\u202f]", " ", text)  # A no-break space is a space.
+    return unicodedata.normalize("NFC", text)
 
 
 def _text(value: Any) -> str:
@@ -240,7 +244,7 @@ class Inputs:
             )
         self.description, self.names = description, list(description["inputs"])
         self._columns = [_Column(described) for described in description["columns"]]
-        self._item_rows = {item: row for row, item in enumerate(description.get("items", ()))}
+        self._item_rows = {id_text(item): row for row, item in enumerate(description.get("items", ()))}
         self._wanted = [column.name for column in self._columns] + ["history"] * ("items" in description)
 
     @classmethod

@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from batches.schema import Target
 from trainpipe.models.base import Hidden, Logit
 from trainpipe.models.deepfm import Factorisation
+from trainpipe.models.heads import MOST_LOG_COUNT
 from trainpipe.serving.graphs import ScoringGraph
 
 
@@ -28,10 +30,7 @@ class Scorer:
         in_numpy = all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
         self._tables = [weight.numpy() for weight in weights] if in_numpy else None
         self._layers = [_in_numpy(layer) for layer in graph.layers] if in_numpy else []
-        targets = graph.head.targets
-        self._is_number = np.array([target.kind == "regression" for target in targets])
-        self._scales = np.array([target.scale for target in targets], np.float32)
-        self._means = np.array([target.mean for target in targets], np.float32)
+        self._targets = graph.head.targets
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
         if self._tables is None:
@@ -42,8 +41,9 @@ class Scorer:
         for layer in self._layers:
             values = layer(*values)
         logits = values[0]
-        probabilities = np.exp(-np.logaddexp(0, -logits))
-        return np.where(self._is_number, logits * self._scales + self._means, probabilities)
+        if logits.ndim == 1:
+            return _scores(self._targets[0], logits)
+        return np.stack([_scores(*each) for each in zip(self._targets, logits.T, strict=True)], axis=1)
 
     def _features(self, tables: list[np.ndarray], inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         ids, vectors = inputs["ids"].T if "ids" in inputs else (), []
@@ -61,6 +61,16 @@ class Scorer:
         for key, place in self._histories:
             found += [tables[place].take(inputs[key], axis=0), inputs[key] >= 0]
         return found
+
+
+def _scores(target: Target, logits: np.ndarray) -> np.ndarray:
+    """Return what `heads.scores_of` does."""
+    if target.kind == "count":
+        return np.exp(np.minimum(logits, MOST_LOG_COUNT)) * target.mean
+    if target.kind == "regression":
+        numbers = logits * target.scale + target.mean
+        return np.maximum(numbers, 0) if target.never_negative else numbers
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 def _in_numpy(layer: nn.Module) -> Callable[..., list[np.ndarray]]:

@@ -93,7 +93,7 @@ def test_mistakes_leave_no_file(run, tmp_path):
     [
         ("model.safetensors", None, "has not finished"),
         ("model.safetensors", "junk", "damaged"),
-        ("settings.json", '{"version": 3}', "format version 3"),
+        ("settings.json", '{"version": 4}', "format version 4"),
         ("settings.json", "[]", "damaged"),
         ("schema.json", "{", "damaged"),
     ],

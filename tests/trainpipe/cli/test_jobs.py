@@ -38,6 +38,7 @@ def manual(tmp_path_factory):
     pytest.importorskip("onnxscript"), pytest.importorskip("onnxruntime")
     folder = shop.write(tmp_path_factory.mktemp("shop"))
     (folder / "new.csv").write_text("user_id,item_id\n=1+1,010\n=1+1,012\n=1+1,nothing\n007,\nu3,\n")
+    (folder / "recalled.txt").write_text("013\n")
     with contextlib.chdir(folder), without_debug_logs():
         for line in (line for page in PAGES for block in samples(page, "sh") for line in block.splitlines()):
             small = ["--batch-size", 200, "--epochs", 6] if " train " in line else []
@@ -106,8 +107,12 @@ def histories():
 
 
 @pytest.mark.parametrize("run", ["next", "towers"])
-def test_the_test_metrics_are_those_of_what_is_recommended(manual, run):
+def test_the_test_metrics_are_those_of_what_is_recommended(manual, run, tmp_path):
     """Every user comes again as a stranger, without the last event."""
+    towers = ["--model", "two-tower", "--join", "users.csv", "--join", "items.csv"] * (run == "towers")
+    as_measured = ["--split", "last", "--no-refit", "--batch-size", 200, "--epochs", 6]
+    run = tmp_path / run
+    succeeds("train", *EVENTS, *towers, *as_measured, "--out", run)
     known = {user: items for user, items in histories().items() if len(items) > 1}
     profiles = {row["user_id"]: row for row in shop.users().to_pylist()}
     requests = [
@@ -141,7 +146,10 @@ def test_recommend_keeps_ids_as_text_and_falls_back_on_popularity(manual):
         row["item_id"] for row in everyone if row["user_id"] == "u3"
     ][:3]
     assert "1 events are of items that the run does not know" in result.err
-    assert rows_of(succeeds("recommend", "next", "--users", "events.csv").out) == everyone
+    again = rows_of(succeeds("recommend", "next", "--users", "events.csv").out)
+    assert [(row["user_id"], row["item_id"]) for row in sorted(again, key=lambda row: row["user_id"])] == [
+        (row["user_id"], row["item_id"]) for row in everyone
+    ]
     assert succeeds("evaluate", "next", "later.csv").number("HR@10") > 0.5
 
 
@@ -301,7 +309,7 @@ def test_init_learns_new_users_and_continues_histories(manual):
         ("train users.csv --init joined", "no column"),
         ("train today.csv --init nowhere", "not a run"),
         ("predict next events.csv", "use `trainpipe recommend`"),
-        ("recommend joined", "use `trainpipe predict`"),
+        ("recommend both", "name the one to rank by with --label"),
         ("recommend next -k 0", "k must be at least 1"),
         ("recommend next --users items.csv", "no column 'user_id'"),
         ("recommend next --users new.csv --out new.csv", "is the input"),
@@ -315,5 +323,17 @@ def test_mistakes_get_one_line(line, message):
 
 def test_one_epoch_on_movielens_beats_ease(real_data):
     inter = real_data("ml-100k/atomic/ml-100k.inter")
-    result = succeeds("train", inter, "--user", "user_id", "--item", "item_id", "--epochs", 1)
+    result = succeeds(
+        "train",
+        inter,
+        "--user",
+        "user_id",
+        "--item",
+        "item_id",
+        "--epochs",
+        1,
+        "--split",
+        "last",
+        "--no-refit",
+    )
     assert result.number("HR@10") > 0.139 and result.number("NDCG@10") > 0.072  # EASE's

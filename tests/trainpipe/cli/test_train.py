@@ -38,7 +38,7 @@ def test_the_runs_folder(run):
     assert round(found["test"]["auc"], 4) == result.number("AUC")
     assert round(found["test"]["grouped_auc"], 4) == result.number("grouped AUC")
     for name in ("metrics.json", "settings.json", "schema.json"):
-        assert json.loads((folder / name).read_text())["version"] == 2
+        assert json.loads((folder / name).read_text())["version"] == 3
     assert list((folder / "checkpoints").iterdir()) and list((folder / "tensorboard").iterdir())
     assert "column 'request' is left out: unique in every row" in result.err
 

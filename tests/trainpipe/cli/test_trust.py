@@ -268,7 +268,7 @@ def test_a_file_sorted_by_label_trains_like_a_shuffled_one(draw, monkeypatch):
     [
         ("a~b~c\n1~2~3\n4~5~6\n", "add --separator '~'"),
         ('"a,b"\n"1,2"\n', "each whole line is in quotes"),
-        ("1 2 3\n4 5\n6 7 8 9\n", "looks like lists or prose"),
+        ("a b c\nd e\nf g h i\n", "looks like lists or prose"),
         ("click\n1\n0\n", "needs a label and a feature"),
     ],
 )

@@ -63,10 +63,19 @@ def two_towers():
     return TwoTower(shop.ITEMS, 8, events.user_columns.schema, events.item_columns.schema, dropout=0), events
 
 
+def baskets():
+    """A model with repeats, and users who take baskets of a few items from a small catalogue."""
+    draw = np.random.default_rng(0)
+    log = {name: draw.integers(most, size=600) for name, most in (("u", 40), ("i", 25), ("time", 6))}
+    return SASRec(25, 8, dropout=0, repeats=True), read_events(log, "u", "i")
+
+
 def events_on_ranks(towers, negatives, rows):
     torch.manual_seed(0)
     model, events = two_towers() if towers else (SASRec(shop.ITEMS, 8, dropout=0), EVENTS)
-    options = {"batch_size": 70 * rows, "length": 70, "negatives": negatives}
+    if rows == 1:
+        model, events = baskets()
+    options = {"batch_size": 70 * rows, "length": 70, "negatives": negatives, "repeats": rows == 1}
     whole = list(SequenceLoader(events, rank=0, world_size=1, **options))[:4]
     same_as_plain(model, whole, list(SequenceLoader(events, **options))[:4], 1)
 
@@ -102,6 +111,25 @@ def test_the_loss_is_a_softmax_over_what_the_user_has_not_seen(towers, negatives
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-4)
 
 
+def test_the_loss_of_a_basket_is_a_softmax_over_the_scores_that_are_recommended_by():
+    """Each user has one event and then a basket, so the history has one order."""
+    torch.manual_seed(0)
+    log = {"u": list("aaaabbb"), "i": [0, 0, 1, 2, 3, 1, 4], "time": [1, 2, 2, 2, 1, 2, 2]}
+    events = read_events(log, "u", "i")
+    model = SASRec(5, 8, dropout=0, repeats=True)
+    (batch,) = SequenceLoader(events, 10, length=10, held_out=0, repeats=True)
+    batch.target_weights *= batch.target_weights == 1  # Those within a basket weigh less.
+
+    first_events = events.only(events.positions == 0)
+    # Item 0 has two events. Its user's later one must not count for its popularity.
+    first_events.popularity = np.array([1, 2, 1, 1, 2])
+    output = model(histories(first_events, np.arange(2), np.ones(2, int), 10, repeats=True))[1]
+    scores = output.vectors @ model.items.embeddings["item"].weight.T
+    scores[output.repeats[0], output.repeats[1]] = output.repeat_scores
+    expected = -scores.log_softmax(1)[[0, 0, 0, 1, 1], [0, 1, 2, 1, 4]].sum() / 5
+    assert model(batch)[0].item() == pytest.approx(expected.item(), abs=1e-5)
+
+
 def test_dropout_keeps_its_share_and_the_mean():
     from trainpipe.models.sasrec import _dropped
 
@@ -112,6 +140,7 @@ def test_dropout_keeps_its_share_and_the_mean():
 
 def test_task_metrics_are_scikit_learns_on_the_rows_that_have_the_label():
     schema = infer_schema(LOG, ["bought", "rating", "share"], kinds={"w": "weight"})
+    torch.manual_seed(0)
     model = MMoE.from_schema(schema, 4).eval()
     with trainpipe.TrainPipelineSparseDist(model, None, "cpu") as pipeline:
         trainer = trainpipe.Trainer(pipeline, metrics=lambda: TaskMetrics(schema.targets))

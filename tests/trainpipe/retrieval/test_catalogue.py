@@ -7,8 +7,6 @@ from torch import nn
 import trainpipe
 from batches import Jagged
 from tests import oracle
-from trainpipe.metrics import NextItemMetrics
-from trainpipe.models import NextItemOutput
 from trainpipe.retrieval import Catalogue, catalogue
 
 ROWS, DIM = 53, 8
@@ -72,23 +70,3 @@ def test_three_ranks_with_unequal_numbers_of_queries(on_ranks, plan):
 def test_mistakes(arguments, message):
     with pytest.raises(ValueError, match=message):
         trainpipe.top_k(oracle.Model(), *arguments)
-
-
-def test_the_metrics_count_ties_and_repeats_against_the_model():
-    vectors = torch.tensor([[5.0], [4.0], [4.0], [1.0]])
-    metrics = NextItemMetrics(lambda: Catalogue((4, 1), [((0, 0), vectors)]), popularity=[1, 1, 1, 1], k=2)
-    # Places 3 (it ties), 2 (the best is seen), none (a repeat); and in a second batch, 1.
-    metrics.update(NextItemOutput(torch.ones(3, 1), torch.tensor([1, 1, 3]), torch.tensor([[1, 2], [0, 3]])))
-    metrics.update(NextItemOutput(torch.ones(1, 1), torch.tensor([0]), torch.tensor([[0], [2]])))
-    results = metrics.compute()
-    assert results.pop("popularity") == pytest.approx(
-        {"rows": 4, "hr@2": 0, "ndcg@2": 0, "mrr": (1 / 4 + 2 / 3) / 4}
-    )
-    expected = {
-        "rows": 4,
-        "hr@2": 0.5,
-        "ndcg@2": (1 + 0.63093) / 4,
-        "mrr": (1 / 3 + 1 / 2 + 1) / 4,
-        "repeats": 1,
-    }
-    assert results == pytest.approx(expected)

@@ -1,0 +1,53 @@
+"""Which events train, validate and test. A basket is never cut."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from batches.events import Events, moments_of
+from batches.holdout import cuts_among
+
+
+class Periods(NamedTuple):
+    """For each user, how many events precede the validation period, and how many precede the test."""
+
+    validation: np.ndarray
+    test: np.ndarray
+
+
+def last_baskets(events: Events, validates: bool) -> Periods:
+    """Each user's last basket tests, and the one before it validates."""
+    return Periods(before_last(events, 1 + validates), before_last(events, 1))
+
+
+def before_last(events: Events, baskets: int) -> np.ndarray:
+    """Return how many of each user's events precede the last `baskets`.
+
+    A user's first basket is never held out, and nor is an event that an earlier run knew.
+    """
+    last_basket = events.baskets[events.starts[1:] - 1][events.owners]
+    first_basket = events.baskets[events.starts[:-1][events.owners]]
+    ends = events.per_user(events.baskets <= np.maximum(last_basket - baskets, first_basket))
+
+    basket_ends = events.basket_starts[events.baskets + 1] - events.starts[events.owners]
+    np.maximum.at(ends, events.owners[events.earlier], basket_ends[events.earlier])
+    return ends
+
+
+def cut_in_time(events: Events, test: float, validation: float) -> Periods | None:
+    """The latest `test` share of the new events tests, and a share of those before them validates.
+
+    The cuts are the same for all users. Events without a time train. The result is None if there are too
+    few different times to leave any event to train on.
+    """
+    moments = moments_of(events.times)
+    keys = np.sort(moments[events.timed & ~events.earlier])
+    if events.earlier.any():
+        # The earlier run's events are there to train on, so every new moment may be held out.
+        keys = np.concatenate([[-2], keys])
+    cuts = cuts_among(keys, test, validation, len(keys)) or cuts_among(keys, test, 0.0, len(keys))
+    if cuts is None:
+        return None
+    return Periods(events.per_user(moments < cuts[1]), events.per_user(moments < cuts[0]))

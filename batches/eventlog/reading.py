@@ -1,0 +1,107 @@
+"""From a log's rows to Events."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batches import names
+from batches.attributes import Attributes
+from batches.errors import DataError, shown
+from batches.eventlog.times import read_times, time_columns
+from batches.events import Events, grouped
+from batches.files.chunk import Chunk
+from batches.files.source import Source, as_source
+from batches.schema import Column, Schema
+from batches.values.ids import id_text
+from batches.values.text import HIVE_NULL, is_empty, is_missing, refuse
+
+
+@dataclass
+class EventLog:
+    """A log's events in the order of its rows, as numbers of users and items.
+
+    The numbers follow the order of the ids, and so do not depend on that of the rows. `rows` has each
+    event's row in the source. `guests` counts the rows that were skipped because they have no user.
+    """
+
+    users: pa.Array
+    items: pa.Array
+    rows: np.ndarray
+    owners: np.ndarray
+    sequence: np.ndarray
+    times: np.ndarray
+    guests: int
+
+    @classmethod
+    def read(cls, source: Source, user: str, item: str, time: Sequence[Column]) -> EventLog:
+        users, items, rows, times = [], [], [], []
+        guests = 0
+        for whole in source.chunks([user, item, *(column.name for column in time)]):
+            chunk = without_guests(whole, user)
+            guests += len(whole) - len(chunk)
+            if len(chunk):
+                users.append(read_names(chunk, user))
+                items.append(read_names(chunk, item))
+                rows.append(chunk.rows)
+                times.append(read_times(chunk, time))
+        if not rows:
+            problem = f"no row has a user in column {shown(user)}" if guests else "no rows of data"
+            raise DataError(f"{source.name}: {problem}")
+        user_ids, owners = _numbered(users)
+        item_ids, sequence = _numbered(items)
+        return cls(user_ids, item_ids, np.concatenate(rows), owners, sequence, np.concatenate(times), guests)
+
+    def events(self, source: Source, schema: Schema | None = None) -> Events:
+        """With `schema`, each user and item gets the columns of its side, from its last row in the file."""
+        events = grouped(self.users, self.items, self.owners, self.sequence, self.times)
+        if schema is not None:
+            events.user_columns = Attributes.read(source, schema, "user", self.rows[last_rows(self.owners)])
+            events.item_columns = Attributes.read(source, schema, "item", self.rows[last_rows(self.sequence)])
+        return events
+
+
+def read_events(data: Any, user: str, item: str, time: str | Sequence[str] | None = None) -> Events:
+    """Read whatever Source takes, in order of `time`, or of the log's one time column, or of the rows.
+
+    `time` may name several columns, the most significant first. Rows with no user are skipped.
+    """
+    source = as_source(data)
+    user, item = names.match([user, item], source.names, source.name)
+    asked = [time] if isinstance(time, str) else time or []
+    return EventLog.read(source, user, item, time_columns(source, asked, [user, item])).events(source)
+
+
+def without_guests(chunk: Chunk, user: str) -> Chunk:
+    """Return the rows that have a user. R, SQL and pandas write a missing one as NA, NULL or nan."""
+    return chunk.take(~is_missing(chunk.parse(user, lambda values: id_text(values, ""))))
+
+
+def read_names(chunk: Chunk, column: str) -> pa.Array:
+    """Return a column's ids as the text that they are."""
+
+    def parse(values: pa.Array) -> pa.Array:
+        text = id_text(values, "integer", HIVE_NULL)
+        refuse(is_empty(text), "is no id; every event needs an item, so drop the row")
+        return text.cast(pa.large_string())
+
+    return chunk.parse(column, parse)
+
+
+def last_rows(numbers: np.ndarray) -> np.ndarray:
+    """Return, for each number from 0 up, the last place where it stands."""
+    rows = np.zeros(numbers.max(initial=-1) + 1, np.int64)
+    np.maximum.at(rows, numbers, np.arange(len(numbers)))
+    return rows
+
+
+def _numbered(parts: list[pa.Array]) -> tuple[pa.Array, np.ndarray]:
+    """Return the distinct ids in rising order, and each value's place among them."""
+    values = pa.concat_arrays(parts)
+    ids = pc.unique(values).sort()
+    return ids, pc.index_in(values, ids).to_numpy()

@@ -1,0 +1,48 @@
+"""What a query is taught to rank first in training, and how much each of those targets weighs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from batches.events import Events
+from batches.rows import spans
+
+_FIRST_BEYOND = 0.3  # The weight of the first event beyond the next basket.
+_FADING = 0.7  # Each further one has this share of the weight of the one before it.
+
+
+class Targets(NamedTuple):
+    """Distinct pairs of a query and an item, sorted, with their weights.
+
+    `reach` has, for each query, the number of events that its targets come from.
+    """
+
+    queries: np.ndarray
+    items: np.ndarray
+    weights: np.ndarray
+    reach: np.ndarray
+
+
+def targets_of(events: Events, at: np.ndarray, left: np.ndarray, horizon: int) -> Targets:
+    """Query `q` stands just before the event `at[q]`, and its user has `left[q]` more events to learn from.
+
+    Before a basket, the targets are all of its items, and with less weight the `horizon` events after it.
+    Within a basket, the target is the next item, which teaches what goes together. A large basket has many
+    such queries that say much the same, so they weigh less.
+    """
+    baskets = events.baskets[at]
+    basket_sizes = events.basket_starts[baskets + 1] - events.basket_starts[baskets]
+    opens = events.opens_basket[at]
+    reach = np.where(opens, np.minimum(basket_sizes + horizon, left), 1)
+
+    query = np.repeat(np.arange(len(at)), reach)
+    places = spans(at, reach)
+    beyond = places - (at + basket_sizes)[query]
+    weights = np.where(beyond < 0, 1.0, _FIRST_BEYOND * _FADING ** beyond.clip(0))
+    weights = np.where(opens[query], weights, basket_sizes[query] ** -0.5)
+
+    # An item that comes twice counts once, with the weight of its first event.
+    _, firsts = np.unique(query * len(events.items) + events.sequence[places], return_index=True)
+    return Targets(query[firsts], events.sequence[places[firsts]], weights[firsts].astype(np.float32), reach)

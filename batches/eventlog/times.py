@@ -1,0 +1,82 @@
+"""The columns that order a log's rows, and their values as numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batches import kinds, names
+from batches.cells import read_numbers
+from batches.errors import DataError, listed
+from batches.events import no_times
+from batches.files.chunk import Chunk
+from batches.files.source import Source
+from batches.infer import first_values
+from batches.schema import Column
+from batches.values.numbers import looks_numeric
+from batches.values.text import is_missing, to_text
+from batches.values.times import fractions_of_seconds
+
+# A name is that of a time if it has one of the first words, and none but those of either set. So
+# `event_time` is one, and `watch_time` and `days_since` are not.
+_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "epoch", "day", "week"}
+_FILLER_WORDS = {"event", "order", "purchase", "click", "unix", "utc", "stamp", "step", "index", "no", "ms"}
+_WEEKS_A_YEAR = 53
+
+
+def time_columns(source: Source, asked: Sequence[str] = (), others: Sequence[str] = ()) -> list[Column]:
+    """Return the `asked` columns, whatever numbers they hold, or else the log's one column of times.
+
+    That one is not looked for among `others`. It holds dates, or numbers under a name such as `timestamp`.
+    """
+    sample = first_values(source)
+
+    def column_of(name: str) -> Column:
+        column = kinds.guess(name, sample[name], source.declared.get(name), None)
+        return column if column.kind == "timestamp" else Column(name, "numeric")
+
+    if asked:
+        return [column_of(name) for name in names.match(asked, source.names, source.name)]
+    # A side table's times, such as a film's release, are not those of the rows.
+    columns = [column_of(name) for name in source.parts[0].names if name not in others]
+    times = [column for column in columns if column.kind == "timestamp"]
+    if not times:
+        times = [column for column in columns if _counts_time(column.name, sample[column.name])]
+    if len(times) > 1:
+        found = listed([column.name for column in times])
+        raise DataError(f"{source.name}: {found} all hold times; name those to order by with --time")
+    return times
+
+
+def _counts_time(name: str, values: pa.Array) -> bool:
+    """Return whether the column holds plain numbers under the name of a time."""
+    words = set(names.words(name))
+    if not words & _TIME_WORDS or words - _TIME_WORDS - _FILLER_WORDS or pa.types.is_nested(values.type):
+        return False
+    text = to_text(values)
+    text = text.filter(~is_missing(text))
+    if not len(text) or not looks_numeric(text).all():
+        return False
+    # A few days or weeks may be those of a calendar, which start again and so order nothing.
+    return not words & {"day", "week"} or len(pc.unique(text)) > _WEEKS_A_YEAR
+
+
+def read_times(chunk: Chunk, columns: Sequence[Column]) -> np.ndarray:
+    """Return `[rows, columns]` of numbers that order the rows. A row without a time has NaN first."""
+    if not columns:
+        return no_times(len(chunk))
+    times = np.stack([_read(chunk, column) for column in columns], axis=1)
+    finer = times[:, 1:]
+    finer[np.isnan(finer)] = -np.inf
+    return times
+
+
+def _read(chunk: Chunk, column: Column) -> np.ndarray:
+    """A date becomes seconds since 1970 however it is spelled, so that two files' times can be compared."""
+    numbers = read_numbers(chunk, column, exact=True)
+    if column.kind != "timestamp":
+        return numbers
+    return numbers + chunk.parse(column.name, fractions_of_seconds).round(6)

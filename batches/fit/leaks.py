@@ -1,0 +1,112 @@
+"""Whether one column gives a label away. Every label is checked, be it a yes or no or a number."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batches.fit.evidence import ByClass, comparable
+from batches.schema import Target
+from batches.sketches import Sample
+
+_SAMPLE_ROWS = 2**12
+_FEWEST_ROWS = 30
+_DECISIVE_CORRELATION = 0.98
+
+
+class Evidence:
+    """Samples of one column's values beside each of the labels.
+
+    Values are numbers, with NaN for a missing one, or the hashes of ids.
+    """
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self.labels = [ByClass() if target.kind == "binary" else BesideNumbers() for target in targets]
+
+    def add(self, values: np.ndarray, keys: np.ndarray, labels: np.ndarray | None) -> None:
+        """`labels` is `[rows, targets]`, with NaN where a row lacks one."""
+        if labels is None:
+            return
+        for sample, own in zip(self.labels, labels.T, strict=True):
+            known = ~np.isnan(own)
+            wanted = own[known] == 1 if isinstance(sample, ByClass) else own[known]
+            sample.add(values[known], keys[known], wanted)
+
+    def merge(self, other: Evidence) -> None:
+        for ours, theirs in zip(self.labels, other.labels, strict=True):
+            ours.merge(theirs)  # type: ignore[arg-type]  # Both are of the same label's kind.
+
+    def leak(self, targets: Sequence[Target], single: bool = True) -> tuple[Target, str] | None:
+        """Return the first of the fitted `targets` that the column gives away, and how it does."""
+        for target, sample in zip(targets, self.labels, strict=True):
+            if isinstance(sample, ByClass):
+                positives = round(target.mean * target.rows)
+                why = sample.leak((target.rows - positives, positives), single)
+            else:
+                why = sample.leak() if single else None
+            if why is not None:
+                return target, why
+        return None
+
+    def follows_exact_values(self, strongly: bool = False) -> bool | None:
+        """Return what `ByClass` says of the first label, or None if that is no yes or no."""
+        if self.labels and isinstance(self.labels[0], ByClass):
+            return self.labels[0].follows_exact_values(strongly)
+        return None
+
+
+class BesideNumbers:
+    """A sample of a column's values, and the label that is a number of the same rows."""
+
+    def __init__(self) -> None:
+        self.values = Sample(_SAMPLE_ROWS)
+        self.labels = Sample(_SAMPLE_ROWS)
+
+    def add(self, values: np.ndarray, keys: np.ndarray, labels: np.ndarray) -> None:
+        self.values.add(values, keys)
+        self.labels.add(labels, keys)
+
+    def merge(self, other: BesideNumbers) -> None:
+        self.values.merge(other.values)
+        self.labels.merge(other.labels)
+
+    def leak(self) -> str | None:
+        """Return why the column is a likely leak, if it is. Ranks show a leak in any unit."""
+        values = self.values.values()
+        if len(values) < _FEWEST_ROWS:
+            return None
+        labels = _ranks(self.labels.values())
+        correlation = _correlation(_means_of_other_half(comparable(values), labels), labels)
+        if values.dtype != np.uint64:
+            correlation = max(correlation, abs(_correlation(_ranks(values), labels)))
+            filled = ~np.isnan(values)
+            if filled.sum() >= max(_FEWEST_ROWS, len(values) / 10):
+                among_filled = _correlation(_ranks(values[filled]), _ranks(labels[filled]))
+                correlation = max(correlation, abs(among_filled))
+        if correlation < _DECISIVE_CORRELATION:
+            return None
+        return f"it alone nearly decides the label, with a rank correlation of {correlation:.3f}"
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks, and NaN comes last."""
+    rising = np.sort(values)
+    return (np.searchsorted(rising, values, "left") + np.searchsorted(rising, values, "right")) / 2
+
+
+def _means_of_other_half(ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Predict each half of the rows by its ids' labels in the other half, or any rare id would decide."""
+    names, index = np.unique(ids, return_inverse=True)
+    means = np.zeros(len(ids))
+    odd = np.arange(len(ids)) % 2 == 1
+    for half in (odd, ~odd):
+        counts = np.bincount(index[~half], minlength=len(names))
+        sums = np.bincount(index[~half], labels[~half], minlength=len(names))
+        means[half] = np.where(counts > 0, sums / counts.clip(1), labels.mean())[index[half]]
+    return means
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    spread = first.std() * second.std()
+    return float(((first - first.mean()) * (second - second.mean())).mean() / spread) if spread else 0.0

@@ -1,0 +1,194 @@
+"""Each user's best items by a model of ratings or clicks, which scores every pair of a user and an item."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batches import Schema, Source, names
+from batches.encode import Encoder
+from batches.errors import listed, shown
+from batches.eventlog.reading import EventLog, last_rows, read_names, without_guests
+from batches.eventlog.repeats import repeat_share
+from batches.eventlog.sides import agreements
+from batches.eventlog.times import time_columns
+from batches.events import moments_of, numbers_of
+from batches.histories import ITEM_WORDS
+from batches.joins import SideTable, completed
+from batches.rows import Rows
+from trainpipe.job.audience import source_of_users
+from trainpipe.job.event_data import FEWEST_REPEATS
+from trainpipe.job.recommending.filters import ItemFilter
+from trainpipe.job.recommending.listing import USERS_A_TABLE, Listing
+from trainpipe.job.settings import JobError
+
+_USER_WORDS = ("user", "customer", "client", "member", "visitor", "shopper", "reader", "uid")
+_CLEARLY_MORE = 0.25  # of the events
+
+
+class LabelRanker:
+    """The users, the items and their columns come from `log`, which has the columns of the training rows.
+
+    A column that follows the item, as a price does, is as in the item's latest row. Any other, be it the
+    user's own or one of the occasion, such as the device or the time, is as in the user's latest row.
+    `score` takes encoded rows.
+    """
+
+    def __init__(
+        self,
+        score: Callable[[Rows], np.ndarray],
+        schema: Schema,
+        log: Source,
+        sides: Sequence[SideTable],
+        user: str | None = None,
+        item: str | None = None,
+    ) -> None:
+        self._score = score
+        self._schema = schema
+        self._sides = sides
+        self._encoder = Encoder(schema, labelled=False)
+        self.user = _column_of(log, "user", user, _USER_WORDS)
+        self.item = _column_of(log, "item", item, ITEM_WORDS)
+        if self.user == self.item:
+            raise JobError("--user and --item name the same column")
+
+        times = [column.name for column in schema.inputs if column.kind == "timestamp"]
+        own_times = [name for name in times if names.key(name) in map(names.key, log.parts[0].names)]
+        rows = EventLog.read(log, self.user, self.item, time_columns(log, own_times) if own_times else [])
+        self._events = rows.events(log)
+        self._item_columns: list[str] = []
+        self._occasions: list[str] = []
+        for name, agreement in agreements(log, schema.inputs, rows).items():
+            mostly_the_items = agreement.item > agreement.user + _CLEARLY_MORE
+            if name != self.user and (agreement.item == 1 or mostly_the_items):
+                self._item_columns.append(name)
+            elif agreement.user < 1:
+                self._occasions.append(name)
+        if not self._item_columns:
+            raise JobError(
+                f"the model reads no column of the item {shown(self.item)}, so it cannot rank items"
+            )
+
+        by_time = np.argsort(moments_of(rows.times), kind="stable")
+        self._users = self._encoded(log, rows.rows[by_time][last_rows(rows.owners[by_time])])
+        self._items = self._encoded(log, rows.rows[by_time][last_rows(rows.sequence[by_time])])
+        self.warnings: list[str] = []
+
+    def _encoded(self, source: Source, numbers: np.ndarray) -> Rows:
+        """Return the source's rows of these numbers, in this order."""
+        wanted = np.unique(numbers)
+        parts = []
+        for chunk in source.chunks(self._encoder.columns):
+            if (keep := np.isin(chunk.rows, wanted)).any():
+                parts.append(self._encoder.encode(chunk.take(keep)))
+        return Rows.join(parts).take(np.searchsorted(wanted, numbers))
+
+    def recommendations(
+        self, users: Any, k: int, wanted: ItemFilter, repeats: bool | None
+    ) -> Iterator[pa.Table]:
+        """Yield the rows in the order of the users, some thousands of users at a time."""
+        if k < 1:
+            raise JobError(f"k must be at least 1, not {k}")
+        events = self._events
+        passed = wanted.passed(events.items, self.item, self._sides)
+        k = min(k, len(passed))
+        if repeats is None:
+            repeats = repeat_share(events) >= FEWEST_REPEATS
+        ids, profiles, profile_of = self._audience(users)
+        stored = numbers_of(ids, events.users)
+        candidates = self._items.take(passed)
+        popular = passed[np.argsort(-events.counts()[passed], kind="stable")[:k]]
+        listing = Listing(self.user, self.item, ids, events.items)
+
+        for first in range(0, max(len(ids), 1), USERS_A_TABLE):
+            numbers = np.arange(first, min(first + USERS_A_TABLE, len(ids)))
+            items = np.tile(popular, (len(numbers), 1))
+            scores = np.full(items.shape, np.nan, np.float32)
+            for number in numbers[profile_of[numbers] >= 0]:
+                found = self._scores(profiles, profile_of[number], candidates)
+                if not repeats and (known := stored[number]) >= 0:
+                    seen = events.sequence[events.starts[known] : events.starts[known + 1]]
+                    found[np.isin(passed, seen)] = -np.inf
+                best = np.argsort(-found, kind="stable")[:k]
+                items[number - first] = np.where(found[best] > -np.inf, passed[best], -1)
+                scores[number - first] = found[best]
+            yield listing.table(numbers, items, scores)
+
+    def _scores(self, profiles: Rows, profile: int, candidates: Rows) -> np.ndarray:
+        pairs = profiles.take(np.full(len(candidates), profile))
+        for name in self._item_columns:
+            pairs = self._encoder.with_column_of(pairs, candidates, name)
+        return self._score(pairs)
+
+    def _audience(self, users: Any) -> tuple[pa.Array, Rows, np.ndarray]:
+        """Return the users' ids, some encoded rows, and each user's row among those, or -1 for none.
+
+        The columns that `users` has replace those of the log. A stranger needs all of them.
+        """
+        ids = self._events.users
+        profiles = self._users
+        profile_of = np.arange(len(ids))
+        given: list[str] = []
+        if users is not None:
+            needed = [column.name for column in self._schema.inputs if column.name not in self._item_columns]
+            source = source_of_users(users, self.user)
+            present = set(map(names.key, source.names))
+            joinable = [side for side in self._sides if names.key(side.key) in present]
+            source = completed(source, joinable, needed)
+            given = [name for name in needed if names.key(name) in map(names.key, source.names)]
+            ids, rows = _users_of(source, self.user)
+            stored = numbers_of(ids, self._events.users)
+            profiles = self._with_columns(self._users.take(stored), source, rows, given)
+            profile_of = np.where((stored >= 0) | (given == needed), np.arange(len(ids)), -1)
+
+        if strangers := int((profile_of < 0).sum()):
+            self.warnings.append(
+                f"{strangers:,} users are not in the log, so only popularity can rank for them"
+            )
+        if assumed := [name for name in self._occasions if name not in given]:
+            self.warnings.append(
+                f"{listed(assumed)} describe neither the user nor the item, and are taken from each user's "
+                "latest row; a file for --users can give other values"
+            )
+        return ids, profiles, profile_of
+
+    def _with_columns(self, profiles: Rows, source: Source, numbers: np.ndarray, given: list[str]) -> Rows:
+        """Return the profiles with the `given` columns taken from the source's rows of these numbers."""
+        if not given or not len(numbers):
+            return profiles
+        table = pa.concat_tables(
+            pa.table({name: chunk.column(name) for name in given}) for chunk in source.chunks(given)
+        ).take(numbers)
+        for name in self._encoder.columns:
+            if name not in given:
+                table = table.append_column(name, pa.nulls(len(table), pa.string()))
+        own = self._encoded(Source(table), np.arange(len(table)))
+        for name in given:
+            profiles = self._encoder.with_column_of(profiles, own, name)
+        return profiles
+
+
+def _users_of(source: Source, user: str) -> tuple[pa.Array, np.ndarray]:
+    """Return the source's users, in the order in which it first names them, and each one's last row."""
+    ids = [pa.array([], pa.large_string())]
+    rows = [np.zeros(0, np.int64)]
+    for whole in source.chunks([user]):
+        chunk = without_guests(whole, user)
+        ids.append(read_names(chunk, user))
+        rows.append(chunk.rows)
+    coded = pa.concat_arrays(ids).dictionary_encode()
+    return coded.dictionary, np.concatenate(rows)[last_rows(coded.indices.to_numpy())]
+
+
+def _column_of(log: Source, role: str, asked: str | None, words: Sequence[str]) -> str:
+    """Return the `asked` column, or else the one whose name is that of such an id."""
+    if asked is not None:
+        return names.match([asked], log.names, log.name)[0]
+    usual = {word + ending for word in words for ending in ("", "id")}
+    found = [name for name in log.parts[0].names if names.key(name) in usual]
+    if len(found) != 1:
+        raise JobError(f"name the {role}'s column with --{role}; the columns are {listed(log.names)}")
+    return found[0]

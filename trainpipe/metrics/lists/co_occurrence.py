@@ -1,0 +1,62 @@
+"""The one simple rule that learns from the log. It has a module of its own, as the metrics need no NumPy."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batches import Events
+from trainpipe.metrics.lists.rules import Rule, Votes, most_frequent, most_recent
+
+_WINDOW = 10  # Two events of a user occur together if they are at most so many apart.
+_NEIGHBOURS = 50
+_MOST_EVENTS = 2_000_000
+
+
+class CoOccurrence:
+    """Ranks the items that other users had close to the user's latest ones.
+
+    Two events count for each other by one over the number of baskets from one to the other, or 1 within a
+    basket. Looking back counts half as much as looking ahead.
+    """
+
+    def __init__(self, events: Events) -> None:
+        count = len(events.items)
+        stride = -(-len(events.sequence) // _MOST_EVENTS)
+        if stride > 1:
+            events = events.only(events.owners % stride == 0)
+        sequence = events.sequence.astype(np.int64)
+        keys, weights = [], []
+        for distance in range(1, _WINDOW + 1):
+            later = np.flatnonzero(events.positions >= distance)
+            later = later[sequence[later] != sequence[later - distance]]
+            earlier = later - distance
+            baskets_apart = events.baskets[later] - events.baskets[earlier]
+            ahead = 1 / np.maximum(baskets_apart, 1)
+            keys += [sequence[earlier] * count + sequence[later], sequence[later] * count + sequence[earlier]]
+            weights += [ahead, np.where(baskets_apart > 0, ahead / 2, ahead)]
+        pairs, pair = np.unique(np.concatenate(keys), return_inverse=True)
+        strengths = np.bincount(pair, np.concatenate(weights))
+        item, neighbour = np.divmod(pairs, count)
+
+        order = np.lexsort([-strengths, item])
+        place = np.arange(len(order)) - np.searchsorted(item, item)
+        kept = order[place < _NEIGHBOURS]
+        self._starts = torch.from_numpy(np.searchsorted(item[kept], np.arange(count + 1)))
+        self._neighbours = torch.from_numpy(neighbour[kept])
+        self._shares = torch.from_numpy(strengths[kept] / np.bincount(item, strengths)[item[kept]])
+
+    def __call__(self, queries: Tensor, items: Tensor, ages: Tensor) -> Votes:
+        latest = ages < _WINDOW
+        firsts = self._starts[items[latest]]
+        sizes = self._starts[items[latest] + 1] - firsts
+        event = torch.repeat_interleave(sizes)
+        at = firsts[event] + torch.arange(len(event)) - (sizes.cumsum(0) - sizes)[event]
+        scores = self._shares[at] / (ages[latest][event] + 1)
+        return Votes(queries[latest][event], self._neighbours[at], scores)
+
+
+def rules_for(events: Events) -> dict[str, Rule]:
+    """Return the rules besides popularity, by their names in the metrics. They learn from these events."""
+    return {"most_frequent": most_frequent, "most_recent": most_recent, "co_occurrence": CoOccurrence(events)}

@@ -1,0 +1,72 @@
+"""The simple rules that a next-item model must beat. They see the same histories as the model does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainpipe.metrics.lists.shelf import Shelf
+
+
+class Votes(NamedTuple):
+    """A rule's positive scores for pairs of a query and an item. Those of one pair add up."""
+
+    queries: Tensor
+    items: Tensor
+    scores: Tensor
+
+
+# A rule takes the histories: each event's query and item, and how many of that query's events follow it.
+Rule = Callable[[Tensor, Tensor, Tensor], Votes]
+
+
+def popularity(queries: Tensor, items: Tensor, ages: Tensor) -> Votes:
+    """Cast no vote, which leaves the order to popularity."""
+    return Votes(queries[:0], items[:0], torch.zeros(0))
+
+
+def most_frequent(queries: Tensor, items: Tensor, ages: Tensor) -> Votes:
+    """Rank the user's own items by how often the user has had them."""
+    return Votes(queries, items, torch.ones(len(items)))
+
+
+def most_recent(queries: Tensor, items: Tensor, ages: Tensor) -> Votes:
+    """Rank the user's own items by how lately the user has had them."""
+    width = int(items.max()) + 1 if len(items) else 1
+    pairs, pair = (queries * width + items).unique(return_inverse=True)
+    youngest = torch.zeros_like(pairs).scatter_reduce_(0, pair, ages, "amin", include_self=False)
+    return Votes(pairs // width, pairs % width, 1 / (youngest + 1))
+
+
+def best_by(rule: Rule, shelf: Shelf, seen: Tensor, count: int, k: int, repeats: bool) -> Tensor:
+    """Return the `k` best items of each of `count` queries, or -1. Popularity breaks ties and fills lists.
+
+    Without `repeats`, seen items are left out, except by the two rules that rank nothing else.
+    """
+    queries, items = seen
+    lengths = torch.bincount(queries, minlength=count)
+    ages = lengths.cumsum(0)[queries] - 1 - torch.arange(len(queries))
+    votes = rule(queries, items, ages)
+    voted = shelf.holds(votes.items)
+
+    # Only the items with a vote and the most popular ones can be listed. They are the columns of `scores`.
+    wanted = torch.isin(shelf.by_popularity, votes.items)
+    wanted[: k + int(lengths.max())] = True
+    columns = shelf.by_popularity[wanted]
+    sorted_columns, places = columns.sort()
+
+    def column_of(some: Tensor) -> Tensor:
+        return places[torch.searchsorted(sorted_columns, some)]
+
+    scores = (-1e-13 * torch.arange(len(columns), dtype=torch.float64)).repeat(count, 1)
+    if not repeats and rule not in (most_frequent, most_recent):
+        listed = torch.isin(items, columns)
+        scores[queries[listed], column_of(items[listed])] = -torch.inf
+    cells = (votes.queries[voted], column_of(votes.items[voted]))
+    scores.index_put_(cells, votes.scores[voted].double(), accumulate=True)
+    best, place = scores.topk(min(k, len(columns)))
+    found = columns[place].where(best > -torch.inf, -1)
+    return nn.functional.pad(found, (0, k - found.shape[1]), value=-1)

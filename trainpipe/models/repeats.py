@@ -1,0 +1,47 @@
+"""The part of a next-item model that scores the items which a user has had before."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+_UNITS = 16
+# A habit is worth several logits, which Adam's small steps would not reach within the epochs of a small log.
+_GAIN = 10.0
+# Among a user's own items, the habit tells more than the taste does, so the vectors start with less say.
+_KEPT = 0.5
+_TURNED = 0.3
+
+
+class RepeatScorer(nn.Module):
+    """A repeat's score is `query(q)` times the item's vector, plus `eagerness(q)`, plus `habit(features)`.
+
+    The first term says which items people come back to, the second how much this user does so now, and the
+    third how often and how lately the user has had the item. It starts as the usual rule does: with the
+    user's most frequent items first, and the popular ones among equals.
+    """
+
+    def __init__(self, dim: int) -> None:
+        # That module needs NumPy, and importing the models must not.
+        from batches.eventlog.repeats import FADING, FEATURES
+
+        super().__init__()
+        self.turn = nn.Linear(dim, dim)
+        self.of_query = nn.Linear(dim, 1, bias=False)
+        self.direct = nn.Linear(FEATURES, 1)
+        self.hidden = nn.Sequential(nn.Linear(FEATURES, _UNITS), nn.ReLU(), nn.Linear(_UNITS, 1, bias=False))
+        with torch.no_grad():
+            for parameter in (*self.turn.parameters(), self.of_query.weight, *self.direct.parameters()):
+                parameter.zero_()
+            self.hidden.get_parameter("2.weight").zero_()
+            self.direct.weight[0, len(FADING) - 1] = 2 / _GAIN
+            self.direct.weight[0, len(FADING)] = 0.5 / _GAIN
+
+    def query(self, queries: Tensor) -> Tensor:
+        return _KEPT * queries + _TURNED * self.turn(queries)
+
+    def eagerness(self, queries: Tensor) -> Tensor:
+        return self.of_query(queries).squeeze(-1)
+
+    def habit(self, features: Tensor) -> Tensor:
+        return (self.direct(features) + self.hidden(features)).squeeze(-1) * _GAIN
