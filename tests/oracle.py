@@ -55,11 +55,11 @@ def make_data(counts, seed=0, torchrec=False):
     ]
 
 
-def torchrec_modules():
+def torchrec_modules(rows=None):
     import torchrec
 
     def config(kind, table, **more):
-        return kind(table.rows, table.dim, table.name, feature_names=list(table.features), **more)
+        return kind(rows or table.rows, table.dim, table.name, feature_names=list(table.features), **more)
 
     def bags(tables, weighted):
         configs = [

@@ -14,13 +14,18 @@ ROOMS = [
     ["comm", "timeline"],
     ["feed"],
     ["tables.extension", "tables.patching", "tables.torchrec_private"],
-    ["tables.random"],
+    ["tables.random", "tables.config"],
     ["tables.store"],
-    ["tables.held"],
+    ["tables.optim", "tables.views", "tables.filling"],
+    ["tables.operators"],
+    ["tables.weight", "tables.plan"],
+    ["tables.table"],
+    ["tables.assign", "tables.other_loops", "tables.packing", "tables.state_dicts", "tables.state_sharing"],
+    ["tables.leaves", "tables.mapped_ids", "tables.watching"],
     ["tables.modules"],
-    ["tables.optim", "tables.outputs"],
-    ["tables.mapped_ids", "tables.spec", "tables.optimizers"],
-    ["tables.discover", "tables.following"],
+    ["tables.adapters"],
+    ["tables.allocate"],
+    ["tables.shard"],
     ["tables.kernels"],
     ["tables.fused"],
     ["tables.exchange"],
@@ -127,9 +132,13 @@ def test_no_file_touches_the_private_names_of_another():
     ours = set().union(*defined.values())
     # The same spelling, on objects of Python's, torch's or torchrec's.
     foreign = {("trainpipe.tables.torchrec_private", name) for name in ("_optimizer", "_weights")}
-    foreign |= {("trainpipe.tables.following", "_schedulers"), ("trainpipe.engine.binding", "_buffers")}
+    foreign |= {
+        ("trainpipe.tables.adapters.torchrec.rates", "_schedulers"),
+        ("trainpipe.engine.binding", "_buffers"),
+    }
     foreign |= {
         ("trainpipe.testing.races", "_schema"),
+        ("trainpipe.tables.operators", "_schema"),
         ("trainpipe.checkpoint.weights", "_save_to_state_dict"),
         ("batches.tree", "_fields"),
         ("batches.tree", "_values"),
@@ -157,6 +166,15 @@ def test_one_file_touches_the_private_names_of_torchrec():
         and (name, attribute) != ("batches.tree", "_values")  # of a sparse tensor
     }
     assert touching == {"trainpipe.tables.torchrec_private"}
+
+
+def test_one_adapter_imports_torchrec():
+    imported = [(name, alias.name) for name, node in nodes(ast.Import) for alias in node.names]
+    imported += [(name, node.module) for name, node in nodes(ast.ImportFrom)]
+    importers = {name for name, module in imported if module.partition(".")[0] == "torchrec"}
+    # Jagged.to_torchrec is for a user's own DistributedModelParallel, too.
+    others = importers - {"batches.jagged"}
+    assert {name.rpartition(".")[0] for name in others} == {"trainpipe.tables.adapters.torchrec"}
 
 
 def test_every_class_has_a_docstring():

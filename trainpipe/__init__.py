@@ -1,5 +1,6 @@
 """An exact, overlapped training pipeline for recommender models."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,6 @@ if TYPE_CHECKING:
     from trainpipe.job.predictor import load
     from trainpipe.pipeline import TrainPipelineSparseDist
     from trainpipe.retrieval import top_k
-    from trainpipe.tables.discover.placement import shard, table_optimizer
     from trainpipe.tables.mapped_ids import id_counts, id_vectors
     from trainpipe.tables.modules import EmbeddingBags, Embeddings, Table
     from trainpipe.tables.optim.kinds import TableOptimizer
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         SparseAdamW,
         SparseSGD,
     )
+    from trainpipe.tables.shard import shard, table_optimizer
     from trainpipe.tables.store.budget import Cache
     from trainpipe.trainer import Trainer
 
@@ -52,7 +53,7 @@ __all__ = [
 ]
 
 # Names load on first use, so that the command line can answer --help without importing torch.
-_HOMES = {
+_MODULES = {
     "errors": ["BatchError", "RankError"],
     "job.predictor": ["load"],
     "comm.launch": ["init_distributed"],
@@ -70,18 +71,29 @@ _HOMES = {
         "SparseSGD",
     ],
     "tables.store.budget": ["Cache"],
-    "tables.discover.placement": ["shard", "table_optimizer"],
+    "tables.shard": ["shard", "table_optimizer"],
     "trainer": ["Trainer"],
 }
 _SUBMODULES = {"checkpoint", "metrics", "models", "retrieval", "stages", "testing", "timeline", "trainer"}
 
 
+def _watch_torchrec() -> None:
+    """Start noting which tables are frozen as torchrec shards them. That has to wait until torch is there."""
+    if "torch" in sys.modules:
+        import_module("trainpipe.tables.adapters.torchrec.frozen")
+
+
+_watch_torchrec()
+
+
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return import_module(f"trainpipe.{name}")
-    for home, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"trainpipe.{home}"), name)
+            value = getattr(import_module(f"trainpipe.{module}"), name)
+            _watch_torchrec()
+            return value
     raise AttributeError(f"module 'trainpipe' has no attribute {name!r}")
 
 

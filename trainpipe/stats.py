@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -11,13 +11,14 @@ import torch
 
 PHASES = ("data", "copy", "exchange", "lookup", "dense", "update")
 
+_OPTIONS = ("workers", "prefetch", "grad_accum", "enable_amp", "compile")
 _ADVICE = {
-    "data": "waiting for data; give the loader more workers or less to do",
-    "copy": "copying batches; set prefetch above 0 or make the batches smaller",
-    "exchange": "the exchange between ranks; raise grad_accum or even out the ranks' work",
+    "data": "waiting for data; give the loader more {workers} or less to do",
+    "copy": "copying batches; set {prefetch} above 0 or make the batches smaller",
+    "exchange": "the exchange between ranks; raise {grad_accum} or even out the ranks' work",
     "lookup": "the table lookups; use fewer ids a row or narrower tables",
-    "dense": "the dense network; try enable_amp or compile",
-    "update": "the weight updates; raise grad_accum or the batch size",
+    "dense": "the dense network; try {enable_amp} or {compile}",
+    "update": "the weight updates; raise {grad_accum} or the batch size",
 }
 
 
@@ -29,11 +30,6 @@ class Span(NamedTuple):
     start: float
     end: float
     hidden: bool
-
-    @property
-    def stage(self) -> str:
-        """The first release's name for `phase`."""
-        return self.phase
 
 
 class Stats:
@@ -85,12 +81,15 @@ class Stats:
         if len(self.spans) < self._limit:
             self.spans.append(Span(phase, batch, start, end, hidden))
 
-    def bottleneck(self) -> str:
+    def bottleneck(self, spelling: Mapping[str, str] | None = None) -> str:
+        """Name the slowest phase, and what may help. `spelling` has other names for the options in that."""
         seconds = self.seconds if self._on_device is None else self._on_device.seconds()
         if not (total := sum(seconds.values())):
             return "No batch has run yet."
         phase = max(PHASES, key=seconds.__getitem__)
-        return f"The bottleneck, at {seconds[phase] / total:.0%} of the time, is {_ADVICE[phase]}."
+        names = {option: option for option in _OPTIONS} | dict(spelling or {})
+        advice = _ADVICE[phase].format_map(names)
+        return f"The bottleneck, at {seconds[phase] / total:.0%} of the time, is {advice}."
 
     def __str__(self) -> str:
         scale, hidden = 1000 / max(self.batches, 1), self.hidden

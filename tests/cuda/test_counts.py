@@ -195,6 +195,7 @@ def order_of_events():
     class Awaited:
         def __init__(self, work, name):
             self._work, self._name, self.is_completed = work, name, work.is_completed
+            self.get_future_result = work.get_future_result
 
         def wait(self):
             events.append(f"{self._name} awaited")
@@ -257,7 +258,7 @@ def test_the_bottleneck_is_where_the_device_spends_its_time():
             torch.cuda._sleep(2_000_000_000)
             return super().forward(batch)
 
-    model = trainpipe.shard(Heavy(), "cuda")
+    model = trainpipe.shard(Heavy(), "cuda", "sgd")
     optimizer = dense_optimizer(model)
     # The host's time, behind which the device runs.
     optimizer.register_step_pre_hook(lambda *_: time.sleep(0.5))

@@ -105,7 +105,7 @@ def test_every_hand_off_of_a_pipe_is_needed():
 
 
 def behind_a_cache():
-    model = trainpipe.shard(Model(), "cuda", cache=trainpipe.Cache(6 * 18 * 4 * 24))
+    model = trainpipe.shard(Model(), "cuda", "sgd", cache=trainpipe.Cache(6 * 18 * 4 * 24))
     with trainpipe.TrainPipelineSparseDist(model, dense_optimizer(model), "cuda") as pipeline:
         list(pipeline.run([make_batch(0, rows=2)]))
 

@@ -16,7 +16,7 @@ from tests.emulated_cuda import is_active
 from tests.oracle import Model, Plain, assert_same_weights, build, check, make_data, rank, world
 from tests.trainpipe.engine.test_contract import Branches
 from tests.trainpipe.engine.test_failures import boom, raises_everywhere
-from tests.trainpipe.tables.discover.test_filling import ADAM, SGD, get_rank_0s_weights
+from tests.trainpipe.tables.test_filling import ADAM, SGD, get_rank_0s_weights
 from trainpipe import RankError, checkpoint
 from trainpipe.comm.peers import Peers
 from trainpipe.stages import Topology

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from trainpipe.errors import CheckpointError
+from trainpipe.tables.weight import Weight
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "deque": deque, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "counter": Counter, "ordered": OrderedDict}
@@ -33,6 +34,8 @@ def encode(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
+    if isinstance(value, Weight):
+        raise CheckpointError(f"{path} is a view of a table that is sharded, mapped or cached; leave it out")
     if isinstance(value, Tensor):
         tensors[path] = value
         return _tagged("tensor", [path, list(value.shape), _name(value.dtype)])
@@ -44,6 +47,8 @@ def encode(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     if isinstance(value, (list, tuple, set, deque)):
         items = [encode(item, tensors, f"{path}/{n}") for n, item in enumerate(value)]
         tag = next((tag for tag, known in _SEQUENCES.items() if kind is known), "tuple")
+        if kind is deque and value.maxlen is not None:  # type: ignore[union-attr]
+            return _tagged("bounded deque", [items, value.maxlen])  # type: ignore[union-attr]
         return items if isinstance(value, list) else _tagged(tag, items)
     if kind is bytes:
         return _tagged("bytes", base64.b64encode(value).decode())
@@ -81,12 +86,26 @@ def decode(value: Any, tensor: Callable[[Stored], Any] = lambda stored: stored) 
         return tensor(Stored(content[0], tuple(content[1]), _dtype(content[2])))
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(content))
+    if tag == "bounded deque":
+        return deque(*content)
     if tag == "array":
         import numpy
 
         return numpy.array(content[0], dtype=content[1])
     builders: dict[str, Any] = {**_SEQUENCES, "bytes": base64.b64decode, "dtype": _dtype}
     return builders[tag](content)
+
+
+def map_leaves(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply the function to each value of this kind, in all the containers that `decode` gives."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, dict):
+        return type(value)({key: map_leaves(kind, function, item) for key, item in value.items()})
+    if not isinstance(value, list | tuple | set | deque):
+        return value
+    items = [map_leaves(kind, function, item) for item in value]
+    return deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)
 
 
 def merge(first: Any, second: Any) -> Any:

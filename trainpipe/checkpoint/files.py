@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from trainpipe.checkpoint import encoding, keyed, state, tensor_file
+from trainpipe.checkpoint import encoding, matrices, state, tensor_file
 from trainpipe.checkpoint import folder as folders
 from trainpipe.checkpoint.encoding import Stored
-from trainpipe.checkpoint.reading import TENSORS, Reader, reader_of, rows_needed
+from trainpipe.checkpoint.reading import TENSORS, Reader, reader_of
 from trainpipe.checkpoint.tensor_file import Streamed
 from trainpipe.checkpoint.weights import EXTRA_STATE
 from trainpipe.engine.loop import Engine
@@ -163,9 +163,9 @@ def load(
         outline.update(encoding.decode(manifest["state"]))
 
     def read_headers() -> None:
-        """Whether a keyed table fits depends on them."""
-        for value in filter(keyed.is_keyed, outline["model"].values()):
-            for part in keyed.parts_of(value):
+        """Whether a table that is stored by its ids fits depends on them."""
+        for value in filter(matrices.is_by_id, outline["model"].values()):
+            for part in matrices.parts_of(value):
                 part["header"] = reader_of(found, outline["version"]).read(part["header"])
 
     def read() -> None:
@@ -191,16 +191,15 @@ def load(
 
 
 def _read(outline: dict[str, Any], restore: state.Restore, reader: Reader) -> dict[str, Any]:
-    """The part of the state that this rank needs."""
-    rows = {
-        name: rows_needed(value) for name, value in restore.live.items() if not name.endswith(EXTRA_STATE)
-    }
+    """Return the part of the state that this rank needs. Its matrices stay on disk."""
     own = restore.own_part(outline)
+    model = {}
+    for name in restore.live:
+        read = reader.read if name.endswith(EXTRA_STATE) else reader.open
+        model[name] = read(outline["model"][name])
     return outline | {
-        "model": {name: reader.read(outline["model"][name], rows.get(name)) for name in restore.live},
-        "optimizer": {
-            name: reader.read(outline["optimizer"][name], rows.get(name)) for name in restore.trained
-        },
+        "model": model,
+        "optimizer": {name: reader.open(outline["optimizer"][name]) for name in restore.trained},
         "ranks": {own: reader.read(outline["ranks"][own])},
         "extra": reader.read(outline["extra"]),
     }

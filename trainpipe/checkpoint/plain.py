@@ -2,35 +2,30 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from trainpipe.checkpoint import keyed, weights
+from trainpipe.checkpoint import weights
+from trainpipe.checkpoint.attempts import attempt
 from trainpipe.checkpoint.streaming import streamed, write_together
 from trainpipe.checkpoint.tensor_file import Streamed
 from trainpipe.comm import ranks
-from trainpipe.tables.discover import wrappers
-from trainpipe.tables.held import state_dicts
+from trainpipe.tables import state_dicts
+from trainpipe.tables.adapters import wrappers
 
 
 def gather(model: nn.Module) -> dict[str, Any]:
-    """A copy of the whole model on the CPU of every rank, which the unsharded model can load."""
-    live = weights.live_state(model)
-    whole = {n: v.whole() if isinstance(v, Streamed) else v for n, v in streamed(model).items()}
-    for name, value in live.items():
-        if isinstance(value, keyed.Live) and value.holding.mapped:
-            _sort_by_id(whole, name.removesuffix("weight"))
+    """Return a copy of the whole model on the CPU of every rank, which the unsharded model can load."""
+    whole = {
+        name: each.whole() if isinstance(each, Streamed) else each for name, each in streamed(model).items()
+    }
+    state_dicts.put_in_order(whole, weights.live_state(model))
     return whole
-
-
-def _sort_by_id(whole: dict[str, Any], prefix: str) -> None:
-    """So that a mapped table is the same whatever the ranks were."""
-    for names in (("ids", "weight", "time"), ("waiting_ids", "waiting_time", "waiting_count")):
-        order = whole[prefix + names[0]].argsort()
-        whole.update({prefix + name: whole[prefix + name][order] for name in names})
 
 
 def export(model: nn.Module, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
@@ -42,25 +37,21 @@ def export(model: nn.Module, path: str | os.PathLike[str], metadata: Mapping[str
 
 
 def scatter(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
-    """The reverse of `gather` and `export`: every rank takes its part of a plain state dict."""
-    live, saved, in_a_window = weights.live_state(model), dict(state_dict), []
-    for name, value in live.items():
-        if isinstance(value, keyed.Live):
-            assert value.holding.keyed is not None
-            in_a_window += [f"{name} {state_dicts.IN_A_WINDOW}"] * value.holding.keyed.in_window
-            if name.removesuffix("weight") + "header" in saved:
-                saved[name] = _take_part(saved, name.removesuffix("weight"), value["shape"][0])
-    own = in_a_window + weights.problems(live, saved), list(live)
-    reports = ranks.gather(own, wrappers.process_group(model))
+    """Have every rank take its part of a plain state dict. This is the reverse of `gather` and `export`.
+
+    As with `load_state_dict`, the optimizers' state stays as it is.
+    """
+    live = weights.live_state(model)
+    saved = dict(state_dict)
+    gather_values = functools.partial(ranks.gather, group=wrappers.process_group(model))
+    own_problems = state_dicts.join_entries(saved, live) + weights.problems(live, saved)
+    reports = gather_values((own_problems, list(live)))
     weights.refuse(weights.all_problems(reports, saved), "the state dict is another model's")
+    extra_state = {name: copy.deepcopy(live[name]) for name in live.keys() - weights.tensors_of(live).keys()}
+
+    def prepare() -> None:
+        weights.reserve(live, saved)
+        weights.put_extra_state(model, live, saved)
+
+    attempt(prepare, lambda: weights.put_extra_state(model, live, extra_state), gather_values)
     weights.put(model, live, saved)
-
-
-def _take_part(saved: dict[str, Any], prefix: str, rows: int) -> dict[str, Any]:
-    """Remove the keys of one keyed table's module, and return them in the form of keyed.py."""
-    part = {key.removeprefix(prefix): saved.pop(key) for key in list(saved) if key.startswith(prefix)}
-    return {
-        "shape": [rows, part["weight"].shape[1]],
-        "unused": "zeros" if "time" in part else {},
-        "part 0": part,
-    }

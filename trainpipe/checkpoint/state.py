@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainpipe.checkpoint import keyed, optimizers, schedulers, weights
+from trainpipe.checkpoint import matrices, optimizers, schedulers, weights
+from trainpipe.checkpoint.attempts import attempt
 from trainpipe.checkpoint.optimizers import Trained
 from trainpipe.engine.loop import Engine
 from trainpipe.errors import CheckpointError
@@ -27,7 +29,7 @@ def collect(engine: Engine) -> dict[str, Any]:
     live = weights.live_state(engine.model)
     before_window = own.pop("buffers")
     model = {
-        name: before_window.get(value, value).detach() if isinstance(value, Tensor) else keyed.plain(value)
+        name: matrices.stored(before_window.get(value, value)) if isinstance(value, Tensor) else value
         for name, value in live.items()
     }
     # Each rank has buffers of its own, and `model` will hold only one rank's.
@@ -37,6 +39,7 @@ def collect(engine: Engine) -> dict[str, Any]:
         "version": VERSION,
         "world_size": engine.peers.size,
         "model": model,
+        "ids": {key: table.config.ids for table, key in engine.tables.keys.items()},
         "optimizer": {name: optimizers.collect(trained) for name, trained in _trained(engine, live).items()},
         "counters": engine.counters.state_dict(),
         "ranks": {str(engine.peers.rank): own | schedulers.collect(engine.options.schedulers)},
@@ -52,7 +55,7 @@ def _trained(engine: Engine, live: Mapping[str, Any]) -> dict[str, Trained]:
     # A parameter with several names goes by the first.
     parameters = [(name, value) for name, value in live.items() if isinstance(value, nn.Parameter)]
     names: dict[Tensor, str] = {parameter: name for name, parameter in reversed(parameters)}
-    return optimizers.find(engine.optimizer, names, engine.tables.all, engine.tables.rates)
+    return optimizers.find(engine.optimizer, names, engine.tables.keys)
 
 
 class Restore:
@@ -82,10 +85,10 @@ class Restore:
             self.trained = {name: value for name, value in self.trained.items() if name in chosen}
 
     def _names_of(self, tables: Collection[str]) -> set[str]:
-        known = [table for table, _ in self._engine.tables.state_dict_keys]
+        known = [table.name for table in self._engine.tables.keys]
         if unknown := [name for name in tables if name not in known]:
             raise ValueError(f'no table is named "{unknown[0]}"; the model has {known}')
-        return {key for table, key in self._engine.tables.state_dict_keys if table in tables}
+        return {key for table, key in self._engine.tables.keys.items() if table.name in tables}
 
     def own_part(self, state: Mapping[str, Any]) -> str:
         """This rank's key in `ranks`. A rank that the saved run did not have takes another's."""
@@ -97,7 +100,7 @@ class Restore:
             raise CheckpointError(
                 f"the state dict has version {version}; this trainpipe reads 1 to {VERSION}"
             )
-        self._check_weights(state["model"])
+        self._check_weights(state["model"], state.get("ids", {}))
         self._check_optimizers(state)
         if self._position and state["world_size"] != self._engine.peers.size:
             positions = map(position.from_state, state["ranks"].values())
@@ -107,8 +110,13 @@ class Restore:
                     f"carried over to {self._engine.peers.size}; load with position=False. Nothing was loaded"
                 )
 
-    def _check_weights(self, saved: Mapping[str, Any]) -> None:
-        reports = self._engine.peers.gather((weights.problems(self.live, saved), list(self.live)))
+    def _check_weights(self, saved: Mapping[str, Any], ids: Mapping[str, str]) -> None:
+        """`ids` says what each saved table's ids meant. Earlier releases did not store it."""
+        own = weights.problems(self.live, saved)
+        for table, key in self._engine.tables.keys.items():
+            if key in self.live and ids.get(key, table.config.ids) != table.config.ids:
+                own.append(f'{key} was saved with ids="{ids[key]}", and now has ids="{table.config.ids}"')
+        reports = self._engine.peers.gather((own, list(self.live)))
         found = weights.all_problems(reports, saved if self._every_weight else {})
         weights.refuse(found, "the checkpoint is another model's")
 
@@ -135,23 +143,45 @@ class Restore:
         return found
 
     def apply(self, state: Mapping[str, Any]) -> None:
-        engine, own = self._engine, state["ranks"][self.own_part(state)]
+        engine = self._engine
+        own = state["ranks"][self.own_part(state)]
         same_ranks = state["world_size"] == engine.peers.size
-        weights.put(engine.model, self.live, {**state["model"], **(own["buffers"] if same_ranks else {})})
-        with torch.no_grad():
+        model = {**state["model"], **(own["buffers"] if same_ranks else {})}
+        self._prepare(model, own, same_ranks)
+        with engine.loading(), torch.no_grad():
+            weights.put(engine.model, self.live, model)
             for name, trained in self.trained.items():
                 optimizers.restore(trained, state["optimizer"][name])
-        if self._whole:
-            engine.counters.load_state_dict(state["counters"])
-            for part in parts(engine.optimizer):
-                # torchrec's warm-up sets its rates from its counter.
-                if hasattr(part, "post_load_state_dict"):
-                    part.post_load_state_dict()
-            schedulers.restore(engine.options.schedulers, own, same_ranks)
-        # Last, as the schedulers may have written other rates into the groups.
-        for name, trained in self.trained.items():
-            if trained.rate is not None:
-                trained.rate.settle(state["optimizer"][name]["settings"]["lr"])
+            if self._whole:
+                engine.counters.load_state_dict(state["counters"])
+                for part in parts(engine.optimizer):
+                    # torchrec's warm-up sets its rates from its counter.
+                    if hasattr(part, "post_load_state_dict"):
+                        part.post_load_state_dict()
+                schedulers.restore(engine.options.schedulers, own, same_ranks)
+            # This comes last, as the schedulers may have written other rates into the groups.
+            for name, trained in self.trained.items():
+                if trained.rate is not None:
+                    trained.rate.settle(state["optimizer"][name]["settings"]["lr"])
+            engine.load_state_dict(own if self._position and same_ranks else None)
         if self._position and not same_ranks:
             warnings.warn("the random state of another number of ranks is not loaded", stacklevel=3)
-        engine.load_state_dict(own if self._position and same_ranks else None)
+
+    def _prepare(self, model: Mapping[str, Any], own: Mapping[str, Any], same_ranks: bool) -> None:
+        """Try all that may still fail: finding room for the rows, and the user's own code for loading."""
+        engine = self._engine
+        scheduled = engine.options.schedulers if self._whole else []
+        extra_names = self.live.keys() - weights.tensors_of(self.live).keys()
+        extra_state = {name: copy.deepcopy(self.live[name]) for name in extra_names}
+        schedules = copy.deepcopy(schedulers.collect(scheduled))
+
+        def try_it() -> None:
+            weights.reserve(self.live, model)
+            weights.put_extra_state(engine.model, self.live, model)
+            schedulers.restore(scheduled, own, same_ranks)
+
+        def undo() -> None:
+            weights.put_extra_state(engine.model, self.live, extra_state)
+            schedulers.restore(scheduled, schedules, same_ranks=True)
+
+        attempt(try_it, undo, engine.peers.gather)

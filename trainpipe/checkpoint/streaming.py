@@ -8,108 +8,73 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainpipe.checkpoint import blocks, keyed, tensor_file, weights
+from trainpipe.checkpoint import tensor_file, weights
 from trainpipe.checkpoint.tensor_file import Streamed
 from trainpipe.comm import ranks
 from trainpipe.errors import CheckpointError, describe
-from trainpipe.tables.discover import wrappers
-from trainpipe.tables.held import state_dicts
-from trainpipe.tables.held.holding import Holding
+from trainpipe.tables import state_dicts
+from trainpipe.tables.adapters import wrappers
+from trainpipe.tables.state_dicts import Spread
 from trainpipe.tables.store import memory
+from trainpipe.tables.store.placement import Block, overlap, within
 
 
-class _Held(NamedTuple):
-    """A block of a tensor, and the rank to get it from."""
+class _Outline(NamedTuple):
+    """A tensor, and for each corner the block that some rank has there."""
 
-    rank: int
-    at: tuple[int, ...]
     shape: tuple[int, ...]
+    dtype: torch.dtype
+    blocks: dict[tuple[int, int], Block]
 
 
 def streamed(model: nn.Module) -> dict[str, Any]:
-    """The plain model's state dict, as Streamed tensors.
+    """Return the plain model's state dict, as Streamed tensors.
 
     Every rank goes through the blocks of each tensor, in the same order.
     """
     group = wrappers.process_group(model)
-    flat = _with_plain_keys(weights.live_state(model), group)
-    outlines: dict[str, tuple[Any, Any, dict[Any, _Held]]] = {}
+    live = weights.live_state(model)
+    tensors = weights.tensors_of(live)
+    own = state_dicts.plain_entries(tensors, lambda value: ranks.gather(value, group))
+    own_outlines = {name: (each.shape, each.dtype, each.regions) for name, each in own.items()}
+    own_extras = {name: value for name, value in live.items() if name not in tensors}
+    outlines: dict[str, _Outline] = {}
     extras: dict[str, Any] = {}
-    for rank, theirs in enumerate(ranks.gather({n: _outline(n, v) for n, v in flat.items()}, group)):
-        for name, (shape, dtype, held) in theirs.items():
-            if shape is None:
-                extras.setdefault(name, held)
-            elif held:
-                found = outlines.setdefault(name, (shape, dtype, {}))[2]
-                for at, size in held:  # of several copies, the lowest rank's counts
-                    found.setdefault(at, _Held(rank, at, size))
+    for rank, (its_outlines, its_extras) in enumerate(ranks.gather((own_outlines, own_extras), group)):
+        extras = its_extras | extras
+        for name, (shape, dtype, regions) in its_outlines.items():
+            outline = outlines.setdefault(name, _Outline(shape, dtype, {}))
+            for rows, columns in regions:  # Of several copies, the lowest rank's counts.
+                outline.blocks.setdefault((rows.start, columns.start), Block(rank, rows, columns))
     return extras | {
-        name: Streamed(shape, dtype, _rows(flat.get(name), shape, dtype, list(held.values()), group))
-        for name, (shape, dtype, held) in outlines.items()
+        name: Streamed(each.shape, each.dtype, _rows(own.get(name), each, group))
+        for name, each in outlines.items()
     }
 
 
-def _with_plain_keys(live: Mapping[str, Any], group: dist.ProcessGroup | None) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in live.items():
-        if isinstance(value := keyed.as_blocks(value), keyed.Live):
-            prefix = name.removesuffix("weight")
-            flat |= {prefix + key: each for key, each in _as_one_part(value.holding, group).items()}
-        else:
-            flat[name] = value
-    return flat
-
-
-def _as_one_part(holding: Holding, group: dist.ProcessGroup | None) -> dict[str, Any]:
-    """A mapped table as its unsharded module has it. In each tensor, the ranks' rows follow one another."""
-    part = state_dicts.own_part(holding)
-    header, counts = state_dicts.Header(*part.pop("header").tolist()), part.pop("counts")
-    own = {key: len(tensor) for key, tensor in part.items()}, counts
-    reports, rank = (ranks.gather(own, group), ranks.rank()) if holding.blocks else ([own], 0)
-    total = torch.stack([theirs for _, theirs in reports]).sum(0)
-    total[0] = counts[0]  # the windows, which every rank counts
-    whole: dict[str, Any] = {
-        "header": torch.tensor(header._replace(part=0, parts=1), device="cpu"),
-        "counts": total,
-    }
-    for key, tensor in part.items():
-        sizes = [lengths[key] for lengths, _ in reports]
-        whole[key] = {"shape": [sum(sizes), *tensor.shape[1:]]}
-        # An empty block would hide the next rank's, which starts at its row.
-        if len(tensor) or not any(sizes):
-            whole[key][f"at {sum(sizes[:rank])}" + ",0" * (tensor.dim() - 1)] = tensor
-    return whole
-
-
-def _outline(name: str, value: Any) -> tuple[Any, Any, Any]:
-    if name.endswith(weights.EXTRA_STATE):
-        return None, None, value
-    held = blocks.blocks_of(value)
-    return blocks.shape_of(value), held and held[0][1].dtype, [(at, tuple(t.shape)) for at, t in held]
-
-
-def _rows(own: Any, shape: Any, dtype: torch.dtype, held: list[_Held], group: Any) -> Iterator[Tensor]:
-    if not shape:  # a scalar goes as one row
-        own, shape, held = None if own is None else own.reshape(1), (1,), [_Held(held[0].rank, (0,), (1,))]
-    # Used for every block: fresh ones would fragment the heap, until it held a dozen of them.
-    result, incoming = (torch.empty(0, dtype=dtype, device="cpu") for _ in range(2))
-    for rows in memory.blocks(shape[0], torch.Size(shape[1:]).numel() * dtype.itemsize):
-        result.resize_(rows.stop - rows.start, *shape[1:])
-        corner = (rows.start, *[0] * len(shape[1:]))
-        for each in held:
-            if (shared := blocks.overlap((corner, result), (each.at, each))) is None:
+def _rows(own: Spread | None, outline: _Outline, group: Any) -> Iterator[Tensor]:
+    """Yield the whole tensor from top to bottom. Each block comes from the rank that has it."""
+    height, width = Spread.as_matrix(outline.shape)
+    is_alone = group is None or group.size() == 1
+    # These two serve every block. Fresh ones would fragment the heap, until it held a dozen of them.
+    result = torch.empty(0, dtype=outline.dtype, device="cpu")
+    incoming = torch.empty_like(result)
+    for some in memory.blocks(height, width * outline.dtype.itemsize):
+        wanted = range(some.start, some.stop)
+        result.resize_(len(wanted), width)
+        for rank, rows, columns in outline.blocks.values():
+            if not (rows := overlap(rows, wanted)):
                 continue
-            target, is_own = result[shared[0]], group is None or group.rank() == each.rank
-            if is_own:
-                piece = dict(blocks.blocks_of(own))[each.at].detach()[shared[1]]
+            target = result[within(rows, wanted.start), within(columns, 0)]
+            if is_alone or group.rank() == rank:
+                assert own is not None
+                piece = own.read(rows, columns)
             else:
                 piece = incoming.resize_(target.shape)
-            alone = group is None or group.size() == 1
-            target.copy_(piece if alone else ranks.broadcast(piece, each.rank, group))
-        yield result
+            target.copy_(piece if is_alone else ranks.broadcast(piece, rank, group))
+        yield result.view(len(wanted), *outline.shape[1:])
 
 
 def write_together(

@@ -5,12 +5,14 @@ The library itself wants every tensor whole and in host memory, and maps the fil
 
 from __future__ import annotations
 
+import copy
 import ctypes
+import functools
 import json
 import math
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,27 +95,35 @@ class TensorFile:
         start, end = (self._first_byte + offset for offset in self._header[key]["data_offsets"])
         if end - start != math.prod(shape) * dtype.itemsize or end > self._path.stat().st_size:
             raise ValueError(f"{self._path.name} does not hold a {key} of shape {list(shape)}")
-        return OnDisk(self._path, start, shape, dtype)
+        return OnDisk(functools.partial(self._read_rows, start, shape, dtype), shape, dtype)
 
-
-class OnDisk:
-    """A tensor that has not been read. Indexing it by slices reads those rows."""
-
-    def __init__(self, path: Path, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self._path, self._offset, self.shape, self.dtype = path, offset, shape, dtype
-
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> Tensor:
-        first, *others = index if isinstance(index, tuple) else (index,)
-        rows = range(self.shape[0])[first]
-        return self._read(rows.start * math.prod(self.shape[1:]), (len(rows), *self.shape[1:]))[:, *others]
-
-    def whole(self) -> Tensor:
-        return self._read(0, self.shape)
-
-    def _read(self, first_element: int, shape: tuple[int, ...]) -> Tensor:
-        tensor = torch.empty(shape, dtype=self.dtype, device="cpu")
+    def _read_rows(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype, rows: range) -> Tensor:
+        tensor = torch.empty(len(rows), *shape[1:], dtype=dtype, device="cpu")
         with self._path.open("rb") as file:
-            file.seek(self._offset + first_element * self.dtype.itemsize)
+            file.seek(offset + rows.start * math.prod(shape[1:]) * dtype.itemsize)
             if tensor.nbytes and file.readinto(_memory_of(tensor)) != tensor.nbytes:
                 raise OSError(f"{self._path} has become shorter")
         return tensor
+
+
+class OnDisk:
+    """A tensor that has not been read. Indexing it by a slice reads those rows, with `read`."""
+
+    def __init__(self, read: Callable[[range], Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._read = read
+        self._rows = range(shape[0] if shape else 1)
+        self.shape = shape
+        self.dtype = dtype
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return self._read(self._rows[rows])
+
+    def without_reading(self, rows: slice) -> OnDisk:
+        """Return these rows, still on disk."""
+        part = copy.copy(self)
+        part._rows = self._rows[rows]
+        part.shape = (len(part._rows), *self.shape[1:])
+        return part
+
+    def whole(self) -> Tensor:
+        return self._read(self._rows).view(self.shape)

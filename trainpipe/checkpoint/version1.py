@@ -63,6 +63,11 @@ class Reader:
     def __init__(self, path: Path) -> None:
         self._open = functools.cache(lambda part: _Reader(path / Path(part).name))
 
+    def require(self, stored: Stored) -> None:
+        """Raise if the index is damaged, or lacks this tensor."""
+        if stored.key not in self._open(stored.key.partition("/")[0]).read_metadata().state_dict_metadata:
+            raise ValueError(f"its index lacks {stored.key}")
+
     def __call__(self, stored: Stored) -> Tensor:
         tensors = {stored.key: torch.empty(stored.shape, dtype=stored.dtype)}
         _load(tensors, self._open(stored.key.partition("/")[0]))

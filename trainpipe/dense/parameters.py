@@ -10,14 +10,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainpipe.comm.flat import concat
 from trainpipe.comm.peers import Peers
 from trainpipe.dense.replicas import ReplicaGroup, Replicas
 from trainpipe.dense.step import DenseStep
 from trainpipe.streams import Streams
 from trainpipe.tables.model_tables import ModelTables
-from trainpipe.tables.optim.declarations import declared, parts
+from trainpipe.tables.optim.declarations import declared, groups_of, parts
 from trainpipe.tables.optim.in_backward import HeldBack
-from trainpipe.tables.optim.shared_state import share_state
+from trainpipe.tables.weight import Weight, local_tensors
 
 Mark = tuple[Tensor, Tensor, int]  # a parameter, its gradient, and the version of that
 _USERS_FRAME = 4  # from a warning here up to the line that builds the pipeline
@@ -30,13 +31,15 @@ class DenseParameters:
         self, step: DenseStep[Any], optimizer: Any, tables: ModelTables, peers: Peers, streams: Streams
     ) -> None:
         _refuse_closures(optimizer)
-        self._optimizer, self._rates = optimizer, tables.rates
-        self._names = {parameter: name for name, parameter in step.model.named_parameters()}
-        held = _held_by(optimizer)
+        self._optimizer = optimizer
+        self._tables = tables
+        self._rates = {table.parameter: table.rate for table in tables.keys if table.rate is not None}
+        self._names: dict[Any, str] = {parameter: name for name, parameter in step.model.named_parameters()}
+        optimized = groups_of(optimizer)
         # A replica with a row optimizer is summed with the tables.
-        unreplicated = {p.parameter for p in tables.all if not p.replicated or p.sparse is not None}
+        unreplicated: set[Any] = {p.parameter for p in tables.all if not p.replicated or p.rule is not None}
         # An optimizer may hold parameters from outside the model, such as those of a loss.
-        shared = [p for p in dict.fromkeys([*self._names, *held]) if p not in unreplicated]
+        shared: list[Any] = [p for p in dict.fromkeys([*self._names, *optimized]) if p not in unreplicated]
         groups = step.replica_groups(shared)
         _refuse_max_norm(step.model, groups)
         sparse = _with_sparse_gradients(step.model)
@@ -45,18 +48,22 @@ class DenseParameters:
         ordinary = {p for p in shared if type(p) is nn.Parameter and p not in late and not declared(p)}
         self.replicas = Replicas(groups, sparse, ordinary, peers, streams)
         # Tables, or their shards, that live on this rank alone and train by an ordinary optimizer.
-        owned = [p.parameter for p in tables.all if p.sparse is None and not p.replicated and p.shards]
+        dense_tables = [table for table in tables.all if table.rule is None and not table.replicated]
+        owned: list[Any] = [t.parameter for t in dense_tables if t.rows.placement.own or not t.is_external]
         self._stepped = self.replicas.parameters + owned
         self._counted = self.replicas.counted + owned
         self._everything = list({*self._stepped, *unreplicated})
         self._declared = [parameter for parameter in self._stepped if declared(parameter)]
+        # These tables have a table optimizer, but their modules run their own forward.
+        unserved = (table for table in tables.keys if table not in tables.all)
+        self._unserved = {table.parameter: table for table in unserved if table.optimizer is not None}
         self._first_step = True
         self.held_back = HeldBack(self._everything)
 
-        trained = {*held, *self._declared}
+        trained = {*optimized, *self._declared, *self._unserved}
         self.untrained = [p for p in self._stepped if p.requires_grad and p not in trained]
         # The optimizer holds these, but never sees their gradients.
-        self._held_in_vain = [p for p in tables.all if p.lr is not None and p.parameter in held]
+        self._stepped_elsewhere = [p for p in tables.all if p.rate is not None and p.parameter in optimized]
 
     def warn_of_untrained(self) -> None:
         if self.untrained and self._optimizer is not None:
@@ -67,10 +74,12 @@ class DenseParameters:
                 "give them to the optimizer, or freeze them with requires_grad_(False)",
                 stacklevel=_USERS_FRAME,
             )
-        if names := [placed.table.name for placed in self._held_in_vain if placed.by_default]:
+        if names := [
+            table.name for table in self._tables.trained_by_default() if table in self._stepped_elsewhere
+        ]:
             warnings.warn(
                 f"the tables {names} train by the default, SGD at 0.01, and not by the optimizer that holds "
-                "them; choose theirs with trainpipe.shard(table_optimizer=...)",
+                "them; declare theirs with apply_optimizer_in_backward, or use trainpipe.shard",
                 stacklevel=_USERS_FRAME,
             )
 
@@ -81,7 +90,7 @@ class DenseParameters:
 
     def gradient_marks(self) -> list[Mark]:
         """For `gradients_changed`. torchrec's parameters are left out: each `.grad` is a new view."""
-        leaves = (parameter for parameter in self._stepped if type(parameter) is nn.Parameter)
+        leaves = (parameter for parameter in self._stepped if parameter.is_leaf)
         return [(p, gradient, gradient._version) for p in leaves if (gradient := p.grad) is not None]
 
     @staticmethod
@@ -89,15 +98,19 @@ class DenseParameters:
         return any(p.grad is not gradient or gradient._version != version for p, gradient, version in marks)
 
     def gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._stepped if parameter.grad is not None]
+        found = [parameter.grad for parameter in self._stepped if parameter.grad is not None]
+        return [tensor for gradient in found for tensor in local_tensors(gradient)]
 
     def counted_gradients(self) -> dict[Tensor, Tensor]:
         """By parameter. Over all ranks, these hold each gradient once."""
         found = {p: gradient for p in self._counted if (gradient := p.grad) is not None}
-        return {p: each.coalesce().values() if each.is_sparse else each for p, each in found.items()}
+        return {parameter: _values(gradient) for parameter, gradient in found.items()}
 
     def step(self) -> None:
-        """A parameter with a declared optimizer is stepped by that alone."""
+        """A parameter with an optimizer of its own is stepped by that alone."""
+        for parameter, table in self._unserved.items():
+            if parameter.grad is not None:
+                table.step_on_gradient()
         for parameter in self._declared:
             if parameter.grad is None:
                 continue
@@ -108,11 +121,11 @@ class DenseParameters:
                 optimizer.step()
             parameter.grad = None  # the pipeline's optimizer may hold it too
         if self._optimizer is not None:
-            with self._checking_hooks() if self._held_in_vain else nullcontext():
+            with self._checking_hooks() if self._stepped_elsewhere else nullcontext():
                 self._optimizer.step()
             if self._first_step:
                 self._first_step = False
-                share_state(self._optimizer, even_if_empty=True)
+                self._tables.share_state(even_if_empty=True)
 
     @contextmanager
     def _checking_hooks(self) -> Iterator[None]:
@@ -124,7 +137,7 @@ class DenseParameters:
             if self.gradients_changed(marks):
                 raise NotImplementedError(
                     "a step pre-hook of the optimizer changes the gradients, but cannot reach that of table "
-                    f'"{self._held_in_vain[0].table.name}"; use clip_norm, or take it out of the optimizer'
+                    f'"{self._stepped_elsewhere[0].name}"; use clip_norm, or take it out of the optimizer'
                 )
 
         with ExitStack() as stack:
@@ -133,11 +146,13 @@ class DenseParameters:
             yield
 
 
-def _held_by(optimizer: Any) -> dict[Any, None]:
-    """An ordered set. torchrec's optimizers also list sharded tensors, which are not parameters."""
-    groups = [] if optimizer is None else optimizer.param_groups
-    listed = (parameter for group in groups for parameter in group["params"])
-    return dict.fromkeys(p for p in listed if isinstance(p, nn.Parameter) or type(p) is Tensor)
+def _values(gradient: Tensor) -> Tensor:
+    """Return the numbers that this rank has of a gradient."""
+    if gradient.is_sparse:
+        return gradient.coalesce().values()
+    if isinstance(gradient, Weight):
+        return concat([each.reshape(-1) for each in local_tensors(gradient)] or [gradient.new_zeros(1)])
+    return gradient
 
 
 def _with_sparse_gradients(model: nn.Module) -> set[Any]:

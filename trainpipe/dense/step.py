@@ -16,7 +16,7 @@ from trainpipe.comm.peers import Peers
 from trainpipe.dense.ddp import WithoutDDP
 from trainpipe.dense.replicas import ReplicaGroup
 from trainpipe.options import Options
-from trainpipe.tables.discover.wrappers import unwrap
+from trainpipe.tables.adapters.wrappers import unwrap
 
 
 class Forward(Protocol):

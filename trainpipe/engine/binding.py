@@ -56,7 +56,7 @@ class Binding:
                 repeats.find_ahead if repeats.are_dropped else None,
             )
         self.guard = GradientGuard(self.dense, self.tables)
-        self.fingerprint = Fingerprint(step.model, optimizer)
+        self.fingerprint = Fingerprint(step.model, optimizer, self.tables)
         self._buffered = [module for module in step.model.modules() if module._buffers]
         self.close = weakref.finalize(self, self.dense.held_back.close)
 

@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainpipe.tables.discover import local
-from trainpipe.tables.discover.wrappers import is_sharded, walk
-from trainpipe.tables.optim.declarations import declared
+from trainpipe.tables.adapters.collection import hook_dicts
+from trainpipe.tables.adapters.survey import table_leaves
+from trainpipe.tables.adapters.wrappers import is_sharded, walk
+from trainpipe.tables.model_tables import ModelTables
+from trainpipe.tables.optim.declarations import declared, groups_of
 from trainpipe.tables.optim.in_backward import has_gradient_hooks
-from trainpipe.tables.optim.shared_state import holders
+from trainpipe.tables.weight import Weight
 
 _OPTIONS = attrgetter("sparse", "scale_grad_by_freq", "padding_idx", "max_norm")
 _GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -28,10 +30,22 @@ class Fingerprint:
     them; it walks again only when a submodule has come or gone.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Any) -> None:
+    def __init__(self, model: nn.Module, optimizer: Any, tables: ModelTables) -> None:
         self._model = model
+        groups = groups_of(optimizer)
+        self._holders = list(
+            {groups[each.parameter][0] for each in tables.state_owners if each.parameter in groups}
+        )
+        # The kernels stand in for the optimizer of these groups only as long as their settings stay.
+        self._lent_groups = list(
+            {groups[table.parameter] for table in tables.all if table.lender is not None}
+        )
+        # The state that these load for a sharded table may be whole, and has to be sharded like it.
+        self._holders += {
+            groups[t.parameter][0] for t in tables.all if t.parameter in groups and not t.is_whole
+        }
         self._find(optimizer)
-        self._objects = self._objects_now(optimizer)  # held, so that no other can take their ids
+        self._objects = self._objects_now(optimizer)  # They are kept, so that no others can take their ids
         self._facts = self._facts_now(self._objects)
 
     def holds(self, optimizer: Any) -> bool:
@@ -47,15 +61,17 @@ class Fingerprint:
         self._child_ids = list(map(id, self._children))
         self._parameter_dicts = [module._parameters for module in modules]
 
-        collections = [each.module for each in walk(self._model) if _has_tables(each.module)]
-        tables = [table for module in collections for table in local.leaves(module).values()]
+        collections = [each.module for each in walk(self._model) if table_leaves(each.module)]
+        tables = [table for module in collections for table in table_leaves(module)]
         self._collections = [module for module in collections if not is_sharded(module)]
         self._tables = tables
         self._plain_tables = [table for table in tables if isinstance(table, (nn.Embedding, nn.EmbeddingBag))]
         self._weights = [weight for table in tables for weight in table.parameters()]
+        self._partial = [weight for weight in self._weights if isinstance(weight, Weight)]
+        self._in_memory = [weight for weight in self._weights if not isinstance(weight, Weight)]
         self._declared = [own for weight in self._weights for own in declared(weight) if own.param_groups]
-        self._stateful = self._declared + list(dict.fromkeys(holder for _, holder in holders(optimizer)))
-        self._hook_dicts = [hooks for table in tables for hooks in local.hook_dicts(table)]
+        self._stateful = self._declared + self._holders
+        self._hook_dicts = [hooks for table in tables for hooks in hook_dicts(table)]
         self._hook_dicts += [hooks for own in self._declared for hooks in _STEP_HOOKS(own)]
         self._hooked = list(map(has_gradient_hooks, self._weights))
         self._seen = self._shallow()
@@ -68,6 +84,7 @@ class Fingerprint:
 
     def _objects_now(self, optimizer: Any) -> list[Any]:
         objects = [optimizer, *_values(self._parameter_dicts), *self._collections, *self._declared]
+        objects += [weight.rows.memory for weight in self._partial]
         objects += map(_STATE, self._stateful)  # torch's load_state_dict replaces it
         for group in () if optimizer is None else optimizer.param_groups:
             objects += group["params"]
@@ -76,7 +93,8 @@ class Fingerprint:
     def _facts_now(self, objects: list[Any]) -> list[Any]:
         return [
             list(map(id, objects)),
-            list(map(Tensor.data_ptr, self._weights)),
+            list(map(Tensor.data_ptr, self._in_memory)),
+            [_settings(holder.param_groups[number]) for holder, number in self._lent_groups],
             list(map(bool, self._hook_dicts)),
             list(map(type, self._tables)),  # a parametrization changes it
             list(map(_OPTIONS, self._plain_tables)),
@@ -85,9 +103,9 @@ class Fingerprint:
         ]
 
 
+def _settings(group: dict[str, Any]) -> list[Any]:
+    return [value for name, value in group.items() if name not in ("params", "lr")]
+
+
 def _values(dicts: list[Any]) -> Any:
     return chain.from_iterable([each.values() for each in dicts if each])
-
-
-def _has_tables(module: nn.Module) -> bool:
-    return local.is_local(module) or (is_sharded(module) and hasattr(module, local.holder(module)))

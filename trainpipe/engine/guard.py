@@ -6,68 +6,60 @@ clear the dense gradients and leave theirs, and `autograd.grad` would find no wa
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
-
 from trainpipe.dense.parameters import DenseParameters, Mark
 from trainpipe.tables.model_tables import ModelTables
-from trainpipe.tables.patching import Patches
-
-_RUN = "_engine_run_backward"  # the function of torch.autograd through which `backward` and `grad` both go
 
 
 class GradientGuard:
-    """Remembers the dense gradients as each backward left them. A `with` block goes around the forward."""
+    """Remembers the gradients as each backward left them. A `with` block goes around the forward."""
 
     def __init__(self, dense: DenseParameters, tables: ModelTables) -> None:
-        self._dense, self._active = dense, bool(tables.all)
-        self._names = {id(placed.parameter): placed.table.name for placed in tables.all}
+        self._dense = dense
+        self._is_active = bool(tables.all)
+        self._watched = tables.watched
+        self._markers = tables.markers
         self._marks: list[Mark] = []
-        self._run = getattr(torch.autograd, _RUN)
-        self.backward_ran = False  # inside the last forward
 
     def __enter__(self) -> None:
-        # Autograd has no hook for a question about a tensor that is not in the graph. Putting the tables into
-        # the graph would have it visit each of them in every backward, and run their optimizers' hooks.
-        self.backward_ran = False
-        if self._active:
-            self._patch = Patches([(torch.autograd, _RUN, self._run_inside_forward)])
-            self._patch.__enter__()
+        self._markers.backward_ran = False
+        self._markers.is_in_forward = True
+        self._watched.__enter__()
 
     def __exit__(self, *error: object) -> None:
-        if self._active:
-            self._patch.__exit__()
-            del self._patch  # it refers back to this object
+        self._watched.__exit__()
+        self._markers.is_in_forward = False
 
-    def _run_inside_forward(self, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
-        if asked := [self._names[id(each)] for each in inputs if id(each) in self._names]:
-            raise NotImplementedError(
-                f'the model asks autograd for the gradient of table "{asked[0]}", but the graph is cut at '
-                "the lookup; ask for that of the table module's output instead"
-            )
-        if not kwargs.get("accumulate_grad"):
-            return self._run(outputs, *args, **kwargs)
-        self.check()
-        self.backward_ran = True
-        result = self._run(outputs, *args, **kwargs)
-        self.mark()
-        return result
+    @property
+    def backward_ran(self) -> bool:
+        """Say whether the model has run a backward of its own through the tables, in the last forward."""
+        return self._markers.backward_ran
 
     def mark(self) -> None:
-        if self._active:
+        """Call this after a batch that leaves its window open."""
+        if self._is_active:
             self._marks = self._dense.gradient_marks()
+            # With no dense gradient, nothing else would show that the gradients have been cleared.
+            if self._markers.has_gradient and not self._marks:
+                self._markers.place()
 
     def forget(self) -> None:
         self._marks = []
+        self._markers.remove()
 
     def disturbed(self) -> bool:
-        """Whether the last forward has left the window's gradient other than it found it."""
-        return self.backward_ran or self._dense.gradients_changed(self._marks)
+        """Say whether the last forward has left the window's gradient other than it found it."""
+        return self.backward_ran or self._have_changed(may_have_grown=False)
 
-    def check(self) -> None:
-        if self._dense.gradients_changed(self._marks):
+    def _have_changed(self, may_have_grown: bool) -> bool:
+        if self._markers.were_cleared():
+            return True
+        if may_have_grown:
+            return any(parameter.grad is not gradient for parameter, gradient, _ in self._marks)
+        return self._dense.gradients_changed(self._marks)
+
+    def check(self, after_a_forward: bool = False) -> None:
+        """A backward inside the forward may add to the gradients. Nothing else may change them."""
+        if self._have_changed(may_have_grown=after_a_forward and self.backward_ran):
             raise NotImplementedError(
                 "gradients were cleared or changed inside an open window, as by zero_grad() or by another "
                 "pipeline, and that cannot reach the tables'. The pipeline clears them itself; to clip them, "

@@ -10,8 +10,8 @@ from __future__ import annotations
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -38,7 +38,6 @@ from trainpipe.stats import Stats
 from trainpipe.streams import Streams
 from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.model_tables import ModelTables
-from trainpipe.tables.optim.shared_state import share_state
 
 log = logging.getLogger("trainpipe")
 
@@ -172,6 +171,7 @@ class Engine:
         self._bound.lookahead.forget_all()
         if self._window is not None and self._bound_for_window.fingerprint.holds(self.optimizer):
             self._use(self._bound_for_window)
+            self.tables.follow_parameters()
         else:
             self._use(Binding(self._lasting, self.optimizer, self._bound))
             self._bound.dense.warn_of_untrained()
@@ -181,15 +181,15 @@ class Engine:
         self.feed.prepare_with(*bound.preparations)
 
     def _calls_left(self, training: bool) -> int:
-        """Until the weights may change."""
+        """Return the number of progress() calls before the next optimizer step."""
         if not training:
             return 1
         return self.options.window - (0 if self._window is None else self._window.calls)
 
     def _join_window(self, epoch: Epoch, segment: Segment) -> Window:
         if self._window is None:
-            self._bound.dense.clear_gradients()
             self._bound.guard.forget()
+            self._bound.dense.clear_gradients()
             self._window, self._bound_for_window = Window(epoch), self._bound
             self._start = self._window_start(epoch)
             self.tables.claim(self._window)
@@ -223,8 +223,8 @@ class Engine:
                     )
             finally:
                 call.adds_gradient = call.training and guard.disturbed()
-            if call.training:
-                guard.check()
+            if call.adds_gradient:
+                guard.check(after_a_forward=True)
             return forward
         except BaseException as caught:
             if call.failure is not None:  # another rank's, met during an unprepared lookup
@@ -259,6 +259,8 @@ class Engine:
 
     def _backward(self, call: Call, forward: Forward) -> None:
         call.adds_gradient |= forward.adds_gradient
+        if call.training:
+            self._bound.guard.forget()
         try:
             call.loss, call.output = self._step.backward(forward)
         except BaseException as error:
@@ -303,6 +305,7 @@ class Engine:
             call.point, call.window, call.failure = Point.CHECKING, window, Failure(text, here=True)
             raise NotImplementedError(text)
         call.point = Point.UPDATING
+        self._bound.guard.forget()
         with self.stats.timed("update", window.epoch.next_index - 1):
             update = self._bound.updater.apply(window, masks)
         if update.skipped and self._start is not None:
@@ -330,6 +333,7 @@ class Engine:
 
     def _drop_window(self) -> None:
         """`_start` stays, so that a checkpoint saved now goes back to the window's first batch."""
+        self._bound_for_window.guard.forget()
         self._bound_for_window.dense.clear_gradients()
         self._end_window(stepped=False)
 
@@ -379,7 +383,9 @@ class Engine:
     def state_dict(self) -> dict[str, Any]:
         """The place in the data, the random state and the buffers that differ, as of the last update."""
         if self._half_stepped:
-            raise CheckpointError("an error interrupted the last update, so the weights are half stepped")
+            raise CheckpointError(
+                "an error interrupted the last update or load, so the weights are half stepped"
+            )
         if self.peers.others and self.peers.watchdog.aborted:
             raise CheckpointError(
                 "a failure cut NCCL's collectives short, so the weights may be garbage; resume from the last "
@@ -390,11 +396,21 @@ class Engine:
         at, random, buffers = self._start
         return self.feed.state_dict(at, random) | {"buffers": buffers}
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around the writing of loaded weights, for which everything has been checked and reserved."""
+        self._drop_window()
+        try:
+            yield
+        except BaseException as error:
+            self._unusable = f"the pipeline stopped, as a load failed halfway: {describe(error)}"
+            self._half_stepped = True
+            raise
+
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """After the weights have been loaded. With None, the data goes on from where it is."""
         self.tables.follower.accept()
-        share_state(self.optimizer, even_if_empty=True)
-        self._drop_window()
+        self.tables.share_state(even_if_empty=True)
         self._start, self.last_step = None, Step(step=self.counters.steps)
         if state is not None:
             self.feed.load_state_dict(state)

@@ -9,8 +9,8 @@ from torch.nn.parameter import is_lazy
 from trainpipe.comm.peers import Peers
 from trainpipe.options import Options
 from trainpipe.streams import Streams
-from trainpipe.tables.discover.wrappers import process_group
-from trainpipe.tables.held.parameters import Cached
+from trainpipe.tables.adapters.wrappers import process_group
+from trainpipe.tables.weight import Weight
 
 
 def connect(model: nn.Module, streams: Streams, options: Options) -> Peers:
@@ -23,13 +23,11 @@ def connect(model: nn.Module, streams: Streams, options: Options) -> Peers:
 
 def _check_devices(model: nn.Module, device: torch.device) -> None:
     for name, parameter in model.named_parameters():
-        if isinstance(parameter, Cached):  # its cache is on the device
-            continue
+        # The rows of a cached table are on the host, but its cache is on the device.
+        found = parameter.rows.device if isinstance(parameter, Weight) else parameter.device
         # torchrec leaves an empty parameter, on any device, where a rank has no shard.
-        if parameter.device != device and (is_lazy(parameter) or parameter.numel()):
-            raise ValueError(
-                f"{name} is on {parameter.device}, not {device}; see trainpipe.shard or model.to"
-            )
+        if found != device and (is_lazy(parameter) or parameter.numel()):
+            raise ValueError(f"{name} is on {found}, not {device}; see trainpipe.shard or model.to")
 
 
 def _check_options(peers: Peers, options: Options) -> None:

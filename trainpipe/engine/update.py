@@ -50,7 +50,7 @@ class Updater:
 
     def mask(self, stop_requested: bool) -> int:
         """For the header. The flags below; and above them, the replicas' mask."""
-        due = {placed.parameter for placed in self._tables.all if placed.trained_earlier}
+        due = {table.parameter for table in self._tables.all if table.trained_earlier}
         replicas = self._dense.replicas.mask(due) if self._peers.others else 0
         flags = _RATES_CHANGED * self._tables.follower.changed() | _STOP_REQUESTED * stop_requested
         return replicas << _FLAGS | flags
@@ -129,9 +129,9 @@ class Updater:
         totals = [torch.cat(terms).sum()]
         named = self._tables.by_name if self._options.table_norms else {}
         if named:
-            for table, each in zip(sparse, by_shard, strict=True):
-                for placed, square in zip(table.tables, each, strict=True):
-                    squares[placed.parameter] = squares.get(placed.parameter, zero) + square
+            for gradient, each in zip(sparse, by_shard, strict=True):
+                for table, square in zip(gradient.tables, each, strict=True):
+                    squares[table.parameter] = squares.get(table.parameter, zero) + square
             totals += [squares.get(parameter, zero) for parameter in named.values()]
         norms = self._peers.sum("summing the gradient's norm", torch.stack(totals))().sqrt().float() * scale
         return Norms(

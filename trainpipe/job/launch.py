@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import logging
 import multiprocessing
 import os
@@ -61,8 +60,6 @@ def _check_ranks(settings: Settings, device: torch.device) -> None:
         )
     if settings.stages > (layers := len(settings.hidden) + 2):
         raise JobError(f"the model has {layers} layers, too few for --stages {settings.stages}")
-    if settings.ranks > 1 and importlib.util.find_spec("torchrec") is None:
-        raise JobError(f"{settings.ranks} ranks need torchrec to shard the tables; run `trainpipe setup`")
     if device.type == "cuda" and ranks.world_size() == 1 and settings.ranks > 1:
         available = 1 if ":" in (settings.device or "") else torch.cuda.device_count()
         if settings.ranks > available:

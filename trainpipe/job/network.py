@@ -23,7 +23,7 @@ from trainpipe.job.settings import JobError, Settings
 from trainpipe.models import DLRM, ClickModel, DCNv2, DeepFM, MMoE, SASRec, TwoTower
 from trainpipe.models.next_item import NextItemModel
 from trainpipe.models.tables import declaring
-from trainpipe.tables.discover.wrappers import process_group
+from trainpipe.tables.adapters.wrappers import process_group
 
 _VERSION = 2  # a file with no mapped table is written as version 1, which it still is
 _FOR_IDS = {"lr": 0.001, "l2": 0.01}

@@ -22,7 +22,7 @@ from trainpipe.metrics.lists.rules import Rule
 from trainpipe.models.next_item import ITEMS, NextItemModel
 from trainpipe.pipeline import Pipeline
 from trainpipe.retrieval import Catalogue
-from trainpipe.tables.discover.wrappers import process_group, unwrap
+from trainpipe.tables.adapters.wrappers import process_group, unwrap
 from trainpipe.trainer import Callback, EarlyStopping, ReduceOnPlateau, Trainer
 
 _EVALUATION_ROWS = 4096

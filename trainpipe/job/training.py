@@ -24,7 +24,7 @@ from trainpipe.job.tasks import task_of
 from trainpipe.job.warm_start import warm_start
 from trainpipe.models import ClickModel
 from trainpipe.pipeline import Pipeline
-from trainpipe.tables.discover.placement import placement
+from trainpipe.tables.shard import placement
 from trainpipe.timeline import write_trace
 from trainpipe.trainer import Callback, Checkpoints, TensorBoard, Trainer
 
@@ -112,6 +112,9 @@ def _writers(plan: Plan) -> list[Callback]:
     return [TensorBoard(plan.folder.tensorboard), checkpoints]
 
 
+_FLAGS = {"workers": "--workers", "grad_accum": "--grad-accum", "enable_amp": "--amp", "compile": "--compile"}
+
+
 class _Timings(Callback):
     """The pipeline's account of its time, taken before the test rows add to it."""
 
@@ -127,10 +130,4 @@ class _Timings(Callback):
 
     def on_fit_end(self, trainer: Trainer) -> None:
         stats = trainer.pipeline.stats
-        self.table, self.bottleneck, self.spans = str(stats), stats.bottleneck(), list(stats.spans)
-        for keywords, flag in (
-            ("enable_amp or compile", "--amp or --compile"),
-            ("grad_accum", "--grad-accum"),
-            ("more workers", "more --workers"),
-        ):
-            self.bottleneck = self.bottleneck.replace(keywords, flag)
+        self.table, self.bottleneck, self.spans = str(stats), stats.bottleneck(_FLAGS), list(stats.spans)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from trainpipe import checkpoint
-from trainpipe.checkpoint import blocks, keyed
 from trainpipe.checkpoint import folder as folders
-from trainpipe.checkpoint.reading import reader_of, rows_needed
+from trainpipe.checkpoint import matrices
+from trainpipe.checkpoint.reading import reader_of
 from trainpipe.errors import describe
 from trainpipe.job.folder import RunFolder
 from trainpipe.job.network import mapped_weights, plain_name
 from trainpipe.job.settings import JobError
 from trainpipe.models.next_item import ITEMS
 from trainpipe.pipeline import Pipeline
-from trainpipe.tables.random import initial_rows
+from trainpipe.tables.store.rows import WEIGHT, RowBlock, SavedRows
 from trainpipe.trainer.resume import outline_of
 
 
@@ -39,7 +39,7 @@ def warm_start(pipeline: Pipeline, earlier: RunFolder) -> None:
             saved = {plain_name(name): entry for name, entry in outline["optimizer"].items()}
             reader = reader_of(path, outline["version"])
             for name, entry in state["optimizer"].items():
-                for key, value in reader.read(saved[plain_name(name)]["state"], rows_needed(None)).items():
+                for key, value in reader.open(saved[plain_name(name)]["state"]).items():
                     entry["state"][key] = _state(value, entry["state"].get(key))
         except (OSError, ValueError, KeyError) as error:
             raise JobError(f"{path}: cannot read the optimizer state: {describe(error)}") from None
@@ -52,43 +52,28 @@ def _weights(name: str, live: Any, saved: dict[str, Tensor]) -> Any:
     if f"{prefix}ids" in saved:  # a mapped table, which admits its new ids itself
         part = {key.removeprefix(prefix): value for key, value in saved.items() if key.startswith(prefix)}
         return {"shape": live["shape"], "unused": "zeros", "part 0": part | {"weight": saved[name][1:]}}
-    if blocks.shape_of(live) == tuple(saved[name].shape):
+    shape = matrices.shape_of(live)
+    if shape == tuple(saved[name].shape):
         return saved[name]
-    if name.endswith(f".{ITEMS}.weight"):  # which has no such row
-        return _followed_by(saved[name], live, _fresh_rows(live, len(saved[name])))
-    return _followed_by(saved[name], live, _repeated(saved[name][:1], live, len(saved[name])))
+    known = SavedRows.whole(saved[name])
+    if not name.endswith(f".{ITEMS}.weight"):
+        return _grown(known, shape, saved[name][:1])
+    # The items have no row for unknown ids, so new ones keep today's first values.
+    today = matrices.decode(live)
+    fresh = [block.among(range(known.shape[0], shape[0])) for block in today.blocks]
+    return SavedRows(shape, known.blocks + fresh, today.initializer)
 
 
 def _state(saved: Any, live: Any) -> Any:
     """New rows get zeros. The dense layers' Adam has no live state before its first step."""
-    if not (blocks.is_array(live) or keyed.is_keyed(live)) or blocks.shape_of(live) == blocks.shape_of(saved):
+    if not matrices.is_array(live) or matrices.shape_of(live) == matrices.shape_of(saved):
         return saved
-    if keyed.is_keyed(saved):
-        return saved | {"shape": list(blocks.shape_of(live))}
-    known, width = blocks.shape_of(saved)
-    return _followed_by(saved, live, _repeated(torch.zeros(1, width), live, known))
+    shape = matrices.shape_of(live)
+    return _grown(matrices.decode(saved), shape, torch.zeros(1, shape[1]))
 
 
-def _followed_by(saved: Any, live: Any, new: list[blocks.Block]) -> Any:
-    return blocks.from_blocks(blocks.shape_of(live), blocks.blocks_of(saved) + new)
-
-
-def _repeated(row: Tensor, live: Any, first: int) -> list[blocks.Block]:
-    return [((first, 0), row.expand(blocks.shape_of(live)[0] - first, -1))]
-
-
-def _fresh_rows(live: Any, first: int) -> list[blocks.Block]:
-    """Today's own first values from that row on, as far as this rank holds them."""
-    if keyed.is_keyed(live):
-        (rows, width), unused = live["shape"], live["unused"]
-        return [
-            (
-                (first, 0),
-                initial_rows(unused["seed"], torch.arange(first, rows), range(width), unused["bounds"]),
-            )
-        ]
-    return [
-        ((max(first, row), column), block[max(0, first - row) :].clone())
-        for (row, column), block in blocks.blocks_of(live)
-        if row + len(block) > first
-    ]
+def _grown(known: SavedRows, shape: tuple[int, ...], row: Tensor) -> SavedRows:
+    """Fill the rows up to this shape with copies of `row`, unless they have an initializer for that."""
+    new = range(known.shape[0], shape[0])
+    added = [RowBlock(new, {WEIGHT: row.expand(len(new), -1)})] if known.initializer is None else []
+    return known._replace(shape=shape, blocks=known.blocks + added)

@@ -66,6 +66,3 @@ class Factorisation(Crossing):
         single = self.damping**0.5
         direct = total[:, 0] * single + pairs[:, 1:].sum(1) * self.damping**2
         return torch.cat([numbers, vectors * single], dim=1), direct
-
-
-_Factorisation = Factorisation  # the name in pickles of earlier releases

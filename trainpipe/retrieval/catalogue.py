@@ -14,9 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainpipe.checkpoint import blocks, keyed, weights
+from trainpipe.checkpoint import weights
 from trainpipe.comm import ranks
-from trainpipe.tables.discover import wrappers
+from trainpipe.tables.adapters import wrappers
+from trainpipe.tables.store.dense_rows import DenseRows
+from trainpipe.tables.store.placement import Block, Placement, within
+from trainpipe.tables.store.rows import WEIGHT, Rows, as_tensor
+from trainpipe.tables.table import table_of
+from trainpipe.tables.weight import rows_of
 
 _ROUND_QUERIES = 512  # over all ranks
 _SLAB_ROWS = 16_384  # with the above, 32 MiB of scores at a time
@@ -56,21 +61,29 @@ class Catalogue:
         held: Sequence[tuple[Sequence[int], Tensor]],
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self.rows, self.dim = shape
-        self._held = [(tuple(at), tensor.detach()) for at, tensor in held]
-        self._group = group
-        sizes = self._gather([tuple(tensor.shape) for _, tensor in self._held])
-        if all(own == [(self.rows, self.dim)] for own in sizes):
-            self._group = None
-        elif (numbers := sum(rows * dim for own in sizes for rows, dim in own)) != self.rows * self.dim:
+        own = [Block(0, range(row, row + len(t)), range(at, at + t.shape[1])) for (row, at), t in held]
+        rows = DenseRows("vectors", shape, Placement((), tuple(own)), torch.float32, torch.device("cpu"))
+        rows.tensors[WEIGHT] = [tensor for _, tensor in held]
+        self._start(lambda: rows, group)
+        sizes = self._gather(sum(tensor.numel() for _, tensor in held))
+        if sum(sizes) != self.rows * self.dim:
             raise ValueError(
-                f"the blocks hold {numbers} numbers, which is not {self.rows} rows of {self.dim}"
+                f"the blocks hold {sum(sizes)} numbers, which is not {self.rows} rows of {self.dim}"
             )
-        self._whole_rows = all(dim == self.dim for own in sizes for _, dim in own)
+
+    def _start(self, rows_now: Callable[[], Rows], group: dist.ProcessGroup | None) -> None:
+        self._rows_now = rows_now
+        self.rows, self.dim = rows_now().shape
+        self._group = group
+        placement = rows_now().placement
+        everyones = self._gather([(len(own.rows), len(own.columns)) for own in placement.own])
+        if not placement.is_sharded and all(own == [(self.rows, self.dim)] for own in everyones):
+            self._group = None
+        self._whole_rows = all(width == self.dim for own in everyones for _, width in own)
 
     @classmethod
     def of_table(cls, model: nn.Module, table: str) -> Catalogue:
-        """A view of the table of this name, or of this key in the state dict. Nothing is copied."""
+        """Return a live view of the table of this name, or of this key in the state dict."""
         state = weights.live_state(model)
         endings = (f".embeddings.{table}.weight", f".embedding_bags.{table}.weight")
         keys = [key for key in (table, f"{table}.weight") if key in state]  # the latter, of a plain embedding
@@ -78,12 +91,13 @@ class Catalogue:
         if len(found) != 1:
             known = found or [name for name in state if "embedding" in name]
             raise ValueError(f'{len(found)} tables are named "{table}"; give one of the keys {known}')
-        if keyed.is_keyed(value := keyed.as_blocks(state[found[0]])):
-            raise NotImplementedError(
-                f'table "{table}" maps its ids, so its rows have no numbers; search a Catalogue of '
-                "the vectors from trainpipe.id_vectors"
-            )
-        return cls(blocks.shape_of(value), blocks.blocks_of(value), wrappers.process_group(model))
+        matrix = state[found[0]]
+        for own in filter(None, map(table_of, model.modules())):
+            if own.parameter is matrix:
+                own.require_ids_of_rows()
+        catalogue = cls.__new__(cls)
+        catalogue._start(lambda: rows_of(matrix)[0], wrappers.process_group(model))
+        return catalogue
 
     def top_k(self, queries: Tensor, k: int, exclude: Any = None) -> TopK:
         """The `k` rows with the largest dot products; of equal ones, the lower row first.
@@ -94,8 +108,8 @@ class Catalogue:
         found = [_nothing(0, max(k, 0))]
         for everyones, own in self._rounds(lambda: self._checked(queries, exclude, None, k), k):
             best = _nothing(len(everyones.vectors), k)
-            for first, scores in self._scores(everyones):
-                best = _merged([best, _best_of(scores, first, k)], k)
+            for ids, scores in self._scores(everyones):
+                best = _merged([best, _best_of(scores, ids, k)], k)
             found.append(_merged([TopK(part.scores[own], part.ids[own]) for part in self._gather(best)], k))
         return TopK(*map(torch.cat, zip(*found, strict=True)))
 
@@ -104,13 +118,11 @@ class Catalogue:
         found = [torch.zeros(0, dtype=torch.float64)]
         for everyones, own in self._rounds(lambda: self._checked(queries, exclude, targets, 1), None):
             # From the very product that scores the other rows: another would round otherwise, and undo ties.
-            to_beat = torch.zeros(len(everyones.vectors))
-            for first, scores in self._scores(everyones):
-                (here,) = (
-                    ((everyones.targets >= first) & (everyones.targets < first + scores.shape[1])).nonzero().T
-                )
-                to_beat[here] = scores[here, everyones.targets[here] - first].cpu()
-            to_beat = torch.stack(self._gather(to_beat)).sum(0)
+            to_beat = torch.full((len(everyones.vectors),), -torch.inf)
+            for ids, scores in self._scores(everyones):
+                here, columns = _find(everyones.targets, ids)
+                to_beat[here] = scores[here.nonzero()[:, 0], columns].cpu()
+            to_beat = torch.stack(self._gather(to_beat)).amax(0)
             places = torch.zeros(len(to_beat), dtype=torch.float64)
             for _, scores in self._scores(everyones):
                 places += (scores >= to_beat.to(scores.device)[:, None]).sum(1).cpu()
@@ -125,7 +137,7 @@ class Catalogue:
             raise ValueError(f"queries must have the shape [count, {self.dim}], not {list(queries.shape)}")
         targets = torch.zeros(len(queries)) if targets is None else targets
         own = _Queries(queries.detach().float().cpu(), _as_pairs(exclude, len(queries)), targets.long().cpu())
-        if own.targets.shape != (len(queries),) or not ((own.targets >= 0) & (own.targets < self.rows)).all():
+        if own.targets.shape != (len(queries),) or not self._rows_now().are_ids(own.targets).all():
             raise ValueError(
                 f"each of the {len(queries)} queries needs one target, from 0 to {self.rows - 1}"
             )
@@ -157,35 +169,39 @@ class Catalogue:
             everyones = _Queries(torch.cat(vectors), torch.cat(excluded, dim=1), torch.cat(targets))
             yield everyones, slice(firsts[rank], firsts[rank + 1])
 
-    def _scores(self, queries: _Queries) -> Iterator[tuple[int, Tensor]]:
-        """For each slab of this rank's: its first row, and its scores, with -inf for NaN and the excluded."""
-        for first, slab in self._slabs():
+    def _scores(self, queries: _Queries) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the ids of each slab of this rank's, and its scores, with -inf for NaN and the excluded."""
+        for ids, slab in self._slabs():
             with torch.autocast(slab.device.type, enabled=False):
                 scores = queries.vectors.to(slab.device) @ slab.float().T
             scores.nan_to_num_(-torch.inf, torch.inf, -torch.inf)
-            numbers, rows = queries.excluded.to(slab.device)
-            here = (rows >= first) & (rows < first + len(slab))
-            scores[numbers[here], rows[here] - first] = -torch.inf
-            yield first, scores
+            numbers, excluded = queries.excluded
+            here, columns = _find(excluded, ids)
+            scores[numbers[here].to(slab.device), columns.to(slab.device)] = -torch.inf
+            yield ids, scores
 
-    def _slabs(self) -> Iterator[tuple[int, Tensor]]:
+    def _slabs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield some ids in ascending order, and their rows."""
+        rows = self._rows_now()
         if self._whole_rows:
-            for (first, _), tensor in self._held:
-                for start in range(0, len(tensor), _SLAB_ROWS):
-                    yield first + start, tensor[start : start + _SLAB_ROWS]
+            for ids in rows.own_ids():
+                for start in range(0, len(ids), _SLAB_ROWS):
+                    (block,) = rows.read([WEIGHT], ids[start : start + _SLAB_ROWS])
+                    yield as_tensor(block.ids), block.values[WEIGHT]
             return
         # Column-wise shards: the ranks put one slab together at a time, and take turns to score it.
         for turn, first in enumerate(range(0, self.rows, _SLAB_ROWS)):
-            slab = torch.empty(min(_SLAB_ROWS, self.rows - first), self.dim)
+            ids = range(first, min(first + _SLAB_ROWS, self.rows))
             pieces = []
-            for (row, column), tensor in self._held:
-                if shared := blocks.overlap(((first, 0), slab), ((row, column), tensor)):
-                    pieces.append((shared[0], tensor[shared[1]].to("cpu", torch.float32, copy=True)))
+            for block in rows.read([WEIGHT], ids):
+                index = as_tensor(block.ids) - first, within(block.columns(WEIGHT), 0)
+                pieces.append((index, block.values[WEIGHT].to("cpu", torch.float32, copy=True)))
             everyones = self._gather(pieces)
             if self._group is None or turn % len(everyones) == self._group.rank():
+                slab = torch.empty(len(ids), self.dim)
                 for index, piece in (each for own in everyones for each in own):
                     slab[index] = piece
-                yield first, slab
+                yield as_tensor(ids), slab
 
     def _gather(self, value: Any) -> list[Any]:
         return [value] if self._group is None else ranks.gather(value, self._group)
@@ -213,16 +229,23 @@ def _as_pairs(exclude: Any, queries: int) -> Tensor:
     return torch.stack([torch.repeat_interleave(lengths), rows])
 
 
+def _find(wanted: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Say which of `wanted` are among these ascending ids, and return the places of those that are."""
+    places = torch.searchsorted(ids, wanted.contiguous()).clamp_(max=len(ids) - 1)
+    found = ids[places] == wanted
+    return found, places[found]
+
+
 def _nothing(queries: int, k: int) -> TopK:
     return TopK(torch.full((queries, k), -torch.inf), torch.full((queries, k), -1))
 
 
-def _best_of(scores: Tensor, first: int, k: int) -> TopK:
+def _best_of(scores: Tensor, ids: Tensor, k: int) -> TopK:
     values, places = scores.topk(min(k + 1, scores.shape[1]))
     if values.shape[1] > k and (tied := values[:, k] == values[:, k - 1]).any():
         # topk picks any of equal scores. Only where they straddle the cut does that take a whole sort.
         places[tied] = scores[tied].argsort(dim=1, descending=True, stable=True)[:, : k + 1]
-    return TopK(values[:, :k].cpu(), places[:, :k].cpu() + first)
+    return TopK(values[:, :k].cpu(), ids[places[:, :k].cpu()])
 
 
 def _merged(parts: list[TopK], k: int) -> TopK:

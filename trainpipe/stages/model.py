@@ -18,7 +18,7 @@ from trainpipe.stages.layers import LayerList, Layers
 from trainpipe.stages.loss import Loss, unpack_pair
 from trainpipe.stages.topology import Topology, on_every_rank, require_count
 from trainpipe.streams import resolve
-from trainpipe.tables.discover.wrappers import is_sharded
+from trainpipe.tables.adapters.survey import spans_ranks
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class StagedModel(nn.Module):
         def build() -> Report:
             for index in (index for _, indices in ranges for index in indices):
                 built[index] = listed.build(index)
-                if any(map(is_sharded, built[index].modules())):
+                if spans_ranks(built[index]):
                     raise ValueError(f"layer {index} has tables that span all ranks; pass them as front=")
                 inventory.add(built[index], index)
             return inventory.report
@@ -170,7 +170,7 @@ class StagedModel(nn.Module):
 def move_layers(model: StagedModel, device: torch.device) -> None:
     """A sharded front stays where `trainpipe.shard` put it."""
     for name, module in model.named_children():
-        if name != "front" or not any(map(is_sharded, module.modules())):
+        if name != "front" or not spans_ranks(module):
             module.to(device)
 
 

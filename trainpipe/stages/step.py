@@ -33,7 +33,7 @@ from trainpipe.stages.model import StagedModel
 from trainpipe.stages.recompute import Checkpoint
 from trainpipe.stages.runner import BatchRun, MicroBatch, Runner
 from trainpipe.streams import Streams
-from trainpipe.tables.discover import local
+from trainpipe.tables.adapters.survey import table_leaves
 
 
 class StagedStep:
@@ -62,7 +62,7 @@ class StagedStep:
         self._predicting = False
 
         layers = [layer for stage in self._partition.stages.values() for layer in stage]
-        has_tables = any(map(local.is_local, nn.ModuleList(layers).modules()))
+        has_tables = any(map(table_leaves, nn.ModuleList(layers).modules()))
         self.leads = self._topology.is_first_stage
         self.serves_unsharded = self._topology.pipe == 1 and not has_tables
         self.backward_needs_peers = True

@@ -4,35 +4,48 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
-from trainpipe.tables.discover.survey import Survey
+from trainpipe.tables.adapters.survey import Survey
+from trainpipe.tables.config import Table
 from trainpipe.tables.exchange.plain import NOT_KNOWN_YET
 from trainpipe.tables.fused import FusedTable
-from trainpipe.tables.spec import PlacedTable
+from trainpipe.tables.table import ShardedTable
 
 
 def explain(
-    found: Survey, counts: Mapping[nn.Module, Counter[str | None]], prefetch: int, fused: Sequence[FusedTable]
+    found: Survey,
+    counts: Mapping[nn.Module, Counter[str | None]],
+    prefetch: int,
+    fused: Sequence[FusedTable],
+    ranks: int,
 ) -> str:
     """`counts` has each module's calls, by the reason for which they were not prepared."""
     lines = []
     for collection in found.collections:
         for module in collection.modules:
-            tables = [placed for placed in collection.tables if placed.module is module]
-            path = tables[0].table.name if collection.plain else collection.path or "model"
+            tables = [table for table in collection.tables if table.module is module or not collection.plain]
+            path = tables[0].name if collection.plain else collection.path or "model"
             expected = (
                 "a tensor of the batch, or a slice" if collection.plain else "the batch's own jagged tensor"
             )
             overlap = _overlap(Counter(counts.get(module, {})), prefetch, expected)
-            lines.append(f"{path} ({type(module).__name__.removeprefix('Held')}): {overlap}")
-            for placed in tables:
-                facts = [_size(placed), placed.placement, *_memory(placed), _training(placed)]
-                lines.append(f"  {placed.table.name}: {', '.join(facts)}")
-    for path, reason in found.unserved.items():
-        lines.append(f"{path or 'model'}: not overlapped, and trained like a dense layer: {reason}")
+            lines.append(f"{path} ({type(module).__name__.removeprefix('Table')}): {overlap}")
+            for table in tables:
+                facts = [
+                    _size(table.config),
+                    table.describe_placement(ranks),
+                    *_memory(table.rows),
+                    _training(table),
+                ]
+                lines.append(f"  {table.name}: {', '.join(facts)}")
+    for each in found.unserved:
+        lines.append(
+            f"{each.path or 'model'}: not overlapped, and trained like a dense layer: {each.obstacle}"
+        )
     if fused:
         lines.append(f"Table kernels here: {', '.join(dict.fromkeys(each.kernel.name for each in fused))}")
     return "\n".join(lines) or "The model has no table modules."
@@ -53,24 +66,23 @@ def _overlap(calls: Counter[str | None], prefetch: int, expected: str) -> str:
     return f"overlapped ({calls.total()} calls)"
 
 
-def _size(placed: PlacedTable) -> str:
-    table = placed.table
-    dtype = "" if table.dtype is torch.float32 else f" {str(table.dtype).removeprefix('torch.')}"
-    ids = {"index": "", "hash": ", hashed ids", "map": ", mapped ids"}[table.ids]
-    return f"{table.rows} x {table.dim}{dtype}{ids}"
+def _size(config: Table) -> str:
+    dtype = "" if config.dtype is torch.float32 else f" {str(config.dtype).removeprefix('torch.')}"
+    ids = {"index": "", "hash": ", hashed ids", "map": ", mapped ids"}[config.ids]
+    return f"{config.rows} x {config.dim}{dtype}{ids}"
 
 
-def _memory(placed: PlacedTable) -> list[str]:
-    facts = [] if placed.keyed is None else [f"{len(placed.keyed)} rows in use here"]
-    if placed.cache is not None:
-        facts.append(f"behind a cache of {len(placed.cache.slots)} rows")
+def _memory(rows: Any) -> list[str]:
+    facts = [f"{len(rows)} rows in use here"] if rows.is_lazy else []
+    if rows.cache is not None:
+        facts.append(f"behind a cache of {len(rows.cache.slots)} rows")
     return facts
 
 
-def _training(placed: PlacedTable) -> str:
-    if not placed.parameter.requires_grad:
+def _training(table: ShardedTable) -> str:
+    if not table.parameter.requires_grad:
         return "frozen"
-    if placed.sparse is not None:
-        lazy = " (only the rows looked up move, as in fbgemm)" if placed.sparse.is_lazy else ""
-        return f"sparse {placed.sparse.kind}{lazy}"
-    return f"dense gradient for {'the dense' if placed.lr is None else 'its own'} optimizer"
+    if table.rule is not None:
+        lazy = " (only the rows looked up move, as in fbgemm)" if table.rule.is_lazy else ""
+        return f"sparse {table.rule.kind}{lazy}"
+    return f"dense gradient for {'the dense' if table.rate is None else 'its own'} optimizer"

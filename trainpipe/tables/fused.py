@@ -5,6 +5,7 @@ id --IdMap--> row --RowStore--> slot --Kernel--> a pooled vector, or a step by t
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from trainpipe.streams import Streams
+from trainpipe.tables.adapters.collection import Collection
 from trainpipe.tables.kernels.base import BagGradients, Bags, Kernel, ShardStep, reached_bags
 from trainpipe.tables.kernels.gpu import kernel_for_a_gpu
 from trainpipe.tables.kernels.native import NativeKernel
@@ -20,38 +22,38 @@ from trainpipe.tables.kernels.reference import TorchKernel
 from trainpipe.tables.optim.base import Factors, RowOptimizer
 from trainpipe.tables.optim.rules import SGDRule
 from trainpipe.tables.random import salt_of
-from trainpipe.tables.spec import Collection, PlacedTable
 from trainpipe.tables.store.id_map import NO_ROW, IdMap
 from trainpipe.tables.store.memory import end_to_end
 from trainpipe.tables.store.row_store import ResidentStore, RowStore, Shard, Slots
+from trainpipe.tables.table import ShardedTable
 
 
 class Member(NamedTuple):
     """A shard of a fused table, and the table that it is part of."""
 
-    placed: PlacedTable
+    table: ShardedTable
     shard: Shard
 
 
 class FusedTable:
     """Shards of one width, dtype and optimizer that act as one table, with one lookup and one update.
 
-    One whose shards are keyed or cached finds its slots on the host, to which the ids then have to come.
+    One whose shards are lazy or cached finds its slots on the host, to which the ids then have to come.
     """
 
     def __init__(self, members: list[Member], weighted: bool, streams: Streams) -> None:
         self.members, self.weighted, self._streams = members, weighted, streams
-        placed, first = members[0]
-        self.optimizer, self.replicated, self.width = placed.sparse, placed.replicated, first.weight.shape[1]
-        self.caches = [each.cache for each, _ in members if each.cache is not None]
-        self.on_host = placed.finds_slots_on_host
+        table, first = members[0]
+        self.optimizer, self.replicated, self.width = table.rule, table.replicated, first.weight.shape[1]
+        self.caches = [each.rows.cache for each, _ in members if each.rows.cache is not None]
+        self.on_host = table.finds_slots_on_host
         self.grows = self.on_host and not self.caches  # its slots may be more after the next lookup
         self.starts, self.id_map, self.store = _join(members)
         self.kernel = _kernel_for(self.store.slots, self.optimizer, streams)
 
     @property
     def trains(self) -> bool:
-        return any(placed.trains for placed, _ in self.members)
+        return any(table.trains for table, _ in self.members)
 
     def locate(self, bags: Bags, training: bool) -> Bags:
         """The same bags, with a slot in place of each id. An id that has no row is left out."""
@@ -82,19 +84,19 @@ class FusedTable:
 
 def _join(members: list[Member]) -> tuple[list[int], IdMap, RowStore]:
     """The fused table's id for the first row of each shard; and the two seams that lead from ids to slots."""
-    keyed = [placed.keyed for placed, _ in members if placed.keyed is not None]
-    caches = [placed.cache for placed, _ in members if placed.cache is not None]
-    # A keyed shard goes by the ids of its whole table, and so is given a range for all of those.
-    sizes = [placed.table.rows if keyed else len(shard.weight) for placed, shard in members]
+    lazy: list[Any] = [table.rows for table, _ in members if table.rows.is_lazy]
+    caches = [table.rows.cache for table, _ in members if table.rows.cache is not None]
+    # A lazy shard goes by the ids of its whole table, and so is given a range for all of those.
+    sizes = [table.config.rows if lazy else len(shard.weight) for table, shard in members]
     bounds = list(accumulate(sizes[:-1], initial=0))
-    starts = [bound + (shard.row if keyed else 0) for bound, (_, shard) in zip(bounds, members, strict=True)]
-    id_map = keyed[0] if keyed else IdMap()
+    starts = [bound + (shard.row if lazy else 0) for bound, (_, shard) in zip(bounds, members, strict=True)]
+    id_map = lazy[0] if lazy else IdMap()
     if not caches:
-        return starts, id_map, keyed[0].home if keyed else ResidentStore([shard for _, shard in members])
+        return starts, id_map, lazy[0].store if lazy else ResidentStore([shard for _, shard in members])
 
     from trainpipe.tables.store.fused_caches import CachedStore, FusedIds  # which imports NumPy
 
-    return starts, FusedIds(keyed, bounds) if len(keyed) > 1 else id_map, CachedStore(caches, bounds)
+    return starts, FusedIds(lazy, bounds) if len(lazy) > 1 else id_map, CachedStore(caches, bounds)
 
 
 def _kernel_for(slots: Slots, optimizer: RowOptimizer | None, streams: Streams) -> Kernel:
@@ -152,9 +154,9 @@ class SparseGradient:
         self.replicated = table.replicated
 
     @property
-    def tables(self) -> list[PlacedTable]:
+    def tables(self) -> list[ShardedTable]:
         """That of each shard."""
-        return [placed for placed, _ in self._table.members]
+        return [table for table, _ in self._table.members]
 
     def squared_norms(self) -> Tensor:
         """One for each shard."""
@@ -162,18 +164,19 @@ class SparseGradient:
 
     def step(self, scale: Tensor | float) -> None:
         """Step the rows that it touches, by the table's row optimizer."""
-        table, steps = self._table, []
-        assert table.optimizer is not None
+        fused = self._table
+        steps = []
+        assert fused.optimizer is not None
         known: dict[tuple[float, int], tuple[Factors, int]] = {}  # most tables share their rate and step
-        for (placed, shard), start in zip(table.members, table.starts, strict=True):
-            assert placed.rate is not None
-            lr, step = placed.rate(), placed.steps + 1 if placed.counts_steps else 1
+        for (table, shard), start in zip(fused.members, fused.starts, strict=True):
+            assert table.rate is not None
+            lr, step = table.rate(), table.steps + 1 if table.counts_steps else 1
             if (lr, step) not in known:
-                known[lr, step] = table.optimizer.factors(lr, step), salt_of(table.optimizer.seed, step)
+                known[lr, step] = fused.optimizer.factors(lr, step), salt_of(fused.optimizer.seed, step)
             steps.append(ShardStep(*known[lr, step], shard.row - start, shard.column))
-            if placed.cache is not None and placed.trains:
-                placed.cache.before_step()
-        self._kernel.update(self._runs, self._gradients, table.store.slots, table.optimizer, steps, scale)
+            if table.rows.cache is not None and table.trains:
+                table.rows.cache.before_step()
+        self._kernel.update(self._runs, self._gradients, fused.store.slots, fused.optimizer, steps, scale)
 
     def as_dense(self) -> tuple[Tensor, Tensor | None]:
         """A float32 row for each slot; and the flags of `sum_by_row`."""
@@ -187,15 +190,16 @@ class SparseGradient:
             touched = dense.new_zeros(len(dense)).index_fill_(0, self._located.ids, 1)
         return dense, touched
 
-    def add_to_grad(self, used: set[PlacedTable]) -> None:
+    def add_to_grad(self, used: set[ShardedTable]) -> None:
         """Add it to `.grad` of the tables in `used`, for an ordinary optimizer."""
-        weight = self._table.store.slots.weight
-        dense = self.as_dense()[0].to(weight.dtype)
-        for placed in dict.fromkeys(placed for placed, _ in self._table.members if placed in used):
-            parameter = placed.parameter
-            start = (parameter.data_ptr() - weight.data_ptr()) // weight[0].nbytes
-            own = dense.narrow(0, start, len(parameter))
-            parameter.grad = own if parameter.grad is None else own.add_(parameter.grad)
+        slots = self._table.store.slots
+        dense = self.as_dense()[0].to(slots.weight.dtype)
+        by_table: dict[ShardedTable, dict[tuple[int, int], Tensor]] = defaultdict(dict)
+        for (table, shard), own in zip(self._table.members, dense.tensor_split(slots.ends[:-1]), strict=True):
+            if table in used:
+                by_table[table][shard.row, shard.column] = own
+        for table, by_shard in by_table.items():
+            table.add_to_grad(by_shard)
 
 
 def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
@@ -203,12 +207,12 @@ def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
     storages: dict[int, int] = {}  # numbered as they come, so that the order is the same in every run
 
     def place_in_memory(member: Member) -> tuple[int, int]:
-        weight, cache = member.shard.weight, member.placed.cache
+        weight, cache = member.shard.weight, member.table.rows.cache
         if cache is not None:
             return storages.setdefault(id(cache.memory), len(storages)), cache.slots.start
         return storages.setdefault(weight.untyped_storage().data_ptr(), len(storages)), weight.data_ptr()
 
-    members = [Member(placed, shard) for placed in collection.tables for shard in placed.shards]
+    members = [Member(table, shard) for table in collection.tables for shard in table.rows.shards()]
     runs: list[list[Member]] = []
     for member in sorted(members, key=place_in_memory):
         if runs and _continues(runs[-1][-1], member):
@@ -221,13 +225,13 @@ def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
 def _continues(before: Member, after: Member) -> bool:
     def traits(member: Member) -> tuple[object, ...]:
         weight = member.shard.weight
-        return weight.shape[1], weight.dtype, member.placed.sparse, member.placed.replicated
+        return weight.shape[1], weight.dtype, member.table.rule, member.table.replicated
 
     if traits(before) != traits(after):
         return False
-    if before.placed.finds_slots_on_host or after.placed.finds_slots_on_host:
-        first, second = before.placed.cache, after.placed.cache
-        if first is None or second is None or after.placed.table.ids == "map":  # whose ids take all 64 bits
+    if before.table.finds_slots_on_host or after.table.finds_slots_on_host:
+        first, second = before.table.rows.cache, after.table.rows.cache
+        if first is None or second is None or after.table.config.ids == "map":  # whose ids take all 64 bits
             return False
         return first.memory is second.memory and first.slots.stop == second.slots.start
     if not end_to_end([before.shard.weight, after.shard.weight]):

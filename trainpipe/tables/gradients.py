@@ -9,10 +9,11 @@ import torch
 
 from trainpipe.comm.flat import concat
 from trainpipe.comm.peers import Peers, Pending
+from trainpipe.tables.adapters.collection import Collection
 from trainpipe.tables.exchange.lookup import Lookup, Returned
 from trainpipe.tables.fused import FusedTable, SparseGradient, a_bag_each, reached_ids
 from trainpipe.tables.kernels.base import BagGradients, concat_bags
-from trainpipe.tables.spec import Collection, PlacedTable
+from trainpipe.tables.table import ShardedTable
 
 
 class TableGradients:
@@ -20,12 +21,13 @@ class TableGradients:
 
     def __init__(self, collections: Sequence[Collection], fused: Sequence[FusedTable], peers: Peers) -> None:
         self._fused, self._peers = fused, peers
-        by_torchrec = [placed for each in collections if each.sharded for placed in each.tables]
-        self._torchrecs_replicas = [placed for placed in by_torchrec if placed.replicated]
-        self._sharded = [placed for placed in by_torchrec if not placed.replicated]
-        self._sharded_dense = [placed for placed in self._sharded if placed.sparse is None]
-        self._counting = [placed for each in collections for placed in each.tables if placed.counts_steps]
-        self._used: set[PlacedTable] = set()
+        tables = [table for each in collections for table in each.tables]
+        by_torchrec = [table for each in collections if each.sharded for table in each.tables]
+        self._torchrecs_replicas = [table for table in by_torchrec if table.is_whole]
+        self._external = [table for table in tables if table.is_external]
+        self._sharded_dense = [table for table in tables if table.rule is None and not table.is_whole]
+        self._counting = [table for table in tables if table.counts_steps]
+        self._used: set[ShardedTable] = set()
 
     def send(self, lookups: Sequence[Lookup], boost: float) -> Pending[list[SparseGradient]]:
         """Start sending. The result is for the tables that take sparse updates.
@@ -34,7 +36,7 @@ class TableGradients:
         the rest once the result has been waited for.
         """
         self._refuse_direct_reads()
-        self._used = {placed for lookup in lookups for call in lookup.calls for placed in call.used_tables()}
+        self._used = {table for lookup in lookups for call in lookup.calls for table in call.used_tables()}
         pending = [lookup.send_gradients(boost) for lookup in lookups]
         self._separate_gradients()
         own = [each for lookup in lookups for each in lookup.own_gradients(replicated=True)]
@@ -47,46 +49,47 @@ class TableGradients:
             returned = [each for wait in pending for each in wait()]
             self._used |= used_elsewhere()
             sparse = self._by_table(returned + direct + summed())
-            for placed in self._sharded_dense:  # momentum moves a shard even if none of the ids were its own
-                if placed in self._used and placed.shards and placed.parameter.grad is None:
-                    placed.parameter.grad = torch.zeros_like(placed.parameter)
+            for table in self._sharded_dense:  # momentum moves a shard even if none of the ids were its own
+                has_parameter = table.rows.placement.own or not table.is_external
+                if table in self._used and has_parameter and table.parameter.grad is None:
+                    table.add_to_grad({})
             return list(sparse.values())
 
         return result
 
     def count_step(self) -> None:
         """As in torch, a step counts for the tables that had a gradient."""
-        for placed in self._counting:
-            if placed in self._used:
-                placed.steps += 1
+        for table in self._counting:
+            if table in self._used:
+                table.steps += 1
 
-    def _tell_what_was_used(self) -> Pending[set[PlacedTable]]:
+    def _tell_what_was_used(self) -> Pending[set[ShardedTable]]:
         """The tables that any rank's backward reached, of those for which that matters."""
         tables = self._sharded_dense + self._counting
         if not (tables and self._peers.others):
             return set
-        used: list[float] = [placed in self._used for placed in tables]
+        used: list[float] = [table in self._used for table in tables]
         wait = self._peers.tell("telling which tables were used", [used] * self._peers.size)
         return lambda: {p for flags in wait() for p, flag in zip(tables, flags, strict=True) if flag}
 
     def _refuse_direct_reads(self) -> None:
-        gradients = {placed: g for placed in self._sharded if (g := placed.parameter.grad) is not None}
+        gradients = {table: g for table in self._external if (g := table.parameter.grad) is not None}
         if gradients:
             # The tables of one kernel share a gradient buffer, so look for the one that is not all zeros.
-            culprit = max(gradients, key=lambda placed: bool(gradients[placed].any()))
+            culprit = max(gradients, key=lambda table: bool(gradients[table].any()))
             raise NotImplementedError(
-                f'the model reads the weights of table "{culprit.table.name}" directly, but each rank '
+                f'the model reads the weights of table "{culprit.name}" directly, but each rank '
                 "holds only a shard of them; look the rows up, or make the table data-parallel"
             )
 
     def _separate_gradients(self) -> None:
         """torchrec's replicated tables share one `.grad`, so that clearing one's would clear them all."""
         gradients = {p: g for p in self._torchrecs_replicas if (g := p.parameter.grad) is not None}
-        for placed in gradients:
-            placed.parameter.grad = None
-        for placed, gradient in gradients.items():
-            if placed.trains:
-                placed.parameter.grad = gradient
+        for table in gradients:
+            table.parameter.grad = None
+        for table, gradient in gradients.items():
+            if table.trains:
+                table.parameter.grad = gradient
 
     def _by_table(self, returned: Iterable[Returned]) -> dict[int, SparseGradient]:
         """Join what several lookups gave one fused table. One without a row optimizer gets it as `.grad`."""
@@ -97,7 +100,7 @@ class TableGradients:
         for index, parts in by_fused.items():
             fused = self._fused[index]
             if fused.optimizer is None:
-                wanted = not self._used.isdisjoint(placed for placed, _ in fused.members)
+                wanted = not self._used.isdisjoint(table for table, _ in fused.members)
             else:  # another rank may have used it; the kernel skips the rows that none did
                 wanted = fused.trains
             if not wanted:
@@ -150,8 +153,8 @@ class TableGradients:
             if fused.optimizer is None or fused.replicated != replicated or fused.on_host:
                 continue
             rows, gradients = [], []
-            for (placed, _), start in zip(fused.members, fused.starts, strict=True):
-                if (gradient := placed.parameter.grad) is None:
+            for (table, _), start in zip(fused.members, fused.starts, strict=True):
+                if (gradient := table.parameter.grad) is None or not table.is_whole:
                     continue
                 if gradient.is_sparse:
                     gradient = gradient.float().coalesce()
@@ -160,8 +163,8 @@ class TableGradients:
                 else:
                     rows.append(torch.arange(start, start + len(gradient), device=gradient.device))
                     gradients.append(BagGradients(gradient.float()))
-                placed.parameter.grad = None
-                self._used.add(placed)
+                table.parameter.grad = None
+                self._used.add(table)
             if rows:
                 returned.append(Returned(index, a_bag_each(concat(rows), fused), gradients))
         return returned

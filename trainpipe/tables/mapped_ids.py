@@ -8,47 +8,48 @@ import torch
 from torch import Tensor, nn
 
 from trainpipe.comm import ranks
-from trainpipe.tables.held.holding import Holding
-from trainpipe.tables.held.modules import holding_of
+from trainpipe.tables.store.rows import WEIGHT, as_tensor
+from trainpipe.tables.table import ShardedTable, table_of
 
 
 class IdCounts(NamedTuple):
-    """Of one table over all ranks, since its training began."""
+    """The counts of one table over all ranks, since its training began."""
 
-    rows: int  # now
+    rows: int  # It has this many now.
     admissions: int
     evictions: int
-    unknown: int  # ids that read as zeros, in evaluation and in the windows that stepped
+    unknown: int  # These ids read as zeros, in evaluation and in the windows that stepped.
 
 
-def _mapped(model: nn.Module) -> dict[str, Holding]:
-    """By the table's name, or by its module's where two have the same."""
-    found = {path: h for path, module in model.named_modules() if (h := holding_of(module)) and h.mapped}
-    names = [holding.name for holding in found.values()]
-    return {
-        holding.name if names.count(holding.name) == 1 else path: holding for path, holding in found.items()
-    }
+def _mapped(model: nn.Module) -> dict[str, ShardedTable]:
+    """Return the mapped tables by their names, or by their modules' where two have the same."""
+    every = {path: table_of(module) for path, module in model.named_modules()}
+    found = {path: table for path, table in every.items() if table is not None and table.rows.is_mapped}
+    names = [table.name for table in found.values()]
+    return {table.name if names.count(table.name) == 1 else path: table for path, table in found.items()}
 
 
-def _of_all_ranks(holding: Holding, own: Any) -> list[Any]:
-    return ranks.gather(own) if holding.blocks else [own]
+def _of_all_ranks(table: ShardedTable, own: Any) -> list[Any]:
+    return ranks.gather(own) if table.rows.placement.is_sharded else [own]
 
 
 def id_counts(model: nn.Module) -> dict[str, IdCounts]:
-    """For each mapped table, its rows, and how many ids it has admitted, evicted and not known."""
+    """Return, for each mapped table, its rows, and how many ids it has admitted, evicted and not known."""
     counts = {}
-    for name, holding in _mapped(model).items():
-        rows: Any = holding.keyed
+    for name, table in _mapped(model).items():
+        rows: Any = table.rows
         own = len(rows), rows.counts["admissions"], rows.counts["evictions"], rows.counts["unknown"]
-        counts[name] = IdCounts(*map(sum, zip(*_of_all_ranks(holding, own), strict=True)))
+        counts[name] = IdCounts(*map(sum, zip(*_of_all_ranks(table, own), strict=True)))
     return counts
 
 
 def id_vectors(model: nn.Module, table: str) -> tuple[Tensor, Tensor]:
-    """A mapped table's ids in ascending order, and a copy of the row of each, on the CPU of every rank."""
-    if (holding := (tables := _mapped(model)).get(table)) is None:
+    """Return a mapped table's ids in ascending order, and a copy of their rows, on the CPU of every rank."""
+    tables = _mapped(model)
+    if table not in tables:
         raise ValueError(f'no table with ids="map" is named "{table}"; the model has {list(tables)}')
-    rows: Any = holding.keyed
-    parts = _of_all_ranks(holding, (rows.books()["ids"].clone(), rows.column("weight").to("cpu", copy=True)))
+    blocks = tables[table].read_rows(names=[WEIGHT])
+    own = [(as_tensor(block.ids).clone(), block.values[WEIGHT].to("cpu", copy=True)) for block in blocks]
+    parts = [part for theirs in _of_all_ranks(tables[table], own) for part in theirs]
     ids, order = torch.cat([ids for ids, _ in parts]).sort()
     return ids, torch.cat([vectors for _, vectors in parts])[order]

@@ -1,10 +1,10 @@
-"""All tables of a model, as the engine sees them: make lookups, and bring their gradients home."""
+"""All tables of a model, as the engine sees them: make lookups, and bring their gradients to their rows."""
 
 from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,36 +13,47 @@ from torch import Tensor, nn
 from trainpipe.comm.peers import Peers, Pending
 from trainpipe.options import Options
 from trainpipe.streams import Streams
-from trainpipe.tables.discover.packing import pack
-from trainpipe.tables.discover.survey import (
-    local_weights,
-    pass_declarations_on,
-    rate_of,
-    refuse_optimizers_of_shards,
-    settle_declarations,
-    survey,
-    take_over,
-    take_over_processors,
-)
+from trainpipe.tables import torchrec_private
+from trainpipe.tables.adapters.survey import sharded_adapter, survey
+from trainpipe.tables.adapters.torchrec.rates import RateFollower
+from trainpipe.tables.assign import borrow_rule, place_dense_state
 from trainpipe.tables.exchange.calls import ModuleCall, Outbox
 from trainpipe.tables.exchange.distinct import Found, Repeats
 from trainpipe.tables.exchange.layout import Layout
 from trainpipe.tables.exchange.lookup import Lookup, Wiring
 from trainpipe.tables.exchange.serving import Server
 from trainpipe.tables.explain import explain
-from trainpipe.tables.following import RateFollower
 from trainpipe.tables.fused import SparseGradient
 from trainpipe.tables.gradients import TableGradients
-from trainpipe.tables.optim.declarations import declared, move_state
-from trainpipe.tables.optim.rates import Rate
-from trainpipe.tables.optim.shared_state import share_state
-from trainpipe.tables.spec import DenseTable, PlacedTable, count_loads
+from trainpipe.tables.optim.declarations import groups_of, move_state, parts
+from trainpipe.tables.optim.kinds import NEEDS_WHOLE_ROWS, kind_of, needs_whole_rows
+from trainpipe.tables.other_loops import watch_backward
+from trainpipe.tables.packing import pack
+from trainpipe.tables.state_sharing import StateOwner, carry_state, share_state
+from trainpipe.tables.table import ShardedTable, needs_a_table_optimizer
+from trainpipe.tables.watching import GradientMarkers, WatchedParameters
 
 _claims: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
+def _on_every_rank(action: Callable[[], None], peers: Peers) -> None:
+    """Only a table's owner may find fault with it, as when it is cached there. All ranks then raise."""
+    refusal = None
+    try:
+        action()
+    except (NotImplementedError, ValueError) as error:
+        refusal = error
+    for found in (refusal, *peers.gather(refusal)):
+        if found is not None:
+            raise found
+
+
 class ModelTables:
-    """Finds a model's tables and takes them over. Every rank builds it together with the others."""
+    """Finds a model's tables and takes them over. Every rank builds it together with the others.
+
+    `all` are the tables whose lookups the pipeline serves. `keys` has the others too, which train like dense
+    layers, and gives each table's key in the plain model's state dict.
+    """
 
     def __init__(
         self,
@@ -54,19 +65,19 @@ class ModelTables:
         options: Options,
         earlier: ModelTables | None,
     ) -> None:
-        if earlier is not None:
-            pass_declarations_on(earlier._weights)
-        found = survey(model, peers.size, serve_unsharded)
-        refuse_optimizers_of_shards(found, optimizer, peers.size)
-        settle_declarations(model)  # the first change to the model: nothing is refused from here on
-        self._found, self._peers, self._prefetch = found, peers, options.prefetch
+        self._found = found = survey(model, peers.size, serve_unsharded)
+        self._optimizer = optimizer
+        self._peers = peers
+        self._prefetch = options.prefetch
         self.all = found.tables
-        for parameter in model.parameters():
-            move_state(parameter)
-        self._weights: dict[tuple[nn.Module, str], Tensor] = local_weights(model)
-        # The parameters that the earlier binding had too.
-        known = {*earlier._weights.values(), *earlier.by_name.values()} if earlier else set()
-        self._take_over(optimizer, earlier, known)
+        self.keys = found.keys
+        self._bound_parameters = {table: table.parameter for table in self.keys}
+        # A table goes by its name, or by its key where two modules use one name.
+        times = Counter(table.name for table in self.keys)
+        self.by_name = {t.name if times[t.name] == 1 else key: t.parameter for t, key in self.keys.items()}
+        known = set() if earlier is None else set(earlier._bound_parameters.values())
+        _on_every_rank(lambda: self._take_over(model, known), peers)
+
         self._layout = Layout(found.collections, peers, streams)
         self._wiring = Wiring(self._layout, peers, streams, options.wire_dtype or torch.float32)
         self.repeats = Repeats(self._layout, peers.rank, streams, self._wiring.wire_dtype)
@@ -75,46 +86,95 @@ class ModelTables:
         self.sizes_a_rank = 2 * self._layout.most_fused  # the length of a row of `sizes`
         self.server = Server(found.collections, self._layout, streams, options)
         self.follower = RateFollower(found.collections, optimizer, options.schedulers, peers)
+        self.watched = WatchedParameters(self.all)
+        self.markers = GradientMarkers(self.all)
+        for collection in found.collections:
+            collection.on_backward = self.markers.on_backward
         self._gradients = TableGradients(found.collections, self._layout.fused, peers)
         self._table_modules = [module for collection in found.collections for module in collection.modules]
         self._caches = [cache for fused in self._layout.fused for cache in fused.caches]
         self.cached = any(peers.gather(bool(self._caches)))  # on any rank
-        self._mapped = [placed for placed in self.all if placed.table.ids == "map"]
+        self._mapped = [table for table in self.all if table.rows.is_mapped]
         if options.staleness and (self.cached or self._mapped):
             raise NotImplementedError("staleness does not work with mapped or cached tables")
-        for placed in self.all:
-            if placed.replicated and placed.sparse is not None and placed.parameter not in known:
-                peers.broadcast(placed.parameter.detach())
+        for table in self.all:
+            if table.replicated and table.rule is not None and table.parameter not in known:
+                peers.broadcast(table.parameter.detach())
 
-    def _take_over(self, optimizer: Any, earlier: ModelTables | None, known: set[Tensor]) -> None:
-        share_state(optimizer)  # before the unsharded tables take their state
+    def _take_over(self, model: nn.Module, known: set[Tensor]) -> None:
+        """Settle how each table trains, and give it the memory for that."""
+        for table in self.keys:
+            table.replicated = table.is_whole and self._peers.size > 1
+            borrow_rule(table, self._optimizer)
+            self._require_a_fitting_optimizer(table)
+            place_dense_state(table, self._optimizer)
+            watch_backward(table)
+        for parameter in model.parameters():
+            move_state(parameter)
         for collection in self._found.collections:
-            take_over(collection)
-            if collection.sharded:  # torchrec has laid out all but the state of its replicas
-                replicas = [placed for placed in collection.tables if placed.replicated]
-                pack(replicas, {placed.parameter for placed in replicas})
-            else:
-                pack(collection.tables, known)
-        take_over_processors(self._found)
-        share_state(optimizer)  # again, now that the sharded ones have their optimizers
+            # torchrec has laid out all of its memory, but for the state of its replicas.
+            pack(collection.tables, set(self._bound_parameters.values()) if collection.sharded else known)
+            if collection.sharded:
+                sharded_adapter().take_over(collection)
+        for table in (table for collection in self._found.unserved for table in collection.tables):
+            table.adopt_state()
+            table.load_state(table.state)
+        for module in self._found.processors:
+            sharded_adapter().take_over_processors(module)
 
-        every: list[PlacedTable | DenseTable] = [*self.all, *self._found.dense_tables]
-        named = [(each.table.name, each.name, each.parameter) for each in every]
-        times = Counter(table for table, _, _ in named)
-        # By the table's name, or by that in the state dict where two modules use one name.
-        self.by_name = {table if times[table] == 1 else key: parameter for table, key, parameter in named}
-        self.state_dict_keys = [(table, key) for table, key, _ in named]
-        self.rates: dict[Tensor, Rate] = {p.parameter: p.rate for p in self.all if p.rate is not None}
-        for dense in self._found.dense_tables:
-            if dense.lr is not None:
-                self.rates[dense.parameter] = rate_of(
-                    dense.module, dense.table.name, dense.lr, declared(dense.parameter)
-                )
-        if earlier is not None:  # which of a table's groups was changed last, only its old rate knows
-            for name, parameter in self.by_name.items():
-                before = earlier.rates.get(earlier.by_name.get(name, parameter))
-                if before is not None and parameter in self.rates:
-                    self.rates[parameter].settle(before())
+        names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+        tables = {table.parameter: table for table in self.keys}
+        names.update({table.parameter: key for table, key in self.keys.items()})
+        owners = (StateOwner.of(name, parameter, tables.get(parameter)) for parameter, name in names.items())
+        self.state_owners = [owner for owner in owners if owner is not None]
+        self.share_state()
+        self._let_fused_optimizers_save_the_rest()
+
+    def _require_a_fitting_optimizer(self, table: ShardedTable) -> None:
+        """Refuse an optimizer that would get a dense gradient of shards, and could not use it."""
+        if table.rate is not None or table.is_whole or self._optimizer is None:
+            return
+        groups = groups_of(self._optimizer)
+        if table.former_parameter in groups:
+            raise ValueError(
+                f'the optimizer holds the parameter that table "{table.name}" had before shard(), which had '
+                "to replace it; build the optimizer after shard()"
+            )
+        if table.finds_slots_on_host and table.parameter.requires_grad:
+            raise NotImplementedError(needs_a_table_optimizer(table.name))
+        if table.parameter not in groups:
+            return
+        has_whole_rows = table.rows.placement.has_whole_rows
+        if needs_whole_rows(kind_of(type(groups[table.parameter][0]))) and not has_whole_rows:
+            raise NotImplementedError(f'table "{table.name}": {NEEDS_WHOLE_ROWS}')
+        if self._peers.size > 1 and any(map(torchrec_private.clips_by_norm, parts(self._optimizer))):
+            raise NotImplementedError(
+                "GradientClippingOptimizer would clip each rank by its own shard of table "
+                f'"{table.name}"; use clip_norm, which takes the norm over all ranks'
+            )
+
+    def _let_fused_optimizers_save_the_rest(self) -> None:
+        """A torchrec script saves `fused_optimizer` for its tables, so that gets what torchrec leaves out."""
+        groups = groups_of(self._optimizer)
+        sharded = [each for each in self._found.collections if each.owner is not None]
+        for model in dict.fromkeys(each.owner for each in sharded):
+            own = {table.parameter for each in sharded if each.owner is model for table in each.tables}
+            left_out = [each for each in self.state_owners if each.parameter in own - groups.keys()]
+            carry_state(model.fused_optimizer, left_out)
+
+    def share_state(self, even_if_empty: bool = False) -> None:
+        """Have the pipeline's optimizer save the state of each parameter that has its own optimizer."""
+        share_state(self._optimizer, self.state_owners, even_if_empty)
+
+    def follow_parameters(self) -> None:
+        """The user has put back the parameters that these tables had, after swapping others in."""
+        for table, parameter in self._bound_parameters.items():
+            table.follow(parameter)
+
+    def trained_by_default(self) -> list[ShardedTable]:
+        """Return the tables in a user's DistributedModelParallel for which nobody chose an optimizer."""
+        sharded = [each for each in self._found.collections if each.sharded]
+        return [t for each in sharded for t in each.tables if sharded_adapter().trains_by_default(each, t)]
 
     def claim(self, window: object) -> None:
         """Say that this window is the one that trains the tables now."""
@@ -145,8 +205,8 @@ class ModelTables:
         return Lookup(self._wiring, outbox, incoming, training)
 
     def loads(self) -> int:
-        """How often weights have been loaded into a table module."""
-        return sum([count_loads(module) for module in self._table_modules])
+        """How often weights have been loaded into a table."""
+        return sum([table.loads for table in self.all])
 
     def flush(self) -> None:
         """Make the model's own tensors current, before a checkpoint reads or writes them."""
@@ -155,12 +215,13 @@ class ModelTables:
 
     def keep_window_open(self) -> None:
         """After a batch that does not close its window. The user may freeze tables before the next."""
-        for placed in self.all:
-            placed.trained_earlier = placed.trains
+        for table in self.all:
+            table.trained_earlier = table.trains
 
     def end_window(self, stepped: bool) -> None:
-        for placed in self.all:
-            placed.trained_earlier = False
+        self.markers.has_gradient = False
+        for table in self.all:
+            table.trained_earlier = False
         for fused in self._layout.fused:
             fused.end_window(stepped)
         if stepped:
@@ -172,12 +233,13 @@ class ModelTables:
         """A table that is spread over several ranks is full only as a whole, so they decide together."""
         from trainpipe.tables.store.mapped import evict  # which imports NumPy
 
-        spread = {
-            placed: placed.holding is not None and len(placed.holding.blocks) > 1 for placed in self._mapped
-        }
-        evict([placed.keyed for placed in self._mapped if not spread[placed]], lambda own: [own])
-        if any(spread.values()):
-            evict([placed.keyed for placed in self._mapped if spread[placed]], self._peers.gather)
+        alone: list[Any] = []
+        spread: list[Any] = []
+        for table in self._mapped:
+            (spread if len(table.rows.placement.blocks) > 1 else alone).append(table.rows)
+        evict(alone, lambda own: [own])
+        if spread:
+            evict(spread, self._peers.gather)
 
     def take_cache_counts(self) -> tuple[int, int]:
         """The ids looked up in caches since this was last asked, and the rows that those fetched."""
@@ -185,7 +247,7 @@ class ModelTables:
         return sum(asked for asked, _ in counts), sum(fetched for _, fetched in counts)
 
     def explain(self) -> str:
-        return explain(self._found, self.server.counts, self._prefetch, self._layout.fused)
+        return explain(self._found, self.server.counts, self._prefetch, self._layout.fused, self._peers.size)
 
     def send_gradients(self, lookups: Sequence[Lookup], boost: float) -> Pending[list[SparseGradient]]:
         """See TableGradients.send."""

@@ -4,81 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from batches import Jagged
 from trainpipe.tables import random
-from trainpipe.tables.held.holding import Holding
-from trainpipe.tables.held.modules import hold
-from trainpipe.tables.held.parameters import mark_partial
-from trainpipe.tables.store.row_store import Column
-
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-@dataclass(frozen=True)
-class Table:
-    """A table of `rows` vectors of `dim` numbers, read by `features` (by default, the one of its name).
-
-    `pooling` is "sum" or "mean". Weights start uniform within `init_range` of zero, by default
-    `rows ** -0.5` as in torchrec. Rows of a `dtype` of float16 or bfloat16 are still summed and stepped in
-    float32.
-
-    `ids` says what an id is. "index": the number of its row. "hash": any 64-bit number, which is hashed to a
-    row. "map": any 64-bit number, which gets a row of its own once it has been seen `min_count` times; when
-    there are more than `rows`, those that trained longest ago go.
-    """
-
-    name: str
-    rows: int
-    dim: int
-    features: Sequence[str] = ()
-    pooling: str = "sum"
-    init_range: float | None = None
-    _: KW_ONLY
-    dtype: torch.dtype = torch.float32
-    ids: str = "index"
-    min_count: int = 1
-
-    def __post_init__(self) -> None:
-        if self.rows < 1 or self.dim < 1:
-            raise ValueError(f'table "{self.name}" has {self.rows} rows of {self.dim}; both must be positive')
-        if self.pooling not in ("sum", "mean"):
-            raise ValueError(f'table "{self.name}" has pooling {self.pooling!r}; use "sum" or "mean"')
-        if self.dtype not in DTYPES:
-            raise ValueError(f'table "{self.name}" is {self.dtype}; use torch.float32, float16 or bfloat16')
-        if self.ids not in ("index", "hash", "map"):
-            raise ValueError(f'table "{self.name}" has ids {self.ids!r}; use "index", "hash" or "map"')
-        if self.min_count < 1 or (self.min_count > 1 and self.ids != "map"):
-            raise ValueError(f'table "{self.name}": min_count is 1 or more, and needs ids="map"')
-        features = [self.features] if isinstance(self.features, str) else self.features
-        object.__setattr__(self, "features", tuple(features) or (self.name,))
-
-    @property
-    def bound(self) -> float:
-        return self.rows**-0.5 if self.init_range is None else self.init_range
-
-
-class Output(NamedTuple):
-    """One feature, read through one table."""
-
-    name: str
-    feature: str
-    table: Table
-
-
-def outputs_of(tables: Sequence[Table]) -> list[Output]:
-    """A feature that several tables read comes out as "feature@table", as in torchrec."""
-    readers = Counter(feature for table in tables for feature in table.features)
-    return [
-        Output(feature if readers[feature] == 1 else f"{feature}@{table.name}", feature, table)
-        for table in tables
-        for feature in table.features
-    ]
+from trainpipe.tables.config import Table, outputs_of
+from trainpipe.tables.leaves import as_table_leaf
+from trainpipe.tables.store.initializer import Initializer
+from trainpipe.tables.store.placement import Placement
+from trainpipe.tables.table import table_for
+from trainpipe.tables.weight import Weight
 
 
 class Pooled:
@@ -120,19 +58,29 @@ class _Collection(nn.Module):
 
 
 def _module_for(table: Table, kind: Any, device: torch.device | str | None, **options: Any) -> nn.Module:
-    weight = torch.empty(0 if table.ids == "map" else table.rows, table.dim, dtype=table.dtype, device=device)
+    """Build the nn.Embedding or nn.EmbeddingBag that has the table's `weight`."""
+    is_mapped = table.ids == "map"
+    weight = torch.empty(0 if is_mapped else table.rows, table.dim, dtype=table.dtype, device=device)
     module = kind.from_pretrained(weight.uniform_(-table.bound, table.bound), freeze=False, **options)
-    if table.ids == "map":
-        from trainpipe.tables.store.mapped import MappedRows  # which imports NumPy
-
-        column, bounds = Column(table.dim, table.dtype), (-table.bound, table.bound)
-        keyed = MappedRows(table.rows, column, bounds, random.new_seed(), table.min_count)
+    if is_mapped:
         module.num_embeddings = table.rows
-        hold(module, Holding(table.name, mapped=True, keyed=keyed)).to(weight.device)
-        mark_partial(module.weight, table.name)
-    elif table.dtype != torch.float32:
-        hold(module, Holding(table.name))
+        module.weight = nn.Parameter(_mapped_weight(table, weight.device))
+    if is_mapped or table.dtype != torch.float32:
+        as_table_leaf(module)
+    table_for(module, table)
     return module
+
+
+def _mapped_weight(table: Table, device: torch.device) -> Weight:
+    """A mapped table starts with no rows, so it has nothing to gain from the meta device."""
+    from trainpipe.tables.store.mapped import MappedRows  # It imports NumPy, which other tables do without.
+
+    shape = (table.rows, table.dim)
+    initializer = Initializer(random.new_seed(), (-table.bound, table.bound))
+    device = torch.device("cpu") if device.type == "meta" else device
+    rows = MappedRows(table.name, shape, Placement.whole(shape), table.dtype, device, initializer)
+    rows.min_count = table.min_count
+    return Weight(rows)
 
 
 def _ids(table: Table, bags: Any) -> Tensor:

@@ -30,6 +30,12 @@ def fused_settings(module: Any) -> dict[str, dict[str, Any]]:
     }
 
 
+def unsharded_parameters(module: Any) -> dict[str, Any]:
+    """By table name, the parameters as they were before sharding, where torchrec has kept them."""
+    infos = getattr(module, "sharding_type_to_sharding_infos", {}).values()
+    return {info.embedding_config.name: info.param for of_one_type in infos for info in of_one_type}
+
+
 def is_weighted(module: Any) -> bool:
     return bool(getattr(module, "_is_weighted", False))
 
@@ -53,6 +59,11 @@ def without_weights(features: Any) -> Any:
 def wrapped_optimizer(optimizer: Any) -> Any:
     """The optimizer inside an OptimizerWrapper or a KeyedOptimizerWrapper; None for any other."""
     return getattr(optimizer, "_optimizer", None)
+
+
+def clips(optimizer: Any) -> bool:
+    """Whether this is a GradientClippingOptimizer."""
+    return hasattr(optimizer, "_clipping")
 
 
 def clips_by_norm(optimizer: Any) -> bool:

@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainpipe import checkpoint
-from trainpipe.checkpoint import encoding, keyed, tensor_file, weights
-from trainpipe.checkpoint.reading import Reader, rows_needed
+from trainpipe.checkpoint import encoding, matrices, tensor_file, weights
+from trainpipe.checkpoint.reading import Reader
 from trainpipe.checkpoint.tensor_file import Streamed, TensorFile
 from trainpipe.comm import ranks
 from trainpipe.errors import CheckpointError, describe
@@ -38,7 +38,7 @@ class BestWeights:
 
     def keep(self, model: nn.Module, step: int) -> None:
         part, tensors = f"rank-{ranks.rank()}", dict[str, Tensor]()
-        own = {name: keyed.plain(value) for name, value in weights.live_state(model).items()}
+        own = {name: matrices.stored(value) for name, value in weights.live_state(model).items()}
         if self._temporary is not None:  # without checkpoints it may be anything, also what no file can hold
             self._extra = {
                 name: copy.deepcopy(own.pop(name)) for name in list(own) if name.endswith(weights.EXTRA_STATE)
@@ -75,7 +75,7 @@ class BestWeights:
         outline = encoding.decode(functools.reduce(encoding.merge, outlines))
         reader = Reader(functools.partial(self._file, step))
         whole = {
-            name: reader.read(value, None if name.endswith(weights.EXTRA_STATE) else rows_needed(value))
+            name: reader.read(value) if name.endswith(weights.EXTRA_STATE) else reader.open(value)
             for name, value in outline.items()
         }
         checkpoint.scatter(model, whole | self._extra)

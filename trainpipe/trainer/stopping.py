@@ -6,7 +6,7 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from trainpipe.tables.discover.placement import table_optimizer
+from trainpipe.tables.shard import table_optimizer
 from trainpipe.trainer.best import BestWeights
 from trainpipe.trainer.callbacks import Checkpoints
 from trainpipe.trainer.display import log

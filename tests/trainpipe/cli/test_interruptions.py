@@ -34,7 +34,6 @@ def interrupted(tmp_path, interrupt, launcher, *arguments):
 
 @pytest.fixture(scope="module")
 def job(logs):
-    pytest.importorskip("torchrec")
     return ["train", logs / "train.csv", "--ranks", 2, "--batch-size", 128, "--epochs", 2]
 
 

@@ -22,7 +22,7 @@ from tests.trainpipe.cli.conftest import command, fails, succeeds
 from tests.trainpipe.cli.test_train import Page, metrics
 from tests.trainpipe.serving.test_inputs import in_onnx_runtime, without_debug_logs
 from trainpipe import checkpoint
-from trainpipe.checkpoint import blocks
+from trainpipe.checkpoint import matrices
 from trainpipe.checkpoint.reading import reader_of
 from trainpipe.models import ClickModel
 from trainpipe.trainer import TensorBoard
@@ -257,8 +257,8 @@ def sums_of(run, table):
     path = checkpoint.latest(run / "checkpoints")
     (entry,) = [entry for name, entry in outline_of(path)["optimizer"].items() if table in name]
     stored = next(iter(entry["state"].values()))
-    whole = torch.zeros(blocks.shape_of(stored))
-    blocks.fill(whole, reader_of(path, checkpoint.state.VERSION).read(stored, range(len(whole))))
+    whole = torch.zeros(matrices.shape_of(stored))
+    matrices.fill(whole, reader_of(path, checkpoint.state.VERSION).read(stored))
     return whole
 
 

@@ -1,7 +1,7 @@
 """The command in processes of its own."""
 
-import importlib.util
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -11,17 +11,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import csv
 
-from tests.trainpipe.cli.conftest import fails, succeeds
+from tests.trainpipe.cli.conftest import succeeds
 from trainpipe.job.launch import outcome_of
 from trainpipe.job.outcome import Outcome
 from trainpipe.job.settings import JobError
-
-needs_torchrec = pytest.mark.skipif(importlib.util.find_spec("torchrec") is None, reason="needs torchrec")
-
-
-def test_several_ranks_without_torchrec(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchrec", None)
-    assert "trainpipe setup" in fails("train", "--ranks", 2)
 
 
 def test_a_rank_that_dies_fails_the_command_only_before_the_outcome():
@@ -33,8 +26,10 @@ def test_a_rank_that_dies_fails_the_command_only_before_the_outcome():
         outcome_of([], death)
 
 
-@needs_torchrec
-def test_two_ranks_match_one_on_criteo_and_predict_without_torchrec(real_data, tmp_path):
+def test_two_ranks_match_one_on_criteo_and_predict_without_torchrec(real_data, tmp_path, monkeypatch):
+    (tmp_path / "torchrec.py").write_text("raise ImportError('the ranks must do without it')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     data = real_data("criteo/train-10k.txt")
     one = succeeds("train", data, "--split", "tenth", "--grad-accum", 4)
     two = succeeds(
@@ -53,7 +48,6 @@ def test_two_ranks_match_one_on_criteo_and_predict_without_torchrec(real_data, t
     assert alone["auc"] == pytest.approx(two.number("AUC"), abs=1e-4)
 
 
-@needs_torchrec
 def test_stages_under_torchrun_train_like_one_process(logs, tmp_path):
     (tmp_path / "job.toml").write_text("dropout = 0\nepochs = 2")
     job = ["train", logs / "train.csv", "--config", tmp_path / "job.toml", "--out"]
@@ -75,7 +69,6 @@ def test_stages_under_torchrun_train_like_one_process(logs, tmp_path):
     assert two == [pytest.approx(entry, abs=2e-3) for entry in one] != []
 
 
-@needs_torchrec
 def test_two_ranks_divide_a_file_of_weighted_ids_split_by_time_and_train_like_one(tmp_path):
     draw = np.random.default_rng(0)
     values = draw.normal(size=40_000).round(2)

@@ -12,9 +12,7 @@ import torch
 import torch.distributed as dist
 
 import trainpipe
-from tests.oracle import Model
 from trainpipe.comm.launch import _agree_on_attempt, first_host
-from trainpipe.testing import run_ranks
 
 SRUN = {
     "SLURM_PROCID": "5",
@@ -61,16 +59,6 @@ def test_half_an_environment_is_an_error():
 )
 def test_first_host(nodes, host):
     assert first_host(nodes) == host
-
-
-def without_torchrec():
-    sys.modules["torchrec"] = None
-    with pytest.raises(ImportError, match="run `trainpipe setup`"):
-        trainpipe.shard(Model(), "cpu")
-
-
-def test_several_ranks_without_torchrec_name_the_remedy():
-    run_ranks(without_torchrec, 2)
 
 
 RESTARTED = """

@@ -30,7 +30,7 @@ from tests.oracle import (
     world,
 )
 from trainpipe import BatchError, RankError
-from trainpipe.tables.discover.wrappers import unwrap
+from trainpipe.tables.adapters.wrappers import unwrap
 
 CASES = []
 

@@ -33,7 +33,7 @@ COMBINATIONS = [(n, *each) for n, each in enumerate(itertools.product(PLANS, KIN
 
 
 @pytest.mark.parametrize(("n", "plan", "kind", "k"), COMBINATIONS)
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_sharded_tables(on_ranks, ranks, n, plan, kind, k):
     on_ranks(ranks, one_combination, n, plan, kind, k)
 

@@ -8,9 +8,9 @@ import copy
 import torch
 from torch import nn
 
-from tests.oracle import dense_optimizer, is_table, world
+from tests.oracle import dense_optimizer, world
 from trainpipe import checkpoint
-from trainpipe.tables.discover.wrappers import unwrap
+from trainpipe.tables.adapters.wrappers import unwrap
 
 USER_CODE = []
 
@@ -20,14 +20,9 @@ def user_code(function):
     return function
 
 
-def replaceable(model):
-    """The parameters that a script may give other memory: a sharded table refuses that."""
-    return [parameter for name, parameter in model.named_parameters() if world() == 1 or not is_table(name)]
-
-
 @user_code
 def evaluate_on_swapped_weights(pipeline, plain, batches):
-    parameters = [*replaceable(pipeline.model), *replaceable(plain.model)]
+    parameters = [*pipeline.model.parameters(), *plain.model.parameters()]
     trained = [parameter.data for parameter in parameters]
     for parameter in parameters:
         parameter.data = parameter.data * 0.5
@@ -40,7 +35,7 @@ def evaluate_on_swapped_weights(pipeline, plain, batches):
 
 @user_code
 def shrink_into_new_memory(pipeline, plain, batches):
-    for parameter in (*replaceable(pipeline.model), *replaceable(plain.model)):
+    for parameter in (*pipeline.model.parameters(), *plain.model.parameters()):
         parameter.data = parameter.data * 0.9
 
 

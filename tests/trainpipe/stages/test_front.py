@@ -109,5 +109,4 @@ def sharded_layer():
 
 
 def test_sharded_tables_cannot_be_a_layer():
-    pytest.importorskip("torchrec")
     assert run_ranks(sharded_layer, 2) == [None, None]

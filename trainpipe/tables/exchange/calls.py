@@ -15,7 +15,7 @@ from trainpipe.streams import Handoff
 from trainpipe.tables.exchange.layout import Address, Layout
 from trainpipe.tables.exchange.routing import Request, Router
 from trainpipe.tables.kernels.base import BagGradients, Bags
-from trainpipe.tables.spec import PlacedTable
+from trainpipe.tables.table import ShardedTable
 
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)  # makes autograd visit Cut
 
@@ -71,7 +71,7 @@ class ModuleCall:
             for pieces, flags in zip(by_bucket, reached, strict=True)
         ]
 
-    def used_tables(self) -> set[PlacedTable]:
+    def used_tables(self) -> set[ShardedTable]:
         return self.router.tables_of(self._reached)
 
 
@@ -167,4 +167,5 @@ class Cut(torch.autograd.Function):
         if any(gradient is not None for gradient in gradients):
             with torch.no_grad():
                 ctx.call.add_gradients(gradients)
+            ctx.call.router.collection.on_backward()
         return None, None

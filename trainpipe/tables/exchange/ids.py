@@ -19,7 +19,7 @@ class IdTranslator:
 
     def __init__(self, slices: Sequence[Slice], shifts: list[int], check: bool, streams: Streams) -> None:
         self._slices, self._streams = slices, streams
-        tables = [each.placed.table for each in slices]
+        tables = [each.table.config for each in slices]
         kinds = [table.ids for table in tables]
         self._checks = check and "index" in kinds
         self._any_raw, self._any_hashed = set(kinds) != {"index"}, "hash" in kinds
@@ -64,7 +64,7 @@ class IdTranslator:
             return
         for each, count in zip(self._slices, features.counts, strict=True):
             if (place := place - count) < 0:
-                table = each.placed.table
+                table = each.table.config
                 advice = "ids cannot be negative" if bad < 0 else "hash the ids or enlarge the table"
                 raise BatchError(
                     f'feature "{each.feature}" has id {bad}, '

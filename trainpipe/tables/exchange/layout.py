@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from trainpipe.comm.peers import Peers
 from trainpipe.streams import Streams
+from trainpipe.tables.adapters.collection import Collection
 from trainpipe.tables.fused import FusedTable, fuse, kernel_for_copies
 from trainpipe.tables.kernels.base import Kernel
-from trainpipe.tables.spec import Collection
 
 
 class Address(NamedTuple):
@@ -27,7 +27,7 @@ class RowRange(NamedTuple):
     start: int
 
 
-class _Held(NamedTuple):
+class _Report(NamedTuple):
     """What a rank tells the others about one of its shards."""
 
     table: tuple[int, str]  # the number of its collection, and its name
@@ -47,10 +47,10 @@ class Layout:
             for fused in fuse(collection, streams):
                 address = Address(peers.rank, len(self.fused))
                 self.fused.append(fused)
-                for (placed, shard), start in zip(fused.members, fused.starts, strict=True):
-                    table, columns = (number, placed.table.name), (shard.column, fused.width)
+                for (table, shard), start in zip(fused.members, fused.starts, strict=True):
+                    columns = (shard.column, fused.width)
                     rows = RowRange(shard.row, address, start)
-                    own.append(_Held(table, columns, rows, placed.replicated))
+                    own.append(_Report((number, table.name), columns, rows, table.replicated))
         widths, mapped = [fused.width for fused in self.fused], [fused.id_map.admits for fused in self.fused]
         reports = peers.gather((own, widths, mapped))
         self._widths = [widths for _, widths, _ in reports]
@@ -58,13 +58,15 @@ class Layout:
         remote = {width for rank in peers.others for width in self._widths[rank]}
         self._kernels = {width: kernel_for_copies(width, streams) for width in sorted(remote)}
         self.most_fused = max(map(len, self._widths))  # on one rank
-        everyones = [held for shards, _, _ in reports for held in shards]
+        everyones = [report for shards, _, _ in reports for report in shards]
         # Whether any lookup may leave its rank.
-        self.exchanged = peers.size > 1 and not all(held.replicated for held in everyones)
+        self.exchanged = peers.size > 1 and not all(report.replicated for report in everyones)
         self._ranges: dict[tuple[int, str], dict[tuple[int, int], list[RowRange]]] = defaultdict(dict)
-        for held in everyones:
-            if held.rows.address.rank == peers.rank or not held.replicated:  # each rank reads its own replica
-                self._ranges[held.table].setdefault(held.columns, []).append(held.rows)
+        for report in everyones:
+            if (
+                report.rows.address.rank == peers.rank or not report.replicated
+            ):  # each rank reads its own replica
+                self._ranges[report.table].setdefault(report.columns, []).append(report.rows)
 
     def width_at(self, address: Address) -> int:
         return self._widths[address.rank][address.fused]

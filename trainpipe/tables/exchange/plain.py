@@ -18,12 +18,13 @@ from torch import Tensor
 from batches import tree
 from trainpipe.errors import BatchError
 from trainpipe.streams import Handoff, Streams
+from trainpipe.tables.adapters.collection import Collection
+from trainpipe.tables.config import Output
 from trainpipe.tables.exchange import views
 from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.exchange.features import of_tensors
 from trainpipe.tables.exchange.routing import Request, Router
-from trainpipe.tables.modules import Output
-from trainpipe.tables.spec import Collection, PlacedTable
+from trainpipe.tables.table import ShardedTable
 
 NOT_KNOWN_YET = "its input was not known yet"
 _IDS = (torch.int64, torch.int32)
@@ -33,7 +34,7 @@ _BATCHES_TO_REMEMBER = 32  # a guess that has been right, for a model that takes
 class _Guess(NamedTuple):
     """This table will be asked for that part of the batch."""
 
-    placed: PlacedTable
+    table: ShardedTable
     cutout: views.Cutout
 
 
@@ -42,7 +43,7 @@ class Guesses:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors, self.versions = tensors, [tensor._version for tensor in tensors]
-        self.outputs: dict[tuple[PlacedTable, object], tuple[int, _Guess]] = {}  # by table and elements
+        self.outputs: dict[tuple[ShardedTable, object], tuple[int, _Guess]] = {}  # by table and elements
         self.padding_rows: dict[int, int] = {}  # for an output, the one with its table's padding row
         self.request: tuple[Router, Handoff[Request]] | None = None
 
@@ -54,8 +55,8 @@ def _integers(batch: Any) -> list[Tensor]:
     return [each for each in tree.tensors(batch) if each.dtype in _IDS and each.layout == torch.strided]
 
 
-def _padding(placed: PlacedTable) -> int | None:
-    return getattr(placed.module, "padding_idx", None)
+def _padding(table: ShardedTable) -> int | None:
+    return getattr(table.module, "padding_idx", None)
 
 
 class PlainServer:
@@ -75,14 +76,14 @@ class PlainServer:
 
     def guess(self, batch: Any) -> Guesses:
         guesses = Guesses(seen := _integers(batch))
-        inputs: list[tuple[PlacedTable, Tensor]] = []
+        inputs: list[tuple[ShardedTable, Tensor]] = []
         for guess in self._expected:
             if (view := guess.cutout.of(seen)) is None or not view.numel():
                 continue
-            guesses.outputs[guess.placed, views.elements(view)] = len(inputs), guess
+            guesses.outputs[guess.table, views.elements(view)] = len(inputs), guess
             # Even a reshape that changes nothing would make the two threads trade the GIL.
-            inputs.append((guess.placed, view if view.dim() == 1 else view.reshape(-1)))
-        padded = [n for n, (placed, _) in enumerate(inputs) if _padding(placed) is not None]
+            inputs.append((guess.table, view if view.dim() == 1 else view.reshape(-1)))
+        padded = [n for n, (table, _) in enumerate(inputs) if _padding(table) is not None]
         guesses.padding_rows = {output: len(inputs) + n for n, output in enumerate(padded)}
         with suppress(BatchError):  # if the model does pass such an id, its call raises
             if inputs:
@@ -90,10 +91,10 @@ class PlainServer:
                 guesses.request = router, self._streams.hand_off(request)
         return guesses
 
-    def _request(self, inputs: Sequence[tuple[PlacedTable, Tensor]]) -> tuple[Router, Request]:
+    def _request(self, inputs: Sequence[tuple[ShardedTable, Tensor]]) -> tuple[Router, Request]:
         """An output for each input; and behind those, the padding row of each table that has one."""
-        router = self._router(tuple(placed for placed, _ in inputs))
-        ids, padding = [each for _, each in inputs], [_padding(placed) for placed, _ in inputs]
+        router = self._router(tuple(table for table, _ in inputs))
+        ids, padding = [each for _, each in inputs], [_padding(table) for table, _ in inputs]
         if padding_rows := [index for index in padding if index is not None]:
             ids += self._streams.constant(padding_rows, torch.int64).split(1)
         padding += [None] * (len(ids) - len(inputs))
@@ -116,40 +117,38 @@ class PlainServer:
         self._guesses, self._call, self._unclaimed = None, None, {}
 
     def vectors(
-        self, placed: PlacedTable, input: Tensor, look_up_now: Callable[[Router, Request], ModuleCall]
+        self, table: ShardedTable, input: Tensor, look_up_now: Callable[[Router, Request], ModuleCall]
     ) -> tuple[Tensor, str | None]:
         """The row of each id, in the order of `input.reshape(-1)`; and why it was not prepared, if so."""
         if not isinstance(input, Tensor) or input.dtype not in _IDS or input.is_nested:
             found = input.dtype if isinstance(input, Tensor) else type(input).__name__
-            raise BatchError(
-                f'table "{placed.table.name}" takes a dense tensor of int64 or int32, not {found}'
-            )
-        output, reason = self._find(placed, input)
+            raise BatchError(f'table "{table.name}" takes a dense tensor of int64 or int32, not {found}')
+        output, reason = self._find(table, input)
         if self._call is not None and output is not None:
             vectors, padding_row = self._claim(self._call, output)
             if (order := views.geometry(input.shape, input.stride()).order) is not None:
                 vectors = vectors.view(*(input.shape[dim] for dim in order), -1)
                 vectors = vectors.movedim(tuple(range(len(order))), order).flatten(0, -2)
         else:
-            call = look_up_now(*self._request([(placed, input.reshape(-1))]))
+            call = look_up_now(*self._request([(table, input.reshape(-1))]))
             vectors, padding_row = (*call.attached_output(), None)[:2]  # type: ignore[assignment]
-        if padding_row is not None and (padding := _padding(placed)) is not None:
+        if padding_row is not None and (padding := _padding(table)) is not None:
             # That row is read like any other, but never trained.
             vectors = padding_row.detach().where(input.reshape(-1, 1) == padding, vectors)
-        return vectors if placed.parameter.requires_grad else vectors.detach(), reason
+        return vectors if table.parameter.requires_grad else vectors.detach(), reason
 
-    def _find(self, placed: PlacedTable, input: Tensor) -> tuple[int | None, str | None]:
+    def _find(self, table: ShardedTable, input: Tensor) -> tuple[int | None, str | None]:
         """The prepared output, or the reason why there is none."""
         if (guesses := self._guesses) is None or not input.numel():
             return None, NOT_KNOWN_YET
-        output, guess = guesses.outputs.get((placed, views.elements(input)), (None, None))
+        output, guess = guesses.outputs.get((table, views.elements(input)), (None, None))
         if guess is None:
             if (cutout := views.find(input, guesses.tensors)) is None:
                 return (
                     None,
                     "the model computes its input instead of passing a tensor of the batch, or a slice",
                 )
-            guess = _Guess(placed, cutout)
+            guess = _Guess(table, cutout)
         number = guess.cutout.number
         if guesses.tensors[number]._version != guesses.versions[number]:
             return None, "the model edits its input in place"
@@ -166,6 +165,6 @@ class PlainServer:
         return self._unclaimed.pop((output, mode)), self._unclaimed.get((padding_row, mode))
 
 
-def _router_for(make_router: Callable[..., Router], tables: tuple[PlacedTable, ...]) -> Router:
-    padded = [placed for placed in tables if _padding(placed) is not None]
-    return make_router([Output(placed.table.name, "input", placed.table) for placed in (*tables, *padded)])
+def _router_for(make_router: Callable[..., Router], tables: tuple[ShardedTable, ...]) -> Router:
+    padded = [table for table in tables if _padding(table) is not None]
+    return make_router([Output(table.name, "input", table.config) for table in (*tables, *padded)])

@@ -18,7 +18,7 @@ from trainpipe.tables.exchange.layout import Address, RowRange
 from trainpipe.tables.extension import extension
 from trainpipe.tables.kernels.base import Bags, split_bags
 from trainpipe.tables.random import hashed
-from trainpipe.tables.spec import PlacedTable
+from trainpipe.tables.table import ShardedTable
 
 
 class Bucket(NamedTuple):
@@ -35,7 +35,7 @@ class Slice(NamedTuple):
 
     output: int
     feature: str
-    placed: PlacedTable
+    table: ShardedTable
     width: int
     shards: list[RowRange]
 
@@ -44,7 +44,7 @@ class Slice(NamedTuple):
         """Equal for the slices of one route."""
         if len(self.shards) == 1:
             return self.shards[0].address
-        return self.placed if self.placed.table.ids == "map" else self.width
+        return self.table if self.table.config.ids == "map" else self.width
 
 
 class Route:
@@ -52,7 +52,7 @@ class Route:
 
     def __init__(self, slices: list[Slice], first: int, streams: Streams) -> None:
         self.slices, self._streams = slice(first, first + len(slices)), streams  # among the router's
-        self.row_wise, self._mapped = len(slices[0].shards) > 1, slices[0].placed.table.ids == "map"
+        self.row_wise, self._mapped = len(slices[0].shards) > 1, slices[0].table.config.ids == "map"
         if self._mapped:
             self._addresses, self.shifts = [shard.address for shard in slices[0].shards], [0] * len(slices)
             return
@@ -61,7 +61,7 @@ class Route:
             self.shifts = [each.shards[0].start for each in slices]  # which makes them the fused table's ids
             return
         # Each slice gets a range of keys of its own, so that one search finds the shard of any id.
-        self.shifts = list(accumulate((each.placed.table.rows for each in slices[:-1]), initial=0))
+        self.shifts = list(accumulate((each.table.config.rows for each in slices[:-1]), initial=0))
         shards = [shard for each in slices for shard in each.shards]
         keys = [shift + s.row for shift, each in zip(self.shifts, slices, strict=True) for s in each.shards]
         self._addresses = sorted({shard.address for shard in shards})

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from batches import tree
 from trainpipe.comm.flat import concat
+from trainpipe.tables.adapters.collection import Collection
+from trainpipe.tables.config import Output, outputs_of
 from trainpipe.tables.exchange.features import Features, select
 from trainpipe.tables.exchange.ids import IdTranslator
 from trainpipe.tables.exchange.layout import Layout
 from trainpipe.tables.exchange.routes import Bucket, Route, Slice
 from trainpipe.tables.kernels.base import Bags, split_bags
-from trainpipe.tables.modules import Output, outputs_of
-from trainpipe.tables.spec import Collection, PlacedTable
+from trainpipe.tables.table import ShardedTable
 
 
 class Request(NamedTuple):
@@ -46,12 +47,12 @@ class Router:
         self, collection: Collection, number: int, layout: Layout, check: bool, outputs: Sequence[Output] = ()
     ) -> None:
         self.collection, self.streams = collection, layout.streams
-        self.outputs = outputs or outputs_of([placed.table for placed in collection.tables])
-        by_name = {placed.table.name: placed for placed in collection.tables}
+        self.outputs = outputs or outputs_of([table.config for table in collection.tables])
+        by_name = {table.name: table for table in collection.tables}
         in_output = [
-            Slice(index, feature, by_name[table.name], width, shards)
-            for index, (_, feature, table) in enumerate(self.outputs)
-            for width, shards in layout.columns(number, table.name)
+            Slice(index, feature, by_name[config.name], width, shards)
+            for index, (_, feature, config) in enumerate(self.outputs)
+            for width, shards in layout.columns(number, config.name)
         ]
         by_route: dict[object, list[int]] = defaultdict(list)
         for index, each in enumerate(in_output):
@@ -72,7 +73,7 @@ class Router:
         self.outputs_in_order = [each.output for each in self._slices]  # that of each of `features`
         shifts = [shift for route in self._routes for shift in route.shifts]
         self._translator = IdTranslator(self._slices, shifts, check, self.streams)
-        self._means = torch.tensor([each.placed.table.pooling == "mean" for each in self._slices])[:, None]
+        self._means = torch.tensor([each.table.config.pooling == "mean" for each in self._slices])[:, None]
         self._one_bucket = len(self._routes) == 1 and not self._routes[0].row_wise
         self._has_weights = collection.has_id_weights
 
@@ -149,7 +150,7 @@ class Router:
         The pieces may be views. The other slices get zeros, because the sizes of what travels have been
         announced.
         """
-        trained = {n for n, each in enumerate(self._slices) if each.placed.parameter.requires_grad}
+        trained = {n for n, each in enumerate(self._slices) if each.table.parameter.requires_grad}
         like = next(gradient for gradient in gradients if gradient is not None)
         if request.by_row:
             by_slice = like.unflatten(1, (len(self._slices), -1))
@@ -191,8 +192,8 @@ class Router:
             for _, route, _, positions in request.buckets
         ]
 
-    def tables_of(self, slices: set[int]) -> set[PlacedTable]:
-        return {self._slices[n].placed for n in slices}
+    def tables_of(self, slices: set[int]) -> set[ShardedTable]:
+        return {self._slices[n].table for n in slices}
 
 
 def _from_all_owners(parts: list[tuple[Bucket, Tensor]], bags: int, per_id: bool) -> Tensor:

@@ -20,15 +20,14 @@ from batches.jagged import is_keyed
 from trainpipe.errors import BatchError
 from trainpipe.options import Options
 from trainpipe.streams import Handoff, Streams
-from trainpipe.tables.discover.local import leaves
-from trainpipe.tables.discover.wrappers import is_sharded
+from trainpipe.tables.adapters.collection import Collection
 from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.exchange.features import select
 from trainpipe.tables.exchange.layout import Layout
 from trainpipe.tables.exchange.plain import Guesses, PlainServer
 from trainpipe.tables.exchange.routing import Request, Router
 from trainpipe.tables.patching import Patches
-from trainpipe.tables.spec import Collection, PlacedTable
+from trainpipe.tables.table import ShardedTable
 
 
 class Candidate:
@@ -42,7 +41,7 @@ class Candidate:
             self.request = router.streams.hand_off(router.bucketize(features, not router.collection.pooled))
         except BatchError as fault:
             self.fault = fault
-        self._held = _tensors(features)  # so that no other object can take their ids
+        self._tensors = _tensors(features)  # so that no other object can take their ids
         self._stamp = _stamp(features)
 
     def new_call(self) -> ModuleCall | None:
@@ -100,10 +99,9 @@ class Server:
             if router.collection.sharded:
                 patches.append((router.collection.module, "input_dist", functools.partial(_refuse, router)))
         serve_plain = torch.compiler.disable(self._serve_plain) if options.compile else self._serve_plain
-        for placed in self._plain.tables if self._plain else ():
-            patches.append((placed.module, "forward", functools.partial(serve_plain, placed)))
+        for table in self._plain.tables if self._plain else ():
+            patches.append((table.module, "forward", functools.partial(serve_plain, table)))
         self._patches = Patches(patches)
-        self._guards = [each.guard for each in collections if each.guard is not None][:1]  # one covers all
         # For each module: its tables' own dicts of parameters, and what they are to hold.
         self._weights = {router: _parameter_dicts(router.collection) for router in routers}
 
@@ -128,12 +126,8 @@ class Server:
 
     def __enter__(self) -> None:
         self._patches.__enter__()
-        for guard in self._guards:
-            guard.__enter__()
 
     def __exit__(self, *error: object) -> None:
-        for guard in self._guards:
-            guard.__exit__(None, None, None)
         self._patches.__exit__()
         if self._plain is not None:
             self._plain.end()
@@ -141,9 +135,9 @@ class Server:
         self._prepared, self._unprepared, self._look_up = {}, [], None
 
     def _serve(self, router: Router, features: Any) -> Any:
-        swapped = any([held.get("weight") is not weight for held, weight in self._weights[router]])
+        swapped = any([own.get("weight") is not weight for own, weight in self._weights[router]])
         if swapped or _under_torch_func():
-            return self._leave_to_the_module(router.collection.tables, router.collection.path, features)
+            return self._leave_to_the_module(router.collection, features)
         per_id = not router.collection.pooled or _learns_weights(router, features)
         call, reason = self._find(router, features)
         self.counts[router.collection.module][reason] += 1
@@ -154,21 +148,24 @@ class Server:
             return _sequences(router, features, vectors)
         return router.collection.wrap(_pool_here(router, features, vectors) if per_id else vectors[0])
 
-    def _serve_plain(self, placed: PlacedTable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _serve_plain(self, table: ShardedTable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         assert self._plain is not None
-        module: Any = placed.module
-        if module._parameters.get("weight") is not placed.parameter or _under_torch_func():
-            return self._leave_to_the_module([placed], placed.table.name, input, *args, **kwargs)
-        vectors, reason = self._plain.vectors(placed, input, self._look_up_now)
+        module: Any = table.module
+        if module._parameters.get("weight") is not table.parameter or _under_torch_func():
+            return self._leave_to_the_module(
+                Collection(table.name, module, tables=[table]), input, *args, **kwargs
+            )
+        vectors, reason = self._plain.vectors(table, input, self._look_up_now)
         self.counts[module][reason] += 1
         return module.finish(vectors, input, *args, **kwargs)
 
-    def _leave_to_the_module(self, tables: list[PlacedTable], path: str, *args: Any, **kwargs: Any) -> Any:
+    def _leave_to_the_module(self, collection: Collection, *args: Any, **kwargs: Any) -> Any:
         """Its own forward takes whatever weights it has just now. Their gradient comes through `.grad`."""
-        module = tables[0].module
-        if is_sharded(module) or not all(p.holding is None or p.holding.is_whole for p in tables):
+        module = collection.module
+        if collection.sharded or not all(table.is_whole for table in collection.tables):
             raise NotImplementedError(
-                f"{path} is sharded, mapped or cached, and takes neither torch.func nor other weights"
+                f"{collection.path} is sharded, mapped or cached, and takes neither torch.func nor "
+                "other weights"
             )
         self.counts[module]["it is called under torch.func, or with other weights"] += 1
         return type(module).forward(module, *args, **kwargs)
@@ -207,8 +204,7 @@ _under_torch_func = torch._C._are_functorch_transforms_active
 
 
 def _parameter_dicts(collection: Collection) -> list[tuple[dict[str, Any], Tensor]]:
-    tables = leaves(collection.module)
-    return [(tables[placed.table.name]._parameters, placed.parameter) for placed in collection.tables]
+    return [(table.module._parameters, table.parameter) for table in collection.tables]
 
 
 def _sequences(router: Router, jagged: Any, vectors: Sequence[Tensor]) -> Any:

@@ -15,6 +15,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from trainpipe.tables.store.row_store import Column
+
 
 class State(NamedTuple):
     """One tensor of an optimizer's state."""
@@ -57,6 +59,13 @@ class RowOptimizer:
     def needs_whole_rows(cls) -> bool:
         """State that belongs to a row as a whole cannot be kept by a column-wise shard."""
         return any(each.row_wise for each in cls.state)
+
+    def state_columns(self, width: int) -> dict[str, Column]:
+        """Describe the state of a table, or of a shard, that is so many columns wide."""
+        first_value = self.initial_accumulator_value
+        return {
+            each.name: Column(1 if each.row_wise else width, first_value=first_value) for each in self.state
+        }
 
     @property
     def follows_the_formula(self) -> bool:

@@ -2,46 +2,40 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from trainpipe.tables.optim.declarations import declared
+from trainpipe.tables.optim.declarations import torchs_registry
 
-
-def step_in_backward(weight: nn.Parameter) -> None:
-    """Have an unsharded table train by its declared optimizer under any loop, as a sharded one does."""
-    if _step not in _hooks(weight):
-        _register(weight, _step)
+_OURS = "belongs_to_a_table"  # Our own gradient hook has this attribute.
 
 
-def _step(weight: Tensor) -> None:
-    if not HeldBack.blocks_entered:
-        for optimizer in declared(weight):
-            optimizer.step()
-        weight.grad = None
-
-
-def _register(parameter: Tensor, hook: object) -> RemovableHandle:
-    trains = parameter.requires_grad  # a frozen one takes no hook, but may thaw later
-    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+@contextmanager
+def _thawed(parameter: Tensor) -> Iterator[Tensor]:
+    """A frozen parameter takes no hook, but may thaw later."""
+    trains = parameter.requires_grad
+    yield parameter.requires_grad_()
     parameter.requires_grad_(trains)
-    return handle
 
 
-def _hooks(parameter: Tensor) -> list[object]:
-    return list((parameter._post_accumulate_grad_hooks or {}).values())
+def register_own_hook(parameter: Tensor, hook: Any) -> None:
+    """Register a gradient hook that `has_gradient_hooks` overlooks, unless the parameter has one already."""
+    if not any(hasattr(each, _OURS) for each in (parameter._backward_hooks or {}).values()):
+        setattr(hook, _OURS, True)
+        with _thawed(parameter):
+            parameter.register_hook(hook)
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
-    """Of the user's: they expect a gradient to pass through the parameter."""
-    ours = [
-        hook is _step or isinstance(getattr(hook, "__self__", None), HeldBack) for hook in _hooks(parameter)
-    ]
-    return bool(parameter._backward_hooks) or not all(ours)
+    """Say whether the user has hooks on it. They expect a gradient to pass through the parameter."""
+    before = (parameter._backward_hooks or {}).values()
+    after = (parameter._post_accumulate_grad_hooks or {}).values()
+    ours = [hasattr(hook, _OURS) for hook in before]
+    ours += [isinstance(getattr(hook, "__self__", None), HeldBack) for hook in after]
+    return not all(ours)
 
 
 class HeldBack:
@@ -53,22 +47,26 @@ class HeldBack:
     blocks_entered: ClassVar[int] = 0  # of any instance; our own hook reads it, and needs no more
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
-        self._holding = False
+        self._is_entered = False
         self.gradients: dict[Tensor, Tensor] = {}
-        torchs = sys.modules.get("torch.distributed.optim.apply_optimizer_in_backward")
-        hooked = {} if torchs is None else torchs.param_to_optim_hook_handle_map
-        self._handles = [_register(p, self._take) for p in parameters if p.is_leaf and p in hooked]
+        registry = torchs_registry()
+        hooked = {} if registry is None else registry.param_to_optim_hook_handle_map
+        self._handles = []
+        for parameter in parameters:
+            if parameter.is_leaf and parameter in hooked:
+                with _thawed(parameter):
+                    self._handles.append(parameter.register_post_accumulate_grad_hook(self._take))
 
     def __enter__(self) -> None:
-        self._holding = True
+        self._is_entered = True
         HeldBack.blocks_entered += 1
 
     def __exit__(self, *error: object) -> None:
-        self._holding = False
+        self._is_entered = False
         HeldBack.blocks_entered -= 1
 
     def _take(self, parameter: Tensor) -> None:
-        if self._holding and parameter.grad is not None:
+        if self._is_entered and parameter.grad is not None:
             earlier = self.gradients.get(parameter)
             self.gradients[parameter] = parameter.grad if earlier is None else earlier + parameter.grad
             parameter.grad = None

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from trainpipe.tables.optim.base import RowOptimizer
-from trainpipe.tables.optim.plain import HALF
 from trainpipe.tables.optim.rules import RULES
 
 KINDS: dict[str, type[RowOptimizer]] = {each.kind: each for each in RULES}
@@ -89,13 +88,6 @@ def row_optimizer(chosen: TableOptimizer) -> RowOptimizer:
     if chosen.decoupled is None or not chosen.weight_decay:
         settings["decoupled"] = _defaults(KINDS[chosen.kind].plain).get("decoupled", False)
     return KINDS[chosen.kind](**settings)
-
-
-def plain_class(chosen: TableOptimizer, dtype: torch.dtype) -> Any:
-    """torch's own class where that gives the same weights, so that its state dicts fit a plain script."""
-    if dtype not in HALF and chosen.settings.keys().isdisjoint({"weight_decay", "seed"}):
-        return _OF_TORCH.get(chosen.kind, KINDS[chosen.kind].plain)
-    return KINDS[chosen.kind].plain
 
 
 def is_ours(optimizer_class: type) -> bool:

@@ -1,7 +1,8 @@
 """The table optimizers as ordinary `torch.optim` classes. A plain loop with one of them is the oracle.
 
 Each steps the rows of a sparse gradient, even where it is zero, and no others; of a dense gradient, all rows.
-State is float32. Half-precision rows are stepped in float32 and rounded stochastically, by `seed`.
+State is float32, and is made at the first step.
+Half-precision rows are stepped in float32 and rounded stochastically, by `seed`.
 
 `weight_decay` adds that multiple of the row to its gradient (L2); or, if `decoupled`, shrinks the row by
 `lr * weight_decay` of itself.
@@ -30,22 +31,12 @@ class TouchedRows(torch.optim.Optimizer):
         super().__init__(params, defaults)
         keep_state_in_float32(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release's RowWiseAdagrad had lr and eps alone."""
-        super().__setstate__(state)
-        later = {"weight_decay": 0.0, "decoupled": False, "seed": 0}
-        for group in self.param_groups:
-            group.update(later | group)
-
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         for weight in self.param_groups[-1]["params"]:
             if weight.dim() != 2:
                 name, shape = type(self).__name__, list(weight.shape)
                 raise ValueError(f"{name} trains tables, not a tensor of shape {shape}")
-            dtype = torch.promote_types(weight.dtype, torch.float32)
-            for name, (width, value) in self._first_state(self.param_groups[-1], weight.shape[1]).items():
-                self.state[weight][name] = weight.new_full((len(weight), width), value, dtype=dtype)
 
     def _first_state(self, group: Group, width: int) -> dict[str, tuple[int, float]]:
         """Each tensor's width and value."""
@@ -67,6 +58,9 @@ class TouchedRows(torch.optim.Optimizer):
     def _step_table(self, group: Group, weight: Tensor, gradient: Tensor) -> None:
         dtype, whole = torch.promote_types(weight.dtype, torch.float32), self.state[weight]
         whole["step"] = step = int(whole.get("step", 0)) + 1
+        for name, (width, value) in self._first_state(group, weight.shape[1]).items():
+            if name not in whole:
+                whole[name] = weight.new_full((len(weight), width), value, dtype=dtype)
         if gradient.is_sparse:
             gradient = gradient.to(dtype).coalesce()
             rows, gradient = gradient.indices()[0], gradient.values()

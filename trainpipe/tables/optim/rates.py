@@ -3,83 +3,64 @@
 from __future__ import annotations
 
 import math
-import weakref
-from collections.abc import Callable, Sequence
 from typing import Any
-
-import torch
-from torch import nn
 
 ParamGroup = dict[str, Any]
 
-# They last as long as their module, so that a scheduler can be built before the pipeline or after it.
-_schedule_groups: weakref.WeakKeyDictionary[nn.Module, dict[str, ParamGroup]] = weakref.WeakKeyDictionary()
-
-
-def schedule_group(module: nn.Module, table: str, lr: float) -> ParamGroup:
-    """The table's group in `trainpipe.table_optimizer(model)`, which starts at `lr` if it is new."""
-    return _schedule_groups.setdefault(module, {}).setdefault(table, {"params": [], "name": table, "lr": lr})
-
-
-def forget_schedule(module: nn.Module) -> None:
-    _schedule_groups.pop(module, None)
-
-
-class TableSchedule(torch.optim.Optimizer):
-    """An optimizer that holds learning rates only, for a scheduler. The pipeline does the stepping."""
-
-    def __init__(self, groups: list[ParamGroup]) -> None:
-        super().__init__([{"params": []}], {})
-        self.param_groups = groups
-
-    def step(self, closure: Any = None) -> Any:
-        pass
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            group.update(saved)  # in place: the tables read these very groups
-
 
 def same_rate(first: float, second: float) -> bool:
-    return math.isclose(first, second, rel_tol=1e-7)  # torchrec rounds its copy to float32
-
-
-def first_group(optimizer: Any) -> Callable[[], ParamGroup]:
-    """A function, because `load_state_dict` replaces an optimizer's groups."""
-    return lambda: optimizer.param_groups[0]
+    return math.isclose(first, second, rel_tol=1e-7)  # torchrec rounds its copy to float32.
 
 
 class Rate:
-    """A table's learning rate. Several optimizers' groups stand for one table; the last change counts.
+    """A table's learning rate. Groups of several optimizers may stand for it, and the last change counts.
 
-    Of two changes at once, that of the group given first counts.
+    `group` is the table's group in `trainpipe.table_optimizer(model)`. Of two changes at once, its change
+    counts, and after it that of the optimizer which was followed first.
     """
 
-    def __init__(self, lr: float, groups: Sequence[Callable[[], ParamGroup]]) -> None:
-        self.declared = self._value = lr
-        self._groups: list[Callable[[], ParamGroup]] = []  # the one that counts most comes last
-        self._seen: list[float] = []
-        for group in groups:
-            self.follow(group)
+    def __init__(self, table: str, lr: float) -> None:
+        self.first = lr
+        self.group: ParamGroup = {"params": [], "name": table, "lr": lr}
+        self._value = lr
+        self._suggested = lr
+        # An optimizer's `load_state_dict` replaces its groups, so each is found by its number.
+        self._followed: list[tuple[Any, int]] = []
+        self._seen = [lr]
 
-    def follow(self, group: Callable[[], ParamGroup]) -> None:
-        """A group that has already left the declared rate counts as changed."""
-        now = float(group()["lr"])
-        self._groups.insert(0, group)
-        self._seen.insert(0, now if same_rate(now, self.declared) else self.declared)
+    def follow(self, optimizer: Any, number: int = 0) -> None:
+        """Follow that group of the optimizer. One that has already left the first rate counts as changed."""
+        if not any(each is optimizer for each, _ in self._followed):
+            now = float(optimizer.param_groups[number]["lr"])
+            self._followed.insert(0, (optimizer, number))
+            self._seen.insert(0, now if same_rate(now, self.first) else self.first)
+
+    def _groups(self) -> list[ParamGroup]:
+        return [optimizer.param_groups[number] for optimizer, number in self._followed] + [self.group]
 
     def __call__(self) -> float:
-        for index, group in enumerate(self._groups):
-            if (lr := group()["lr"]) != self._seen[index]:
+        for index, group in enumerate(self._groups()):
+            if (lr := group["lr"]) != self._seen[index]:
                 self._value = self._seen[index] = float(lr)
         return self._value
 
     def set(self, lr: float) -> None:
         """Write `lr` into every group."""
-        for group in self._groups:
-            group()["lr"] = lr
+        self._suggested = lr
+        for group in self._groups():
+            group["lr"] = lr
 
     def settle(self, lr: float) -> None:
         """Take `lr`, whatever the groups say now."""
         self()
         self._value = lr
+
+    def suggest(self, lr: float) -> None:
+        """Take a rate that was worked out for the table, if it is a new one and no group changes too."""
+        if lr != self._suggested:
+            self._value = self._suggested = lr
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has today's rate, and follows no optimizer."""
+        lr = self()
+        return vars(self) | {"group": self.group | {"lr": lr}, "_followed": [], "_seen": [lr]}

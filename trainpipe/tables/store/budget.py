@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from trainpipe.tables.store.row_store import Column
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ class Share(NamedTuple):
             f"{self.budget} bytes holds {self.rows} of them; it needs {needed} bytes, or use fewer ids a "
             "window"
         )
+
+
+def row_bytes(weight: Column, state: Mapping[str, Column]) -> int:
+    """Return the size of a row in a cache. A half-precision row also has its id there, for rounding."""
+    key_bytes = 8 if weight.dtype.itemsize == 2 else 0
+    return key_bytes + sum(column.width * column.dtype.itemsize for column in (weight, *state.values()))
 
 
 def bytes_each(budget: int, wanted: Sequence[int]) -> int:

@@ -1,26 +1,26 @@
-"""The books of one table's cache: which rows are on the device, and which of them are to make room."""
+"""The metadata of one table's cache: which rows are on the device, and which of them are to make room."""
 
 from __future__ import annotations
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from trainpipe.tables.store.budget import Share
+from trainpipe.tables.store.budget import Share, row_bytes
 from trainpipe.tables.store.cache_memory import CacheMemory, Move
 from trainpipe.tables.store.key_index import Array, Removal, with_room
 from trainpipe.tables.store.memory import ScratchFile, blocks
-from trainpipe.tables.store.row_store import RowStore
+from trainpipe.tables.store.row_store import Column, RowStore
 
 _PINNED = np.iinfo(np.int64).max
 _STRETCH = 4  # slots that are looked at for each one that is needed
 _MAPPED_BYTES = 1 << 28  # of all files together, that may count as the process's memory
 
 
-class Place(NamedTuple):
-    """What a table has been given: its share of the budget, as slots of a memory from `first_slot` on."""
+class CacheSlots(NamedTuple):
+    """A table has its share of the budget as the slots of a memory from `first_slot` on."""
 
     share: Share
     memory: CacheMemory
@@ -28,16 +28,18 @@ class Place(NamedTuple):
 
 
 class TableCache:
-    """Keeps the rows that were used last, and writes a trained row back to its `home` when it has to leave.
+    """Keeps the rows that were used last, and writes a trained row back to its `store` when it has to leave.
 
-    A window's rows are pinned until it ends, so every lookup and update finds its rows here. `home` holds
+    A window's rows are pinned until it ends, so every lookup and update finds its rows here. `store` holds
     one shard, in host memory or in files, which begins at the table's row `first_row`. After `fetch` and
     `prefetch`, the rows move at the memory's next `transfer`.
     """
 
-    def __init__(self, home: RowStore, first_row: int, place: Place, files: Sequence[ScratchFile]) -> None:
-        share, self.memory, first_slot = place
-        self.home, self._first_row, self._share, self._files = home, first_row, share, files
+    def __init__(
+        self, store: RowStore, first_row: int, slots: CacheSlots, files: Sequence[ScratchFile]
+    ) -> None:
+        share, self.memory, first_slot = slots
+        self.store, self._first_row, self._share, self._files = store, first_row, share, files
         self.slots = range(first_slot, first_slot + share.rows)  # of the memory; below, they count from 0
         self._slot_after = np.zeros(0, np.uint32)  # by row: its slot plus one, or 0 if it is not here
         self._row = np.full(share.rows, -1)
@@ -45,7 +47,7 @@ class TableCache:
         self._trained = np.zeros(share.rows, bool)  # since it was last written back
         self._now = self._hand = 0
         self._pinned: list[Array] = []
-        self._home_was_open, self._mapped = False, 0
+        self._store_was_open, self._mapped = False, 0
         self._lookups = self._loads = 0
 
     def fetch(self, rows: Array, training: bool) -> Array:
@@ -69,7 +71,7 @@ class TableCache:
             self._load(missing[: len(free)], free)
 
     def take_counts(self) -> tuple[int, int]:
-        """The rows that were asked for since this was last asked, and those that were brought from home."""
+        """The rows that were asked for since the last call, and those that came from the store."""
         counts, self._lookups, self._loads = (self._lookups, self._loads), 0, 0
         return counts
 
@@ -86,27 +88,27 @@ class TableCache:
         self._pinned = []
 
     def flush(self) -> None:
-        """Whoever asks may also write to the home, so the rows that are here will be read again."""
-        if not self._home_was_open:
+        """Write the trained rows back. Whoever asks may also write to the store, so all will be reloaded."""
+        if not self._store_was_open:
             trained = self._trained.nonzero()[0]
             for block in blocks(len(trained), self._share.row_bytes):
                 self.memory.leaving.append(self._move(self._row[trained[block]], trained[block]))
                 self.memory.transfer()
             self.memory.settle()
             self._trained[:] = False
-            self._home_was_open = True
+            self._store_was_open = True
 
     def _read_again(self) -> None:
-        """If the home has been open since `flush`."""
-        if self._home_was_open:
-            self._home_was_open = False
-            held = (self._row >= 0).nonzero()[0]
-            for block in blocks(len(held), self._share.row_bytes):
-                self.memory.coming.append(self._move(self._row[held[block]], held[block]))
+        """Reload the cached rows, because the user may have written to the store since `flush`."""
+        if self._store_was_open:
+            self._store_was_open = False
+            cached = (self._row >= 0).nonzero()[0]
+            for block in blocks(len(cached), self._share.row_bytes):
+                self.memory.coming.append(self._move(self._row[cached[block]], cached[block]))
                 self.memory.transfer()
 
     def renumber(self, removal: Removal) -> None:
-        """Follow the home's rows."""
+        """Follow the store, which has removed some rows and moved others into the gaps."""
         self._slot_after = with_room(self._slot_after, int(removal.removed.max(initial=0)) + 1)
         self._slot_after = with_room(self._slot_after, int(removal.moved.max(initial=0)) + 1)
         freed = self._slots_of(removal.removed)
@@ -116,10 +118,11 @@ class TableCache:
         self._slot_after[removal.to], self._slot_after[removal.moved] = slots + 1, 0
         self._row[slots[slots >= 0]] = removal.to[slots >= 0]
 
-    def clear(self) -> None:
-        """The home is about to lose all of its rows."""
-        self.memory.settle()
-        self._slot_after, self._row[:], self._trained[:] = np.zeros(0, np.uint32), -1, False
+    def slots_for(self, weight: Column, state: Mapping[str, Column]) -> CacheSlots:
+        """Return new slots that take the same bytes as these, for rows with other optimizer state."""
+        size = row_bytes(weight, state)
+        share = self._share._replace(rows=self._share.rows * self._share.row_bytes // size, row_bytes=size)
+        return CacheSlots(share, CacheMemory(weight, state, [share.rows], self.memory.slots.weight.device), 0)
 
     def _slots_of(self, rows: Array) -> Array:
         return self._slot_after[rows].astype(np.int64) - 1
@@ -128,7 +131,7 @@ class TableCache:
         """Each row's slot, and the distinct rows that have none. Those that are here count as used now."""
         self._read_again()
         self._now += 1
-        self._slot_after = with_room(self._slot_after, self.home.slots.ends[0])
+        self._slot_after = with_room(self._slot_after, self.store.slots.ends[0])
         slots = self._slots_of(rows)
         absent = slots < 0
         found, missing = slots[~absent], rows[absent]
@@ -161,7 +164,7 @@ class TableCache:
 
     def _move(self, rows: Array, slots: Array) -> Move:
         self._count_pages(len(rows))
-        return Move(self.home, self._first_row, rows, slots + self.slots.start)
+        return Move(self.store, self._first_row, rows, slots + self.slots.start)
 
     def _count_pages(self, rows: int) -> None:
         """Each row that is touched may map another page of each file."""
@@ -169,7 +172,7 @@ class TableCache:
             return
         self._mapped += rows * len(self._files) * mmap.PAGESIZE
         most = _MAPPED_BYTES // len(self._share.wanted)
-        if min(self._mapped, self.home.slots.ends[0] * self._share.row_bytes) > most:
+        if min(self._mapped, self.store.slots.ends[0] * self._share.row_bytes) > most:
             self._mapped = 0
             for file in self._files:
                 file.let_go()

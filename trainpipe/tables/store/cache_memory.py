@@ -1,9 +1,9 @@
-"""The device memory of several tables' caches, and the rows that travel between it and their homes.
+"""The device memory of several tables' caches, and the rows that travel between it and their stores.
 
 On a GPU the host does not wait for the work that it has launched last:
 
     to the cache    the host gathers rows into pinned memory -> copy stream -> scattered into their slots
-    back home       gathered from their slots -> download stream -> the host scatters them, a window later
+    to the store    gathered from their slots -> download stream -> the host scatters them, a window later
 """
 
 from __future__ import annotations
@@ -24,22 +24,22 @@ from trainpipe.tables.store.row_store import Column, RowStore, Slots
 
 
 class Move(NamedTuple):
-    """Rows of a home, which begins at its table's row `first_row`, and a slot for each."""
+    """Rows of a store, which begins at its table's row `first_row`, and a slot for each."""
 
-    home: RowStore
+    store: RowStore
     first_row: int
     rows: Array
     slots: Array
 
     def read_into(self, targets: Sequence[Tensor], places: Array) -> None:
-        there = self.home.slots.tensors()
+        there = self.store.slots.tensors()
         move_rows(there, self.rows, targets[: len(there)], places)
-        if len(targets) > len(there):  # a home without keys: a row's key is its number
+        if len(targets) > len(there):  # a store without keys: a row's key is its number
             keys = torch.from_numpy(self.rows + self.first_row)
             move_rows([keys], np.arange(len(keys)), targets[-1:], places)
 
     def write_from(self, sources: Sequence[Tensor], places: Array) -> None:
-        there = self.home.slots.tensors()
+        there = self.store.slots.tensors()
         move_rows(sources[: len(there)], places, there, self.rows)
 
 
@@ -79,7 +79,7 @@ class CacheMemory:
             self._upload(coming)
 
     def settle(self) -> None:
-        """Wait until the rows that have left are at home, before anyone reads or moves them there."""
+        """Wait until the rows that have left are in their stores, before anyone reads or moves them there."""
         if self._downloading is not None:
             moves, arrived = self._downloading
             tensors = arrived()

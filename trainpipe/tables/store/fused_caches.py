@@ -1,4 +1,4 @@
-"""Cached tables that act as one. Each keeps its own books; the device sees one table."""
+"""Cached tables that act as one. Each keeps its own metadata; the device sees one table."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class CachedStore(RowStore):
         try:
             parts = zip(self._caches, by_table.parts, strict=True)
             return by_table.joined([cache.fetch(own, training) for cache, own in parts], self._first_slots)
-        finally:  # if one cache is too small, the books of those before it have changed already
+        finally:  # if one cache is too small, the metadata of those before it has changed already
             self._memory.transfer()
 
     def prefetch(self, rows: Tensor) -> None:
@@ -74,7 +74,7 @@ class CachedStore(RowStore):
 
 
 class FusedIds(IdMap):
-    """Tables whose rows come into being. The ids and the rows of each are numbered from its `start` on."""
+    """Lazy tables that act as one. The ids and the rows of each are numbered from its `start` on."""
 
     def __init__(self, tables: Sequence[IdMap], starts: Sequence[int]) -> None:
         self._tables, self._starts = tables, starts

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from trainpipe.streams import streams_for
 from trainpipe.tables.store.key_index import Removal
-from trainpipe.tables.store.memory import ScratchFile, on_huge_pages, physical_bytes
+from trainpipe.tables.store.memory import ScratchFile, on_huge_pages
 from trainpipe.tables.store.moving import move_rows
 from trainpipe.tables.store.row_store import Column, RowStore, Slots
 
 FILE_STEP_BYTES = 1 << 24
 # A huge page is taken whole, and stalls the step that first writes to it. Only rows beyond these get them.
 _SMALL_BYTES = 1 << 24
+_GROWTH_ON_THE_HOST = 4
 _SPARE_ROWS = 1 << 20  # for the ids of one window, which come before any row is evicted
 
 
@@ -32,7 +33,10 @@ class GrowingStore(RowStore):
         device: torch.device,
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.columns, self.device, self._most = {"weight": weight, **state}, device, most
+        self.columns = {"weight": weight, **state}
+        self.device = device
+        self.folder = folder
+        self._most = most
         if weight.dtype != torch.float32:  # their rounding goes by the id
             self.columns["keys"] = Column(1, torch.int64)
         self.files = [] if folder is None else [ScratchFile(folder) for _ in self.columns]
@@ -42,7 +46,7 @@ class GrowingStore(RowStore):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the rows, and neither the spare room nor the files."""
         rows = [tensor[: self.slots.ends[0]].clone() for tensor in self._room]
-        return vars(self) | {"_room": rows, "files": [], "slots": None}
+        return vars(self) | {"_room": rows, "files": [], "folder": None, "slots": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -56,8 +60,7 @@ class GrowingStore(RowStore):
     def append(self, ids: Tensor, weight: Tensor) -> None:
         """New rows, with a fresh optimizer state."""
         start, end = self.slots.ends[0], self.slots.ends[0] + ids.numel()
-        if end > self._room[0].shape[0]:
-            self._grow(end)
+        self.reserve(end)
         if self.device.type != "cpu":
             ids, weight = streams_for(self.device).put((ids, weight))
         self._room[0][start:end] = weight
@@ -69,8 +72,11 @@ class GrowingStore(RowStore):
         move_rows(self._room, removal.moved, self._room, removal.to)
         self._show(self.slots.ends[0] - len(removal.removed))
 
-    def clear(self) -> None:
-        self._show(0)
+    def reserve(self, rows: int) -> None:
+        """Make room for that many rows in all. If this raises, the rows are as they were."""
+        if rows > min(map(len, self._room)):
+            self._grow(rows)
+            self._show(self.slots.ends[0])
 
     @torch.inference_mode(False)  # an evaluation may be what needs the room, but training will write to it
     def _grow(self, needed: int) -> None:
@@ -81,9 +87,12 @@ class GrowingStore(RowStore):
             pairs = zip(self.files, self.columns.values(), strict=True)
             self._room = [file.tensor((rows, column.width), column.dtype) for file, column in pairs]
             return
-        if self.device.type == "cpu":  # a page costs nothing until it is written, and so nothing need move
-            rows = max(rows, min(self._most + _SPARE_ROWS, physical_bytes() // 2 // row_bytes))
-        for n, old in enumerate(self.slots.tensors()):
-            self._room[n] = self._room[n].new_empty(rows, self._room[n].shape[1])
-            on_huge_pages(self._room[n][_SMALL_BYTES // self._room[n][0].nbytes : self._most])
-            self._room[n][: len(old)] = old.view(len(old), self._room[n].shape[1])
+        if self.device.type == "cpu":  # A page costs no memory until it is written, so the rows seldom move.
+            rows = max(rows, min(_GROWTH_ON_THE_HOST * needed, self._most + _SPARE_ROWS))
+        size = self.slots.ends[0]
+        for number in range(len(self._room)):  # Only one column at a time is there twice.
+            larger = self._room[number].new_empty(rows, self._room[number].shape[1])
+            on_huge_pages(larger[_SMALL_BYTES // larger[0].nbytes : self._most])
+            larger[:size] = self._room[number][:size]
+            self._room[number] = larger
+            self._show(size)

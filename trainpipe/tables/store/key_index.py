@@ -69,7 +69,7 @@ class KeyIndex:
         return self._probe(ids, adds=True).numbers
 
     def remove(self, numbers: Array) -> Removal:
-        """They are distinct."""
+        """Remove these entries, which must be distinct, and compact the index."""
         size, ids = self._size - len(numbers), self["ids"]
         stays = np.ones(len(numbers), bool)
         stays[numbers[numbers >= size] - size] = False

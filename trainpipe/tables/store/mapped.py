@@ -2,6 +2,12 @@
 
 All of it happens as a window steps, and goes by the ids that the window's backward reached. So it does not
 matter how the window was divided into lookups, or among ranks.
+
+A saved part has this metadata, beyond that of store/lazy.py:
+
+    time                                        the window in which each row last trained
+    waiting_ids, waiting_time, waiting_count    the ids that have been seen too seldom to have a row
+    counts                                      the number of windows, and then those of COUNTS
 """
 
 from __future__ import annotations
@@ -14,12 +20,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainpipe.tables.random import Bounds
+from trainpipe.tables.random import hashed
 from trainpipe.tables.store.id_map import NO_ROW
 from trainpipe.tables.store.key_index import Array, KeyIndex
-from trainpipe.tables.store.keyed import KeyedRows
+from trainpipe.tables.store.lazy import LazyRows
 from trainpipe.tables.store.oldest import Oldest
-from trainpipe.tables.store.row_store import Column
+from trainpipe.tables.store.rows import IN_A_WINDOW, WEIGHT, Header, Ids, SavedRows, as_tensor
 
 COUNTS = ("admissions", "evictions", "unknown")
 _FEWEST_WAITING = 1 << 20
@@ -31,6 +37,10 @@ class Pool:
 
     def __init__(self, most: int, *columns: str) -> None:
         self.index, self.most, self._oldest = KeyIndex("time", *columns), most, Oldest()
+
+    def forget_order(self) -> None:
+        """Call this when times have been set back, as by a load."""
+        self._oldest = Oldest()
 
     def oldest(self, count: int) -> tuple[Array, Array]:
         """The times and ids of that many, in the order in which they would go."""
@@ -46,7 +56,7 @@ class Pool:
         return self.index[column][numbers] * (numbers >= 0) if len(self.index) else np.zeros_like(numbers)
 
 
-class MappedRows(KeyedRows):
+class MappedRows(LazyRows):
     """An id is admitted as the window steps in which it is seen for the `min_count`th time.
 
     One that a single further sighting would admit trains in that window already, on a row that is *on trial*:
@@ -54,39 +64,49 @@ class MappedRows(KeyedRows):
     """
 
     admits = True
+    is_mapped = True
+    min_count = 1
 
-    def __init__(self, most: int, weight: Column, bounds: Bounds, seed: int, min_count: int) -> None:
-        self._min_count = min_count
-        super().__init__(most, weight, bounds, seed)
-
-    def clear(self) -> None:
-        super().clear()
-        self.admitted = Pool(self.most)  # by the window in which each last trained
-        self.waiting = Pool(max(4 * self.most, _FEWEST_WAITING), "count")  # in which each was last seen
-        self.index, self._kept, self.windows = self.admitted.index, 0, 0
-        self.counts: Counter[str] = Counter()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.admitted = Pool(self.shape[0])  # Its times are the windows in which the ids last trained.
+        self.index = self.admitted.index
+        self._kept = 0
+        self._forget_sightings()
         self._close_window()
 
+    def _forget_sightings(self) -> None:
+        most = max(4 * self.shape[0], _FEWEST_WAITING)
+        self.waiting = Pool(most, "count")  # Its times are the windows in which the ids were last seen.
+        self.windows = 0
+        self.counts: Counter[str] = Counter()
+
     def _close_window(self) -> None:
-        self.in_window = False
-        self._looked_up: list[tuple[Tensor, Array]] = []  # ids and their rows, which hold for the window
-        self._seen: list[tuple[Array, Array]] = []  # the same, of those that the backward reached
+        self.in_window = False  # An open window's gradient refers to the rows by their numbers.
+        self._looked_up: list[tuple[Tensor, Array]] = []  # These ids have these rows for the whole window.
+        self._seen: list[tuple[Array, Array]] = []  # These are the ids and rows that the backward reached.
+        self._without_rows = 0
 
     def __len__(self) -> int:
         return self._kept
 
-    def _keep_all(self) -> None:
-        self._kept = len(self.index)
+    def owns(self, ids: Tensor) -> Tensor:
+        if not self.placement.blocks:
+            return torch.ones_like(ids, dtype=torch.bool)
+        return super().owns(hashed(ids, len(self.placement.blocks)))
+
+    def own_ids(self) -> list[Ids]:
+        return [self.ids.sort().values]
 
     def _without_a_row(self, ids: Tensor) -> Tensor:
-        return torch.zeros(len(ids), self.home.columns["weight"].width, device="cpu")
+        return torch.zeros(len(ids), self.shape[1], device="cpu")
 
     def _rows_that_count(self, ids: Array) -> Array:
         rows = self.index.find(ids)
         return np.where(rows < self._kept, rows, NO_ROW)
 
     def may_lack_rows(self, training: bool) -> bool:
-        return not training or self._min_count > 1
+        return not training or self.min_count > 1
 
     def rows_of(self, ids: Tensor, training: bool) -> Tensor:
         wanted = ids.numpy()
@@ -95,15 +115,21 @@ class MappedRows(KeyedRows):
             rows = self._rows_that_count(wanted)
             self.counts["unknown"] += int((rows < 0).sum())
             return torch.from_numpy(rows)
-        if self._min_count == 1:
+        if self.min_count == 1:
             rows = self._give_rows(wanted)
         else:
             rows = self.index.find(wanted)
             missing = (rows < 0).nonzero()[0]
-            due = missing[self.waiting.value_of("count", wanted[missing]) + 1 >= self._min_count]
+            due = missing[self.waiting.value_of("count", wanted[missing]) + 1 >= self.min_count]
+            # The others may be admitted as the window steps, when it is too late to find the disk full.
+            self._reserve_for(len(missing) - len(due), beside=len(due))
             rows[due] = self._give_rows(wanted[due])
         self._looked_up.append((ids, rows))
         return torch.from_numpy(rows)
+
+    def _reserve_for(self, sightings: int, beside: int) -> None:
+        self.store.reserve(len(self.index) + beside + self._without_rows + sightings)
+        self._without_rows += sightings
 
     def saw(self, ids: Tensor) -> None:
         rows = next((rows for asked, rows in self._looked_up if asked is ids), None)
@@ -111,11 +137,11 @@ class MappedRows(KeyedRows):
         self._seen.append((seen, self.index.find(seen) if rows is None else rows))
 
     def commit(self) -> None:
-        """`evict` follows, for all tables together."""
+        """Keep the window's admissions. `evict` follows, for all tables together."""
         self.windows += 1
         seen, rows = map(np.concatenate, zip(*self._seen, strict=True)) if self._seen else (_NONE, _NONE)
         # An id that was seen lacks a row if it is rare, or if the table was frozen as the window opened.
-        if self._min_count > 1 or rows.min(initial=0) < 0:
+        if self.min_count > 1 or rows.min(initial=0) < 0:
             self.counts["unknown"] += int((rows < 0).sum())
             late = self._count_sightings(seen[(rows < 0) | (rows >= self._kept)])
             rows = np.concatenate([rows[rows >= 0], self._give_rows(late)])
@@ -132,7 +158,7 @@ class MappedRows(KeyedRows):
         numbers = waiting.add(ids)
         waiting["count"][numbers] += times
         waiting["time"][numbers] = self.windows
-        enough = waiting["count"][numbers] >= self._min_count
+        enough = waiting["count"][numbers] >= self.min_count
         waiting.remove(numbers[enough])
         return ids[enough]
 
@@ -148,32 +174,87 @@ class MappedRows(KeyedRows):
             self.counts["evictions"] += len(ids)
 
     def _remove(self, rows: Array) -> None:
-        """The rest all count."""
+        """Delete these rows, and mark all remaining rows as admitted."""
         if len(rows):
             if self.cache is not None:
                 self.cache.memory.settle()
             removal = self.index.remove(rows)
-            self.home.remove(removal)
+            self.store.remove(removal)
             if self.cache is not None:
                 self.cache.renumber(removal)
-        self._keep_all()
+        self._kept = len(self.index)
 
-    def books(self) -> dict[str, Tensor]:
+    def _takes(self, ids: Tensor, with_weights: bool) -> Tensor:
+        """Optimizer state alone gives an id no row."""
+        return self.owns(ids) if with_weights else torch.from_numpy(self._rows_that_count(ids.numpy()) >= 0)
+
+    def _rows_to_write(self, ids: Array) -> Array:
+        rows = self._rows_that_count(ids)
+        if rows.min(initial=0) >= 0:
+            return rows
+        self._require_closed_window()
+        rows = self._give_rows(ids)
+        self.index["time"][self._kept :] = max(self.windows, 1)
+        self._kept = len(self.index)
+        return rows
+
+    def keep_only(self, ids: Tensor) -> None:
+        """Remove the rows of all other ids. Those that stay keep their optimizer state."""
+        others = np.isin(self.ids.numpy(), ids.numpy(), invert=True).nonzero()[0]
+        if len(others):
+            self._require_closed_window()
+            self.flush()
+            self._remove(others)
+
+    def _require_closed_window(self) -> None:
+        if self.in_window:
+            raise NotImplementedError(f'table "{self.name}" {IN_A_WINDOW}')
+
+    def metadata(self) -> dict[str, Tensor]:
         arrays = {f"waiting_{name}": self.waiting.index[name] for name in ("ids", "time", "count")}
         arrays["time"] = self.index["time"][: self._kept]
         arrays["counts"] = np.array([self.windows, *(self.counts[name] for name in COUNTS)])
-        return super().books() | {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return super().metadata() | {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    def add_books(self, books: Mapping[str, Tensor], own: Any, first: bool) -> None:
-        mine = own(books["ids"])
-        self.index["time"][self.index.find(books["ids"][mine].numpy())] = books["time"][mine].numpy()
-        mine = own(books["waiting_ids"])
-        numbers = self.waiting.index.add(books["waiting_ids"][mine].numpy())
-        for name in ("time", "count"):
-            self.waiting.index[name][numbers] = books[f"waiting_{name}"][mine].numpy()
-        self.windows, *counts = books["counts"].tolist()
-        if first:
-            self.counts.update(dict(zip(COUNTS, counts, strict=True)))
+    def save(self, name: str) -> SavedRows:
+        return super().save(name)._replace(is_mapped=True)
+
+    def copy(self, name: str, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
+        other = super().copy(name, device, dtype)
+        other.min_count = self.min_count
+        return other
+
+    def mismatch(self, name: str, saved: SavedRows) -> str | None:
+        if (count := sum(block.values[WEIGHT].shape[0] for block in saved.blocks)) > self.shape[0]:
+            return f"has {count} rows, but there is room for {self.shape[0]}"
+        return super().mismatch(name, saved)
+
+    def load(self, name: str, saved: SavedRows) -> None:
+        if name != WEIGHT:
+            super().load(name, saved)
+        elif saved.metadata and self.placement.own:
+            self.keep_only(torch.cat([as_tensor(block.ids) for block in saved.blocks]))
+            self.initializer = self.initializer._replace(seed=Header.of(saved.metadata[0]).seed)
+            super().load(name, saved._replace(initializer=None))
+            self._load_metadata(saved.metadata)
+
+    def _load_metadata(self, parts: Sequence[Mapping[str, Tensor]]) -> None:
+        """Take this rank's ids from every part."""
+        self._forget_sightings()
+        self.admitted.forget_order()
+        # The counts belong to no id. They go to the first shard, unless each has been given its own part.
+        takes_counts = self.own_header().part == 0 or len(parts) < Header.of(parts[0]).parts
+        for part in parts:
+            part = {name: tensor.cpu() for name, tensor in part.items()}
+            mine = self.owns(part["ids"])
+            self.index["time"][self.index.find(part["ids"][mine].numpy())] = part["time"][mine].numpy()
+            mine = self.owns(part["waiting_ids"])
+            numbers = self.waiting.index.add(part["waiting_ids"][mine].numpy())
+            for name in ("time", "count"):
+                self.waiting.index[name][numbers] = part[f"waiting_{name}"][mine].numpy()
+            self.windows, *counts = part["counts"].tolist()
+            if takes_counts:
+                self.counts.update(dict(zip(COUNTS, counts, strict=True)))
 
 
 def evict(tables: Sequence[MappedRows], gather: Callable[[Any], list[Any]]) -> None:

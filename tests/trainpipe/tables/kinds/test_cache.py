@@ -89,7 +89,7 @@ def test_fused_caches_lose_nothing_when_one_of_them_is_too_small(meta):
     )
     pipeline = train(start(Net(meta, rows=TALL), cache=cache_of(45)), data)
     fused = pipeline.engine.tables._layout.fused
-    assert ["user", "item"] in [[placed.table.name for placed, _ in each.members] for each in fused]
+    assert ["user", "item"] in [[table.name for table, _ in each.members] for each in fused]
     with pytest.raises(MemoryError, match='50 rows of table "item"'):
         train(pipeline, [[crowded]])
     expected = train(train(start(Net(meta, rows=TALL)), data), data)
@@ -125,7 +125,7 @@ def test_a_terabyte_starts_at_once_and_saves_only_what_was_used(tmp_path):
 
 
 def moves(folder):
-    """Between tables that come into being, cached ones and resident ones, by different plans."""
+    """Between lazy tables, cached ones and resident ones, by different plans."""
     data = tall_data([3, 3][: world()])
     plans = ["row_wise", "table_wise", "column_wise", "row_wise", "row_wise"] if world() > 1 else [None] * 5
     whole, path = start(Net(True, rows=TALL), plan=plans[0]), None
@@ -184,8 +184,7 @@ def test_what_a_cache_cannot_follow_is_named():
     with pytest.raises(NotImplementedError, match='reads the weights of table "user" directly'):
         train(start(Reads(rows=TALL), cache=cache_of(45)), tall_data([1]))
     pipeline = start(Net(rows=TALL), cache=cache_of(45))
-    table_parameters(pipeline.model)[0].data = torch.zeros(TALL, 24)
-    with pytest.raises(NotImplementedError, match=r"`\.data` was replaced"):
-        train(pipeline, tall_data([1]))
+    with pytest.raises(NotImplementedError, match=r'`\.data` of table "user" cannot be replaced'):
+        table_parameters(pipeline.model)[0].data = torch.zeros(TALL, 24)
     with pytest.raises(TypeError, match=r"like trainpipe\.Cache"):
         trainpipe.shard(Net(), "cpu", cache=dataclasses.astuple(Cache(9)))

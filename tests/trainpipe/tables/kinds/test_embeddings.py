@@ -172,7 +172,8 @@ def test_a_sharded_module_loads_its_own_state_dict_or_a_whole_one(on_ranks):
 @pytest.mark.parametrize("cache", [None, trainpipe.Cache(1000)])
 def test_on_the_meta_device_they_start_as_torchs_do(cache):
     model = nn.Sequential(nn.Embedding(3000, 8, padding_idx=5, device="meta"))
-    weight = checkpoint.gather(trainpipe.shard(model, "cpu", embeddings=True, cache=cache))["0.weight"]
+    with pytest.warns(UserWarning, match=r"\['0'\] are on the meta device.*call nn.init"):
+        weight = checkpoint.gather(trainpipe.shard(model, "cpu", embeddings=True, cache=cache))["0.weight"]
     assert float(weight.std()) == pytest.approx(1, abs=0.02) and not weight[5].any()
 
 
@@ -218,7 +219,7 @@ def test_a_tied_embedding_stays_dense_and_says_so():
     model.decoder = nn.Linear(4, 20)
     model.decoder.weight = model.items.weight
     with pytest.warns(UserWarning, match="items stays a dense layer.*shares its weights"):
-        trainpipe.shard(model, "cpu", embeddings=True)
+        trainpipe.shard(model, "cpu", "sgd", embeddings=True)
     assert [group["name"] for group in trainpipe.table_optimizer(model).param_groups] == ["users"]
 
 

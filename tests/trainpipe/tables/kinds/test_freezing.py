@@ -6,10 +6,12 @@ import warnings
 
 import pytest
 import torch
+from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
 
 import trainpipe
 from batches import Jagged
-from tests.oracle import LR, Plain, rank, table_parameters, world
+from tests.oracle import LR, Plain, dense_optimizer, rank, table_parameters, torchrec_modules, world
+from tests.trainpipe.tables.adapters.test_sharded import MODULES, generators, own_dmp
 from tests.trainpipe.tables.kinds.nets import OPTIMIZERS, Net, SparsePlain, assert_same, start, train
 from tests.trainpipe.tables.kinds.test_cache import TALL, cache_of, tall_data
 from tests.trainpipe.tables.kinds.test_raw_ids import Batch, Mapped
@@ -60,8 +62,13 @@ def test_two_ranks(on_ranks, name, plan, cache):
 
 
 def held_by_torchrec(plan):
-    pipeline = start(Net(rows=TALL), trainpipe.TableOptimizer("sgd", LR), plan, grad_accum=K)
-    assert hasattr(pipeline.model, "fused_optimizer")
+    model = Net(rows=TALL)
+    for name, module in zip(MODULES, torchrec_modules(rows=TALL), strict=True):
+        module.load_state_dict(model.get_submodule(name).state_dict())
+        model.set_submodule(name, module)
+    apply_optimizer_in_backward(torch.optim.SGD, table_parameters(model), {"lr": LR})
+    model = own_dmp(model, [generators()[{"row_wise": 1, "data_parallel": 3}[plan]]])
+    pipeline = trainpipe.TrainPipelineSparseDist(model, dense_optimizer(model), "cpu", grad_accum=K)
     freeze_at_random(pipeline, Plain(Net(rows=TALL), "sgd"), 0)
 
 

@@ -14,7 +14,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimi
 
 import trainpipe
 from tests.oracle import EPS, LR, Model, Plain, dense_optimizer, make_data, table_parameters, world
-from tests.trainpipe.tables.discover.test_sharded import generators, own_dmp
+from tests.trainpipe.tables.adapters.test_sharded import generators, own_dmp
 from tests.trainpipe.tables.kinds.nets import ADAM, OPTIMIZERS, Net, SparsePlain, assert_same, start, train
 from tests.trainpipe.tables.test_seams import with_sparse_gradients
 from trainpipe import checkpoint
@@ -141,23 +141,23 @@ def test_adam_in_the_memory_of_torchrecs_fused_kernel(kind, name):
 
     Its kernels never run here, so the CPU will do without that check.
     """
-    model, data = Model(torchrec=True), make_data([5], torchrec=True)
-    plain = SparsePlain(model, OPTIMIZERS[name]).train(data)
-    apply_optimizer_in_backward(kind, table_parameters(model), {"lr": LR, "eps": EPS, "weight_decay": 0.1})
+    models, data = [Model(torchrec=True), Model(torchrec=True)], make_data([5], torchrec=True)
+    plain = SparsePlain(models[0], OPTIMIZERS[name]).train(data)
+    for model in models:
+        apply_optimizer_in_backward(
+            kind, table_parameters(model), {"lr": LR, "eps": EPS, "weight_decay": 0.1}
+        )
     with mock_pg(), without_asserts(inspect.unwrap(SplitTableBatchedEmbeddingBagsCodegen.__init__)):
-        model = own_dmp(model, generators()[:2])
-        pipeline = trainpipe.TrainPipelineSparseDist(model, dense_optimizer(model), "cpu")
+        first, second = (own_dmp(each, generators()[:2]) for each in models)
+        pipeline, resumed = (
+            trainpipe.TrainPipelineSparseDist(each, dense_optimizer(each), "cpu") for each in (first, second)
+        )
         assert_same(train(pipeline, data).model, plain)
-
-
-def test_a_table_trains_the_same_under_another_loop():
-    model, data = trainpipe.shard(Net(), "cpu", ADAM), make_data([5])
-    optimizer = dense_optimizer(model)
-    for batch in data[0]:
-        optimizer.zero_grad()
-        model(batch)[0].backward()
-        optimizer.step()
-    assert_same(model, SparsePlain(Net(), ADAM).train(data))
+        # torchrec's own state has no step count, which the bias correction needs.
+        second.load_state_dict(first.state_dict())
+        second.fused_optimizer.load_state_dict(first.fused_optimizer.state_dict())
+        resumed.optimizer.load_state_dict(copy.deepcopy(pipeline.optimizer.state_dict()))
+        assert_same(train(resumed, data).model, plain.train(data))
 
 
 def resumes(folder, changes):

@@ -6,8 +6,9 @@ import random
 import pytest
 import torch
 
-from tests.oracle import world
+from tests.oracle import table_parameters, world
 from tests.random_runs import poison, run_beside
+from tests.trainpipe.tables.kinds.from_outside import FROM_OUTSIDE
 from tests.trainpipe.tables.kinds.nets import NAMES, OPTIMIZERS, Net, SparsePlain, assert_same, start
 from tests.trainpipe.tables.kinds.test_cache import TALL, cache_of, tall_data
 from trainpipe import checkpoint
@@ -44,7 +45,15 @@ def random_run(seed, folder):
         outputs = list(pipeline.run([batch]))
         torch.testing.assert_close(outputs, [plain.predict(batch)], atol=tolerance, rtol=0)
 
-    events = {"start": build, "folder": folder / "saved", "evaluate": evaluate}
+    def user_code(pipeline):
+        draw.choice(FROM_OUTSIDE)(pipeline)
+        rows, number = torch.tensor(draw.sample(range(TALL // 8), 3)), draw.randrange(len(NAMES))
+        for each in (pipeline.model, plain.model):
+            weight = table_parameters(each)[number].data
+            weight[rows] = 0.25
+            weight.clamp_(-0.125, 0.5)
+
+    events = {"start": build, "folder": folder / "saved", "evaluate": evaluate, "user_code": user_code}
     pipeline = run_beside(pipeline, plain, data, k=k, poisoned=poisoned, draw=draw, **events)
     assert_same(pipeline.model, plain, tolerance)
 

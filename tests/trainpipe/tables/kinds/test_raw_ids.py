@@ -17,6 +17,7 @@ import trainpipe
 from batches import Jagged
 from tests.oracle import make_data, rank, windows, world
 from tests.random_runs import poison, run_beside
+from tests.trainpipe.tables.kinds.from_outside import FROM_OUTSIDE
 from tests.trainpipe.tables.kinds.nets import (
     ADAM,
     Net,
@@ -60,7 +61,7 @@ def test_an_index_beside_raw_ids_is_still_checked():
             return super().__call__(batch).values().sum(), None
 
     model = Both([Table("a", 5, 4, ids="hash"), Table("b", 5, 4), Table("c", 5, 4, ids="map")])
-    pipeline = trainpipe.TrainPipelineSparseDist(trainpipe.shard(model, "cpu"), None, "cpu")
+    pipeline = trainpipe.TrainPipelineSparseDist(trainpipe.shard(model, "cpu", "sgd"), None, "cpu")
     unsigned = torch.tensor([2**64 - 1, 4, 2**63], dtype=torch.uint64)
     pipeline.progress([Jagged(list("abc"), unsigned, torch.ones(3, dtype=torch.int64))])
     assert trainpipe.id_vectors(model, "c")[0].tolist() == [-(2**63)]
@@ -271,6 +272,7 @@ def random_run(seed, folder):
             torch.testing.assert_close(output, plain.predict(batch))
 
     events = {"start": build, "folder": folder, "evaluate": evaluate}
+    events["user_code"] = lambda pipeline: draw.choice(FROM_OUTSIDE)(pipeline)
     pipeline = run_beside(build(), plain, data, k=k, poisoned=poisoned, draw=draw, **events)
     plain.assert_same(pipeline.model, counts=False)
 
@@ -342,7 +344,7 @@ def test_a_frozen_table_admits_nothing_and_a_huge_one_takes_no_memory():
 def test_what_would_not_train_it_is_named():
     model, data = Mapped(), raw_data([3], seed=1)[0]
     with pytest.raises(NotImplementedError, match="needs a table optimizer"):
-        trainpipe.TrainPipelineSparseDist(model, torch.optim.SGD(model.parameters()), "cpu")
+        trainpipe.TrainPipelineSparseDist(model, torch.optim.Adam(model.parameters()), "cpu")
     with pytest.raises(NotImplementedError, match="trains only in a pipeline"):
         model.tables(data[0].ids).values().sum().backward()
     with pytest.raises(NotImplementedError, match="staleness"):

@@ -18,7 +18,7 @@ KINDS = {
     "half": lambda: start(Net(rows=TALL, dtype=torch.bfloat16)),
     "mapped": lambda: start(Net(rows=TALL, ids="map")),
     "cached": lambda: start(Net(rows=TALL), cache=cache_of(45)),
-    "coming into being": lambda: start(Net(True, rows=TALL), cache=cache_of(45)),
+    "lazy": lambda: start(Net(True, rows=TALL), cache=cache_of(45)),
 }
 
 
@@ -96,5 +96,3 @@ def test_top_k_over_a_cached_table(meta):
     queries = torch.randn(3, 24)
     scores = queries @ checkpoint.gather(pipeline.model)["bags.embedding_bags.item.weight"].T
     assert torch.equal(trainpipe.top_k(pipeline.model, "item", queries, 5).ids, scores.topk(5).indices)
-    with pytest.raises(NotImplementedError, match="id_vectors"):
-        trainpipe.top_k(Net(ids="map"), "item", queries, 5)

@@ -1,0 +1,131 @@
+"""A matrix in a pipeline's state dict, such as a table's weights or a tensor of its optimizer's state.
+
+A table gives and takes it as SavedRows. It is stored in one of three forms:
+
+    a tensor                                                          all of it is on this rank
+    {"shape": [rows, columns], "at 0,0": block, "at 500,0": block}    blocks, by their first row and column
+    {"shape": ..., "unused": the other rows, "part 0": {"ids": ..., "weight": ..., ...}}    rows by their ids
+
+Each rank names its own blocks or part, so the ranks' dicts merge into that of the whole matrix. Any form
+loads into any table, on any number of ranks.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from trainpipe.checkpoint.encoding import Stored
+from trainpipe.checkpoint.tensor_file import OnDisk
+from trainpipe.tables.store.initializer import Initializer
+from trainpipe.tables.store.rows import WEIGHT, Header, RowBlock, SavedRows
+from trainpipe.tables.weight import Weight, rows_of, saved_rows
+
+
+def is_in_blocks(value: Any) -> bool:
+    if not (isinstance(value, dict) and "shape" in value):
+        return False
+    return all(key == "shape" or str(key).startswith("at ") for key in value)
+
+
+def is_by_id(value: Any) -> bool:
+    return isinstance(value, dict) and {"shape", "unused"} <= value.keys()
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | Stored | OnDisk | SavedRows) or is_in_blocks(value) or is_by_id(value)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(value["shape"] if isinstance(value, dict) else value.shape)
+
+
+def parts_of(value: Any) -> list[Any]:
+    return [part for name, part in value.items() if name.startswith("part ")]
+
+
+def stored(value: Any) -> Any:
+    """Return a live value of the model or the optimizer as it is stored. Its tensors are views."""
+    if not isinstance(value, Weight):
+        return value.detach() if isinstance(value, Tensor) else value
+    return encode(saved_rows(value), is_state=rows_of(value)[1] != WEIGHT)
+
+
+def encode(rows: SavedRows, is_state: bool = False) -> Any:
+    if rows.initializer is None:
+        if [tuple(block.values[WEIGHT].shape) for block in rows.blocks] == [rows.shape]:
+            return rows.blocks[0].values[WEIGHT]
+        named = {f"at {block.ids[0]},{block.first_column}": block.values[WEIGHT] for block in rows.blocks}
+        return {"shape": list(rows.shape), **named}
+    value = {"shape": list(rows.shape), "unused": _unused(rows, rows.initializer, is_state)}
+    for block, metadata in zip(rows.blocks, rows.metadata, strict=True):
+        kept = {"ids": block.ids} if is_state else metadata
+        value[f"part {Header.of(metadata).part}"] = {**kept, **block.values}
+    return value
+
+
+def _unused(rows: SavedRows, initializer: Initializer, is_state: bool) -> Any:
+    """Describe the rows that are not stored."""
+    if is_state:
+        assert initializer.bounds is not None
+        return initializer.bounds[0]
+    if rows.is_mapped:
+        return "zeros"
+    steps = {"steps": initializer.steps} if initializer.steps else {}
+    return {"seed": initializer.seed, "bounds": initializer.bounds, **steps}
+
+
+def decode(value: Any) -> SavedRows:
+    """Return the rows of a stored matrix, or of a live one. What is on disk stays there."""
+    if isinstance(value, SavedRows):
+        return value
+    if isinstance(value, Tensor):
+        return saved_rows(value)
+    if not isinstance(value, dict):
+        return SavedRows.whole(value)
+    if is_in_blocks(value):
+        blocks = []
+        for key, values in value.items():
+            if key != "shape":
+                row, column = map(int, key.removeprefix("at ").split(","))
+                blocks.append(RowBlock(range(row, row + values.shape[0]), {WEIGHT: values}, column))
+        return SavedRows(shape_of(value), blocks)
+    unused = value["unused"]
+    if isinstance(unused, dict):
+        initializer = Initializer.of(**unused)
+    else:
+        initializer = Initializer.constant(0.0 if unused == "zeros" else unused)
+    parts = parts_of(value)
+    blocks = [RowBlock(part["ids"], {WEIGHT: part[WEIGHT]}) for part in parts]
+    metadata = [{name: each for name, each in part.items() if name != WEIGHT} for part in parts]
+    return SavedRows(shape_of(value), blocks, initializer, metadata, is_mapped=unused == "zeros")
+
+
+def mismatch(target: Tensor, source: Any) -> str | None:
+    """Say why `source` cannot fill a live tensor of any shape."""
+    if not is_array(source):
+        return f"is a {type(source).__name__}, not a tensor"
+    if getattr(source, "is_meta", False):
+        return "is on the meta device, and has no values"
+    if target.dim() == len(shape_of(source)) == 2:
+        rows, name = rows_of(target)
+        return rows.mismatch(name, decode(source))
+    if shape_of(source) != target.shape:
+        return f"has shape {list(shape_of(source))}, but {list(target.shape)} is needed"
+    return None
+
+
+def reserve(target: Tensor, source: Any) -> None:
+    """Take whatever memory or disk `fill` will need."""
+    if isinstance(target, Weight):
+        target.rows.reserve(decode(source))
+
+
+def fill(target: Tensor, source: Any) -> None:
+    """Copy `source` into a live tensor. A matrix goes a few rows at a time."""
+    if target.dim() != 2 or target.is_sparse:
+        target.detach().copy_(source if isinstance(source, Tensor) else source.whole())
+        return
+    rows, name = rows_of(target)
+    rows.load(name, decode(source))

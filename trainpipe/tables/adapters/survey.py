@@ -1,0 +1,141 @@
+"""Finding the table modules of a model, and which of them the pipeline can serve."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from trainpipe.tables.adapters import own, plain
+from trainpipe.tables.adapters.collection import Collection, leaves_attribute, leaves_of, obstacle_to_serving
+from trainpipe.tables.adapters.torchrec import unsharded
+from trainpipe.tables.adapters.wrappers import Found, has_sharded_processors, is_sharded, walk
+from trainpipe.tables.assign import follow_declarations
+from trainpipe.tables.leaves import require_own_parameter, require_own_ranks
+from trainpipe.tables.table import ShardedTable, table_of
+
+
+def sharded_adapter() -> Any:
+    """Return the adapter for a user's DistributedModelParallel, which imports torchrec."""
+    from trainpipe.tables.adapters.torchrec import sharded
+
+    return sharded
+
+
+def table_leaves(module: nn.Module) -> list[nn.Module]:
+    """Return the modules that have the weights of this module's tables, if it is a table module."""
+    if plain.is_plain(module):
+        return [module]
+    has_leaves = is_sharded(module) and hasattr(module, leaves_attribute(module))
+    is_collection = has_leaves or own.is_own(module) or unsharded.is_collection(module)
+    return list(leaves_of(module).values()) if is_collection else []
+
+
+def spans_ranks(module: nn.Module) -> bool:
+    """Say whether any table inside the module is sharded over the ranks."""
+    tables = filter(None, map(table_of, module.modules()))
+    return any(map(is_sharded, module.modules())) or any(each.rows.placement.is_sharded for each in tables)
+
+
+def _distinct_modules(model: nn.Module) -> list[Found]:
+    """A module with several paths goes by the first."""
+    modules: dict[nn.Module, Found] = {}
+    for each in walk(model):
+        modules.setdefault(each.module, each)
+    return list(modules.values())
+
+
+def _describe(path: str, module: nn.Module) -> Collection | None:
+    if is_sharded(module):
+        return sharded_adapter().describe(path, module)
+    if own.is_own(module):
+        return own.describe(path, module)
+    if unsharded.is_collection(module):
+        return unsharded.describe(path, module)
+    return plain.describe(path, module) if plain.is_plain(module) else None
+
+
+def find_collections(model: nn.Module) -> list[Collection]:
+    """Return one for each table module. Their tables follow the optimizers that were declared for them."""
+    found = []
+    for path, module, owner in _distinct_modules(model):
+        if (collection := _describe(path, module)) is None:
+            continue
+        if collection.sharded:
+            collection.owner = owner
+            sharded_adapter().assign_optimizers(collection, owner)
+        for table in () if collection.sharded else collection.tables:
+            follow_declarations(table)
+        found.append(collection)
+    return found
+
+
+@dataclass
+class Survey:
+    """The table modules that the pipeline can serve, and those that run as part of the dense network."""
+
+    collections: list[Collection] = field(default_factory=list)
+    unserved: list[Collection] = field(default_factory=list)  # Each has its `obstacle`.
+    processors: list[nn.Module] = field(default_factory=list)  # These are torchrec's sharded wrappers.
+    keys: dict[ShardedTable, str] = field(default_factory=dict)  # It has every table, in the model's order.
+
+    @property
+    def tables(self) -> list[ShardedTable]:
+        """These are the tables that are served."""
+        return [table for collection in self.collections for table in collection.tables]
+
+
+def survey(model: nn.Module, ranks: int, serve_unsharded: bool) -> Survey:
+    """Raise NotImplementedError for whatever would not equal the plain loop."""
+    found = Survey()
+    for path, module, _ in _distinct_modules(model):
+        unsharded.refuse_other_tables(path, module, ranks)
+        if has_sharded_processors(module):
+            found.processors.append(module)
+    collections = find_collections(model)
+    uses = Counter(table.parameter for collection in collections for table in collection.tables)
+    tied = {parameter for parameter, count in uses.items() if count > 1}
+    for collection in collections:
+        found.keys.update(zip(collection.tables, collection.keys, strict=True))
+        if not collection.sharded:
+            _find_obstacle(collection, tied, ranks, serve_unsharded)
+        if collection.obstacle is not None:
+            found.unserved.append(collection)
+            continue
+        found.collections.append(collection)
+        for table in collection.tables:
+            if collection.weighted and table.config.pooling == "mean":
+                raise NotImplementedError(f'table "{table.name}": weighted ids need sum pooling')
+    found.collections = _plain_ones_together(found.collections)
+    return found
+
+
+def _find_obstacle(collection: Collection, tied: set[Any], ranks: int, serve_unsharded: bool) -> None:
+    collection.obstacle = obstacle_to_serving(collection, tied)
+    partial = [table for table in collection.tables if not table.is_whole]
+    if not partial and not serve_unsharded:
+        collection.obstacle = "it is part of a stage"
+    if partial and collection.obstacle is not None:
+        raise NotImplementedError(
+            f"{collection.path or 'the model'} is sharded, mapped or cached, so the pipeline must serve its "
+            f"calls, and cannot: {collection.obstacle}"
+        )
+    for table in partial:
+        require_own_parameter(table)
+        require_own_ranks(table.rows)
+        if table.rows.placement.ranks != ranks:
+            raise NotImplementedError(
+                f'table "{table.name}" has not been sharded over the ranks that are to train it; see '
+                "trainpipe.shard"
+            )
+
+
+def _plain_ones_together(collections: list[Collection]) -> list[Collection]:
+    """Make one collection of all plain embeddings, so that they share their lookups and their updates."""
+    if not (plain_ones := [each for each in collections if each.plain]):
+        return collections
+    tables = [each.tables[0] for each in plain_ones]
+    together = replace(plain_ones[0], tables=tables, keys=[each.keys[0] for each in plain_ones])
+    return [each for each in collections if not each.plain] + [together]

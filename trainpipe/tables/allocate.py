@@ -1,0 +1,223 @@
+"""Giving tables the memory that their plan and the cache's budget call for, and their first values."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainpipe.comm import ranks
+from trainpipe.tables import filling
+from trainpipe.tables.adapters.collection import Collection, Start
+from trainpipe.tables.leaves import as_table_leaf
+from trainpipe.tables.optim.base import RowOptimizer
+from trainpipe.tables.packing import room_for
+from trainpipe.tables.store.budget import Cache, Share, bytes_each, row_bytes
+from trainpipe.tables.store.dense_rows import DenseRows
+from trainpipe.tables.store.initializer import Initializer
+from trainpipe.tables.store.memory import mapped_file
+from trainpipe.tables.store.placement import Placement
+from trainpipe.tables.store.row_store import Column
+from trainpipe.tables.store.rows import WEIGHT, RowBlock, Rows
+from trainpipe.tables.table import ShardedTable
+
+_HOST = torch.device("cpu")
+
+
+@dataclass(eq=False)
+class Allocation:
+    """What `shard` has decided for one table, before the table changes."""
+
+    table: ShardedTable
+    collection: Collection
+    start: Start  # The table starts so, from `seed`, if it is on the meta device.
+    placement: Placement
+    seed: int = 0
+    rule: RowOptimizer | None = None
+    is_replica: bool = False
+    is_lazy: bool = False
+    share: Share | None = None  # This is its part of the cache, if it is cached.
+    slots: Any = None  # These are the CacheSlots of that share, on a rank that has a shard.
+    rooms: list[Tensor] = field(default_factory=list)  # Its shards go here, if they are resident.
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.placement.is_sharded or self.is_lazy or self.share is not None)
+
+    def weight_column(self) -> Column:
+        """Describe this rank's shard of the weights."""
+        width = max((len(block.columns) for block in self.placement.own), default=0)
+        return Column(width, self.table.config.dtype)
+
+    def state_columns(self, width: int) -> dict[str, Column]:
+        return {} if self.rule is None else self.rule.state_columns(width)
+
+
+def check(allocations: Sequence[Allocation], device: torch.device, cache: Cache | None) -> None:
+    """Decide which tables are cached or lazy, and raise if any cannot go where it is meant to."""
+    for each in allocations:
+        # Whether a table fits has no say in this, so that its checkpoints do not depend on that.
+        has_one_shard = len(each.placement.own) <= 1 and each.placement.has_whole_rows
+        can_be_lazy = each.table.parameter.is_meta and not callable(each.start) and not each.is_replica
+        each.is_lazy = each.table.rows.is_mapped or (cache is not None and can_be_lazy and has_one_shard)
+        owners = [block.rank for block in each.placement.blocks]
+        if (cache is not None or each.is_lazy) and len(set(owners)) < len(owners):
+            raise NotImplementedError(
+                f'table "{each.table.name}" is mapped or cached, and cannot have several shards on one rank'
+            )
+    if cache is not None:
+        _divide(cache, allocations)
+    for each in allocations:
+        is_copied = each.placement.is_sharded or (each.share is None and device.type != "cpu")
+        if is_copied and each.table.is_whole and (path := mapped_file(each.table.parameter)) is not None:
+            raise NotImplementedError(
+                f'table "{each.table.name}" is mapped from {path}, which a copy on a GPU or on other ranks '
+                "would leave behind; in one process, a `cache` trains it where it is"
+            )
+
+
+def _divide(cache: Cache, allocations: Sequence[Allocation]) -> None:
+    """Give a share to each table that does not fit. A replica is resident, as each step touches it all."""
+    sizes = {}
+    bytes_a_row = {}
+    for each in allocations:
+        rows = sum(len(block.rows) for block in each.placement.own)
+        if each.table.rows.is_mapped and each.placement.blocks:
+            rows *= -(-each.table.config.rows // len(each.placement.blocks))
+        column = each.weight_column()
+        bytes_a_row[each] = row_bytes(column, each.state_columns(column.width))
+        sizes[each] = rows * bytes_a_row[each]
+    wanted = [size for each, size in sizes.items() if not each.is_replica]
+    fixed = sum(sizes.values()) - sum(wanted)
+    most = bytes_each(cache.bytes - fixed, wanted)
+    for each, size in sizes.items():
+        if size > most and not each.is_replica:
+            size_of_row = bytes_a_row[each]
+            each.share = Share(each.table.name, most // size_of_row, size_of_row, cache.bytes, wanted, fixed)
+
+
+def allocate(allocations: Sequence[Allocation], device: torch.device, cache: Cache | None) -> None:
+    """Move the tables, one at a time. Each gets rank 0's values."""
+    sharded = [each.table for each in allocations if each.placement.is_sharded and each.table.is_whole]
+    file = filling.set_aside([table.parameter for table in sharded], device)
+    _allocate_caches(allocations, device)
+    _allocate_resident(allocations, device)
+    for each in allocations:
+        folder = None if cache is None or each.share is None else cache.folder
+        rows = _lazy_rows(each, device, folder) if each.is_lazy else _dense_rows(each, device, folder)
+        each.table.replace_rows(rows, each.is_whole)
+        each.rooms = []
+        if not each.is_whole or each.table.config.dtype.itemsize == 2:
+            as_table_leaf(each.table.module)
+        if file is not None:
+            file.let_go()
+
+
+def _allocate_caches(allocations: Sequence[Allocation], device: torch.device) -> None:
+    """The caches of tables that could be fused lie end to end."""
+    alike = defaultdict(list)
+    for each in allocations:
+        if each.share is not None:
+            alike[each.weight_column(), each.rule, each.table.rows.is_mapped, each.is_lazy].append(each)
+    for (column, *_), same in alike.items():
+        from trainpipe.tables.store.cache import CacheSlots  # These import NumPy, which others do without.
+        from trainpipe.tables.store.cache_memory import CacheMemory
+
+        shares = [each.share for each in same if each.share is not None]
+        memory = CacheMemory(
+            column, same[0].state_columns(column.width), [each.rows for each in shares], device
+        )
+        for each, share, end in zip(same, shares, memory.slots.ends, strict=True):
+            each.slots = CacheSlots(share, memory, end - share.rows)
+
+
+def _stays(each: Allocation, device: torch.device) -> bool:
+    """Say whether the table's memory is already what it is to be."""
+    weight = each.table.parameter
+    is_in_place = (weight.device, weight.dtype) == (device, each.table.config.dtype)
+    return is_in_place and weight.is_contiguous() and not each.placement.is_sharded
+
+
+def _allocate_resident(allocations: Sequence[Allocation], device: torch.device) -> None:
+    """The shards that could be fused lie end to end, so that they never have to move again."""
+    alike = defaultdict(list)
+    for each in allocations:
+        if each.is_lazy or each.share is not None or _stays(each, device):
+            continue
+        module = None if each.collection.plain else each.collection
+        each.rooms = [torch.empty(0)] * len(each.placement.own)
+        for number, block in enumerate(each.placement.own):
+            column = Column(len(block.columns), each.table.config.dtype)
+            traits = module, each.rule, each.is_replica, each.table.parameter.requires_grad
+            alike[column, traits].append((each, number))
+    for (column, _), shards in alike.items():
+        heights = [len(each.placement.own[number].rows) for each, number in shards]
+        for (each, number), room in zip(shards, room_for(heights, column, device), strict=True):
+            each.rooms[number] = room
+
+
+def _dense_rows(each: Allocation, device: torch.device, folder: Any) -> Rows:
+    table = each.table
+    whole = table.parameter.detach()
+    place = device if each.share is None else _HOST
+    rows = DenseRows(table.name, whole.shape, each.placement, table.config.dtype, place)
+    rows.folder = folder
+    stays = _stays(each, place) and (folder is None or mapped_file(whole) is not None)
+    if stays:
+        rows.tensors[WEIGHT] = [whole]
+    elif each.share is None:
+        rows.tensors[WEIGHT] = each.rooms
+    else:
+        rows.tensors[WEIGHT] = [rows.allocate(own, rows.columns[WEIGHT], place) for own in each.placement.own]
+
+    if not whole.is_meta:
+        if each.is_replica or not stays:
+            filling.copy_rows(rows, whole, from_rank_0=each.is_replica or each.placement.is_sharded)
+    elif callable(each.start):
+        for shard in rows.tensors[WEIGHT]:
+            each.start(shard)
+    else:
+        _initialise(rows, each)
+    if each.slots is not None:
+        rows.set_state(each.state_columns(rows.shape[1]))
+        rows.put_behind(each.slots)
+    return rows
+
+
+def _initialise(rows: Rows, each: Allocation) -> None:
+    assert not callable(each.start)
+    rows.reset(WEIGHT, Initializer(each.seed, each.start))
+    if (padding := each.table.module.padding_idx) is not None:
+        rows.write(
+            RowBlock(range(padding, padding + 1), {WEIGHT: torch.zeros(1, rows.shape[1], device="cpu")})
+        )
+
+
+def _lazy_rows(each: Allocation, device: torch.device, folder: Any) -> Rows:
+    from trainpipe.tables.store.lazy import LazyRows  # It imports NumPy, which other tables do without.
+
+    old: Any = each.table.rows
+    source = old
+    if old.is_mapped and each.placement.is_sharded:  # Its seed is to be rank 0's, and so are any rows.
+        source = ranks.gather(None if ranks.rank() else old.copy(WEIGHT, _HOST))[0]
+    kind = type(old) if old.is_mapped else LazyRows
+    initializer = source.initializer if old.is_mapped else Initializer.constant(0.0)
+    rows: Any = kind(old.name, old.shape, each.placement, each.table.config.dtype, _HOST, initializer)
+    rows.set_state(each.state_columns(rows.shape[1]))
+    if each.slots is None:
+        rows.move_to(device)
+    else:
+        rows.put_behind(each.slots, folder)
+    if not old.is_mapped:
+        _initialise(rows, each)
+        return rows
+    rows.min_count = old.min_count
+    # The state that a load has put there stays, if the optimizer has a use for it.
+    kept = [name for name, column in source.state_columns.items() if rows.columns.get(name) == column]
+    for name in [WEIGHT, *kept]:
+        rows.load(name, source.save(name))
+    return rows

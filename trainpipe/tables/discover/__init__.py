@@ -1,1 +1,0 @@
-"""Finding the tables of a model, which changes nothing; and placing them, which does."""

@@ -1,1 +1,0 @@
-"""Tables whose memory this project lays out itself, on torch alone."""

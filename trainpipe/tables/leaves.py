@@ -1,0 +1,197 @@
+"""nn.Embedding and nn.EmbeddingBag, for a table that is not an ordinary float32 parameter of a collection.
+
+The pipeline serves their calls itself. `forward` is for the calls made outside it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainpipe.comm import ranks
+from trainpipe.errors import BatchError
+from trainpipe.tables import state_dicts
+from trainpipe.tables.other_loops import only_in_a_pipeline
+from trainpipe.tables.store.rows import WEIGHT, Rows
+from trainpipe.tables.table import ShardedTable, table_of
+
+
+class TableLeaf(nn.Module):
+    """This is what the two classes below add to torch's."""
+
+    sharded_table: ShardedTable
+    weight: Any
+    embedding_dim: int
+    padding_idx: int | None
+    sparse: bool
+
+    def _table(self) -> ShardedTable:
+        return table_of(self) or self.sharded_table
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        table = self.sharded_table
+        if not table.is_whole:
+            require_own_parameter(table)
+            vectors = _look_up(self._table().rows, input.reshape(-1).to("cpu", torch.int64)).to(input.device)
+            if self.weight.requires_grad and torch.is_grad_enabled():
+                vectors = _OnlyInAPipeline.apply(vectors.requires_grad_(), table.name)
+        elif self.weight.dtype.itemsize == 2 and not table.is_plain:
+            vectors = _HalfRows.apply(self.weight, input.reshape(-1).long(), self.sparse)
+        else:
+            return super().forward(input, *args, **kwargs)
+        return self.finish(vectors, input, *args, **kwargs)
+
+    def finish(self, vectors: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Return the result of a call, given the float32 row of each id in `input`."""
+        raise NotImplementedError
+
+    def _in_own_dtype(self, result: Tensor) -> Tensor:
+        """A collection gives float32, whatever its rows are."""
+        table = self.sharded_table
+        return result.to(table.config.dtype) if table.is_plain else result
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """`model.to` moves the rows that this rank has, but leaves a cached table behind its cache."""
+        table = self._table()
+        if table.is_whole:
+            return super()._apply(fn, recurse)
+        rows = table.rows
+        moved = fn(torch.empty(0, dtype=table.parameter.dtype, device=rows.device))
+        if moved.dtype != table.parameter.dtype:
+            raise NotImplementedError(
+                f'table "{table.name}" is sharded, mapped or cached, and cannot become {moved.dtype}; '
+                "give it that dtype when it is built"
+            )
+        if rows.cache is None and moved.device != rows.device and not moved.is_meta:
+            rows.move_to(moved.device)
+            table.replace_rows(rows, is_whole=False)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        table = self._table()
+        if table.rows.is_mapped:
+            destination.update({prefix + name: value for name, value in state_dicts.save(table.rows).items()})
+        else:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *more: Any) -> None:  # type: ignore[override]
+        table = self._table()
+        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        if table.is_whole:
+            super()._load_from_state_dict(state_dict, prefix, *more)
+            return
+        *_, missing, _, errors = more
+        if WEIGHT not in own:
+            missing.append(prefix + WEIGHT)
+        elif (reason := state_dicts.load(table, own)) is not None:
+            errors.append(f"{prefix}{WEIGHT} {reason}")
+
+
+def require_own_parameter(table: ShardedTable) -> None:
+    """Only a whole table can follow its module to another parameter."""
+    if not table.is_whole and next(table.module.parameters(), None) is not table.parameter:
+        raise NotImplementedError(
+            f'table "{table.name}" is sharded, mapped or cached, and its parameter was replaced; copy values '
+            "in with `copy_` or load_state_dict"
+        )
+
+
+def require_own_ranks(rows: Rows) -> None:
+    """A pickle of a sharded model may be opened anywhere."""
+    placement = rows.placement
+    own = tuple(block for block in placement.blocks if block.rank == ranks.rank())
+    if placement.is_sharded and (placement.ranks, placement.own) != (ranks.world_size(), own):
+        raise NotImplementedError(
+            f'table "{rows.name}" has the shard of another rank, or of another number of ranks; move a '
+            "sharded model with trainpipe.checkpoint"
+        )
+
+
+def _look_up(rows: Rows, ids: Tensor) -> Tensor:
+    """Return the float32 row of each id, on the host. If the table is sharded, every rank calls this."""
+    require_own_ranks(rows)
+    distinct, places = ids.unique(return_inverse=True)
+    everyones = ranks.gather(distinct) if rows.placement.is_sharded else [distinct]
+    for asked in everyones:
+        if len(bad := asked[~rows.are_ids(asked)]):
+            raise BatchError(f'table "{rows.name}" has {rows.shape[0]} rows, and no id {bad[0]}')
+    answers = [rows.own_part(WEIGHT, asked).float() for asked in everyones]
+    if rows.placement.is_sharded:
+        answers = [theirs[ranks.rank()] for theirs in ranks.gather(answers)]
+    return torch.stack(answers).sum(0)[places]
+
+
+class TableEmbedding(TableLeaf, nn.Embedding):
+    """It gives one vector for each id."""
+
+    def finish(self, vectors: Tensor, input: Tensor) -> Tensor:  # type: ignore[override]
+        if input.dim() != 1:  # a view costs a node of the graph, even if it changes nothing
+            vectors = vectors.view(*input.shape, self.embedding_dim)
+        return self._in_own_dtype(vectors)
+
+
+class TableEmbeddingBag(TableLeaf, nn.EmbeddingBag):
+    """It gives one vector for each bag."""
+
+    def finish(  # type: ignore[override]
+        self,
+        vectors: Tensor,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+    ) -> Tensor:
+        """torch pools the vectors as if they were a table, so every mode and form of offsets is its own."""
+        places, padding = torch.arange(len(vectors), device=vectors.device).view(input.shape), None
+        if self.padding_idx is not None or not len(vectors):
+            vectors, padding = nn.functional.pad(vectors, (0, 0, 0, 1)), len(vectors)
+        if self.padding_idx is not None:
+            places = places.masked_fill(input == self.padding_idx, len(vectors) - 1)
+        pooled = nn.functional.embedding_bag(
+            places,
+            vectors,
+            None if offsets is None else offsets.long(),
+            mode=self.mode,
+            per_sample_weights=None if per_sample_weights is None else per_sample_weights.float(),
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding,
+        )
+        return self._in_own_dtype(pooled)
+
+
+def as_table_leaf(module: nn.Module) -> None:
+    """Change the module's class, as torch's parametrizations do, since users' code and hooks refer to it."""
+    module.__class__ = TableEmbeddingBag if isinstance(module, nn.EmbeddingBag) else TableEmbedding
+
+
+class _HalfRows(torch.autograd.Function):
+    """Reads half-precision rows as float32. A sparse gradient stays float32, where its sums lose nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, sparse: bool) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape, ctx.sparse = weight.shape, sparse
+        if sparse and weight.is_leaf and weight.requires_grad:
+            weight.grad_dtype = None  # type: ignore[attr-defined]  # any
+        return weight.index_select(0, ids).float()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        whole = torch.sparse_coo_tensor(
+            ctx.saved_tensors[0][None], gradient, ctx.shape, check_invariants=False
+        )
+        return whole if ctx.sparse else whole.to_dense(), None, None
+
+
+class _OnlyInAPipeline(torch.autograd.Function):
+    """Another loop would silently leave the table as it is."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, table: str) -> Tensor:
+        ctx.table = table
+        return vectors.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> None:
+        raise only_in_a_pipeline(ctx.table)

@@ -1,0 +1,113 @@
+"""Laying the tables of one module end to end in memory, so that they can share one lookup and one update."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainpipe.tables.store.memory import end_to_end, on_huge_pages
+from trainpipe.tables.store.row_store import Column
+from trainpipe.tables.store.rows import WEIGHT
+from trainpipe.tables.table import ShardedTable
+
+_LITTLE_BYTES = 1 << 24
+_Shard = tuple[Any, int]  # These are a table's DenseRows, and the number of one of its shards.
+
+
+def room_for(heights: Sequence[int], column: Column, device: torch.device) -> Sequence[Tensor]:
+    """Return uninitialised matrices of these heights that lie end to end."""
+    joint = torch.empty(sum(heights), column.width, dtype=column.dtype, device=device)
+    return on_huge_pages(joint).split(list(heights))
+
+
+def pack(tables: Sequence[ShardedTable], known: Container[Tensor] = ()) -> None:
+    """Move small whole tables together, and then give every table the state that its rule needs.
+
+    Some weights must stay where they are: those in memory that torch does not own, such as a mapped file,
+    and those that are `known` from before. If one of these lies elsewhere now, the user has put it there.
+    """
+    alike = defaultdict(list)
+    for table in tables:
+        table.adopt_state()
+        if not (table.finds_slots_on_host or table.is_external):
+            alike[table.config.dtype, table.rule, table.is_whole].append(table)
+    for same in alike.values():
+        _move_weights([table for table in same if table.is_whole and table.parameter not in known])
+        for name, column in same[0].state_columns.items():
+            _lay_out_state(same, name, column)
+    for table in tables:
+        table.load_state(table.state)
+
+
+def _move_weights(tables: Sequence[ShardedTable]) -> None:
+    alike = defaultdict(list)
+    for weight in (table.parameter for table in tables):
+        storage = weight.untyped_storage()
+        if storage.resizable() and storage.nbytes() == weight.nbytes:  # It is not packed with others yet.
+            alike[weight.shape[1], weight.requires_grad].append(weight)
+    for group in (group for same in alike.values() for group in _groups(same) if len(group) > 1):
+        column = Column(group[0].shape[1], group[0].dtype)
+        # They move one by one, so that each old tensor is freed as soon as it has been copied.
+        for weight, room in zip(group, room_for(list(map(len, group)), column, group[0].device), strict=True):
+            weight.data = room.copy_(weight.detach())
+
+
+def _groups(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+    """What is being moved is there twice, and that is to be at most a quarter of the tables, or very little.
+
+    On a CPU it is one table at a time, as the new memory costs nothing until it is written. On a GPU it is
+    the whole group. A table that is larger than that gains little from company.
+    """
+    most = max(_LITTLE_BYTES, sum(weight.nbytes for weight in weights) // 4)
+    group: list[Tensor] = []
+    for weight in weights:
+        if weight.nbytes > most:
+            continue
+        if not weight.is_cpu and sum(each.nbytes for each in [*group, weight]) > most:
+            yield group
+            group = []
+        group.append(weight)
+    yield group
+
+
+def _lay_out_state(tables: Sequence[ShardedTable], name: str, column: Column) -> None:
+    """Wherever the weights of several shards lie end to end, make this column of their state do so too."""
+    is_row_wise = next(each.row_wise for each in tables[0].rule.state if each.name == name)  # type: ignore[union-attr]
+    for table in tables:
+        rows: Any = table.rows
+        if name not in rows.columns:
+            rows.put_column(name, table.state_columns[name], [None] * len(rows.placement.own))
+    for run in _runs(tables):
+        old = [rows.tensors[name][number] for rows, number in run]
+        if all(each is not None for each in old) and end_to_end(old):
+            continue
+        del old
+        weights = [_weight(shard) for shard in run]
+        width = 1 if is_row_wise else weights[0].shape[1]
+        rooms = room_for(list(map(len, weights)), column._replace(width=width), weights[0].device)
+        for (rows, number), room in zip(run, rooms, strict=True):
+            before = rows.tensors[name][number]
+            rows.tensors[name][number] = (
+                room.fill_(column.first_value) if before is None else room.copy_(before)
+            )
+
+
+def _weight(shard: _Shard) -> Tensor:
+    rows, number = shard
+    return rows.tensors[WEIGHT][number].detach()
+
+
+def _runs(tables: Sequence[ShardedTable]) -> list[list[_Shard]]:
+    shards = [(table.rows, number) for table in tables for number in range(len(table.rows.placement.own))]
+    runs: list[list[_Shard]] = []
+    for shard in sorted(shards, key=lambda shard: _weight(shard).data_ptr()):
+        pair = [_weight(runs[-1][-1]), _weight(shard)] if runs else []
+        if pair and pair[0].shape[1] == pair[1].shape[1] and end_to_end(pair):
+            runs[-1].append(shard)
+        else:
+            runs.append([shard])
+    return runs

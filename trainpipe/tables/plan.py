@@ -1,0 +1,216 @@
+"""The planner: which tables to replicate, to spread row-wise, or to give to one rank, and to which.
+
+A step takes as long as its busiest rank, and a table's work is the rows that it is asked for, times their
+width. So tables go whole to the least busy rank that has room, busiest first. For as long as that leaves the
+ranks uneven, or a table without room, the table that is most to blame is spread over all ranks.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from trainpipe.comm.ranks import gather, world_size
+from trainpipe.tables.config import Table
+from trainpipe.tables.optim.base import RowOptimizer
+from trainpipe.tables.store.memory import physical_bytes
+from trainpipe.tables.store.placement import Block
+
+KINDS = ("table_wise", "row_wise", "column_wise", "data_parallel")
+_UNEVEN = 1.1  # the busiest rank's work over the mean, above which another table is spread
+_SHARE_FOR_TABLES = 0.85  # of a rank's memory; the rest is for the dense network and the batches
+_MOST_REPLICATED_BYTES = 1 << 22  # a replica's whole gradient is made, summed and applied in every step
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What `shard` is told of the batches: their rows on one rank, and each feature's mean bag length."""
+
+    batch_size: int | None = None
+    bag_lengths: Mapping[str, float] | None = None
+
+    def require_sense(self, tables: Sequence[Table]) -> None:
+        size, lengths = self.batch_size, self.bag_lengths
+        if size is not None and not (isinstance(size, int) and size > 0):
+            raise ValueError(f"batch_size must be a positive number of rows, not {size!r}")
+        if not isinstance(lengths, Mapping | None):
+            raise TypeError(f"bag_lengths must be a dict by feature name, not {lengths!r}")
+        features = list(dict.fromkeys(feature for table in tables for feature in table.features))
+        for feature, length in (lengths or {}).items():
+            if feature not in features:
+                raise ValueError(
+                    f'bag_lengths names "{feature}", but the tables read the features {features}'
+                )
+            if not (isinstance(length, int | float) and 0 <= length < math.inf):
+                raise ValueError(
+                    f'bag_lengths gives {length!r} for "{feature}"; it takes a mean number of ids'
+                )
+
+    def ids_a_row(self, table: Table) -> float:
+        return sum((self.bag_lengths or {}).get(feature, 1.0) for feature in table.features)
+
+
+class Choice(NamedTuple):
+    """One of KINDS, and the rank that has the table if it lies whole on one."""
+
+    kind: str
+    rank: int = 0
+
+
+class Demand(NamedTuple):
+    """What one table asks of the ranks. The user may have `given` it one of KINDS, or its very blocks."""
+
+    table: Table
+    rule: RowOptimizer | None
+    given: str | list[Block] | None = None
+
+    @property
+    def bytes(self) -> int:
+        """This counts its optimizer's state too, where that is known."""
+        state = {} if self.rule is None else self.rule.state_columns(self.table.dim)
+        state_width = sum(column.width for column in state.values())
+        return self.table.rows * (self.table.dim * self.table.dtype.itemsize + 4 * state_width)
+
+
+class NoRoom(MemoryError):
+    """The tables do not fit, however they are placed."""
+
+
+def require_kind(kind: str) -> None:
+    if kind not in KINDS:
+        raise ValueError(f"a table's plan is one of {', '.join(KINDS)}, not {kind!r}")
+
+
+def plan_tables(
+    demands: Sequence[Demand], traffic: Traffic, device: torch.device, is_cached: bool
+) -> list[list[Block]]:
+    """Return each table's blocks, of which a replica has none. Every rank calls this, and gets the same.
+
+    The plan goes by rank 0's traffic, and by the least memory that any rank has.
+    """
+    ranks = world_size()
+    # A mapped table grows as it needs to, and a cached one is not on the device.
+    is_bounded = not is_cached and all(demand.table.ids != "map" for demand in demands)
+    memory = _memory_of(device) if is_bounded else math.inf
+    if is_cached:  # A batch size would ask for replicas, which cannot be cached.
+        traffic = replace(traffic, batch_size=None)
+    traffics, memories = zip(*gather((traffic, memory)), strict=True)
+    choices = balance(demands, traffics[0], ranks, min(memories))
+    planned = []
+    for number, (demand, choice) in enumerate(zip(demands, choices, strict=True)):
+        blocks = (
+            demand.given if isinstance(demand.given, list) else _blocks(demand.table, choice, number, ranks)
+        )
+        planned.append(_as_buckets(demand.table, blocks) if demand.table.ids == "map" else blocks)
+    return planned
+
+
+def _memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return physical_bytes() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _blocks(table: Table, choice: Choice, number: int, ranks: int) -> list[Block]:
+    """A narrow table has fewer shards than there are ranks, so each begins at the rank of its `number`."""
+    rows = range(table.rows)
+    columns = range(table.dim)
+    if choice.kind == "row_wise":
+        return [Block(rank, part, columns) for rank, part in enumerate(_divide(rows, ranks))]
+    if choice.kind == "column_wise":
+        return [Block((number + n) % ranks, rows, part) for n, part in enumerate(_divide(columns, ranks))]
+    return [Block(choice.rank, rows, columns)] if choice.kind == "table_wise" else []
+
+
+def _divide(whole: range, most: int) -> list[range]:
+    size = -(-len(whole) // most)
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
+
+
+def _as_buckets(table: Table, blocks: list[Block]) -> list[Block]:
+    """The ids of a mapped table are hashed to its blocks."""
+    if not blocks or len(blocks[0].columns) < table.dim:
+        raise NotImplementedError(f'table "{table.name}" maps its ids, so it is table-wise or row-wise')
+    return [block._replace(rows=range(n, n + 1)) for n, block in enumerate(blocks)]
+
+
+def balance(demands: Sequence[Demand], traffic: Traffic, ranks: int, memory: float) -> list[Choice]:
+    """Return a choice for each table. `memory` is that of the rank with the least, in bytes."""
+    fixed = {}
+    for number, demand in enumerate(demands):
+        if (choice := _fixed_choice(demand, traffic)) is not None:
+            fixed[number] = choice
+    work = [traffic.ids_a_row(demand.table) * demand.table.dim for demand in demands]
+    room = _SHARE_FOR_TABLES * memory
+    while True:
+        placed, culprit = _place_whole(demands, work, fixed, ranks, room)
+        if culprit is None:
+            return [placed[n] for n in range(len(demands))]
+        fixed[culprit] = Choice("row_wise")
+
+
+def _fixed_choice(demand: Demand, traffic: Traffic) -> Choice | None:
+    """Return what needs no balancing. A table that is to be table-wise still needs its rank."""
+    given = demand.given
+    if given is None:
+        return Choice("data_parallel") if _is_cheaper_replicated(demand, traffic) else None
+    if isinstance(given, str):
+        return None if given == "table_wise" else Choice(given)
+    if len(given) == 1:
+        return Choice("table_wise", given[0].rank)
+    return Choice("row_wise" if given else "data_parallel")
+
+
+def _is_cheaper_replicated(demand: Demand, traffic: Traffic) -> bool:
+    """If it has no more rows than a batch has bags for it, its gradient is no more bytes than theirs.
+
+    A replica takes a dense gradient, which is exact unless the optimizer moves rows whose gradient is zero.
+    """
+    table = demand.table
+    moves_unused_rows = demand.rule is not None and demand.rule.is_lazy
+    is_exact = table.ids != "map" and table.dtype == torch.float32 and not moves_unused_rows
+    bags = (traffic.batch_size or 0) * len(table.features)
+    return is_exact and table.rows <= bags and demand.bytes <= _MOST_REPLICATED_BYTES
+
+
+def _place_whole(
+    demands: Sequence[Demand], work: list[float], fixed: dict[int, Choice], ranks: int, room: float
+) -> tuple[dict[int, Choice], int | None]:
+    """Place all but the `fixed` tables table-wise. Also return the table to spread, if one has to be."""
+    busy = [0.0] * ranks
+    used = [0.0] * ranks
+    placed = dict(fixed)
+    free = [n for n in range(len(demands)) if n not in fixed]
+    may_spread = [n for n in free if demands[n].given is None]
+
+    def put(n: int) -> None:
+        kind, first = placed[n]
+        owners = [first] if kind == "table_wise" else range(ranks)
+        for rank in owners:
+            busy[rank] += work[n] / len(owners)
+            used[rank] += demands[n].bytes / (1 if kind == "data_parallel" else len(owners))
+
+    for n in fixed:
+        put(n)
+    for n in sorted(free, key=lambda n: (-work[n], -demands[n].bytes)):
+        with_room = [rank for rank in range(ranks) if used[rank] + demands[n].bytes <= room]
+        if may_spread and not with_room:
+            return placed, max(may_spread, key=lambda n: demands[n].bytes)
+        least_busy = min(with_room or range(ranks), key=lambda rank: (busy[rank], used[rank]))
+        placed[n] = Choice("table_wise", least_busy)
+        put(n)
+    if max(used) > room:
+        raise NoRoom(
+            f"no plan fits the tables onto {ranks} ranks: with their optimizers' state, one rank would hold "
+            f"{max(used) / 1e9:.3g} GB, and has {room / 1e9:.3g} GB for them; use more ranks, half-precision "
+            "rows or a trainpipe.Cache"
+        )
+    on_the_busiest = [n for n in may_spread if placed[n].rank == busy.index(max(busy))]
+    if max(busy) <= _UNEVEN * sum(busy) / ranks or not on_the_busiest:
+        return placed, None
+    return placed, max(on_the_busiest, key=lambda n: (work[n], demands[n].bytes))

@@ -1,0 +1,60 @@
+"""Which rank owns which rows and columns of a table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Block(NamedTuple):
+    """The rows and columns of one shard, and the rank that owns it.
+
+    The ids of a mapped table are hashed to its blocks, so there each block counts as a single row.
+    """
+
+    rank: int
+    rows: range
+    columns: range
+
+
+class Placement(NamedTuple):
+    """Where a table's shards are, as one rank sees it. A table that is not sharded has no `blocks`."""
+
+    blocks: tuple[Block, ...]
+    own: tuple[Block, ...]  # These are in this process.
+    ranks: int = 1  # This many ranks made the plan together.
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Placement:
+        """Return the placement of a table that lies whole in this process, as its one shard."""
+        return cls((), (Block(0, range(shape[0]), range(shape[1])),))
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block], rank: int, ranks: int) -> Placement:
+        return cls(tuple(blocks), tuple(block for block in blocks if block.rank == rank), ranks)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.ranks > 1
+
+    @property
+    def has_whole_rows(self) -> bool:
+        return not any(block.columns.start for block in self.blocks)
+
+    def describe(self) -> str:
+        """Say where the shards are, for `explain()`."""
+        if len(self.blocks) == 1:
+            return f"table-wise on rank {self.blocks[0].rank}"
+        kind = "row-wise" if self.has_whole_rows else "column-wise"
+        owners = sorted({block.rank for block in self.blocks})
+        noun = "ranks" if len(owners) > 1 else "rank"
+        return f"{kind} on {noun} {', '.join(map(str, owners))}"
+
+
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def within(part: range, start: int) -> slice:
+    """Return the index of `part` in a tensor whose first row or column has the number `start`."""
+    return slice(part.start - start, part.stop - start)
