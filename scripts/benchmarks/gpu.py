@@ -133,7 +133,7 @@ class Bench:
         update = functools.partial(kernel.update, runs, gradients, slots, RowWiseAdagradRule(), steps)
         result: dict[str, Any] = {"name": kernel.name}
         for name, must_move, run in (
-            ("pool", of_bags + of_rows, lambda: kernel.pool(weight, bags)),
+            ("pool", of_bags + of_rows, lambda: kernel.pool(weight, bags, len(KEYS))),
             ("norm", of_bags, lambda: kernel.squared_norms(runs, gradients, slots.ends)),
             ("update", of_bags + 2 * of_rows, update),
         ):

@@ -29,6 +29,11 @@ class Activity(IntEnum):
     ADOPTING_A_CHANGED_MODEL = 5
 
 
+_ACTIVITIES = list(Activity)
+# A rank that looks something up is in step with one that has finished the same batch's forward.
+_COUNTS_AS = {each: each for each in Activity} | {Activity.LOOKING_UP: Activity.RUNNING_A_BATCH}
+
+
 class Announcement(NamedTuple):
     """Batches that will run later: how many, their weight in all, and which of them could not be loaded."""
 
@@ -87,7 +92,7 @@ class HeaderChannel:
 
     def require_same_activity(self, headers: Sequence[Header]) -> None:
         """Stop every rank, unless all are doing the same thing in the same mode."""
-        doing = [_activity(header) for header in headers]
+        doing = [(_COUNTS_AS[header.activity], header.training) for header in headers]
         if len(set(doing)) > 1:
             in_words = {rank: _in_words(*each) for rank, each in enumerate(doing)}
             raise RankError(self._peers.watchdog.fail(out_of_step(in_words)))
@@ -96,16 +101,12 @@ class HeaderChannel:
 def _decode(row: list[float]) -> Header:
     activity, training, weight, adds_gradient, batches, announced_weight, failing, named = row[:_NUMBERS]
     announced = Announcement(int(batches), announced_weight, None if failing < 0 else int(failing))
-    mask = sum(int(word) << (_WORD * n) for n, word in enumerate(row[_NUMBERS:]))
+    mask = 0
+    for word in reversed(row[_NUMBERS:]):
+        mask = mask << _WORD | int(word)
     return Header(
-        Activity(int(activity)), bool(training), weight, bool(adds_gradient), announced, mask, bool(named)
+        _ACTIVITIES[int(activity)], bool(training), weight, bool(adds_gradient), announced, mask, bool(named)
     )
-
-
-def _activity(header: Header) -> tuple[Activity, bool]:
-    if header.activity is Activity.LOOKING_UP:
-        return Activity.RUNNING_A_BATCH, header.training
-    return header.activity, header.training
 
 
 def _in_words(activity: Activity, training: bool) -> str:

@@ -10,7 +10,7 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -166,7 +166,7 @@ class Peers:
         if self._shares_tensors:
             return self._all_to_all_in_shared_memory(what, outgoing, incoming, dtype, on_done)
         pieces = [tensor.reshape(-1) for tensors in outgoing for tensor in tensors]
-        splits = [sum(sizes) for sizes in incoming], [sum(t.numel() for t in each) for each in outgoing]
+        splits = [sum(sizes) for sizes in incoming], [sum(map(Tensor.numel, each)) for each in outgoing]
         received = self._streams.empty(sum(splits[0]), dtype)
         sent = concat(pieces).to(dtype) if pieces else received.new_empty(0)
         wait = self._start(what, dist.all_to_all_single, self._data, received, sent, *splits, on_done=on_done)
@@ -174,7 +174,7 @@ class Peers:
         def result() -> list[list[Tensor]]:
             wait()
             parts = iter(received.split_with_sizes([size for sizes in incoming for size in sizes]))
-            return [[next(parts) for _ in sizes] for sizes in incoming]
+            return [list(islice(parts, len(sizes))) for sizes in incoming]
 
         return result
 

@@ -18,8 +18,9 @@ from trainpipe.comm.peers import Peers, Pending
 from trainpipe.comm.watchdog import Deadline
 from trainpipe.errors import RankError, describe
 from trainpipe.options import Options
-from trainpipe.tables.exchange.calls import ModuleCall, Outbox
+from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.exchange.lookup import Lookup
+from trainpipe.tables.exchange.outbox import Outbox
 from trainpipe.tables.model_tables import ModelTables
 
 # A rank that has failed waits this long for the others, which may be stuck in the model's own collectives.
@@ -79,7 +80,7 @@ class Lockstep:
             received = wait()
             if (failure := self._check(received.headers)) is not None:
                 return Agreement(failure=failure)
-            if all(other.activity is not Activity.LOOKING_UP for other in received.headers):
+            if Activity.LOOKING_UP not in [other.activity for other in received.headers]:
                 return self._combine(self._with_names(received, header), lookups)
             lookups.append(self._look_up([], received, header.training))
             wait = self._channel.send(header, sizes)
@@ -114,7 +115,7 @@ class Lockstep:
             return None
 
     def _check(self, headers: Sequence[Header], own_failure: str | None = None) -> Failure | None:
-        if any(other.activity is Activity.FAILING for other in headers):
+        if Activity.FAILING in [other.activity for other in headers]:
             text = "; ".join(filter(None, self._peers.gather(own_failure)))
             return Failure(text, own_failure is not None, any(other.adds_gradient for other in headers))
         self._channel.require_same_activity(headers)
@@ -122,21 +123,17 @@ class Lockstep:
 
     def _with_names(self, received: Received, own: Header) -> Received:
         """Named weights follow in a message of their own, so only models that have them pay for it."""
-        if not any(other.named for other in received.headers):
+        if not any([other.named for other in received.headers]):
             return received
         return received._replace(headers=self._peers.gather(own))
 
     def _combine(self, received: Received, lookups: list[Lookup]) -> Agreement:
-        headers, announced = received.headers, [other.announced for other in received.headers]
-        together = Announcement(
-            self._batches_for_all(each.batches for each in announced),
-            sum(each.weight for each in announced),
-            min((each.failing for each in announced if each.failing is not None), default=None),
-        )
-        weight, masks = sum(other.weight for other in headers), [other.mask for other in headers]
-        return Agreement(
-            weight, masks, together, received.sizes, lookups, min(each.batches for each in announced)
-        )
+        batches, weights, failing = zip(*[other.announced for other in received.headers], strict=True)
+        first_failing = min([each for each in failing if each is not None], default=None)
+        together = Announcement(self._batches_for_all(batches), sum(weights), first_failing)
+        weight = sum([other.weight for other in received.headers])
+        masks = [other.mask for other in received.headers]
+        return Agreement(weight, masks, together, received.sizes, lookups, min(batches))
 
     def _look_up(self, calls: list[ModuleCall], received: Received, training: bool) -> Lookup:
         # The sizes of a rank that is not looking up are those of batches that it announces for later.

@@ -20,8 +20,8 @@ from trainpipe.feed.epoch import Epoch
 from trainpipe.feed.preparation import LoadedBatch
 from trainpipe.options import Options
 from trainpipe.stats import Stats
-from trainpipe.tables.exchange.calls import Outbox
 from trainpipe.tables.exchange.lookup import Lookup
+from trainpipe.tables.exchange.outbox import Outbox
 from trainpipe.tables.exchange.serving import PreparedCalls
 from trainpipe.tables.model_tables import ModelTables
 

@@ -26,7 +26,7 @@ _FLAGS = 2
 
 
 def any_requests_a_stop(masks: Sequence[int]) -> bool:
-    return any(mask & _STOP_REQUESTED for mask in masks)
+    return any([mask & _STOP_REQUESTED for mask in masks])
 
 
 class Updater:
@@ -65,7 +65,7 @@ class Updater:
         early, self._early = self._early, None
         if not window.weight:
             return Update()
-        if any(mask & _RATES_CHANGED for mask in masks):
+        if any([mask & _RATES_CHANGED for mask in masks]):
             self._tables.follower.catch_up()
         self._dense.held_back.give_back()
         scale: Tensor | float = window.correction() / self._counters.loss_scale

@@ -68,8 +68,8 @@ class FusedTable:
     def prefetch(self, bags: Bags) -> None:
         self.store.prefetch(self.id_map.known_rows(bags.ids))
 
-    def pool(self, located: Bags) -> Tensor:
-        return self.kernel.pool(self.store.slots.weight, located)
+    def pool(self, located: Bags, features: int = 1) -> Tensor:
+        return self.kernel.pool(self.store.slots.weight, located, features)
 
     def prepare(self, located: Bags) -> Any:
         return self.kernel.prepare(located, self.store.slots.ends[-1])

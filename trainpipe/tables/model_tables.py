@@ -17,10 +17,11 @@ from trainpipe.tables import torchrec_private
 from trainpipe.tables.adapters.survey import sharded_adapter, survey
 from trainpipe.tables.adapters.torchrec.rates import RateFollower
 from trainpipe.tables.assign import borrow_rule, place_dense_state
-from trainpipe.tables.exchange.calls import ModuleCall, Outbox
+from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.exchange.distinct import Found, Repeats
 from trainpipe.tables.exchange.layout import Layout
 from trainpipe.tables.exchange.lookup import Lookup, Wiring
+from trainpipe.tables.exchange.outbox import Outbox
 from trainpipe.tables.exchange.serving import Server
 from trainpipe.tables.explain import explain
 from trainpipe.tables.fused import SparseGradient
@@ -79,7 +80,8 @@ class ModelTables:
         _on_every_rank(lambda: self._take_over(model, known), peers)
 
         self._layout = Layout(found.collections, peers, streams)
-        self._wiring = Wiring(self._layout, peers, streams, options.wire_dtype or torch.float32)
+        wire_dtype = options.wire_dtype or torch.float32
+        self._wiring = Wiring(self._layout, peers, streams, wire_dtype, bool(options.staleness))
         self.repeats = Repeats(self._layout, peers.rank, streams, self._wiring.wire_dtype)
         self._empty = Outbox([], peers.rank)
         self.exchanged = self._layout.exchanged

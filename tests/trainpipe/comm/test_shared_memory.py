@@ -18,7 +18,7 @@ from tests.trainpipe.comm.test_mailbox import soon
 from tests.trainpipe.simple import numbers, simple
 from trainpipe import RankError, checkpoint
 from trainpipe.comm import peers as peers_module
-from trainpipe.comm.shared_memory import joining, link
+from trainpipe.comm.shared_memory import blocks, joining
 from trainpipe.testing import RanksFailed, run_ranks
 
 
@@ -82,9 +82,9 @@ def one_large_message_among_small_ones():
 
     swap(1 << 22)
     assert mapped_bytes() - before == 2 * 4 << 22
-    for _ in range(link._IDLE_MESSAGES + 20):
+    for _ in range(blocks.IDLE_ALL_TO_ALLS + 20):
         swap(100)
-    assert mapped_bytes() - before <= 6 * link._SMALLEST_BLOCK
+    assert mapped_bytes() - before <= 6 * blocks.SMALLEST_BLOCK
 
 
 def test_blocks_are_used_again_and_idle_ones_are_given_back(on_ranks):

@@ -1,7 +1,8 @@
 """The transport between ranks that share a host: `Peers` uses it in place of gloo.
 
     joining.py    finds out whether all ranks share a host, and joins each pair of them by a Unix socket
-    link.py       is one such pair: a tensor goes into shared memory, and a short message says where it is
+    blocks.py     is the shared memory that a rank copies its tensors into
+    link.py       is one pair's socket, on which a short message says where those tensors are
     exchange.py   is one collective, which is a message from every rank to every other
 
 A tensor is copied once, by its sender, and the receiver reads it in place. A waiting rank sleeps on the

@@ -6,20 +6,26 @@ collective sends its messages, and waiting for one reads the links.
 
 from __future__ import annotations
 
+import os
+import pickle
 import select
+import socket
 import time
 from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainpipe.comm.shared_memory.blocks import Blocks, Staged
 from trainpipe.comm.shared_memory.link import LONGEST_MESSAGE, Link
 
 # A row travels in the message itself, where a number takes at most nine bytes.
 LONGEST_ROW = LONGEST_MESSAGE // 16
+_NO_BLOCK = Staged(0, None, 0)
 
 
 class Exchange:
@@ -36,7 +42,7 @@ class Exchange:
     def is_completed(self) -> bool:
         if self.error is not None:
             return True
-        return not self.missing and not any(link.unsent for link in self._transport.links.values())
+        return not self.missing and not any([link.unsent for link in self._transport.links.values()])
 
     def wait(self, timeout: timedelta | None = None) -> None:
         self._transport.wait_for(self, None if timeout is None else timeout.total_seconds())
@@ -62,79 +68,101 @@ class SharedMemory:
     def __init__(self, rank: int, links: dict[int, Link]) -> None:
         self._rank = rank
         self.links = links
+        self._blocks = Blocks()
         # For each other rank, the collectives whose message from it has not been read.
         self._expected: dict[int, deque[Exchange]] = {other: deque() for other in links}
+        self._rank_of = {link.socket.fileno(): other for other, link in links.items()}
 
     def tell(self, what: str, rows: Sequence[Sequence[float]]) -> Exchange:
         """Start sending row r to rank r. The rows arrive as floats."""
-        exchange = Exchange(self, what)
-        exchange.incoming[self._rank] = list(map(float, rows[self._rank]))
-        try:
-            for rank, link in self.links.items():
-                self._expected[rank].append(exchange)
-                link.send(what, list(map(float, rows[rank])))
-        except BaseException:
-            self.cut()
-            raise
+        floats = [list(map(float, row)) for row in rows]
+        exchange = self._send(what, floats, _NO_BLOCK, [0] * (len(rows) + 1))
+        exchange.incoming[self._rank] = floats[self._rank]
         return exchange
 
     def all_to_all(self, what: str, outgoing: Sequence[Sequence[Tensor]], dtype: torch.dtype) -> Exchange:
         """Start sending the tensors `outgoing[r]` to rank r. `Exchange.tensors` gives them there."""
         assert not outgoing[self._rank], "a rank sends nothing to itself"
-        with torch.no_grad():
-            staged = {rank: link.stage(outgoing[rank], dtype) for rank, link in self.links.items()}
+        counts = [sum(map(Tensor.numel, tensors)) for tensors in outgoing]
+        borrowers = len(counts) - counts.count(0)
+        staged = self._blocks.stage(list(chain.from_iterable(outgoing)), sum(counts), dtype, borrowers)
+        bounds = [count * dtype.itemsize for count in accumulate(counts, initial=0)]
+        try:
+            return self._send(what, [None] * len(outgoing), staged, bounds)
+        finally:
+            if staged.descriptor is not None:
+                os.close(staged.descriptor)
+
+    def _send(self, what: str, rows: Sequence[Any], staged: Staged, bounds: list[int]) -> Exchange:
+        """Send each rank its message, as link.py describes it."""
         exchange = Exchange(self, what)
+        block, descriptor, retired = staged
         try:
             for rank, link in self.links.items():
                 self._expected[rank].append(exchange)
-                link.send(what, None, staged[rank])
+                returned = []
+                for borrowed, view in list(link.borrowed.items()):
+                    if view() is None:
+                        returned.append(borrowed)
+                        del link.borrowed[borrowed]
+                message = pickle.dumps((what, rows[rank], block, *bounds[rank : rank + 2], retired, returned))
+                if descriptor is not None or link.unsent:
+                    link.queue(message, descriptor)
+                    continue
+                try:
+                    link.socket.send(message, socket.MSG_NOSIGNAL)
+                except OSError:  # The socket is full, or the other rank has ended.
+                    link.queue(message, None)
         except BaseException:
-            self.cut()
+            self.cut()  # An interrupt has left some ranks without their message.
             raise
         return exchange
 
     def wait_for(self, exchange: Exchange, seconds: float | None) -> None:
         """Sleep until the collective has completed, or raise RuntimeError after so many seconds."""
         start = time.monotonic()
-        while not self._advance(exchange):
-            left = None if seconds is None else seconds - (time.monotonic() - start)
-            if left is not None and left <= 0:
-                raise RuntimeError("the other ranks' messages have not arrived yet")
+        while exchange.error is None:
             poller = select.poll()
+            has_unsent = False
             for rank, link in self.links.items():
-                events = select.POLLIN * bool(self._expected[rank]) | select.POLLOUT * bool(link.unsent)
-                if events:
+                has_unsent |= bool(link.unsent)
+                if events := select.POLLIN * bool(self._expected[rank]) | select.POLLOUT * bool(link.unsent):
                     poller.register(link.socket, events)
-            poller.poll(None if left is None else 1000 * left)
+            if not (exchange.missing or has_unsent):
+                return
+            milliseconds = None if seconds is None else 1000 * max(0, start + seconds - time.monotonic())
+            if not (ready := poller.poll(milliseconds)):
+                raise RuntimeError("the other ranks' messages have not arrived yet")
+            try:
+                self._serve(ready)
+            except BaseException:
+                self.cut()  # An interrupt may have lost a message, so later ones would be mismatched.
+                raise
 
-    def _advance(self, exchange: Exchange) -> bool:
-        """Send and read what is possible without waiting. Return whether the wait for `exchange` is over."""
-        all_sent = True
-        try:
-            for rank, link in self.links.items():
-                if link.unsent:
-                    link.flush()
-                    all_sent &= not link.unsent
-                if self._expected[rank]:
-                    self._read(rank, link)
-        except BaseException:
-            # An interrupt may have lost a message, after which all others would reach the wrong collective.
-            self.cut()
-            raise
-        return exchange.error is not None or (all_sent and not exchange.missing)
-
-    def _read(self, rank: int, link: Link) -> None:
-        expected = self._expected[rank]
-        try:
-            while expected and (message := link.receive()) is not None:
-                exchange = expected.popleft()
-                what, exchange.incoming[rank] = message
-                exchange.missing.remove(rank)
-                if what != exchange.what:
-                    exchange.out_of_step[rank] = what
-        except EOFError as error:
-            while expected:
-                expected.popleft().error = error
+    def _serve(self, ready: list[tuple[int, int]]) -> None:
+        """Send on the sockets that have room, and read a message from each that has one."""
+        returned: list[int] = []
+        for descriptor, events in ready:
+            rank = self._rank_of[descriptor]
+            link = self.links[rank]
+            expected = self._expected[rank]
+            if link.unsent:
+                link.flush()
+            if not expected or events == select.POLLOUT:
+                continue
+            try:
+                what, content, blocks = link.receive()
+            except EOFError as error:
+                while expected:
+                    expected.popleft().error = error
+                continue
+            returned += blocks
+            exchange = expected.popleft()
+            exchange.incoming[rank] = content
+            exchange.missing.remove(rank)
+            if what != exchange.what:
+                exchange.out_of_step[rank] = what
+        self._blocks.take_back(returned)
 
     def cut(self) -> None:
         """Make every collective that has not completed fail, here and on the other ranks."""

@@ -10,19 +10,22 @@ one id. Both are exact. The choice is made for each window and fused table, by t
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainpipe.comm.flat import concat
+from trainpipe.comm.flat import concat, split
 from trainpipe.streams import Handoff, Streams
-from trainpipe.tables.exchange.calls import Distinct, ModuleCall, Outbox
+from trainpipe.tables.exchange.calls import ModuleCall
+from trainpipe.tables.exchange.features import feature_of_each_id
 from trainpipe.tables.exchange.layout import Address, Layout
+from trainpipe.tables.exchange.outbox import Distinct, Outbox
 from trainpipe.tables.extension import extension
-from trainpipe.tables.kernels.base import Bags, concat_bags
+from trainpipe.tables.kernels.base import concat_bags
 
 _ID_BYTES = 8  # of an id, a length or an id's weight on the wire
 # Distinct rows cost the requesting rank a pass of its own in each direction, which must pay.
@@ -34,7 +37,7 @@ class Found(NamedTuple):
     """The distinct rows of some requests, for the fused tables at which they are the fewer bytes."""
 
     requests: list[object]
-    by_address: Handoff[Mapping[Address, Distinct]]
+    distinct: Handoff[list[Distinct]]
 
 
 class Repeats:
@@ -56,65 +59,103 @@ class Repeats:
         if not (self.are_dropped and outbox.remote):
             return
         if ahead is not None and _are_of(ahead.requests, outbox.calls):
-            outbox.ask_for_rows(ahead.by_address)
+            outbox.ask_for_rows(ahead.distinct)
         elif may_wait or self._streams.on_host:
-            outbox.ask_for_rows(self._find(outbox).by_address)
+            outbox.ask_for_rows(self._find(outbox).distinct)
 
     def _find(self, outbox: Outbox) -> Found:
         # A map admits an id by how often it has been seen, so it gets every one.
-        addresses = [address for address in outbox.remote if not self._layout.is_mapped(address)]
-        parts = [[each.bags for each in outbox.remote[address]] for address in addresses]
-        limits = list(map(self._most_rows, addresses, parts))
-        ids = [concat([bags.ids for bags in of_address]) for of_address in parts]
-        if self._streams.on_host and extension is not None:
-            numbered = list(map(_number_by_hashing, ids, limits))
-        else:
-            numbered = _number_by_sorting(ids, limits, self._streams)
-        by_address = {}
-        for address, of_address, found in zip(addresses, parts, numbered, strict=True):
-            if found is not None:
-                rows, places = found
-                bags = concat_bags(of_address, ids=places)
-                kernel = self._layout.kernel_for_rows_from(address)
-                by_address[address] = Distinct(rows, bags, kernel.prepare(bags, len(rows)))
-        return Found([call.request for call in outbox.calls], self._streams.hand_off(by_address))
+        addresses = [address for address in outbox.remote if address not in self._layout.mapped]
+        asked = [each for address in addresses for each in outbox.remote[address]]
+        distinct = []
+        if asked:
+            ids = concat([each.bags.ids for each in asked])
+            sizes = [outbox.id_counts[address] for address in addresses]
+            limits = self._most_rows(outbox, addresses)
+            if self._streams.on_host and extension is not None:
+                rows, places = _number_by_hashing(ids, sizes, limits)
+            else:
+                rows, places = _number_by_sorting(ids, sizes, limits, self._streams)
+            buckets = [(each.call, each.bucket) for each in asked]
+            places_of = dict(zip(buckets, split(places, [each.id_count for each in asked]), strict=True))
 
-    def _most_rows(self, address: Address, parts: Sequence[Bags]) -> int:
-        """How many distinct rows are still worth it."""
-        # A row or a bag: its id or its length, its vector, and its gradient with a flag.
-        each = _ID_BYTES + (2 * self._layout.width_at(address) + 1) * self._number_bytes
-        ids = sum(len(bags.ids) * (1 if bags.weights is None else 2) for bags in parts)
-        pooled = sum(len(bags.lengths) for bags in parts) * each + ids * _ID_BYTES
-        return int((1 - _LEAST_SAVING) * pooled) // each
+            alike: dict[object, dict[Address, Tensor]] = defaultdict(dict)
+            for address, own_rows in zip(addresses, rows, strict=True):
+                if own_rows is not None:
+                    has_weights = outbox.remote[address][0].bags.weights is not None
+                    alike[self._layout.widths[address], has_weights][address] = own_rows
+            distinct = [self._as_one_table(outbox, each, places_of) for each in alike.values()]
+        return Found([call.request for call in outbox.calls], self._streams.hand_off(distinct))
+
+    def _as_one_table(
+        self, outbox: Outbox, rows: dict[Address, Tensor], places_of: dict[tuple[ModuleCall, int], Tensor]
+    ) -> Distinct:
+        """`places_of` has, for each call and bucket, each id's place among the rows of its own address."""
+        asked = [each for each in outbox.asked if each.address in rows]
+        places = concat([places_of[each.call, each.bucket] for each in asked])
+        *firsts, total = accumulate(map(Tensor.numel, rows.values()), initial=0)
+        if len(rows) > 1:
+            first_of = dict(zip(rows, firsts, strict=True))
+            shifts = self._streams.constant([first_of[each.address] for each in asked], torch.int64)
+            bucket_of_id = feature_of_each_id([each.id_count for each in asked], self._streams)
+            places = places + shifts.index_select(0, bucket_of_id)
+        bags = concat_bags([each.bags for each in asked], ids=places)
+        kernel = self._layout.kernel_for_rows_from(asked[0].address)
+        return Distinct(rows, bags, kernel.prepare(bags, total))
+
+    def _most_rows(self, outbox: Outbox, addresses: list[Address]) -> list[int]:
+        """Return, for each address, how many distinct rows are still worth it."""
+        limits = []
+        for address in addresses:
+            # A row or a bag costs its id or its length, its vector, and its gradient with a flag.
+            each = _ID_BYTES + (2 * self._layout.widths[address] + 1) * self._number_bytes
+            of_ids = outbox.id_counts[address] * _ID_BYTES
+            if outbox.remote[address][0].bags.weights is not None:
+                of_ids *= 2
+            pooled = outbox.bag_counts[address] * each + of_ids
+            limits.append(int((1 - _LEAST_SAVING) * pooled) // each)
+        return limits
 
 
 def _are_of(requests: list[object], calls: Sequence[ModuleCall]) -> bool:
     return len(requests) == len(calls) and all(map(operator.is_, requests, (c.request for c in calls)))
 
 
-def _number_by_hashing(ids: Tensor, most: int) -> tuple[Tensor, Tensor] | None:
-    """The distinct ids, and each id's place among them. It gives up as soon as they are over `most`."""
-    ids, most = ids.contiguous(), min(most, len(ids))
-    rows, places = ids.new_empty(most), torch.empty_like(ids)
-    count = extension.number(ids.data_ptr(), len(ids), most, rows.data_ptr(), places.data_ptr())
-    return None if count < 0 else (rows[:count], places)
+def _number_by_hashing(
+    ids: Tensor, sizes: list[int], limits: list[int]
+) -> tuple[list[Tensor | None], Tensor]:
+    """Return the distinct ids of each range of `ids`, and each id's place among those of its range.
+
+    A range with more distinct ids than its limit gives None, and its places mean nothing.
+    """
+    ids = ids.contiguous()
+    places = torch.empty_like(ids)
+    found = torch.empty_like(ids)
+    rows: list[Tensor | None] = []
+    start = 0
+    for size, limit in zip(sizes, limits, strict=True):
+        offset = start * ids.itemsize
+        results = found.data_ptr() + offset, places.data_ptr() + offset
+        count = extension.number(ids.data_ptr() + offset, size, min(limit, size), *results)
+        rows.append(None if count < 0 else found[start : start + count])
+        start += size
+    return rows, places
 
 
 def _number_by_sorting(
-    ids: list[Tensor], limits: list[int], streams: Streams
-) -> list[tuple[Tensor, Tensor] | None]:
-    """The same for several fused tables, with one sort and one answer from the device."""
-    sizes = [len(each) for each in ids]
-    if not (total := sum(sizes)):
-        return [(each, each) for each in ids]
+    ids: Tensor, sizes: list[int], limits: list[int], streams: Streams
+) -> tuple[list[Tensor | None], Tensor]:
+    """Do what `_number_by_hashing` does, with one sort and one answer from the device."""
+    if not ids.numel():
+        return [ids] * len(sizes), ids
     counts, starts = streams.constant([sizes, list(accumulate(sizes[:-1], initial=0))], torch.int64)
-    table = torch.repeat_interleave(counts, output_size=total)
-    keys, order = (concat(ids) + (table << _ROW_BITS)).sort()
+    table = feature_of_each_id(sizes, streams)
+    keys, order = (ids + (table << _ROW_BITS)).sort()
     is_first = keys.diff(prepend=keys[:1] - 1) != 0
     # Sorting moves no id out of its table's range of positions.
     before = torch.nn.functional.pad(is_first.cumsum(0), (1, 0))
     places = torch.empty_like(order).scatter_(0, order, before[1:] - 1 - before[starts][table])
     distinct = streams.read(before[starts + counts] - before[starts])
     rows = keys[is_first.nonzero_static(size=sum(distinct))[:, 0]] & (1 << _ROW_BITS) - 1
-    pairs = zip(rows.split_with_sizes(distinct), places.split_with_sizes(sizes), strict=True)
-    return [pair if len(pair[0]) <= most else None for pair, most in zip(pairs, limits, strict=True)]
+    by_range = zip(rows.split_with_sizes(distinct), limits, strict=True)
+    return [own if own.numel() <= limit else None for own, limit in by_range], places

@@ -53,11 +53,14 @@ class Layout:
                     own.append(_Report((number, table.name), columns, rows, table.replicated))
         widths, mapped = [fused.width for fused in self.fused], [fused.id_map.admits for fused in self.fused]
         reports = peers.gather((own, widths, mapped))
-        self._widths = [widths for _, widths, _ in reports]
-        self._mapped = [mapped for _, _, mapped in reports]
-        remote = {width for rank in peers.others for width in self._widths[rank]}
+        self.widths: dict[Address, int] = {}
+        self.mapped: set[Address] = set()
+        for rank, (_, their_widths, are_mapped) in enumerate(reports):
+            self.widths |= {Address(rank, fused): width for fused, width in enumerate(their_widths)}
+            self.mapped |= {Address(rank, fused) for fused, is_mapped in enumerate(are_mapped) if is_mapped}
+        remote = {width for address, width in self.widths.items() if address.rank != peers.rank}
         self._kernels = {width: kernel_for_copies(width, streams) for width in sorted(remote)}
-        self.most_fused = max(map(len, self._widths))  # on one rank
+        self.most_fused = max(len(their_widths) for _, their_widths, _ in reports)  # on one rank
         everyones = [report for shards, _, _ in reports for report in shards]
         # Whether any lookup may leave its rank.
         self.exchanged = peers.size > 1 and not all(report.replicated for report in everyones)
@@ -68,15 +71,9 @@ class Layout:
             ):  # each rank reads its own replica
                 self._ranges[report.table].setdefault(report.columns, []).append(report.rows)
 
-    def width_at(self, address: Address) -> int:
-        return self._widths[address.rank][address.fused]
-
-    def is_mapped(self, address: Address) -> bool:
-        return self._mapped[address.rank][address.fused]
-
     def kernel_for_rows_from(self, address: Address) -> Kernel:
         """It pools rows that another rank has sent, and sums their gradients."""
-        return self._kernels[self.width_at(address)]
+        return self._kernels[self.widths[address]]
 
     def columns(self, collection: int, table: str) -> list[tuple[int, list[RowRange]]]:
         """From left to right, each range of columns: its width, and its shards from top to bottom."""

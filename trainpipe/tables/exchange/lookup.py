@@ -15,19 +15,23 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainpipe.comm.flat import concat, split
+from trainpipe.comm.flat import split
 from trainpipe.comm.peers import Peers, Pending
 from trainpipe.streams import Handoff, Streams
-from trainpipe.tables.exchange.calls import Asked, ModuleCall, Outbox, arrivals
-from trainpipe.tables.exchange.layout import Address, Layout
-from trainpipe.tables.fused import a_bag_each, sum_by_row
-from trainpipe.tables.kernels.base import BagGradients, Bags, Kernel, concat_bags, reached_bags, split_bags
+from trainpipe.tables.exchange import replies
+from trainpipe.tables.exchange.calls import ModuleCall
+from trainpipe.tables.exchange.layout import Layout
+from trainpipe.tables.exchange.outbox import Asked, Outbox, arrivals
+from trainpipe.tables.exchange.replies import Replies, Timer
+from trainpipe.tables.exchange.routing import Request
+from trainpipe.tables.fused import FusedTable
+from trainpipe.tables.kernels.base import BagGradients, Bags, concat_bags, split_bags
 
 
 class Wiring(NamedTuple):
@@ -37,6 +41,7 @@ class Wiring(NamedTuple):
     peers: Peers
     streams: Streams
     wire_dtype: torch.dtype
+    stale: bool  # A lookup is made on the weights from before the step of the window before it.
 
 
 class Returned(NamedTuple):
@@ -49,33 +54,28 @@ class Returned(NamedTuple):
     runs: Handoff[Any] | None = None  # of `located`, if they have been sorted already
 
 
-Timer = Callable[[], AbstractContextManager[Any]]
+def _as_int64(asked: list[Asked]) -> list[Tensor]:
+    """Return the tensors in which these bags travel. The ids' weights go as the bits of float64."""
+    lengths = []
+    ids = []
+    weights = []
+    for each in asked:
+        lengths.append(each.bags.lengths)
+        ids.append(each.bags.ids)
+        if each.bags.weights is not None:
+            weights.append(each.bags.weights.double().view(torch.int64))
+    return lengths + ids + weights
 
 
-class _Incoming:
-    """The vectors on their way here. Calls hold it, so it holds no call: a cycle would keep their memory."""
-
-    def __init__(self, arrived: Pending[list[list[Tensor]]], timer: Timer) -> None:
-        self._arrived, self._timer = arrived, timer
-        self.was_waited_for = False
-
-    def wait(self) -> list[list[Tensor]]:
-        """Each time, as the model may ask on another stream."""
-        with nullcontext() if self.was_waited_for else self._timer():
-            pieces = self._arrived()
-        self.was_waited_for = True
-        return pieces
-
-    def vectors(self, rank: int, piece: int, width: int) -> Tensor:
-        return self.wait()[rank][piece].float().view(-1, width)
+def _pool_output(table: FusedTable, request: Request) -> Tensor:
+    bags = request.buckets[0].bags
+    pooled = table.pool(bags, 1 if request.by_row else request.features)
+    # It is detached because autograd lets nobody write to a view that a custom function has returned.
+    return pooled.view(request.sizes[0], request.features * table.width).detach()
 
 
-def _pool(kernel: Kernel, rows: Pending[Tensor], bags: Bags) -> Tensor:
-    return kernel.pool(rows(), bags)
-
-
-def _at_hand(vectors: Tensor) -> Pending[Tensor]:
-    return lambda: vectors
+def _at_hand(vectors: Tensor) -> list[Tensor]:
+    return [vectors]
 
 
 class Lookup:
@@ -87,15 +87,15 @@ class Lookup:
     def __init__(
         self, wiring: Wiring, outbox: Outbox, incoming: Sequence[Sequence[int]], training: bool
     ) -> None:
-        self._layout, self._peers, self._streams, self._wire = wiring
+        self._layout, self._peers, self._streams, self._wire, self._stale = wiring
         self._outbox, self._arrivals, self._training = outbox, arrivals(incoming), training
         self._ids_sent = False
         self._ids: Pending[list[list[Tensor]]] | None = None
-        self._vectors: _Incoming | None = None
+        self._vectors: Replies | None = None
         self._asked: dict[int, Bags] | None = None  # by fused table
         self._located: dict[int, Bags] = {}
         self._runs: dict[int, Handoff[Any]] = {}
-        self._gradients: dict[ModuleCall, list[list[BagGradients]]] = {}
+        self._gradients: replies.CallGradients = {}
 
     @property
     def calls(self) -> Sequence[ModuleCall]:
@@ -114,25 +114,20 @@ class Lookup:
             return
         self._ids_sent = True
         outgoing, incoming = self._for_each_rank(), self._for_each_rank()
-        for arrival in self._arrivals:
-            rank, fused, bags, ids = arrival
+        for rank, fused, bags, ids, is_distinct in self._arrivals:
             incoming[rank].append(bags)
-            if not arrival.is_distinct:
+            if not is_distinct:
                 incoming[rank] += [ids, ids] if self._layout.fused[fused].weighted else [ids]
         with self._streams.on("exchange"):
             self._take_requests()
             for address, asked in self._outbox.remote.items():
-                rank, sent = address.rank, [each.bags for each in asked]
-                if address in self._outbox.distinct:
-                    # A tensor that travels alone is sent as it is, so it has to be this stream's own.
-                    outgoing[rank].append(self._outbox.distinct[address].rows.clone())
-                    continue
-                outgoing[rank] += [bags.lengths for bags in sent]
-                outgoing[rank] += [bags.ids for bags in sent]
-                # The ids' weights go as the bits of float64, to share the all-to-all with int64.
-                outgoing[rank] += [
-                    b.weights.double().view(torch.int64) for b in sent if b.weights is not None
-                ]
+                if address in self._outbox.distinct_rows:
+                    outgoing[address.rank].append(self._outbox.distinct_rows[address])
+                else:
+                    outgoing[address.rank] += _as_int64(asked)
+            if sum(map(len, outgoing)) == 1 and not self._streams.on_host:
+                # A tensor that travels alone is sent as it is, so it has to be this stream's own.
+                outgoing = [list(map(Tensor.clone, tensors)) for tensors in outgoing]
             self._ids = self._peers.all_to_all("sending ids", outgoing, incoming, torch.int64, on_done)
 
     def start_vectors(self, timer: Timer = nullcontext) -> None:
@@ -142,25 +137,24 @@ class Lookup:
         """
         for fused, bags in self._receive_ids().items():
             self._located[fused] = self._layout.fused[fused].locate(bags, self._training)
-        outgoing, own_bags = self._for_each_rank(), {}
+        outgoing = self._for_each_rank()
+        own_bags = dict(self._located)
         for fused, located in self._located.items():
-            others = [arrival for arrival in self._arrivals if arrival.fused == fused]
-            own_bags[fused] = located
-            if others:
+            if others := [arrival for arrival in self._arrivals if arrival.fused == fused]:
                 own_bags[fused], theirs = self._own_and_others(fused, located)
                 pooled = self._layout.fused[fused].pool(theirs)
                 pieces = split(pooled, [arrival.bags for arrival in others])
                 for arrival, piece in zip(others, pieces, strict=True):
                     outgoing[arrival.rank].append(piece)
         if self._layout.exchanged:
-            self._send_vectors(outgoing, timer)
+            incoming, answers = replies.expected_sizes(self._outbox, self._layout, self._peers.size)
+            arrived = self._peers.all_to_all("looking up a window", outgoing, incoming, self._wire)
+            self._vectors = Replies(arrived, timer)
+            replies.deliver(self._vectors, answers, self._outbox, self._layout)
 
         # The rest runs while those travel.
-        for fused, own in self._outbox.own.items():
-            pooled = self._layout.fused[fused].pool(own_bags[fused])
-            pieces = split(pooled, [each.bags.lengths.numel() for each in own])
-            for (call, bucket, _), piece in zip(own, pieces, strict=True):
-                call.deliver(bucket, _at_hand(piece))
+        for fused, asked in self._outbox.own.items():
+            self._serve_own(self._layout.fused[fused], asked, own_bags[fused])
         for fused, located in self._located.items():
             # The update needs them sorted, and that needs no gradient: it runs beside the dense work. But
             # runs are for a table of one size.
@@ -169,35 +163,26 @@ class Lookup:
                 self._runs[fused] = self._streams.beside("sort", table.prepare, located)
 
     def _own_and_others(self, fused: int, located: Bags) -> list[Bags]:
-        own = [each.bags for each in self._outbox.own.get(fused, [])]
-        bags, ids = sum(len(each.lengths) for each in own), sum(len(each.ids) for each in own)
-        if len(located.ids) < len(self._receive_ids()[fused].ids):  # a map has no row for some
+        own = self._outbox.own.get(fused, [])
+        bags = sum([each.bag_count for each in own])
+        ids = sum([each.id_count for each in own])
+        all_ids = located.ids.numel()
+        if all_ids < self._receive_ids()[fused].ids.numel():  # A map has no row for some.
             ids = self._streams.read(located.lengths[:bags].sum())
-        return split_bags(located, [bags, len(located.lengths) - bags], [ids, len(located.ids) - ids])
+        return split_bags(located, [bags, located.lengths.numel() - bags], [ids, all_ids - ids])
 
-    def _send_vectors(self, outgoing: list[list[Tensor]], timer: Timer) -> None:
-        incoming, first_piece = self._for_each_rank(), {}
-        for address, asked in self._outbox.remote.items():
-            first_piece[address] = len(incoming[address.rank])
-            distinct, width = self._outbox.distinct.get(address), self._layout.width_at(address)
-            counts = [len(each.bags.lengths) for each in asked] if distinct is None else [len(distinct.rows)]
-            incoming[address.rank] += [count * width for count in counts]
-        arrived = self._peers.all_to_all("looking up a window", outgoing, incoming, self._wire)
-        self._vectors = _Incoming(arrived, timer)
-        for address, piece in first_piece.items():
-            self._deliver(self._vectors, address, piece)
-
-    def _deliver(self, incoming: _Incoming, address: Address, first_piece: int) -> None:
-        asked, width = self._outbox.remote[address], self._layout.width_at(address)
-        if address not in self._outbox.distinct:
-            for piece, (call, bucket, _) in enumerate(asked, first_piece):
-                call.deliver(bucket, functools.partial(incoming.vectors, address.rank, piece, width))
+    def _serve_own(self, table: FusedTable, asked: list[Asked], located: Bags) -> None:
+        """Give this rank's own calls their vectors from one of its fused tables."""
+        # The rows of a resident table stay where they are, and as they are, until the window closes. So a
+        # call that needs no other table can wait until the model asks, and then pool into its output.
+        can_wait = not (table.on_host or self._stale)
+        if can_wait and all([each.call.request.value.features for each in asked]):
+            for each in asked:
+                each.call.deliver_output(functools.partial(_pool_output, table, each.call.request.value))
             return
-        kernel, whole = self._layout.kernel_for_rows_from(address), self._outbox.distinct[address].bags
-        rows = functools.partial(incoming.vectors, address.rank, first_piece, width)
-        ids, bags = [len(each.bags.ids) for each in asked], [len(each.bags.lengths) for each in asked]
-        for (call, bucket, _), own in zip(asked, split_bags(whole, bags, ids), strict=True):
-            call.deliver(bucket, functools.partial(_pool, kernel, rows, own))
+        pieces = split(table.pool(located), [each.bag_count for each in asked])
+        for each, piece in zip(asked, pieces, strict=True):
+            each.call.deliver([each.bucket], functools.partial(_at_hand, piece))
 
     def prefetch(self) -> None:
         """Wait for the ids, and bring their rows into the caches while the window before is still open."""
@@ -225,10 +210,13 @@ class Lookup:
             by_fused[fused] += [each.bags for each in asked]
         if self._ids is not None:
             pieces, self._ids = [iter(tensors) for tensors in self._ids()], None
-            for arrival in self._arrivals:
-                rank, fused = arrival.rank, arrival.fused
-                if arrival.is_distinct:
-                    by_fused[fused].append(a_bag_each(next(pieces[rank]), self._layout.fused[fused]))
+            most_rows = max([each.bags for each in self._arrivals if each.is_distinct], default=None)
+            ones = None if most_rows is None else self._streams.empty(most_rows, torch.int64).fill_(1)
+            for rank, fused, bags, _, is_distinct in self._arrivals:
+                if is_distinct:
+                    assert ones is not None
+                    weights = ones[:bags].float() if self._layout.fused[fused].weighted else None
+                    by_fused[fused].append(Bags(next(pieces[rank]), ones[:bags], weights))
                     continue
                 lengths, ids, weights = next(pieces[rank]), next(pieces[rank]), None
                 if self._layout.fused[fused].weighted:
@@ -250,26 +238,22 @@ class Lookup:
         if not self._layout.exchanged:
             return lambda: self.own_gradients(replicated=False)
         outgoing, incoming = self._for_each_rank(), self._for_each_rank()
-        for address, asked in self._outbox.remote.items():
-            rank, sent = address.rank, self._gradients_of(asked)
-            if address in self._outbox.distinct:
-                rows, places, runs = self._outbox.distinct[address]
-                sent = [sum_by_row(self._layout.kernel_for_rows_from(address), places, runs, sent, len(rows))]
-            matrices = [values for values, _ in sent]
-            if not all(map(Tensor.is_contiguous, matrices)):  # or each would take a launch to be flattened
-                matrices = [concat(matrices)]
-            outgoing[rank] += matrices if boost == 1 else [values * boost for values in matrices]
+        sent = replies.gradients_to_send(self._outbox, self._gradients, self._layout)
+        most_rows = max([values.shape[0] for values, _ in sent.values()], default=0)
+        ones = self._streams.empty(most_rows, torch.float32).fill_(1)
+        for address in self._outbox.remote:
+            values, flags = sent[address]
+            outgoing[address.rank].append(values if boost == 1 else values * boost)
             # Only the backward tells which bags it reaches, and by then the sizes have been announced.
-            flags = reached_bags(sent)
-            outgoing[rank].append(matrices[0].new_ones(sum(map(len, matrices))) if flags is None else flags)
-        for rank, fused, bags, _ in self._arrivals:
+            outgoing[address.rank].append(ones[: values.shape[0]] if flags is None else flags)
+        for rank, fused, bags, _, _ in self._arrivals:
             incoming[rank] += [bags * self._layout.fused[fused].width, bags]
         arrived = self._peers.all_to_all("closing a window", outgoing, incoming, self._wire)
 
         def result() -> list[Returned]:
             returned = {each.fused: each for each in self.own_gradients(replicated=False)}
             pieces = [iter(tensors) for tensors in arrived()]
-            for rank, fused, bags, _ in self._arrivals:
+            for rank, fused, bags, _, _ in self._arrivals:
                 values, reached = next(pieces[rank]).float().view(bags, -1), next(pieces[rank]).float()
                 returned[fused].gradients.append(
                     BagGradients(values if boost == 1 else values / boost, reached)
@@ -278,15 +262,12 @@ class Lookup:
 
         return result
 
-    def _gradients_of(self, asked: list[Asked]) -> list[BagGradients]:
-        return [piece for call, bucket, _ in asked for piece in self._gradients[call][bucket]]
-
     def own_gradients(self, replicated: bool) -> list[Returned]:
         """After `send_gradients`: those of this rank's own bags, which are all that a replica gets."""
         returned = []
         for fused, located in self._located.items():
             if self._layout.fused[fused].replicated == replicated:
-                own = self._gradients_of(self._outbox.own.get(fused, []))
+                own = replies.gradients_of(self._outbox.own.get(fused, []), self._gradients)
                 asked, runs = self._receive_ids()[fused], self._runs.get(fused)
                 returned.append(Returned(fused, located, own, asked, runs))
         return returned

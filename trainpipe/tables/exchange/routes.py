@@ -48,34 +48,35 @@ class Slice(NamedTuple):
 
 
 class Route:
-    """Slices whose bags travel together. `shifts` are added to each slice's ids before `buckets`."""
+    """Slices whose bags travel together. `shifts` are added to each slice's ids before they travel."""
 
     def __init__(self, slices: list[Slice], first: int, streams: Streams) -> None:
         self.slices, self._streams = slice(first, first + len(slices)), streams  # among the router's
         self.row_wise, self._mapped = len(slices[0].shards) > 1, slices[0].table.config.ids == "map"
         if self._mapped:
-            self._addresses, self.shifts = [shard.address for shard in slices[0].shards], [0] * len(slices)
+            self.addresses, self.shifts = [shard.address for shard in slices[0].shards], [0] * len(slices)
             return
         if not self.row_wise:
-            self._addresses = [slices[0].shards[0].address]
+            self.addresses = [slices[0].shards[0].address]
             self.shifts = [each.shards[0].start for each in slices]  # which makes them the fused table's ids
             return
         # Each slice gets a range of keys of its own, so that one search finds the shard of any id.
         self.shifts = list(accumulate((each.table.config.rows for each in slices[:-1]), initial=0))
         shards = [shard for each in slices for shard in each.shards]
         keys = [shift + s.row for shift, each in zip(self.shifts, slices, strict=True) for s in each.shards]
-        self._addresses = sorted({shard.address for shard in shards})
+        self.addresses = sorted({shard.address for shard in shards})
         key_to_id = [shard.start - key for key, shard in zip(keys, shards, strict=True)]
-        owners = [self._addresses.index(shard.address) for shard in shards]
+        owners = [self.addresses.index(shard.address) for shard in shards]
         self._by_shard = torch.tensor([keys, key_to_id, owners])
 
-    def buckets(self, number: int, bags: Bags, one_id_each: bool) -> list[Bucket]:
-        """An owner gets only the bags that have an id of its own. The requesting rank adds up their sums."""
-        if not self.row_wise:
-            return [Bucket(self._addresses[0], number, bags)]
+    def bucketize(self, number: int, bags: Bags, one_id_each: bool) -> list[Bucket]:
+        """Divide the bags of a row-wise route among its owners.
+
+        An owner gets only the bags that have an id of its own. The requesting rank adds up their sums.
+        """
         owner, owners_ids = self._owners(bags.ids)
-        owner, order = _sort(owner, len(self._addresses), self._streams)
-        every_owner = torch.arange(len(self._addresses) + 1, dtype=owner.dtype, device=owner.device)
+        owner, order = _sort(owner, len(self.addresses), self._streams)
+        every_owner = torch.arange(len(self.addresses) + 1, dtype=owner.dtype, device=owner.device)
         id_bounds = torch.searchsorted(owner, every_owner)
         if one_id_each:
             id_counts = bag_counts = _differences(self._streams.read(id_bounds))
@@ -93,13 +94,13 @@ class Route:
         by_owner = split_bags(
             Bags(owners_ids.index_select(0, order), lengths, weights), bag_counts, id_counts
         )
-        parts = zip(self._addresses, by_owner, positions.split_with_sizes(bag_counts), strict=True)
+        parts = zip(self.addresses, by_owner, positions.split_with_sizes(bag_counts), strict=True)
         return [Bucket(address, number, own, places) for address, own, places in parts]
 
     def _owners(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """For each key: which of the addresses has its row, and its id there."""
         if self._mapped:
-            return hashed(keys, len(self._addresses)), keys
+            return hashed(keys, len(self.addresses)), keys
         first_keys, key_to_id, owners = self._streams.put(self._by_shard)
         shard = torch.bucketize(keys, first_keys[1:], right=True)
         return owners.index_select(0, shard), key_to_id.index_select(0, shard).add_(keys)

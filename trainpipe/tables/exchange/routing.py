@@ -31,6 +31,7 @@ class Request(NamedTuple):
     sizes: tuple[int, ...]  # the bags of each slice
     per_id: bool  # every id is a bag of its own
     by_row: bool  # the bags go row by row, not slice by slice, so that their vectors are the output as it is
+    features: int  # How many the one bucket has, if it makes the whole pooled output; otherwise 0.
 
     def same_as(self, other: Request) -> bool:
         pairs = zip(tree.tensors(self.buckets), tree.tensors(other.buckets), strict=True)
@@ -100,8 +101,13 @@ class Router:
         one_id_each = features.single or (per_id and features.present is None)
         buckets: list[Bucket] = []
         for number, bags in enumerate(split_bags(Bags(ids, lengths, weights), bag_counts, id_counts)):
-            buckets += self._routes[number].buckets(number, bags, one_id_each)
-        return Request(buckets, tuple(sizes), per_id, by_row)
+            route = self._routes[number]
+            if route.row_wise:
+                buckets += route.bucketize(number, bags, one_id_each)
+            else:
+                buckets.append(Bucket(route.addresses[0], number, bags))
+        in_one_bucket = len(self._slices) if self._one_bucket and not per_id else 0
+        return Request(buckets, tuple(sizes), per_id, by_row, in_one_bucket)
 
     def _id_weights(self, features: Features, per_id: bool) -> Tensor | None:
         if not self._has_weights:

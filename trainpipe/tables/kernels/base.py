@@ -44,6 +44,11 @@ def sort_by_row(bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor 
     return ids, bag, None if bags.weights is None else bags.weights.index_select(0, order)
 
 
+def side_by_side(pooled: Tensor, features: int) -> Tensor:
+    """Lay `[bags, width]` out as `Kernel.pool` returns it. It is for a kernel that cannot write it so."""
+    return pooled if features == 1 else torch.cat(pooled.tensor_split(features), dim=1)
+
+
 class BagGradients(NamedTuple):
     """The gradients of consecutive bags, as `[bags, width]`.
 
@@ -58,7 +63,7 @@ class BagGradients(NamedTuple):
 
 def reached_bags(gradients: Sequence[BagGradients]) -> Tensor | None:
     """The flags of all pieces; None if the backward reached every bag."""
-    if all(each.reached is None for each in gradients):
+    if all([each.reached is None for each in gradients]):
         return None
     one = gradients[0].values.new_ones(())
     return concat([one.expand(len(values)) if reached is None else reached for values, reached in gradients])
@@ -82,8 +87,12 @@ class Kernel(Protocol):
 
     name: str  # for `explain()`
 
-    def pool(self, weight: Tensor, bags: Bags) -> Tensor:
-        """Each bag's sum, as `[bags, width]`. It is made in float32, whatever the rows' dtype."""
+    def pool(self, weight: Tensor, bags: Bags, features: int = 1) -> Tensor:
+        """Return each bag's sum, which is made in float32 whatever the rows' dtype.
+
+        The bags are those of so many features, one feature after the other. The result has the features side
+        by side, as a table module's output does: it is `[bags / features, features * width]`.
+        """
 
     def prepare(self, bags: Bags, slots: int) -> Any:
         """Sort the ids into a run for each row. It needs neither weights nor gradients."""

@@ -38,12 +38,14 @@ class NativeKernel:
         has_rule = optimizer is None or optimizer.follows_the_formula
         return extension is not None and has_rule and len(slots.weight) < 2**32  # an id has half of a key
 
-    def pool(self, weight: Tensor, bags: Bags) -> Tensor:
+    def pool(self, weight: Tensor, bags: Bags, features: int = 1) -> Tensor:
         (rows, width), count = weight.shape, bags.lengths.numel()
-        sums = weight.new_empty(count, width, dtype=torch.float32)
+        assert count % features == 0
+        sums = weight.new_empty(count // features, features * width, dtype=torch.float32)
         table = _address(weight), rows, _DTYPES[weight.dtype], width
         ids = _address(bags.ids), bags.ids.numel(), _address(bags.weights)
-        extension.pool(*table, *ids, _address(bags.lengths), count, sums.data_ptr(), torch.get_num_threads())
+        lengths = _address(bags.lengths), count, features
+        extension.pool(*table, *ids, *lengths, sums.data_ptr(), torch.get_num_threads())
         return sums
 
     def prepare(self, bags: Bags, slots: int) -> _Runs:
@@ -84,26 +86,23 @@ class NativeKernel:
 
 def _visit(runs: _Runs, gradients: Sequence[BagGradients], step: tuple[Any, ...]) -> None:
     bags, width = runs.bags, gradients[0].values.shape[1]
-    # The list keeps these tensors alive while C reads them.
-    pieces = [
-        (_floats(values), None if reached is None else _floats(reached)) for values, reached in gradients
-    ]
-    assert all(values.shape[1] == width for values, _ in pieces)
-    table = [
-        number
-        for values, reached in pieces
-        for number in (values.data_ptr(), values.stride(0), _address(reached), values.shape[0])
-    ]
+    table: list[int] = []
+    copies = []  # This list keeps them alive while C reads them.
+    for values, reached in gradients:
+        # A matrix is read in place even if it is some columns of a wider one.
+        if values.dtype is not torch.float32 or values.stride(1) != 1:
+            values = values.float().contiguous()
+            copies.append(values)
+        if reached is not None:
+            reached = reached.float().contiguous()
+            copies.append(reached)
+        count, columns = values.shape
+        assert columns == width
+        table += values.data_ptr(), values.stride(0), 0 if reached is None else reached.data_ptr(), count
     assert sum(table[3::4]) == bags.lengths.numel()
     ids = runs.keys.data_ptr(), runs.keys.numel(), _address(bags.weights)
     lengths = _address(bags.lengths), bags.lengths.numel()
     extension.visit(*ids, *lengths, array("q", table).tobytes(), width, *step, torch.get_num_threads())
-
-
-def _floats(tensor: Tensor) -> Tensor:
-    """A matrix may be some columns of a wider one."""
-    is_readable = tensor.dtype is torch.float32 and tensor.stride(-1) == 1
-    return tensor if is_readable else tensor.float().contiguous()
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -11,7 +11,14 @@ from torch import Tensor
 from trainpipe.comm.flat import concat
 from trainpipe.streams import Streams
 from trainpipe.tables import random
-from trainpipe.tables.kernels.base import BagGradients, Bags, ShardStep, reached_bags, sort_by_row
+from trainpipe.tables.kernels.base import (
+    BagGradients,
+    Bags,
+    ShardStep,
+    reached_bags,
+    side_by_side,
+    sort_by_row,
+)
 from trainpipe.tables.optim.base import Factors, RowOptimizer
 from trainpipe.tables.store.row_store import Slots
 
@@ -59,8 +66,8 @@ class TorchKernel:
         self._streams, self.name = streams, name
         self._ends: dict[tuple[int, ...], Tensor] = {}  # on the device
 
-    def pool(self, weight: Tensor, bags: Bags) -> Tensor:
-        return pool_bags(weight, bags)
+    def pool(self, weight: Tensor, bags: Bags, features: int = 1) -> Tensor:
+        return side_by_side(pool_bags(weight, bags), features)
 
     def prepare(self, bags: Bags, slots: int) -> _Runs:
         ids, bag, weights = sort_by_row(bags, torch.int64)

@@ -8,7 +8,7 @@ from torch import nn
 
 import trainpipe
 from batches import Jagged
-from tests.oracle import Clicks, Model, check, make_data, rank
+from tests.oracle import Clicks, Model, check, make_data, rank, world
 from trainpipe import Table
 from trainpipe.comm.peers import Peers
 from trainpipe.streams import Streams
@@ -73,16 +73,16 @@ def with_and_without_repeats():
     for plan in ("table_wise", "row_wise", "column_wise"):
         for saving, compiled in ((1.0, distinct.extension), (-1e9, distinct.extension), (-1e9, None)):
             with mock.patch.multiple(distinct, _LEAST_SAVING=saving, extension=compiled):
-                check(Model(), make_data([5, 4]), 2, plan=plan, clip_norm=0.1)
+                check(Model(), make_data([5, 4, 3][: world()]), 2, plan=plan, clip_norm=0.1)
 
 
-def test_either_way_is_exact_for_every_kind_of_bag(on_ranks):
-    on_ranks(2, with_and_without_repeats)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_either_way_is_exact_for_every_kind_of_bag(on_ranks, ranks):
+    on_ranks(ranks, with_and_without_repeats)
 
 
-def by_sorting(ids, most):
-    other = torch.tensor([7, 7, 1])
-    return distinct._number_by_sorting([other, ids, other[:0]], [2, most, 0], Streams(torch.device("cpu")))[1]
+def by_sorting(*arguments):
+    return distinct._number_by_sorting(*arguments, Streams(torch.device("cpu")))
 
 
 needs_c = pytest.mark.skipif(
@@ -95,6 +95,7 @@ needs_c = pytest.mark.skipif(
 def test_numbering_the_distinct_ids(number, count, below):
     ids = torch.randint(below, (count,), generator=torch.Generator().manual_seed(0))
     expected = ids.unique()
-    rows, places = number(ids, len(expected))
-    assert torch.equal(rows.sort().values, expected) and torch.equal(rows[places], ids)
-    assert not count or number(ids, len(expected) - 1) is None
+    among_others, sizes = torch.cat([torch.tensor([7, 7, 1]), ids]), [3, count, 0]
+    (_, rows, _), places = number(among_others, sizes, [2, len(expected), 0])
+    assert torch.equal(rows.sort().values, expected) and torch.equal(rows[places[3:]], ids)
+    assert not count or number(among_others, sizes, [2, len(expected) - 1, 0])[0][1] is None

@@ -104,6 +104,17 @@ def test_a_bag_that_the_backward_did_not_reach_touches_no_row(make_kernel):
     assert slots.weight[3].isnan().all()
 
 
+@pytest.mark.parametrize("make_kernel", KERNELS)
+@pytest.mark.parametrize(("features", "batch"), [(3, 0), (3, 1), (1, 5), (7, 3000)])
+def test_features_are_pooled_side_by_side(make_kernel, features, batch):
+    torch.manual_seed(0)
+    lengths = torch.randint(4, (features * batch,))
+    table, bags = torch.randn(99, 8), Bags(torch.randint(99, (int(lengths.sum()),)), lengths)
+    expected = reference.pool_bags(table, bags).view(features, batch, 8).transpose(0, 1).flatten(1)
+    with mock.patch.object(torch, "get_num_threads", return_value=3):
+        torch.testing.assert_close(make_kernel().pool(table, bags, features), expected)
+
+
 @needs_c
 @pytest.mark.parametrize(
     ("ids", "lengths"), [([4], [1]), ([-1], [1]), ([0], [2]), ([0, 1], [1]), ([0], [-1])]

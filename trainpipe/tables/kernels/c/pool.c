@@ -12,6 +12,7 @@ typedef struct {
     const float *weights; /* of the ids, or NULL */
     float *sums;
     int64_t row_count, dtype, width, count, bags;
+    int64_t features; /* The bags come feature by feature, and the sums have the features side by side. */
 } Job;
 
 /* Some columns of the bags from `bag` to `end`, whose ids begin at `i`. */
@@ -19,6 +20,8 @@ INLINE void pool_columns(const Job *job, int64_t bag, int64_t end, int64_t i, in
                          const int64_t dtype) {
     const int64_t bytes = dtype == FLOAT32 ? 4 : 2, stride = job->width * bytes, count = job->count, *ids = job->ids;
     const char *rows = job->rows + first * bytes;
+    const int64_t batch = job->bags / job->features;
+    int64_t feature = batch ? bag / batch : 0, sample = bag - feature * batch;
     for (; bag < end; bag++) {
         float sum[MOST_COLUMNS], widened[MOST_COLUMNS];
         for (int64_t j = 0; j < columns; j++) sum[j] = 0;
@@ -30,8 +33,12 @@ INLINE void pool_columns(const Job *job, int64_t bag, int64_t end, int64_t i, in
             const float weight = job->weights ? job->weights[i] : 1.0f;
             for (int64_t j = 0; j < columns; j++) sum[j] += weight * row[j];
         }
-        float *result = job->sums + bag * job->width + first;
+        float *result = job->sums + (sample * job->features + feature) * job->width + first;
         for (int64_t j = 0; j < columns; j++) result[j] = sum[j];
+        if (++sample == batch) {
+            sample = 0;
+            feature++;
+        }
     }
 }
 
@@ -80,8 +87,8 @@ ENTRY(pool) {
     Job job;
     long long rows, ids, weights, lengths, sums;
     int threads, sound;
-    if (!PyArg_ParseTuple(args, "LLLLLLLLLLi", &rows, &job.row_count, &job.dtype, &job.width, &ids, &job.count,
-                          &weights, &lengths, &job.bags, &sums, &threads))
+    if (!PyArg_ParseTuple(args, "LLLLLLLLLLLi", &rows, &job.row_count, &job.dtype, &job.width, &ids, &job.count,
+                          &weights, &lengths, &job.bags, &job.features, &sums, &threads))
         return NULL;
     job.rows = (char *)rows, job.ids = (int64_t *)ids, job.weights = (float *)weights;
     job.lengths = (int64_t *)lengths, job.sums = (float *)sums;

@@ -74,6 +74,7 @@ def _results(
     weighted = Bags(ids, lengths, uniform(count))
     plain = Bags(ids, lengths)
     results = {"pooled vectors": torch.cat([kernel.pool(weight, weighted), kernel.pool(weight, plain)])}
+    results["outputs"] = kernel.pool(weight, plain, features=4)
     runs = kernel.prepare(weighted, _ROWS)
     results["norms"] = kernel.squared_norms(runs, gradients, slots.ends)
     kernel.update(runs, gradients, slots, optimizer, [first, second], uniform(1)[0] + 0.5)

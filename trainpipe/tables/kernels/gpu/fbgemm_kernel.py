@@ -18,7 +18,7 @@ from torch import Tensor
 
 from trainpipe.comm.flat import concat
 from trainpipe.streams import Streams
-from trainpipe.tables.kernels.base import BagGradients, Bags, Kernel, ShardStep, reached_bags
+from trainpipe.tables.kernels.base import BagGradients, Bags, Kernel, ShardStep, reached_bags, side_by_side
 from trainpipe.tables.optim.base import RowOptimizer
 from trainpipe.tables.optim.rules import AdagradRule, RowWiseAdagradRule, SGDRule
 from trainpipe.tables.store.row_store import Slots
@@ -76,10 +76,10 @@ class FbgemmKernel:
         self._location = int(EmbeddingLocation.HOST if streams.on_host else EmbeddingLocation.DEVICE)
         self._pooling_mode = int(PoolingMode.SUM)
 
-    def pool(self, weight: Tensor, bags: Bags) -> Tensor:
+    def pool(self, weight: Tensor, bags: Bags, features: int = 1) -> Tensor:
         rows, width = weight.shape
         if not (len(bags.ids) and rows and is_exact_for(width, weight.dtype, SGDRule())):
-            return self._general.pool(weight, bags)
+            return self._general.pool(weight, bags, features)
         forward = _operator(f"split_embedding_codegen_forward_{_weighting(bags)}")
         pooled: Tensor = forward(
             **self._arguments(weight, bags),
@@ -87,7 +87,7 @@ class FbgemmKernel:
             uvm_cache_stats=weight.new_empty(0, dtype=torch.int32),
             is_experimental=False,
         )
-        return pooled
+        return side_by_side(pooled, features)
 
     def prepare(self, bags: Bags, slots: int) -> _Runs:
         return _Runs(bags, slots, self._general)

@@ -98,10 +98,10 @@ class TritonKernel:
             processors = torch.cuda.get_device_properties(streams.device).multi_processor_count
         self._programs = processors * _PROGRAMS_A_PROCESSOR
 
-    def pool(self, weight: Tensor, bags: Bags) -> Tensor:
+    def pool(self, weight: Tensor, bags: Bags, features: int = 1) -> Tensor:
         slots, width = weight.shape
         count = len(bags.lengths)
-        sums = weight.new_empty(count, width, dtype=torch.float32)
+        sums = weight.new_empty(count // features, features * width, dtype=torch.float32)
         if not (len(bags.ids) and slots):
             return sums.zero_()
         tiling = POOL.tiling(width)
@@ -111,7 +111,7 @@ class TritonKernel:
             triton_sums.pool,
             _grid(count, tiling),
             *(sums, _as_bits(weight), bags.ids.contiguous(), id_weights, lengths, lengths.cumsum(0)),
-            *(count, slots, int(bags.weights is not None)),
+            *(count, features, slots, int(bags.weights is not None)),
             DTYPE=_DTYPES[weight.dtype],
             **tiling,
         )

@@ -48,6 +48,7 @@ def pool(
     lengths: tl.tensor,
     ends: tl.tensor,
     bags: tl.tensor,
+    features: tl.tensor,
     slots: tl.tensor,
     weighted: tl.tensor,
     DTYPE: tl.constexpr,
@@ -57,7 +58,7 @@ def pool(
     TILE: tl.constexpr,
     STRIPE: tl.constexpr,
 ) -> None:
-    """Write the weighted sum of each bag's rows."""
+    """Write the weighted sum of each bag's rows, with the features side by side."""
     bag = items_of(tl.program_id(0), TILE)
     stripes = stripes_from(tl.program_id(1) * STRIPES * STRIPE, STRIPES, STRIPE)
     end = tl.load(ends + bag, bag < bags, 0)
@@ -78,7 +79,9 @@ def pool(
         for n in tl.static_range(DEPTH):
             total = add_scaled(total, weights[n], values[n])
         left -= DEPTH
-    store_rows(sums + bag * WIDTH, stripes, total, bag < bags, WIDTH)
+    batch = bags // features
+    place = bag % batch * features + bag // batch
+    store_rows(sums + place * WIDTH, stripes, total, bag < bags, WIDTH)
 
 
 @program

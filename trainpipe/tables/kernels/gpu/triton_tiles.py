@@ -21,7 +21,7 @@ FLOAT16 = tl.constexpr(1)
 BFLOAT16 = tl.constexpr(2)
 
 # One compiled program serves all values of these, so the check at first use sees the very code that runs.
-_NUMBERS = ["bags", "count", "slots", "runs", "shards", "pieces", "weighted", "keyed", "scaled"]
+_NUMBERS = ["bags", "features", "count", "slots", "runs", "shards", "pieces", "weighted", "keyed", "scaled"]
 _SMALL_ARRAYS = ["ids", "lengths", "id_weights", "keys", "second_by_row", "device_scale"]
 program = triton.jit(do_not_specialize=_NUMBERS, do_not_specialize_on_alignment=_SMALL_ARRAYS)
 
