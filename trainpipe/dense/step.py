@@ -15,6 +15,7 @@ from trainpipe.comm.loss_weights import Losses, NamedWeights, as_losses, detache
 from trainpipe.comm.peers import Peers
 from trainpipe.dense.ddp import WithoutDDP
 from trainpipe.dense.replicas import ReplicaGroup
+from trainpipe.errors import RankError
 from trainpipe.options import Options
 from trainpipe.tables.adapters.wrappers import unwrap
 
@@ -108,8 +109,9 @@ class ModelStep:
             try:
                 with autocast(self._device, self._dtype):
                     result = self._call(batch)
-            except RuntimeError:
-                if rows:
+            except RuntimeError as error:
+                # Another rank's failure and a refusal are RuntimeErrors too, whatever the rows of this batch.
+                if rows or isinstance(error, (RankError, NotImplementedError)):
                     raise
                 return ModelForward()  # view(0, -1) and its like; the batch adds nothing anyway
             loss, output = _unpack(result, training)

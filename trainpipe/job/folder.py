@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import itertools
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
     from batches.joins import SideTable
 
 VERSION = 3  # of settings.json, metrics.json, the report and `evaluate --json`
+
+# These say that a file system cannot lock, as on some Lustre mounts, and on NFS without its lock daemon.
+_NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 
 # What version 1 did without being asked. A run keeps it, or it would resume on other rows in another order.
 _AS_IN_VERSION_1 = {"split": "tenth", "streaming": True, "plateau_patience": 0}
@@ -79,13 +84,22 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The system frees the lock when its holder dies, however that happens."""
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise JobError(
-                f"another run is writing to {self.path}; wait for it, or choose another --out"
-            ) from None
-        with held:
+        # filelock's fallback is a marker file, which would outlive `kill -9` and keep the resumed run out.
+        lock = FileLock(self.path / ".lock", fallback_to_soft=False)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                raise JobError(
+                    f"another run is writing to {self.path}; wait for it, or choose another --out"
+                ) from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                warnings.warn(
+                    f"the file system of {self.path} has no locks, so nothing keeps a second run out of it",
+                    stacklevel=1,
+                )
             yield
 
     def start(self, settings: Settings, fingerprint: str) -> None:

@@ -1,7 +1,9 @@
 """A run that is pre-empted, restarted by torchrun, or met by another in its folder."""
 
+import errno
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -72,6 +74,16 @@ def test_a_folder_in_use_is_refused(logs, tmp_path, flags):
         result = command("train", logs / "train.csv", "--out", tmp_path, *flags)
     assert result.code == 1 and "another run is writing to" in result.err
     assert not (tmp_path / "settings.json").exists()
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_leaves_nothing_that_keeps_a_resumed_run_out(tmp_path, code):
+    without_locks = mock.patch("fcntl.flock", side_effect=OSError(code, "no locks"))
+    # The first run stands for one that was killed, and so has released nothing.
+    with without_locks, pytest.warns(match="has no locks") as warned, RunFolder(tmp_path).locked():
+        assert len(warned) == 1
+        with RunFolder(tmp_path).locked():
+            assert len(warned) == 2
 
 
 def test_a_run_that_finished_while_this_one_read_its_data_is_kept(logs, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """When one rank fails, every rank raises, and says which."""
 
+import copy
 import os
 import signal
 import threading
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.oracle import Model, Plain, assert_same_weights, build, make_data, rank, world
+from tests.oracle import Model, Plain, assert_same_weights, build, make_batch, make_data, rank, world
 from tests.trainpipe.engine.test_contract import Branches
 from trainpipe import RankError, TrainPipelineSparseDist
 from trainpipe.engine import lockstep
@@ -74,6 +75,27 @@ def the_forward_raises():
         opened = 2 if k == 4 and counts[0] == 5 else 0  # and if none had, the window is kept
         rest = [own[:opened] + own[-n:] for own, n in zip(data, counts, strict=True)]
         assert_same_weights(pipeline.model, plain.train(rest, k))
+
+
+class LooksUpOnTheSpot(Model):
+    def forward(self, batch):
+        if rank() == 1 and batch.batch_size == 1:
+            boom()
+        return super().forward(copy.deepcopy(batch))
+
+
+@case
+def the_forward_raises_while_another_rank_has_no_rows():
+    """An error of a forward without rows is put down to that, but not one that it has heard of meanwhile."""
+    data = [[make_batch(n + own) for n in (0, 10)] for own in range(world())]
+    pipeline = build(LooksUpOnTheSpot(), plan="row_wise")
+    batches = iter([data[rank()][0], make_batch(0, rows=int(rank() == 1)), data[rank()][1]])
+    pipeline.progress(batches)
+    with raises_everywhere(KeyError, "boom"):
+        pipeline.progress(batches)
+    for _ in pipeline.run(batches):
+        pass
+    assert_same_weights(pipeline.model, Plain(Model()).train(data))
 
 
 @case
