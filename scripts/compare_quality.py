@@ -14,6 +14,7 @@ import io
 import json
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from trainpipe import cli
 from trainpipe.metrics import ClickMetrics
 
 SYNTHETIC_ROWS, SEED = 20_000, 1
+EARLIER_ENDS = (60_000, 70_000, 80_000, 90_000)
 
 
 def criteo(data: Path) -> pd.DataFrame:
@@ -45,6 +47,11 @@ def movielens(data: Path, with_time: bool = False) -> pd.DataFrame:
     rows["genres"], rows["timestamp"] = rows["class"].str.replace(" ", "|"), rows["timestamp"].astype(int)
     rows = rows.drop(columns=["rating", "movie_title", "release_year", "class"])
     return rows.sort_values("timestamp", kind="stable") if with_time else rows.drop(columns="timestamp")
+
+
+def first_ratings(data: Path, rows: int) -> pd.DataFrame:
+    """The log as it stood earlier. One cut in time tests on few users, so several cuts tell more."""
+    return movielens(data, with_time=True)[:rows]
 
 
 def census(data: Path, amounts_only: bool = False) -> pd.DataFrame:
@@ -74,6 +81,7 @@ def clusters(_: Path) -> pd.DataFrame:
 CASES: dict[str, tuple[Callable[[Path], pd.DataFrame], str]] = {
     "movielens": (movielens, "tenth"),
     "movielens-by-time": (lambda data: movielens(data, with_time=True), "time"),
+    **{f"movielens-first-{rows}": (partial(first_ratings, rows=rows), "time") for rows in EARLIER_ENDS},
     "criteo": (criteo, "tenth"),
     "census": (census, "tenth"),
     "census-amounts": (lambda data: census(data, amounts_only=True), "tenth"),

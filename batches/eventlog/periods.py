@@ -8,6 +8,7 @@ import numpy as np
 
 from batches.events import Events, moments_of
 from batches.holdout import cuts_among
+from batches.values.ids import row_keys
 
 
 class Periods(NamedTuple):
@@ -18,8 +19,20 @@ class Periods(NamedTuple):
 
 
 def last_baskets(events: Events, validates: bool) -> Periods:
-    """Each user's last basket tests, and the one before it validates."""
-    return Periods(before_last(events, 1 + validates), before_last(events, 1))
+    """Each user's last basket tests, and the one before it validates.
+
+    Histories may be so short that this leaves nothing to train on. Then only a tenth of the users validate,
+    and if that is not enough, only another tenth are tested.
+    """
+    test = before_last(events, 1)
+    validation = before_last(events, 1 + validates)
+    if events.earlier.any() or (validation > 1).any():
+        return Periods(validation, test)
+    tenth = row_keys(np.arange(len(events.users)), 19) % np.uint64(10)
+    if (test > 1).any():
+        return Periods(np.where(tenth == 1, validation, test), test)
+    only_some = np.where(tenth == 0, test, events.lengths)
+    return Periods(np.where((tenth == 1) & validates, test, only_some), only_some)
 
 
 def before_last(events: Events, baskets: int) -> np.ndarray:

@@ -50,10 +50,9 @@ class EventData:
             return cls(events, _periods_by_time(events, settings), split)
         periods = last_baskets(events, validates=settings.validation_share > 0)
         if not events.earlier.any() and not learnable(events, periods.validation).any():
-            held_out = 2 if settings.validation_share else 1
             raise JobError(
-                f"no user has the {held_out + 2} events that it takes to train and to hold {held_out} out; "
-                f"is {settings.user!r} the user, and is there a row for each event?"
+                f"no user has two events to train on; is {settings.user!r} the user, and is there a row for "
+                "each event?"
             )
         return cls(events, periods, split)
 

@@ -14,6 +14,7 @@ from batches.sequences import learnable, of_items
 from trainpipe.comm import ranks
 from trainpipe.job.data import Data, Selection
 from trainpipe.job.event_data import EventData
+from trainpipe.job.going_on.refit import Refit
 from trainpipe.job.importance import column_importance
 from trainpipe.job.plan import Plan
 from trainpipe.metrics import NextItemMetrics, TaskMetrics
@@ -52,14 +53,14 @@ class Task(Protocol):
     def facts(self, trainer: Trainer) -> dict[str, Any]:
         """Return `train_rows` and `importance`, once the best weights are back."""
 
-    def refit_on_validation(self) -> Any:
-        """Return the loader with which the model learns the validation rows before its test, or None."""
+    def refit_on_validation(self) -> Refit | None:
+        """Return the loaders with which the model learns the validation rows before its test, or None."""
 
     def test(self) -> Iterable[Any]:
         """Return the test's batches."""
 
-    def refit_on_test(self) -> Any:
-        """Return the loader with which the model learns the test rows before it is saved, or None."""
+    def refit_on_test(self) -> Refit | None:
+        """Return the loaders with which the model learns the test rows before it is saved, or None."""
 
 
 def task_of(plan: Plan, pipeline: Pipeline) -> Task:
@@ -110,10 +111,11 @@ class LabelTask:
         importance = column_importance(trainer, self._plan, self._data.validation, rows)
         return {"train_rows": self._plan.schema.fitted_rows, "importance": importance}
 
-    def refit_on_validation(self) -> ClickLoader | None:
-        if not self._data.refits:
+    def refit_on_validation(self) -> Refit | None:
+        if not self._data.refits or self._data.validation is None:
             return None
-        return self._training(Selection(self._data.train.source, self._data.learned))
+        together = Selection(self._data.train.source, self._data.learned)
+        return Refit(self._training(together), self._training(self._data.validation))
 
     def test(self) -> ClickLoader:
         return self._loader(self._data.test)
@@ -196,7 +198,7 @@ class NextItemTask:
     def facts(self, trainer: Trainer) -> dict[str, Any]:
         return {"train_rows": self._train_rows, "importance": []}
 
-    def refit_on_validation(self) -> SequenceLoader | None:
+    def refit_on_validation(self) -> Refit | None:
         return self._refit(self._data.periods.test)
 
     def test(self) -> HeldOutLoader:
@@ -204,13 +206,13 @@ class NextItemTask:
         self._rules = rules_for(events.only(events.before(self._ends) | events.earlier))
         return self._held_out(self._data.periods.test, events.lengths, _MOST_TEST_BASKETS)
 
-    def refit_on_test(self) -> SequenceLoader | None:
+    def refit_on_test(self) -> Refit | None:
         return self._refit(self._events.lengths)
 
-    def _refit(self, ends: np.ndarray) -> SequenceLoader | None:
+    def _refit(self, ends: np.ndarray) -> Refit | None:
         """Return a loader of the events up to these ends, unless the model has learned them all."""
         if not self._settings.refit:
             return None
         new = learnable(self._events, ends) & ~self._events.before(self._ends)
         self._move_to(ends)
-        return self._training() if new.any() else None
+        return Refit(self._training()) if new.any() else None

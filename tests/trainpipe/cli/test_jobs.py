@@ -294,7 +294,7 @@ def test_init_learns_new_users_and_continues_histories(manual):
     [
         ("train events.csv --user user_id", "both --user and --item"),
         ("train events.csv --user user_id --item User_ID", "the same column"),
-        ("train events.csv --user time --item item_id", "no user has the 4 events"),
+        ("train events.csv --user time --item item_id", "no user has two events"),
         ("train log.csv --user user_id --item item_id --label clicked", "--label does not go with"),
         ("train events.csv --user user_id --item item_id --model dlrm", "sasrec or two-tower"),
         ("train log.csv --model sasrec", "needs --user and --item"),

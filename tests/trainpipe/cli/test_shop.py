@@ -206,6 +206,12 @@ def test_the_saved_model_has_trained_on_the_newest_events():
     assert all("launch" in lists[f"{user:04}"] for user in range(100, USERS))
 
 
+@pytest.mark.parametrize(("steps", "tested"), [(2, range(5, 25)), (3, [USERS])])
+def test_sessions_without_times_train_however_short_they_are(steps, tested):
+    _, found = trained(walk(range(steps)).drop(columns="time"))
+    assert found["rows"] in tested and found["hr@10"] > 0.9
+
+
 def next_day(others):
     """One event for each user. Every fourth walks on, and the rest take these items."""
     day = walk([STEPS], day=1)
