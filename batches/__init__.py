@@ -1,25 +1,36 @@
-"""What a batch is, and where batches come from."""
+"""What a batch is, and where batches come from. This package needs nothing of `trainpipe`.
+
+`containers` has the types of a batch. The other folders follow the way from a file to a batch:
+
+    files/      reads files of any format as chunks of raw columns
+    values/     parses a column's values as numbers, times, ids or lists
+    columns/    works out what each column is, which gives the `Schema`
+    splits/     decides which rows train, validate and test
+    fit/        collects the vocabularies and scales of the training rows
+    loading/    encodes, shuffles and batches the rows, for models of clicks and ratings
+    eventlog/   does the same with each user's sequence of events, for next-item models
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from batches.clicks import ClickBatch
-from batches.dataclass import DataclassBatch
+from batches.containers.clicks import ClickBatch
+from batches.containers.dataclass import DataclassBatch
+from batches.containers.jagged import Jagged
 from batches.errors import DataError
-from batches.jagged import Jagged
 
 if TYPE_CHECKING:
+    from batches.columns.infer import infer_schema
+    from batches.columns.schema import Schema
+    from batches.eventlog.events import Events
     from batches.eventlog.reading import read_events
-    from batches.events import Events
+    from batches.eventlog.sequences import HeldOutLoader, SequenceBatch, SequenceLoader
+    from batches.files.joins import join
     from batches.files.source import Source
     from batches.fit.base import Encoding
-    from batches.infer import infer_schema
-    from batches.joins import join
-    from batches.loader import ClickLoader
-    from batches.schema import Schema
-    from batches.sequences import HeldOutLoader, SequenceBatch, SequenceLoader
-    from batches.split import RandomSplit, Split
-    from batches.synthetic import synthetic_clicks
+    from batches.loading.loader import ClickLoader
+    from batches.loading.synthetic import synthetic_clicks
+    from batches.splits.by_row import RandomSplit, Split
 
 from_fields = DataclassBatch.from_fields
 
@@ -46,28 +57,28 @@ __all__ = [
 ]
 
 # The readers need NumPy and pyarrow, and the batch types must not, so the readers load on first use.
-_HOMES = {
-    "ClickLoader": "loader",
+_MODULE_OF = {
+    "ClickLoader": "loading.loader",
     "Encoding": "fit.base",
-    "Events": "events",
-    "HeldOutLoader": "sequences",
-    "RandomSplit": "split",
-    "Schema": "schema",
-    "SequenceBatch": "sequences",
-    "SequenceLoader": "sequences",
+    "Events": "eventlog.events",
+    "HeldOutLoader": "eventlog.sequences",
+    "RandomSplit": "splits.by_row",
+    "Schema": "columns.schema",
+    "SequenceBatch": "eventlog.sequences",
+    "SequenceLoader": "eventlog.sequences",
     "Source": "files.source",
-    "Split": "split",
-    "infer_schema": "infer",
-    "join": "joins",
+    "Split": "splits.by_row",
+    "infer_schema": "columns.infer",
+    "join": "files.joins",
     "read_events": "eventlog.reading",
-    "synthetic_clicks": "synthetic",
+    "synthetic_clicks": "loading.synthetic",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'batches' has no attribute {name!r}")
-    return getattr(import_module(f"batches.{_HOMES[name]}"), name)
+    return getattr(import_module(f"batches.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -24,7 +24,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import trainpipe
 from trainpipe import cli
-from trainpipe.job.describe import PARTS, RULES
+from trainpipe.job.reporting.describe import PARTS, RULES
 
 ATOMIC = "ml-100k/atomic/ml-100k"
 JOINS = f"--join data/{ATOMIC}.user --join data/{ATOMIC}.item"

@@ -140,8 +140,8 @@ def test_no_file_touches_the_private_names_of_another():
         ("trainpipe.testing.races", "_schema"),
         ("trainpipe.tables.operators", "_schema"),
         ("trainpipe.checkpoint.weights", "_save_to_state_dict"),
-        ("batches.tree", "_fields"),
-        ("batches.tree", "_values"),
+        ("batches.containers.tree", "_fields"),
+        ("batches.containers.tree", "_values"),
     }
     touched = {(name, each) for name, each in private_names_of_others() if each in ours - defined[name]}
     assert touched - foreign == set()
@@ -163,7 +163,7 @@ def test_one_file_touches_the_private_names_of_torchrec():
         name
         for name, attribute in private_names_of_others()
         if attribute in theirs - private_names_defined(TREES[name])
-        and (name, attribute) != ("batches.tree", "_values")  # of a sparse tensor
+        and (name, attribute) != ("batches.containers.tree", "_values")  # of a sparse tensor
     }
     assert touching == {"trainpipe.tables.torchrec_private"}
 
@@ -173,7 +173,7 @@ def test_one_adapter_imports_torchrec():
     imported += [(name, node.module) for name, node in nodes(ast.ImportFrom)]
     importers = {name for name, module in imported if module.partition(".")[0] == "torchrec"}
     # Jagged.to_torchrec is for a user's own DistributedModelParallel, too.
-    others = importers - {"batches.jagged"}
+    others = importers - {"batches.containers.jagged"}
     assert {name.rpartition(".")[0] for name in others} == {"trainpipe.tables.adapters.torchrec"}
 
 

@@ -18,7 +18,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from batches import tree
+from batches.containers import tree
 
 T = TypeVar("T")
 

@@ -1,12 +1,13 @@
-"""The way from a shop's log to a next-item model's batches.
+"""Turns a shop's log into the batches of a next-item model. The files, in the order that data passes them:
 
-times.py      finds the columns that order the rows, and reads them
-reading.py    turns the rows into Events, which batches/events.py defines
-sides.py      tells the columns of users from those of items
-merging.py    adds a file's events to those that a run already knows
-periods.py    cuts the events into those that train, validate and test
-targets.py    says what each query is taught in training
-repeats.py    describes the items that a user may come back to
-
-batches/sequences.py then cuts a period into batches.
+times.py        finds the columns that order the rows, and reads them
+reading.py      turns the rows into `Events`
+events.py       `Events`, which stores each user's items in order
+sides.py        tells the columns of users from those of items
+attributes.py   encodes those columns, once for each user and each item
+merging.py      adds a file's events to those that a run already knows
+periods.py      cuts the events into those that train, validate and test
+targets.py      chooses the items that the model should predict at each position
+repeats.py      describes the items that a user may come back to
+sequences.py    cuts a period into batches
 """

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batches.errors import shown
-from batches.events import Events, appended, grouped, moments_of, numbers_of
+from batches.eventlog.events import Events, appended, grouped, moments_of, numbers_of
 from batches.values.ids import row_keys
 
 _FEWEST_USERS = 10

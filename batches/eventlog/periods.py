@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batches.events import Events, moments_of
-from batches.holdout import cuts_among
+from batches.eventlog.events import Events, moments_of
+from batches.splits.by_value import cuts_among
 from batches.values.ids import row_keys
 
 

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batches import names
-from batches.attributes import Attributes
+from batches.columns import names
+from batches.columns.schema import Column, Schema
 from batches.errors import DataError, shown
+from batches.eventlog.attributes import Attributes
+from batches.eventlog.events import Events, grouped
 from batches.eventlog.times import read_times, time_columns
-from batches.events import Events, grouped
 from batches.files.chunk import Chunk
 from batches.files.source import Source, as_source
-from batches.schema import Column, Schema
 from batches.values.ids import id_text
 from batches.values.text import HIVE_NULL, is_empty, is_missing, refuse
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batches.events import Events
-from batches.rows import spans
+from batches.eventlog.events import Events
+from batches.loading.rows import spans
 
 MEMORY = 500  # How many of a user's latest events are looked at.
 # An item is counted once for each of these. Each count forgets an event over about so many later events.

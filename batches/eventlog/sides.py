@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batches.cells import read_marks
+from batches.columns.cells import read_marks
+from batches.columns.schema import Column
 from batches.eventlog.reading import EventLog
 from batches.files.source import Source
-from batches.schema import Column
 
 
 class Agreement(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batches.events import Events
-from batches.rows import spans
+from batches.eventlog.events import Events
+from batches.loading.rows import spans
 
 _FIRST_BEYOND = 0.3  # The weight of the first event beyond the next basket.
 _FADING = 0.7  # Each further one has this share of the weight of the one before it.

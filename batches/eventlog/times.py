@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batches import kinds, names
-from batches.cells import read_numbers
+from batches.columns import kinds, names
+from batches.columns.cells import read_numbers
+from batches.columns.infer import first_values
+from batches.columns.schema import Column
 from batches.errors import DataError, listed
-from batches.events import no_times
+from batches.eventlog.events import no_times
 from batches.files.chunk import Chunk
 from batches.files.source import Source
-from batches.infer import first_values
-from batches.schema import Column
 from batches.values.numbers import looks_numeric
 from batches.values.text import is_missing, to_text
 from batches.values.times import fractions_of_seconds

@@ -9,6 +9,7 @@ Values are not interpreted here; `batches.values` does that. The files, in the o
     stream.py       for text: decompresses and decodes
     lines.py        for text: cuts it into whole rows, which text.py, jsonl.py or libsvm.py parse
     chunk.py        what comes out: some rows, which can say where each came from
+    joins.py        adds the columns of side tables, such as one of items, to each row
 
 dialect.py, separators.py and conventions.py work out how a text file is written. stored.py reads and writes
 the project's own Parquet files.

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from batches import names
+from batches.columns import names
 from batches.errors import DataError, shown
 from batches.files.chunk import Chunk
 from batches.files.conventions import Conventions

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from batches import names
+from batches.columns import names
 from batches.errors import DataError
 from batches.files.dialect import CRITEO_IDS, CRITEO_NUMBERS, Dialect, records
 from batches.files.lines import LineFile, any_matches, first_line_too_long

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from batches.cells import read_weights
+from batches.columns.cells import read_weights
+from batches.columns.schema import Column, Target
 from batches.errors import DataError
 from batches.files.chunk import Chunk
 from batches.fit.evidence import TrainingRows
 from batches.fit.leaks import Evidence
-from batches.schema import Column, Target
 
 FEWEST_TO_CALL_UNIQUE = 20
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batches.sketches import Sample
+from batches.fit.sketches import Sample
 from batches.values.ids import MISSING
 
 _SAMPLE_ROWS = 2**14  # of each class

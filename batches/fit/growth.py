@@ -6,17 +6,17 @@ import copy
 
 import numpy as np
 
-from batches.cells import read_ids
-from batches.drift import Drift
-from batches.encode import Encoder
+from batches.columns.cells import read_ids
+from batches.columns.schema import Column, Schema
 from batches.errors import DataError, shown
 from batches.files.chunk import Chunk
 from batches.files.source import Source
 from batches.fit.base import Encoding
-from batches.readers import Readers
-from batches.schema import Column, Schema
-from batches.shares import Chooser
-from batches.sketches import IdCounts
+from batches.fit.drift import Drift
+from batches.fit.sketches import IdCounts
+from batches.loading.encode import Encoder
+from batches.loading.readers import Readers
+from batches.loading.shares import Chooser
 
 _NEARLY_ALL = 0.9
 

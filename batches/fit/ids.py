@@ -9,15 +9,15 @@ from typing import Self
 import numpy as np
 import pyarrow.compute as pc
 
-from batches.cells import read_ids, read_numbers
+from batches.columns.cells import read_ids, read_numbers
+from batches.columns.schema import Column, Target
 from batches.errors import shown
 from batches.files.chunk import Chunk
 from batches.fit.base import FEWEST_TO_CALL_UNIQUE, Encoding, Fitter
 from batches.fit.evidence import TrainingRows
 from batches.fit.leaks import Evidence
 from batches.fit.numbers import NumberFitter
-from batches.schema import Column, Target
-from batches.sketches import IdCounts
+from batches.fit.sketches import IdCounts
 from batches.values.ids import MISSING, id_text, mix
 from batches.values.lists import Bags
 from batches.values.text import is_empty, is_missing, mask, matches, to_text

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from batches.columns.labels import read_signs
+from batches.columns.schema import Target
 from batches.errors import DataError
 from batches.files.chunk import Chunk
-from batches.labels import read_signs
-from batches.schema import Target
-from batches.sketches import Sample
+from batches.fit.sketches import Sample
 
 _SAMPLE = 2**15
 _SKEW_OF_COUNTS = 0.5  # Stars and grades are whole numbers too, but have no long tail upwards.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from batches.columns.schema import Target
 from batches.fit.evidence import ByClass, comparable
-from batches.schema import Target
-from batches.sketches import Sample
+from batches.fit.sketches import Sample
 
 _SAMPLE_ROWS = 2**12
 _FEWEST_ROWS = 30

@@ -7,12 +7,12 @@ from typing import Self
 
 import numpy as np
 
-from batches.cells import read_numbers
+from batches.columns.cells import read_numbers
+from batches.columns.schema import Column, Target
 from batches.files.chunk import Chunk
 from batches.fit.base import FEWEST_TO_CALL_UNIQUE, Encoding, Fitter
 from batches.fit.evidence import TrainingRows
-from batches.schema import Column, Target
-from batches.sketches import IdCounts, Sample
+from batches.fit.sketches import IdCounts, Sample
 from batches.values.ids import row_keys
 from batches.values.numbers import signed_log
 

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batches.drift import clipped
+from batches.columns.labels import read_labels
+from batches.columns.schema import FEATURE_KINDS, Column, Schema, Target
 from batches.errors import shown
 from batches.files.chunk import Chunk
 from batches.fit.base import Encoding, Fitter, WeightFitter
+from batches.fit.drift import clipped
 from batches.fit.evidence import TrainingRows
 from batches.fit.ids import IdFitter, ItemFitter, WholeNumberFitter
 from batches.fit.labels import LabelFitter
 from batches.fit.numbers import NumberFitter, VectorFitter
-from batches.labels import read_labels
-from batches.schema import FEATURE_KINDS, Column, Schema, Target
-from batches.shares import Chooser
+from batches.loading.shares import Chooser
 from batches.values.ids import row_keys
 
 FITTERS: dict[str, type[Fitter]] = {

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 import trainpipe
-from batches import tree
+from batches.containers import tree
 from benchmarks import link
 from benchmarks.cases import Case
 from benchmarks.contenders import Contender, Setup

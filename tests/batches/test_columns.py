@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 
 from batches import ClickLoader, DataError, Encoding, Schema, infer_schema, synthetic_clicks
-from batches.drift import Drift
-from batches.encode import Encoder
 from batches.files.source import Source
+from batches.fit.drift import Drift
+from batches.loading.encode import Encoder
 from batches.values.ids import to_ids
 from tests.batches.logs import encoded
 from tests.release.test_stored import STORED

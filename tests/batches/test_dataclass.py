@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.datasets.utils import Batch
 
-from batches import DataclassBatch, Jagged, from_fields, tree
+from batches import DataclassBatch, Jagged, from_fields
+from batches.containers import tree
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -109,7 +110,7 @@ def test_batches_cross_dataloader_workers():
 
 def test_a_made_class_unpickles_where_it_was_never_made():
     data = pickle.dumps(from_fields("Made", {"x": torch.Tensor})(torch.ones(2)))
-    with mock.patch("batches.dataclass._made", {}):
+    with mock.patch("batches.containers.dataclass._made", {}):
         assert repr(pickle.loads(data)) == "Made(x=float32[2])"
 
 

@@ -2,9 +2,9 @@ import pyarrow as pa
 import pytest
 
 from batches import ClickLoader, DataError, Source, infer_schema, join
-from batches.drift import Drift
-from batches.encode import Encoder
-from batches.joins import SideTable, completed, side_tables
+from batches.files.joins import SideTable, completed, side_tables
+from batches.fit.drift import Drift
+from batches.loading.encode import Encoder
 from tests import shop
 from tests.batches.logs import encoded, write
 

@@ -6,7 +6,7 @@ import pytest
 
 from batches import ClickLoader, DataError, Encoding, Schema, Source, infer_schema
 from batches.fit.growth import grown
-from batches.readers import Readers
+from batches.loading.readers import Readers
 from tests import shop
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from batches import ClickLoader, DataError, Encoding, Schema, Split, infer_schema, synthetic_clicks
-from batches.sketches import IdCounts, Sample
+from batches.fit.sketches import IdCounts, Sample
 from batches.values.ids import row_keys
 from tests.batches.logs import encoded
 

@@ -15,18 +15,10 @@ from hypothesis import strategies as st
 from pyarrow import feather
 from torch.utils.data import DataLoader
 
-from batches import (
-    ClickLoader,
-    DataError,
-    Encoding,
-    RandomSplit,
-    Source,
-    infer_schema,
-    shares,
-    synthetic_clicks,
-)
+from batches import ClickLoader, DataError, Encoding, RandomSplit, Source, infer_schema, synthetic_clicks
 from batches.files import columnar, lines, part, stream
-from batches.rows import Rows
+from batches.loading import shares
+from batches.loading.rows import Rows
 from batches.values.ids import row_keys
 from tests.batches.logs import HEADER, rows, text, write
 from tests.batches.test_loader import by_row, numbers
@@ -183,7 +175,7 @@ def infer_on_ranks(good, bad, expected):
         use_small_segments(patch)
         counts, load = [], lines.LineFile._load
         patch.setattr(lines.LineFile, "_load", lambda *given: counts.append(given[2].rows) or load(*given))
-        patch.setattr("batches.infer._SAMPLE_ROWS", 100)
+        patch.setattr("batches.columns.infer._SAMPLE_ROWS", 100)
         assert schema_of(good, across_ranks=True, workers=2) == expected
         assert sum(counts) < 0.7 * len(ROWS)
         with pytest.raises(DataError, match="line 4002, column 'price': 'oops'"):

@@ -3,10 +3,10 @@ import pyarrow as pa
 import pytest
 
 from batches import DataError, RandomSplit, Source
+from batches.columns.schema import Column
 from batches.files import part
-from batches.holdout import split_by_group, split_by_time
-from batches.readers import Readers
-from batches.schema import Column
+from batches.loading.readers import Readers
+from batches.splits.by_value import split_by_group, split_by_time
 
 ROWS = np.arange(5000)
 TIME = Column("at", "timestamp")

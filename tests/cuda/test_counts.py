@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainpipe
-from batches import Jagged, tree
+from batches import Jagged
+from batches.containers import tree
 from tests.emulated_cuda import is_active
 from tests.oracle import Clicks, Model, build, check, dense_optimizer, make_data, rank
 from tests.trainpipe.dense.test_early import Deep, small_buckets

@@ -5,7 +5,7 @@ import torch
 from torch.distributed.optim import _apply_optimizer_in_backward
 
 import trainpipe
-from batches import tree
+from batches.containers import tree
 from tests.oracle import (
     EPS,
     KINDS,

@@ -18,7 +18,7 @@ import typer
 import batches
 import trainpipe
 from trainpipe.cli.commands import app
-from trainpipe.job.settings import Settings
+from trainpipe.job.planning.settings import Settings
 from trainpipe.options import Options
 from trainpipe.streams import SideStreams
 

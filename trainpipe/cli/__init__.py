@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from trainpipe.cli.commands import app
 from trainpipe.cli.display import printable
-from trainpipe.job.settings import EXPLAINED
+from trainpipe.job.planning.settings import EXPLAINED
 
 __all__ = ["main"]
 

@@ -12,8 +12,8 @@ import typer
 import trainpipe
 from trainpipe.cli import display
 from trainpipe.cli import options as o
-from trainpipe.job.folder import VERSION, RunFolder
-from trainpipe.job.settings import JobError, Settings, read_config
+from trainpipe.job.planning.settings import JobError, Settings, read_config
+from trainpipe.job.runs.folder import VERSION, RunFolder
 
 app = typer.Typer(
     help="Train, evaluate and apply recommender models.",
@@ -56,7 +56,7 @@ def _reading(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _source(data: list[str], joins: list[str] | None, arguments: dict[str, Any]) -> Any:
     from batches import Source
-    from trainpipe.job.data import with_joins
+    from trainpipe.job.inputs.data import with_joins
 
     reading = _reading(arguments)
     return with_joins(Source(data, **reading), joins or (), reading)
@@ -121,8 +121,9 @@ def train(
     """Train a model and print its quality on held-out rows."""
     changes = _changes(locals())
     from trainpipe.comm import ranks as group_of
-    from trainpipe.job import launch, plan
-    from trainpipe.job.resolve import resolve_settings
+    from trainpipe.job.planning import plan
+    from trainpipe.job.planning.resolve import resolve_settings
+    from trainpipe.job.training import launch
 
     folder = None if out is None else RunFolder(out)
     asked_for_ranks = any("ranks" in change for change in changes)
@@ -166,11 +167,11 @@ def inspect(
 ) -> None:
     """Show how a file would be read: kinds, missing values, cardinalities and table memory."""
     changes = _changes(locals())
-    from batches.readers import Readers
-    from trainpipe.job.columns import find_schema
-    from trainpipe.job.data import open_log, with_joins
-    from trainpipe.job.event_data import read_event_data
-    from trainpipe.job.resolve import resolve_settings
+    from batches.loading.readers import Readers
+    from trainpipe.job.inputs.data import open_log, with_joins
+    from trainpipe.job.inputs.event_data import read_event_data
+    from trainpipe.job.planning.columns import find_schema
+    from trainpipe.job.planning.resolve import resolve_settings
 
     settings = resolve_settings(changes, None, resume=False)
     with display.busy("reading the data"):
@@ -227,9 +228,9 @@ def predict(
 ) -> None:
     """Score every row of a file, in order. It needs no label."""
     source = _source(data, join, locals())
-    from batches.drift import Drift
-    from trainpipe.job.predictor import Predictor
-    from trainpipe.job.scores import write_scores
+    from batches.fit.drift import Drift
+    from trainpipe.job.runs.predictor import Predictor
+    from trainpipe.job.runs.scores import write_scores
 
     predictor, drift = trainpipe.load(run, device or "cpu"), Drift()
     if not isinstance(predictor, Predictor):
@@ -266,10 +267,10 @@ def recommend(
     """Write each user's best items."""
     arguments = dict(locals())
     source = _source(users, None, arguments) if users else None
-    from trainpipe.job.predictor import load_with
-    from trainpipe.job.recommender import Recommender
     from trainpipe.job.recommending.filters import ItemFilter, fresher_tables
-    from trainpipe.job.scores import write_tables
+    from trainpipe.job.runs.predictor import load_with
+    from trainpipe.job.runs.recommender import Recommender
+    from trainpipe.job.runs.scores import write_tables
 
     model = load_with(run, device or "cpu", fresher_tables(run, join or (), _reading(arguments)))
     wanted = ItemFilter(allow, block, where or ())
@@ -309,7 +310,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a model that runs without trainpipe, or its vectors by id."""
-    from trainpipe.job.export import export_embeddings, export_model
+    from trainpipe.job.runs.export import export_embeddings, export_model
 
     vectors_alone = out.suffix.lower() == ".parquet"
     if (vectors_alone or ids) and not embeddings:

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, TextIO
 from rich.console import Console
 
 from trainpipe.cli.table import table_lines, wrapped
-from trainpipe.job.settings import Settings
+from trainpipe.job.planning.settings import Settings
 
 if TYPE_CHECKING:
     from batches import Schema
-    from trainpipe.job.outcome import Outcome
-    from trainpipe.job.plan import Plan
+    from trainpipe.job.planning.plan import Plan
+    from trainpipe.job.reporting.outcome import Outcome
 
 _MOST_IMPORTANT = 10
 _ANY_WIDTH = 10**6
@@ -35,7 +35,7 @@ def busy(text: str) -> AbstractContextManager[Any]:
 
 
 def show_schema(schema: Schema, settings: Settings, file: TextIO | None = None) -> None:
-    from trainpipe.job import describe
+    from trainpipe.job.reporting import describe
 
     file = file or sys.stdout
     rows = [describe.HEADINGS, *([*map(printable, row)] for row in describe.schema_rows(schema, settings))]
@@ -61,8 +61,8 @@ def _width(file: TextIO) -> int:
 
 
 def show_schema_json(schema: Schema, settings: Settings) -> None:
-    from batches.schema import VERSION
-    from trainpipe.job import describe
+    from batches.columns.schema import VERSION
+    from trainpipe.job.reporting import describe
 
     content = dataclasses.asdict(schema)
     for column, described in zip(schema.columns, content["columns"], strict=True):
@@ -124,7 +124,7 @@ def show_metrics(results: dict[str, Any], rows: str = "rows") -> None:
 
 
 def _metric_lines(results: dict[str, Any]) -> Iterator[str]:
-    from trainpipe.job import describe
+    from trainpipe.job.reporting import describe
 
     # Baselines are spelled as in the JSON, so that a script that looks for "AUC" or "RMSE" finds one line.
     if results.get("auc") is not None:
@@ -141,7 +141,7 @@ def _metric_lines(results: dict[str, Any]) -> Iterator[str]:
 
 
 def _ranking_lines(results: dict[str, Any]) -> Iterator[str]:
-    from trainpipe.job import describe
+    from trainpipe.job.reporting import describe
 
     def scores(own: dict[str, Any]) -> str:
         return ", ".join(f"{key} {own[key]:.4f}" for key in describe.RANKING_METRICS)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trainpipe.job.settings import MODELS, TABLE_OPTIMIZERS, Settings
+from trainpipe.job.planning.settings import MODELS, TABLE_OPTIMIZERS, Settings
 
 
 def _option(name: str, text: str, panel: str, metavar: str | None = None) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.comm.loss_weights import Losses, NamedWeights, as_losses, detached, weighted_sum
 from trainpipe.comm.peers import Peers
 from trainpipe.dense.ddp import WithoutDDP

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.feed import generators
 from trainpipe.streams import Streams
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.comm.loss_weights import checked_weight
 from trainpipe.options import Options
 from trainpipe.stats import Stats

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.comm.ranks import gather
 from trainpipe.metrics.lists import rules as simple
 from trainpipe.metrics.lists.shelf import Shelf

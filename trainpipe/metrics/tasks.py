@@ -13,7 +13,7 @@ from trainpipe.comm.ranks import gather
 from trainpipe.metrics.clicks import ClickMetrics
 
 if TYPE_CHECKING:
-    from batches.schema import Target
+    from batches.columns.schema import Target
 
 
 class TaskMetrics:

@@ -25,7 +25,7 @@ from trainpipe.tables.modules import EmbeddingBags, Embeddings, Table
 
 if TYPE_CHECKING:
     from batches import Schema
-    from batches.schema import Target
+    from batches.columns.schema import Target
 
 Pair = tuple[Tensor, Tensor]
 

@@ -12,7 +12,7 @@ from trainpipe.models.base import ClickModel, Crossing
 from trainpipe.tables.modules import Table
 
 if TYPE_CHECKING:
-    from batches.schema import Target
+    from batches.columns.schema import Target
 
 
 class DCNv2(ClickModel):

@@ -12,7 +12,7 @@ from trainpipe.models.base import ClickModel, Crossing, common_dim
 from trainpipe.tables.modules import Table
 
 if TYPE_CHECKING:
-    from batches.schema import Target
+    from batches.columns.schema import Target
 
 _UNDAMPED_FEATURES = 8
 

@@ -14,7 +14,7 @@ from trainpipe.models.interaction import DotInteraction
 from trainpipe.tables.modules import Table
 
 if TYPE_CHECKING:
-    from batches.schema import Target
+    from batches.columns.schema import Target
 
 
 class DLRM(ClickModel):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from batches import ClickBatch
 
 if TYPE_CHECKING:
-    from batches.schema import Target
+    from batches.columns.schema import Target
 
 _PENALTY = "(penalty)"  # the name of its loss, beside the targets'
 MOST_LOG_COUNT = 20.0  # A predicted count is at most e to this power times the mean, and so stays finite.

@@ -14,7 +14,7 @@ from trainpipe.models.deepfm import damping_for
 from trainpipe.tables.modules import Table
 
 if TYPE_CHECKING:
-    from batches.schema import Target
+    from batches.columns.schema import Target
 
 
 class MMoE(ClickModel):

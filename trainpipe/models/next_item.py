@@ -13,7 +13,7 @@ from trainpipe.models.tables import table, table_device
 from trainpipe.tables.modules import Embeddings
 
 if TYPE_CHECKING:
-    from batches.sequences import SequenceBatch
+    from batches.eventlog.sequences import SequenceBatch
 
 ITEMS = "item"  # the table, and the feature that reads it
 

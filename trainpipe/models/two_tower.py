@@ -13,7 +13,7 @@ from trainpipe.tables.modules import EmbeddingBags
 
 if TYPE_CHECKING:
     from batches import ClickBatch, Schema
-    from batches.sequences import SequenceBatch
+    from batches.eventlog.sequences import SequenceBatch
 
 
 class TwoTower(NextItemModel):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from batches import Schema
-from batches.joins import SideTable
-from batches.schema import Column
+from batches.columns.schema import Column
+from batches.files.joins import SideTable
 from batches.values.ids import id_text
 from batches.values.text import HIVE_NULL
 from trainpipe.serving.inputs import VERSION, hash_text

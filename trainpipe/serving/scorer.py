@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from batches.schema import Target
+from batches.columns.schema import Target
 from trainpipe.models.base import Hidden, Logit
 from trainpipe.models.deepfm import Factorisation
 from trainpipe.models.heads import MOST_LOG_COUNT

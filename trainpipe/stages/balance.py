@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.stages.layers import LayerList, Layers
 from trainpipe.stages.pytrees import cut, unique_tensors
 from trainpipe.stages.skips import Skips, using_skips

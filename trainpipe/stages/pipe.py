@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.stages import skips
 from trainpipe.stages.balance import resolve_balance, stage_ranges
 from trainpipe.stages.layers import Layers, build_sequential

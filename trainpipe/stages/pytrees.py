@@ -1,6 +1,6 @@
 """Splits a batch into micro-batches, joins their outputs again, and cuts the autograd graph between the two.
 
-A batch, and the value between two layers, may be any pytree of tensors, as `batches.tree` defines that.
+A batch, and the value between two layers, may be any pytree of tensors that batches/containers/tree.py knows.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from batches import tree
-from batches.jagged import is_jagged, is_keyed, jagged_rows
+from batches.containers import tree
+from batches.containers.jagged import is_jagged, is_keyed, jagged_rows
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.comm.loss_weights import Losses, counted, detached, weighted_sum
 from trainpipe.stages.backward import backward_inputs
 from trainpipe.stages.model import Partition

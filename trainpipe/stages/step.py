@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.comm.loss_weights import Losses, checked_weight, total, weight_of
 from trainpipe.comm.peers import Peers
 from trainpipe.dense.ddp import WithoutDDP

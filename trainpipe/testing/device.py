@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.streams import SideStreams, Streams
 from trainpipe.testing.races import RaceChecker, Stream, makes_the_host_wait, written_arguments
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.comm import ranks
 from trainpipe.metrics import ClickMetrics
 from trainpipe.models.base import ClickOutput

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batches import ClickLoader, DataError, Source, infer_schema, shares
+from batches import ClickLoader, DataError, Source, infer_schema
+from batches.loading import shares
 from tests.batches.logs import HEADER, encoded, rows, text, write
 
 ROWS = rows()

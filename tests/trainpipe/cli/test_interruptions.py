@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 from tests.trainpipe.cli.conftest import command, succeeds
-from trainpipe.job import launch
-from trainpipe.job.folder import RunFolder
+from trainpipe.job.runs.folder import RunFolder
+from trainpipe.job.training import launch
 
 # Ranks that the command starts import this script too, so they get the callback as well.
 INTERRUPTED = """

@@ -12,9 +12,9 @@ import pytest
 from pyarrow import csv
 
 from tests.trainpipe.cli.conftest import succeeds
-from trainpipe.job.launch import outcome_of
-from trainpipe.job.outcome import Outcome
-from trainpipe.job.settings import JobError
+from trainpipe.job.planning.settings import JobError
+from trainpipe.job.reporting.outcome import Outcome
+from trainpipe.job.training.launch import outcome_of
 
 
 def test_a_rank_that_dies_fails_the_command_only_before_the_outcome():

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import trainpipe
 from tests.trainpipe.cli.conftest import fails, log_table, succeeds
-from trainpipe.job import tables
+from trainpipe.job.planning import tables
 
 
 def train(logs, folder, *flags):

@@ -18,7 +18,7 @@ from batches import ClickLoader
 from tests.release.test_stored import STORED
 from tests.trainpipe.cli.conftest import fails, log_table, succeeds
 from trainpipe.cli import main
-from trainpipe.job.folder import RunFolder
+from trainpipe.job.runs.folder import RunFolder
 
 
 @pytest.fixture(autouse=True)

@@ -10,11 +10,11 @@ from sklearn import metrics as reference
 
 import trainpipe
 from batches import ClickLoader, HeldOutLoader, SequenceLoader, infer_schema, join, read_events
-from batches.readers import Readers
-from batches.sequences import histories
+from batches.eventlog.sequences import histories
+from batches.loading.readers import Readers
 from tests import oracle, shop
-from trainpipe.job.event_data import read_event_data
-from trainpipe.job.settings import Settings
+from trainpipe.job.inputs.event_data import read_event_data
+from trainpipe.job.planning.settings import Settings
 from trainpipe.metrics import TaskMetrics
 from trainpipe.models import DLRM, DeepFM, MMoE, SASRec, TwoTower
 

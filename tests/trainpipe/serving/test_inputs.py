@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from batches import DataError, Encoding, infer_schema, join
-from batches.joins import SideTable, side_tables
+from batches.files.joins import SideTable, side_tables
 from batches.values import ids
 from tests import shop
-from trainpipe.job.export import export_model
-from trainpipe.job.predictor import Predictor
+from trainpipe.job.runs.export import export_model
+from trainpipe.job.runs.predictor import Predictor
 from trainpipe.models import DLRM, DeepFM, MMoE
 from trainpipe.serving.inputs import NotPlain, RequestError, hash_text
 

@@ -1,7 +1,8 @@
 """What `trainpipe recommend` does around a model.
 
+audience.py   finds the users to recommend for, with their events
 stock.py      adds the items that a side table has and the log has not
 filters.py    decides which items may be recommended
-by_label.py   ranks them for each user with a model of ratings or clicks; job/recommender.py is the other kind
+by_label.py   ranks them for each user with a model of ratings or clicks
 listing.py    turns the best items into the rows that are written
 """

@@ -8,22 +8,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batches import Schema, Source, names
-from batches.encode import Encoder
+from batches import Schema, Source
+from batches.columns import names
+from batches.columns.histories import ITEM_WORDS
 from batches.errors import listed, shown
+from batches.eventlog.events import moments_of, numbers_of
 from batches.eventlog.reading import EventLog, last_rows, read_names, without_guests
 from batches.eventlog.repeats import repeat_share
 from batches.eventlog.sides import agreements
 from batches.eventlog.times import time_columns
-from batches.events import moments_of, numbers_of
-from batches.histories import ITEM_WORDS
-from batches.joins import SideTable, completed
-from batches.rows import Rows
-from trainpipe.job.audience import source_of_users
-from trainpipe.job.event_data import FEWEST_REPEATS
+from batches.files.joins import SideTable, completed
+from batches.loading.encode import Encoder
+from batches.loading.rows import Rows
+from trainpipe.job.inputs.event_data import FEWEST_REPEATS
+from trainpipe.job.planning.settings import JobError
+from trainpipe.job.recommending.audience import source_of_users
 from trainpipe.job.recommending.filters import ItemFilter
 from trainpipe.job.recommending.listing import USERS_A_TABLE, Listing
-from trainpipe.job.settings import JobError
 
 _USER_WORDS = ("user", "customer", "client", "member", "visitor", "shopper", "reader", "uid")
 _CLEARLY_MORE = 0.25  # of the events

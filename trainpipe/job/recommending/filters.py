@@ -12,19 +12,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batches import Schema, Source, names
+from batches import Schema, Source
+from batches.columns import names
+from batches.columns.labels import comparison_in, read_label
 from batches.errors import shown
-from batches.events import numbers_of
+from batches.eventlog.events import numbers_of
+from batches.files.joins import SideTable
 from batches.files.source import as_source
 from batches.files.text import TextFile
-from batches.joins import SideTable
-from batches.labels import comparison_in, read_label
 from batches.values.ids import id_text
 from batches.values.text import HIVE_NULL, is_empty
-from trainpipe.job.data import tables_to_join
-from trainpipe.job.folder import RunFolder
+from trainpipe.job.inputs.data import tables_to_join
+from trainpipe.job.planning.settings import JobError
 from trainpipe.job.recommending.stock import item_rows
-from trainpipe.job.settings import JobError
+from trainpipe.job.runs.folder import RunFolder
 
 
 @dataclass

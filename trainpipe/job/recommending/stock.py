@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from batches import Events, Schema, Source, names
-from batches.attributes import Attributes, side_of
-from batches.events import appended, numbers_of
-from batches.joins import SideTable, completed
+from batches import Events, Schema, Source
+from batches.columns import names
+from batches.eventlog.attributes import Attributes, side_of
+from batches.eventlog.events import appended, numbers_of
+from batches.files.joins import SideTable, completed
 from batches.values.ids import id_text
 from batches.values.text import HIVE_NULL
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batches.jagged import is_keyed
+from batches.containers.jagged import is_keyed
 from trainpipe.comm.flat import concat
 from trainpipe.errors import BatchError
 from trainpipe.streams import Streams

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.errors import BatchError
 from trainpipe.streams import Handoff, Streams
 from trainpipe.tables.adapters.collection import Collection

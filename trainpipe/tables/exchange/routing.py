@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batches import tree
+from batches.containers import tree
 from trainpipe.comm.flat import concat
 from trainpipe.tables.adapters.collection import Collection
 from trainpipe.tables.config import Output, outputs_of

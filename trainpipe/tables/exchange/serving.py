@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batches import tree
-from batches.jagged import is_keyed
+from batches.containers import tree
+from batches.containers.jagged import is_keyed
 from trainpipe.errors import BatchError
 from trainpipe.options import Options
 from trainpipe.streams import Handoff, Streams

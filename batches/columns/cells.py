@@ -1,0 +1,83 @@
+"""A chunk's cells as values, read the way that the schema describes their column."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from batches.columns.schema import Column
+from batches.files.chunk import Chunk
+from batches.values.ids import id_text, mix, to_ids
+from batches.values.lists import Bags, bag_items, to_bags, to_vectors
+from batches.values.numbers import Decimal, to_numbers, to_weights, to_whole_numbers
+from batches.values.times import to_seconds
+
+
+def read_numbers(chunk: Chunk, column: Column, exact: bool = False) -> np.ndarray:
+    """float64, with NaN for a missing value. A vector gives `[rows, width]`. `exact` keeps all digits."""
+    if column.kind == "timestamp":
+        conventions, spelled = chunk.conventions_of(column.name)
+        order = partial(conventions.date_order, spelled)
+        return chunk.parse(column.name, partial(to_seconds, date_order=order, form=column.form))
+    if column.kind == "vector":
+        numbers = chunk.parse(column.name, partial(to_vectors, width=column.width))
+    elif column.kind == "categorical":
+        numbers = chunk.parse(column.name, to_whole_numbers)
+    else:
+        numbers = chunk.parse(column.name, partial(to_numbers, decimal=_decimal(chunk, column.name)))
+    if exact:
+        return numbers
+    # A float32 in a Parquet file and its text in a CSV file must fall into the same bucket.
+    with np.errstate(over="ignore"):  # what float32 cannot hold is infinite
+        return numbers.astype(np.float32).astype(np.float64)
+
+
+def read_ids(chunk: Chunk, column: Column) -> Bags:
+    """The ids' hashes."""
+    if column.kind != "list":
+        return Bags(chunk.parse(column.name, partial(to_ids, form=column.form, null=column.null)))
+    parser = partial(
+        to_bags,
+        separator=column.separator,
+        form=column.form,
+        null=column.null,
+        padded=column.padded,
+        weighted=column.weighted,
+    )
+    return chunk.parse(column.name, parser)
+
+
+def read_marks(chunk: Chunk, column: Column) -> np.ndarray:
+    """Return a hash of each row's value, which does not depend on how the file spells it."""
+    if not column.holds_ids:
+        numbers = np.nan_to_num(read_numbers(chunk, column), nan=-np.pi).reshape(len(chunk), -1)
+        return mix(numbers.view(np.uint64)).sum(1)
+    bags = read_ids(chunk, column)
+    if bags.lengths is None:
+        return bags.ids
+    sums = np.zeros(len(chunk), np.uint64)
+    np.add.at(sums, np.repeat(np.arange(len(chunk)), bags.lengths), bags.ids)
+    return sums
+
+
+def read_id_texts(chunk: Chunk, column: Column) -> pa.Array:
+    """The texts that `read_ids` hashes."""
+    if column.kind != "list":
+        return chunk.parse(column.name, partial(id_text, form=column.form, null=column.null))
+    spelling = column.separator, column.null, column.padded, column.weighted
+    return id_text(chunk.parse(column.name, lambda values: bag_items(values, *spelling))[0], column.form)
+
+
+def read_groups(chunk: Chunk, name: str) -> np.ndarray:
+    return chunk.parse(name, partial(to_ids, form="integer"))
+
+
+def read_weights(chunk: Chunk, name: str) -> np.ndarray:
+    return chunk.parse(name, partial(to_weights, decimal=_decimal(chunk, name)))
+
+
+def _decimal(chunk: Chunk, name: str) -> Decimal:
+    conventions, spelled = chunk.conventions_of(name)
+    return partial(conventions.decimal, spelled)

@@ -1,0 +1,194 @@
+"""A schema from data, and from what the user says about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batches.columns import kinds as guessing
+from batches.columns import names
+from batches.columns.histories import item_of
+from batches.columns.labels import find_targets
+from batches.columns.schema import Column, Schema
+from batches.errors import DataError, listed, shown
+from batches.files.formats import one_column_advice
+from batches.files.separators import spelled_separator
+from batches.files.source import Source, as_source
+from batches.fit.base import Encoding
+from batches.fit.table import FITTERS, SchemaFitter
+from batches.loading.readers import Readers
+from batches.values.numbers import label_signs
+from batches.values.text import is_empty, is_list, to_text
+
+HISTORY_LENGTH = 50
+_SAMPLE_ROWS = 10_000
+_LABEL_NAMES = ("label", "click", "clicked", "isclick", "isclicked", "target", "y")
+
+
+def infer_schema(
+    data: Any,
+    label: str | Sequence[str] | None = None,
+    *,
+    kinds: Mapping[str, str] | None = None,
+    group: str | None = None,
+    rows: Callable[[np.ndarray], np.ndarray] | None = None,
+    encoding: Encoding | None = None,
+    list_separator: str | None = None,
+    workers: int = 0,
+    across_ranks: bool = False,
+    histories: Mapping[str, str | None] | None = None,
+    history_length: int = HISTORY_LENGTH,
+) -> Schema:
+    """Reads `data` (whatever Source takes) once, checks every value and describes every column.
+
+    `kinds` overrides the guesses, as `{"zip": "categorical"}`. With no `label`, a column with a label's
+    usual name is taken. `group` names the column for grouped AUC. Vocabularies and scales come only from
+    the `rows` chosen, such as `Split().train`. A column whose text holds `list_separator` is a list.
+
+    A label is a column, or a comparison such as "rating>=4", and there may be several. `histories` maps
+    lists in order to the column whose ids they hold (None: guess it); their last `history_length` count.
+
+    `workers` threads share the reading. With `across_ranks`, so do the ranks of the process group, which
+    must all make this call. Neither changes the result.
+    """
+    guess = Guess(as_source(data), label, kinds or {}, group, list_separator, Readers(workers, across_ranks))
+    guess.add_histories(histories or {}, history_length)
+    return guess.fit(rows, encoding or Encoding())
+
+
+class Guess:
+    """The columns' kinds, by the top of the data. A split by time needs them before anything is fitted."""
+
+    def __init__(
+        self,
+        source: Source,
+        label: str | Sequence[str] | None,
+        kinds: Mapping[str, str],
+        group: str | None,
+        list_separator: str | None,
+        readers: Readers,
+    ) -> None:
+        self._source, self._readers = source, readers
+        targets = find_targets(source, [label] if isinstance(label, str) else label or [])
+        self._asked = _asked(source, [target.column for target in targets], kinds)
+        separator = None if list_separator is None else spelled_separator(list_separator, "list separator")
+        self._sample = sample = first_values(source)
+        self._separator = separator
+        named_label = _label_by_name(source, sample, self._asked)
+
+        def column_of(name: str) -> Column:
+            if name in self._asked:
+                return guessing.as_kind(name, sample[name], self._asked[name], "as asked", separator)
+            if name == named_label:
+                return Column(name, "label", "raw Criteo" if source.raw_criteo else "by the name")
+            return guessing.guess(name, sample[name], source.declared.get(name), separator)
+
+        columns = readers.divided(column_of, source.names)
+        group = group and names.match([group], source.names, source.name)[0]
+        self.schema = Schema(columns, group=group, targets=targets)
+        self.schema.notes += filter(None, [one_column_advice(source.parts[0])])
+
+    def add_histories(self, histories: Mapping[str, str | None], length: int) -> None:
+        source = self._source
+        if length < 1:
+            raise DataError(f"history_length must be at least 1, not {length}")
+        for given, of in histories.items():
+            (name,) = names.match([given], source.names, source.name)
+            others = [column.name for column in self.schema.columns if column.kind not in ("label", "weight")]
+            item = item_of(name, others) if of is None else names.match([of], source.names, source.name)[0]
+            history, candidate = self._as_kind(name, "list"), self._as_kind(item, "categorical")
+            history.history_of, history.history_length, history.form = item, length, candidate.form
+            history.reason = f"a history of {item}"
+
+    def _as_kind(self, name: str, kind: str) -> Column:
+        if self._asked.setdefault(name, kind) != kind:
+            raise DataError(f"column {shown(name)} cannot be both {self._asked[name]} and {kind}")
+        if is_list(self._sample[name].type) and kind != "list":
+            raise DataError(
+                f"column {shown(name)} holds lists, but a history needs one candidate in each row"
+            )
+        declared = self._source.declared.get(name)
+        separator = (declared and declared.separator) or self._separator
+        column = guessing.as_kind(name, self._sample[name], kind, "as asked", separator)
+        self.schema.columns[self._source.names.index(name)] = column
+        return column
+
+    def fit(self, rows: Callable[[np.ndarray], np.ndarray] | None, encoding: Encoding) -> Schema:
+        """Once only: the columns are fitted in place."""
+        used = [column.name for column in self.schema.columns if column.kind != "ignored"]
+        fitter = self._readers.summarise_scattered(
+            self._source,
+            used or self._source.names[:1],
+            lambda: SchemaFitter(self.schema, encoding, self._asked, rows),
+            SchemaFitter.by_columns,
+        )
+        finished = self._readers.on_every_rank(fitter.finish_columns)
+        return fitter.schema([column for of_rank in finished for column in of_rank])
+
+
+def label_candidates(source: Source) -> list[str]:
+    """The columns whose first values could be labels."""
+    return [name for name, values in first_values(source).items() if _label_share(values) == 1]
+
+
+def _asked(source: Source, labels: list[str], kinds: Mapping[str, str]) -> dict[str, str]:
+    pairs = [*kinds.items(), *((label, "label") for label in labels)]
+    found = names.match([name for name, _ in pairs], source.names, source.name)
+    asked: dict[str, str] = {}
+    for name, (_, kind) in zip(found, pairs, strict=True):
+        if kind not in ("label", *FITTERS, "ignored"):
+            raise DataError(
+                f"column {shown(name)}: no kind {shown(kind)}; use label, {', '.join(FITTERS)} or ignored"
+            )
+        if asked.setdefault(name, kind) != kind:
+            raise DataError(f"column {shown(name)} cannot be both {asked[name]} and {kind}")
+    for kind, most in (("label", max(len(set(labels)), 1)), ("weight", 1)):
+        if len(several := [name for name in asked if asked[name] == kind]) > most:
+            raise DataError(f"only one column can be the {kind}, not {listed(several)}")
+    return asked
+
+
+def first_values(source: Source) -> dict[str, pa.Array]:
+    """Each column's first values. One that starts empty is followed until it shows some."""
+    parts: dict[str, list[pa.Array]] = {name: [] for name in source.names}
+    wanted = dict.fromkeys(source.names, _SAMPLE_ROWS)
+    for chunk in source.chunks(source.names):
+        for name in list(wanted):
+            values = _filled(chunk.column(name)).slice(0, wanted[name])
+            # Files of one folder may differ in type; the first that has values speaks for all.
+            if not parts[name] or not sum(map(len, parts[name])):
+                parts[name] = [values]
+            elif values.type == parts[name][0].type:
+                parts[name].append(values)
+            wanted[name] -= len(values)
+            if not wanted[name] or (chunk.first > 20 * _SAMPLE_ROWS and wanted[name] < _SAMPLE_ROWS):
+                del wanted[name]
+        if not wanted:
+            break
+    if not any(parts.values()):
+        raise DataError(f"{source.name}: no rows of data, only the columns {listed(source.names)}")
+    return {name: pa.concat_arrays(arrays) for name, arrays in parts.items()}
+
+
+def _filled(values: pa.Array) -> pa.Array:
+    if pa.types.is_nested(values.type):
+        return values.drop_null() if is_list(values.type) else values
+    return values.filter(~is_empty(to_text(values)))
+
+
+def _label_share(values: pa.Array) -> float:
+    if not len(values) or pa.types.is_nested(values.type):
+        return 0.0
+    return float((~np.isnan(label_signs(values))).mean())
+
+
+def _label_by_name(source: Source, sample: dict[str, pa.Array], asked: dict[str, str]) -> str | None:
+    if "label" in asked.values():
+        return None
+    named = [name for name in source.names if names.key(name) in _LABEL_NAMES and name not in asked]
+    # A few bad values are mistakes to report; with many, "y" or "target" means something else.
+    named = [name for name in named if source.raw_criteo or _label_share(sample[name]) > 0.9]
+    return named[0] if len(named) == 1 else None

@@ -1,0 +1,209 @@
+"""A column's kind, guessed from its name and its first values."""
+
+from __future__ import annotations
+
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batches.columns import list_kinds, names
+from batches.columns.schema import Column
+from batches.errors import BadValue
+from batches.files.part import Declared
+from batches.values.lists import split_items
+from batches.values.numbers import BOOLEAN_WORDS, looks_numeric
+from batches.values.text import HIVE_NULL, is_empty, is_list, is_missing, mask, matches, mostly, to_text
+from batches.values.times import COUNTS_OF_TIME, hourly_form, looks_like_time, looks_like_time_count
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_ID_WORDS = _set(
+    "id ids uid uuid guid key code hash sku zip zipcode postcode idx type category cat version ip"
+)
+_AMOUNT_WORDS = _set(
+    "age year years count counts cnt num n total sum avg mean min max price cost amount revenue spend bid "
+    "income salary balance score rating ratings rate ratio percent percentage pct duration time seconds secs "
+    "ms minutes hours days weeks months length len size width height weight depth distance quantity qty "
+    "views clicks impressions visits purchases orders likes followers votes position rank value temperature "
+    "tenure recency frequency dense numeric int float"
+)
+_LIST_WORDS = _set(
+    "ids items tags genres categories list history hist seq"
+)  # 101,102 may be two ids or one number
+_TIME_WORDS = _set("time timestamp ts date datetime day dt at epoch created updated")
+_HOUR_WORDS = _set("hour hr yymmddhh")
+_RAGGED = "lists of numbers that differ in length"
+_UNDECIDED = "whole numbers"
+
+
+def guess(name: str, values: pa.Array, declared: Declared | None, list_separator: str | None) -> Column:
+    """`declared` is what the file's format says of the column."""
+    if declared is None:
+        try:
+            kind, reason = _kind(name, values, list_separator)
+        except BadValue:  # the full pass meets the same value and knows its line
+            kind, reason = "list", "lists"
+        column = as_kind(name, values, kind, reason, list_separator)
+        column.amount = reason == _UNDECIDED  # until all rows have been seen
+        return column
+    # RecBole calls its times floats, and lets lists of floats differ in length.
+    if declared.kind == "numeric" and (spelling := _time_in_digits(names.words(name), _filled(values))):
+        return as_kind(name, values, "timestamp", spelling)
+    if declared.kind == "vector" and not list_kinds.has_one_length(values):
+        return Column(name, "ignored", _RAGGED)
+    column = as_kind(name, values, declared.kind, declared.reason, declared.separator or list_separator)
+    column.weighted |= declared.weighted
+    return column
+
+
+def as_kind(name: str, values: pa.Array, kind: str, reason: str, list_separator: str | None = None) -> Column:
+    """Guesses only the details of reading the column as that kind."""
+    column = Column(name, kind, reason)
+    column.null = HIVE_NULL if column.holds_ids else ""
+    try:
+        if kind == "list":
+            _describe_list(column, values, list_separator)
+        elif kind == "categorical":
+            column.form = _form(_filled(values))
+        elif kind == "vector":
+            column.width = list_kinds.vector_width(values)
+        elif kind == "timestamp" and len(text := _filled(values)):
+            column.form = _hourly_form(names.words(name), text.filter(~is_missing(text)))
+    except BadValue:
+        column.width = int(kind == "vector")  # the full pass meets the same value and knows its line
+    return column
+
+
+def _describe_list(column: Column, values: pa.Array, separator: str | None) -> None:
+    if not is_list(values.type):
+        values = _filled(values)
+        found = list_kinds.find_separator(values) or list_kinds.any_separator(values)
+        # A separator that was given yields only to a bar that this column has in its place.
+        if separator is None or (_holds(values, found) and found == "|" and not _holds(values, separator)):
+            separator = found
+        column.separator = separator
+    items, rows = split_items(values, column.separator)
+    column.weighted, column.padded = list_kinds.is_weighted(items), list_kinds.is_padded(items, rows)
+    column.form = _form(items)
+
+
+def _holds(text: pa.Array, separator: str) -> bool:
+    return bool(pc.any(pc.match_substring(text, separator)).as_py())
+
+
+def _filled(values: pa.Array) -> pa.Array:
+    text = to_text(values)
+    return text.filter(~(is_empty(text) | mask(pc.equal(text, HIVE_NULL))))
+
+
+def _kind(name: str, values: pa.Array, list_separator: str | None) -> tuple[str, str]:
+    kind = values.type
+    if is_list(kind):
+        return _kind_of_lists(values)
+    if pa.types.is_nested(kind):
+        return "ignored", "nested values"
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return "timestamp", "dates"
+    if pa.types.is_duration(kind):
+        return "numeric", "durations"
+    text = _filled(values)
+    text = text.filter(~is_missing(text))
+    return _kind_of_text(names.words(name), text, list_separator) if len(text) else ("categorical", "text")
+
+
+def _kind_of_lists(values: pa.Array) -> tuple[str, str]:
+    item = values.type.value_type
+    if pa.types.is_nested(item) or pa.types.is_temporal(item):
+        return "ignored", f"a list of {item}, not of ids"
+    if pa.types.is_floating(item):
+        return ("vector", "lists of floats") if list_kinds.has_one_length(values) else ("ignored", _RAGGED)
+    return ("vector", "lists of numbers") if list_kinds.is_vector(values) else ("list", "lists")
+
+
+def _time_in_digits(words: list[str], text: pa.Array) -> str | None:
+    """How the values spell a time, if they do. Digits alone count only under a name that says so."""
+    if _names_ids(words) or not (_TIME_WORDS | _HOUR_WORDS).intersection(words):
+        return None
+    if form := _hourly_form(words, text):
+        return form
+    if _TIME_WORDS.intersection(words) and mostly(looks_like_time_count(text)):
+        return COUNTS_OF_TIME
+    return None
+
+
+def _hourly_form(words: list[str], text: pa.Array) -> str:
+    return hourly_form(text, bool(_HOUR_WORDS.intersection(words))) if len(text) else ""
+
+
+def _kind_of_text(words: list[str], text: pa.Array, list_separator: str | None) -> tuple[str, str]:
+    if mostly(looks_like_time(text)):
+        return "timestamp", "dates"
+    if reason := _time_in_digits(words, text):
+        return "timestamp", reason
+    if list_kinds.is_vector(text):
+        return "vector", "lists of numbers"
+    numeric, named_as_list = looks_numeric(text), bool(_LIST_WORDS.intersection(words))
+    separator = list_kinds.find_separator(text, named_as_list)
+    if list_separator is not None and _holds(text, list_separator):
+        separator = list_separator
+    if mostly(numeric) and not _lists_of_numbers(separator, named_as_list, bool(numeric.all())):
+        return _kind_of_numbers(words, text.filter(numeric))
+    if separator:
+        return "list", f"split at {separator.encode('unicode_escape').decode().replace(' ', 'spaces')}"
+    if _names_amount(words) and not _names_ids(words) and numeric.mean() > 0.5:
+        return "numeric", "amounts, by the name"
+    return "categorical", "text"
+
+
+def _lists_of_numbers(separator: str | None, named_as_list: bool, all_numbers: bool) -> bool:
+    """Whether values that mostly read as single numbers are lists all the same."""
+    if separator in (",", " "):  # these also mark thousands
+        return named_as_list or not all_numbers
+    return separator is not None and named_as_list
+
+
+def _kind_of_numbers(words: list[str], text: pa.Array) -> tuple[str, str]:
+    """Whole numbers that neither name nor spelling settles are left to the pass over all rows."""
+    if _names_ids(words):
+        return "categorical", "ids, by the name"
+    if not mostly(matches(text, r"[-+]?\d+(?:[.,]0{1,2})?")):
+        return "numeric", "fractions"
+    if matches(text, r"0\d+|-?\d{16,}").any():
+        return "categorical", "leading zeros or long numbers"
+    if _names_amount(words):
+        return "numeric", "amounts, by the name"
+    if matches(text, r"-?\d+[.,]\d*[1-9]\d*").any():
+        return "numeric", "fractions"
+    # -1 often stands for "none" among ids, and signed hashes are long.
+    if len(pc.unique(text.filter(matches(text, r"-\d{1,6}(?:[.,]0+)?")))) > 1:
+        return "numeric", "negative numbers"
+    return "categorical", _UNDECIDED
+
+
+def _names_ids(words: list[str]) -> bool:
+    named = [word for word in words if not word.isdigit()]
+    if not named:
+        return False
+    glued = re.fullmatch(r"(?:user|item|movie|product|session|ad|site|app|device|campaign)ids?", named[-1])
+    return named[-1] in _ID_WORDS or named[0] == "id" or bool(glued)
+
+
+def _names_amount(words: list[str]) -> bool:
+    if len(words) > 1 and words[-1] == "num":  # num_stores counts, but store_num names
+        return False
+    # Click logs with secret columns call the counts I1, I2, ... and the ids C1, C2, ...
+    return bool(_AMOUNT_WORDS.intersection(words)) or (
+        len(words) == 2 and words[0] == "i" and words[1].isdigit()
+    )
+
+
+def _form(text: pa.Array) -> str:
+    if not len(text):
+        return "text"
+    if mask(pc.is_in(pc.utf8_lower(text), pa.array(BOOLEAN_WORDS))).all():
+        return "boolean"
+    return "integer" if matches(text, r"-?\d+(?:[.,]0{1,2})?").all() else "text"

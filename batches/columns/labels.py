@@ -1,0 +1,125 @@
+"""What is predicted: a column's yes or no, its number, or a comparison such as `rating>=4`."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from batches.columns import names
+from batches.columns.cells import read_numbers
+from batches.columns.schema import Column, Target
+from batches.errors import DataError, shown
+from batches.files.chunk import Chunk
+from batches.files.source import Source
+from batches.values.ids import MISSING, to_ids
+from batches.values.numbers import label_signs, looks_numeric, to_signs
+from batches.values.text import is_missing, mostly, refuse, to_text
+
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_COMPARED = r"(.+?)\s*(>=|<=|==|!=|>|<|=)\s*(.+?)\s*"
+_ENOUGH_VALUES = 10_000
+
+
+def find_targets(source: Source, labels: Sequence[str]) -> list[Target]:
+    """A label's first values tell yes or no from numbers. Which numbers are soft labels is settled later."""
+    targets = [_target(source, label) for label in labels]
+    if len({target.name for target in targets}) < len(targets):
+        raise DataError(f"a label is given twice among {', '.join(map(shown, labels))}")
+    return targets
+
+
+def _target(source: Source, label: str) -> Target:
+    target = comparison_in(label, source.names, source.name)
+    if not target.comparison and _holds_amounts(source, target.column):
+        target.kind = "regression"
+    return target
+
+
+def comparison_in(label: str, columns: Sequence[str], where: str) -> Target:
+    """Return the yes or no that `label` spells: one of the `columns`, or a comparison of it with a value."""
+    compared = re.fullmatch(_COMPARED, label)
+    if compared is None or names.key(label) in map(names.key, columns):
+        (column,) = names.match([label], columns, where)
+        return Target(column, column)
+    (column,) = names.match([compared[1]], columns, where)
+    comparison, value = "==" if compared[2] == "=" else compared[2], compared[3]
+    if comparison in _COMPARISONS and not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value):
+        raise DataError(f"the label {shown(label)} compares with {shown(value)}, which is not a number")
+    return Target(f"{column}{comparison}{value}", column, "binary", comparison, value)
+
+
+def _holds_amounts(source: Source, column: str) -> bool:
+    """Reads on while the values leave it open, as the top of a file sorted by its label does."""
+    counts: dict[str, int] = {}
+    for chunk in source.chunks([column]):
+        text = chunk.parse(column, to_text)
+        for entry in text.filter(~is_missing(text)).value_counts().to_pylist():
+            counts[entry["values"]] = counts.get(entry["values"], 0) + entry["counts"]
+        if sum(counts.values()) >= _ENOUGH_VALUES:
+            signs = label_signs(pa.array(counts))
+            if len(counts) > 2 or sorted(signs.clip(0)) == [0, 1]:
+                break
+    if len(counts) <= 2:
+        return False
+    values, rows = pa.array(counts), np.array(list(counts.values()))
+    odd = np.isnan(label_signs(values))
+    # A stray value among zeros and ones is a mistake to report, not a third grade.
+    stray = odd.sum() <= 1 and rows[odd].sum() <= max(1, rows.sum() // 1000)
+    return not stray and mostly(np.repeat(looks_numeric(values), rows))
+
+
+def read_labels(chunk: Chunk, targets: Sequence[Target]) -> np.ndarray:
+    """`[rows, targets]` of float32. With several, an empty cell is NaN; with one, it is refused."""
+    return np.stack(
+        [read_label(chunk, target, len(targets) > 1) for target in targets], axis=1, dtype=np.float32
+    )
+
+
+def read_label(chunk: Chunk, target: Target, optional: bool) -> np.ndarray:
+    """Return one label for each row. If it is `optional`, an empty cell is NaN."""
+    if target.kind == "binary" and not target.comparison:
+        return read_signs(chunk, target.column, optional).clip(0)
+    if target.comparison in ("==", "!="):
+        ids = chunk.parse(target.column, partial(to_ids, form="integer"))
+        equal = ids == to_ids(pa.array([target.value]), "integer")
+        labels = np.where(ids == MISSING, np.nan, equal == (target.comparison == "=="))
+    else:
+        chunk.parse(target.column, _refuse_text)
+        labels = read_numbers(chunk, Column(target.column, "numeric"))
+        _refuse(chunk, target, np.isinf(labels), "is infinite or too large for a label")
+    if not optional:
+        _refuse(chunk, target, np.isnan(labels), "is not a label; drop the rows that have none")
+    if target.comparison in _COMPARISONS:
+        # The threshold is rounded as the values were, or 0.1 would not be at most 0.1.
+        holds = _COMPARISONS[target.comparison](labels, np.float32(target.value))
+        return np.where(np.isnan(labels), np.nan, holds)
+    if target.kind == "count":
+        _refuse(chunk, target, labels < 0, "is negative, but the training labels were counts")
+    if target.kind == "soft":
+        _refuse(chunk, target, (labels < 0) | (labels > 1), "is not from 0 to 1, as the training labels were")
+    return labels
+
+
+def read_signs(chunk: Chunk, column: str, optional: bool) -> np.ndarray:
+    return chunk.parse(column, partial(to_signs, optional=optional))
+
+
+def _refuse_text(values: pa.Array) -> None:
+    """Before the reader of numbers does, whose advice is meant for a feature."""
+    if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+        coded = to_text(values).dictionary_encode()
+        words = ~(looks_numeric(coded.dictionary) | is_missing(coded.dictionary))
+        digits = np.array(
+            [any(map(str.isdigit, word)) for word in coded.dictionary.filter(words).to_pylist()], bool
+        )
+        words[words] = ~digits
+        refuse(words[coded.indices.to_numpy()], "is not a number, as this label must be")
+
+
+def _refuse(chunk: Chunk, target: Target, bad: np.ndarray, problem: str) -> None:
+    chunk.parse(target.column, lambda _: refuse(bad, problem))

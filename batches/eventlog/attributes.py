@@ -1,0 +1,94 @@
+"""The columns that describe users, or items: encoded once for each, and taken by its number."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from batches.columns.schema import Schema
+from batches.containers.clicks import ClickBatch
+from batches.containers.jagged import Jagged
+from batches.errors import DataError
+from batches.files.source import Source
+from batches.loading.encode import Encoder
+from batches.loading.rows import Rows
+
+_VERSION = 1
+
+
+def side_of(schema: Schema, side: str) -> Schema:
+    """The part of a schema that describes the "user" or the "item"."""
+    return replace(schema, columns=[column for column in schema.inputs if column.side == side])
+
+
+@dataclass
+class Attributes:
+    """`schema` has the columns of one `side`, and `rows` a row for each user or item."""
+
+    side: str
+    schema: Schema
+    rows: Rows
+
+    def __post_init__(self) -> None:
+        self._encoder = Encoder(self.schema, labelled=False)
+
+    @classmethod
+    def read(cls, source: Source, schema: Schema, side: str, numbers: np.ndarray) -> Attributes | None:
+        """From the source's rows of these `numbers`, in their order. None if the side has no column."""
+        if not (own := side_of(schema, side)).columns:
+            return None
+        encoder, wanted = Encoder(own, labelled=False), np.unique(numbers)
+        parts = [
+            encoder.encode(chunk.take(keep))
+            for chunk in source.chunks(encoder.columns)
+            if (keep := np.isin(chunk.rows, wanted)).any()
+        ]
+        return cls(side, own, Rows.join(parts).take(np.searchsorted(wanted, numbers)))
+
+    def batch(self, index: np.ndarray) -> ClickBatch:
+        """Its keys begin with the side, so that the two sides' can share a model."""
+        batch = self._encoder.batch(self.rows.take(index))
+        sparse = batch.sparse
+        keys = [f"{self.side}_{key}" for key in sparse.keys()]  # noqa: SIM118
+        return ClickBatch(
+            batch.dense, Jagged(keys, sparse.values(), sparse.lengths(), sparse.weights_or_none())
+        )
+
+    def updated(self, later: Attributes, places: np.ndarray, count: int) -> Attributes:
+        """`count` rows: those of `later` at `places`, and ours elsewhere."""
+        index = np.arange(count)
+        index[places] = len(self.rows) + np.arange(len(places))
+        return replace(later, rows=Rows.join([self.rows, later.rows]).take(index))
+
+    def taken(self, index: np.ndarray) -> Attributes:
+        """These rows, in this order. -1 is a stranger, who has unknown ids and mean numbers."""
+        fields = {name: np.zeros_like(field[:1]) for name, field in self.rows.fields.items()}
+        bags = {
+            at: (items[:0], np.zeros(1, lengths.dtype)) for at, (items, lengths) in self.rows.bags.items()
+        }
+        return replace(self, rows=Rows.join([self.rows, Rows(fields, bags)]).take(index))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        arrays = {"version": np.array(_VERSION), **self.rows.fields}
+        for position, (items, lengths) in self.rows.bags.items():
+            arrays |= {f"items {position}": items, f"lengths {position}": lengths}
+        np.savez(path, allow_pickle=False, **arrays)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], schema: Schema, side: str) -> Attributes | None:
+        if not (own := side_of(schema, side)).columns:
+            return None
+        try:
+            with np.load(path) as stored:
+                arrays = dict(stored)
+            version, fields = arrays["version"], {name: arrays[name] for name in ("rows", "ids", "dense")}
+            positions = [int(name.split()[1]) for name in arrays if name.startswith("items ")]
+            bags = {at: (arrays[f"items {at}"], arrays[f"lengths {at}"]) for at in positions}
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise DataError(f"{path} is missing or damaged: {error}") from None
+        if version != _VERSION:
+            raise DataError(f"{path}: format version {version}, but this release reads {_VERSION}")
+        return cls(side, own, Rows(fields, bags))

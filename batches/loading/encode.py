@@ -1,0 +1,157 @@
+"""Chunks of raw values to arrays of table rows and normalised numbers, and those to batches."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from batches.columns.cells import read_groups, read_ids, read_numbers, read_weights
+from batches.columns.labels import read_labels
+from batches.columns.schema import Column, Schema
+from batches.containers.clicks import ClickBatch
+from batches.containers.jagged import Jagged
+from batches.files.chunk import Chunk
+from batches.fit.drift import Drift
+from batches.loading.rows import WEIGHTED_ID, Rows, spans
+from batches.values.numbers import signed_log
+
+_CLIP = 6.0  # in standard deviations: one wild value must not swamp a batch
+_HEAVIEST_ITEM = 100.0
+
+
+class Encoder:
+    """Applies a schema. It keeps no state, so several threads may share it."""
+
+    def __init__(self, schema: Schema, labelled: bool) -> None:
+        self._inputs = schema.inputs
+        self._keys = [feature.key for feature in schema.features]
+        self._id_type = np.dtype(np.int64 if any(column.mapped for column in self._inputs) else np.int32)
+        self._weighted = schema.weighted_ids
+        self._labels = schema.targets if labelled else []
+        self._weight = schema.weight if labelled else None
+        self._group = schema.group if labelled else None
+        extras = [target.column for target in self._labels]
+        extras += [name for name in (self._weight, self._group) if name is not None]
+        self.columns = list(dict.fromkeys([column.name for column in self._inputs] + extras))
+
+        # Each column's places among the features, and among the dense numbers.
+        self._places: dict[str, tuple[slice, slice]] = {}
+        features = numbers = 0
+        for column in self._inputs:
+            ends = features + len(column.table_rows()), numbers + len(column.dense_names())
+            self._places[column.name] = slice(features, ends[0]), slice(numbers, ends[1])
+            features, numbers = ends
+        self._dense = numbers
+        lists = [column for column in self._inputs if column.kind == "list"]
+        listed = sum(column.mean_length * (1 + column.weighted) + 2 for column in lists)
+        self.row_bytes = self._id_type.itemsize * (features + listed) + 4 * numbers + 24
+
+    def encode(self, chunk: Chunk, drift: Drift | None = None) -> Rows:
+        """`drift` is told of the values as they pass."""
+        ids = np.zeros((len(self._keys), len(chunk)), self._id_type)
+        dense = np.zeros((self._dense, len(chunk)), np.float32)
+        bags = {}
+        for column in self._inputs:
+            features, places = self._places[column.name]
+            position = features.start
+            if column.holds_ids:
+                found = read_ids(chunk, column)
+                table_rows = column.table_rows_of(found.ids)
+                if found.lengths is None:
+                    ids[position] = table_rows
+                elif column.history_of:
+                    bags[position] = _latest(table_rows, found.lengths, column.history_length)
+                else:
+                    bags[position] = _bag_items(table_rows, found.weights, column), found.lengths
+                position += 1
+                if drift is not None:
+                    drift.saw_ids(column, found, table_rows)
+            if column.dense_names():
+                numbers = read_numbers(chunk, column)
+                dense[places] = _normalised(numbers, column).T
+                for offset, bucket in enumerate(_buckets(numbers, column)):
+                    ids[position + offset] = bucket
+                if drift is not None:
+                    drift.saw_numbers(column, numbers)
+        if drift is not None:
+            drift.unmatched.update(chunk.unmatched())
+        fields = {"rows": chunk.rows, "ids": ids.T.copy(), "dense": dense.T.copy(), **self._targets(chunk)}
+        return Rows(fields, bags)
+
+    def _targets(self, chunk: Chunk) -> dict[str, np.ndarray]:
+        fields = {}
+        if self._labels:
+            labels = read_labels(chunk, self._labels)
+            fields["labels"] = labels if len(self._labels) > 1 else labels[:, 0]
+        if self._weight is not None:
+            fields["weights"] = read_weights(chunk, self._weight)
+        if self._group is not None:
+            fields["groups"] = read_groups(chunk, self._group).view(np.int64)
+        return fields
+
+    def with_column_of(self, rows: Rows, other: Rows, name: str) -> Rows:
+        """`rows`, but with all that one column gives the model taken from `other`."""
+        fields, bags = dict(rows.fields), dict(rows.bags)
+        features, numbers = self._places[name]
+        for field, places in (("ids", features), ("dense", numbers)):
+            fields[field] = fields[field].copy()
+            fields[field][:, places] = other.fields[field][:, places]
+        if features.start in bags and features.stop > features.start:
+            bags[features.start] = other.bags[features.start]
+        return Rows(fields, bags)
+
+    def batch(self, rows: Rows) -> ClickBatch:
+        """The batch shares the arrays of `rows`."""
+        fields = dict(rows.fields)
+        ids = fields.pop("ids").T
+        lengths = np.ones(ids.shape, np.int64)
+        if rows.bags:
+            pieces = list(ids)
+            for position, (items, bag_lengths) in rows.bags.items():
+                pieces[position] = items["id"] if items.dtype == WEIGHTED_ID else items
+                lengths[position] = bag_lengths
+            values = np.concatenate(pieces, dtype=np.int64)
+        else:
+            values = ids.astype(np.int64, order="C").reshape(-1)
+        weights = torch.from_numpy(self._id_weights(rows)) if self._weighted else None
+        sparse = Jagged(self._keys, torch.from_numpy(values), torch.from_numpy(lengths.reshape(-1)), weights)
+        return ClickBatch(sparse=sparse, **{name: torch.from_numpy(field) for name, field in fields.items()})
+
+    def _id_weights(self, rows: Rows) -> np.ndarray:
+        """Weighted tables only sum, so a list without weights gets those that make its sum a mean."""
+        pieces = [np.ones(len(rows))] * len(self._keys)
+        for position, (items, lengths) in rows.bags.items():
+            weighted = items.dtype == WEIGHTED_ID
+            pieces[position] = items["weight"] if weighted else 1 / np.repeat(lengths, lengths)
+        return np.concatenate(pieces, dtype=np.float32)
+
+
+def _normalised(numbers: np.ndarray, column: Column) -> np.ndarray:
+    if column.kind == "vector":
+        scaled = (numbers - column.centers) / column.scales
+    else:
+        scaled = ((signed_log(numbers) if column.log else numbers) - column.center) / column.scale
+    return np.where(np.isnan(scaled), 0.0, scaled.clip(-_CLIP, _CLIP))
+
+
+def _buckets(numbers: np.ndarray, column: Column) -> list[np.ndarray]:
+    if column.kind == "vector":
+        return [~np.isnan(numbers).all(1)]
+    found = [np.searchsorted(column.edges, numbers)] if column.edges else []
+    if column.kind == "timestamp":
+        found += [numbers // 3600 % 24, (numbers // 86_400 + 3) % 7]  # 1970 began on a Thursday
+    return [np.where(np.isnan(numbers), 0, bucket + 1) for bucket in found]
+
+
+def _latest(items: np.ndarray, lengths: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    kept = np.minimum(lengths, most)
+    return items[spans(np.cumsum(lengths) - kept, kept)], kept
+
+
+def _bag_items(table_rows: np.ndarray, weights: np.ndarray | None, column: Column) -> np.ndarray:
+    if weights is None:
+        return table_rows
+    items = np.empty(len(table_rows), WEIGHTED_ID)
+    items["id"] = table_rows
+    items["weight"] = (signed_log(weights) if column.log else weights).clip(-_HEAVIEST_ITEM, _HEAVIEST_ITEM)
+    return items

@@ -1,0 +1,87 @@
+"""Shuffling more rows than memory holds, through a temporary file.
+
+Rows arrive in runs that fit in memory. Each run is shuffled and written out. Window `w` is then the `w`-th
+slice of every run: a fair sample of all the rows, however the data was sorted, and no larger than a run.
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from batches.errors import DataError
+from batches.loading.rows import Rows
+from batches.values.ids import row_keys
+
+
+class _Run(NamedTuple):
+    """Where a run lies in the file: a record for each row, then each bag's items."""
+
+    rows: int
+    records_at: int
+    items_at: dict[int, int]
+
+
+class Spool:
+    """The file has no name, so it goes when the process does, however that ends."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._file = tempfile.TemporaryFile(prefix="batches-")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._runs: list[_Run] = []
+
+    def add(self, rows: Rows) -> None:
+        rows = rows.take(np.argsort(row_keys(rows.fields["rows"], self._seed, 4)))
+        columns = dict(rows.fields)
+        for position, (_, lengths) in rows.bags.items():
+            columns[f"lengths {position}"], columns[f"starts {position}"] = lengths, rows.starts[position]
+        self._fields = list(rows.fields)
+        self._record = np.dtype([(name, array.dtype, array.shape[1:]) for name, array in columns.items()])
+        self._items = {position: items.dtype for position, (items, _) in rows.bags.items()}
+        records = np.empty(len(rows), self._record)
+        for name, array in columns.items():
+            records[name] = array
+        records_at = self._write(records)
+        items_at = {position: self._write(items) for position, (items, _) in rows.bags.items()}
+        self._runs.append(_Run(len(rows), records_at, items_at))
+
+    def window_sizes(self) -> np.ndarray:
+        sizes = np.zeros(len(self._runs), np.int64)
+        for run in self._runs:
+            sizes += np.diff(np.arange(len(sizes) + 1) * run.rows // len(sizes))
+        return sizes
+
+    def window(self, index: int) -> Rows:
+        count = len(self._runs)
+        slices = ((run, run.rows * index // count, run.rows * (index + 1) // count) for run in self._runs)
+        return Rows.join([self._slice(run, start, stop) for run, start, stop in slices if start < stop])
+
+    def _slice(self, run: _Run, start: int, stop: int) -> Rows:
+        records = self._read(run.records_at, self._record, start, stop - start)
+        bags = {}
+        for position, kind in self._items.items():
+            lengths, first = records[f"lengths {position}"], int(records[f"starts {position}"][0])
+            bags[position] = self._read(run.items_at[position], kind, first, int(lengths.sum())), lengths
+        return Rows({name: records[name] for name in self._fields}, bags)
+
+    def _write(self, array: np.ndarray) -> int:
+        offset = self._file.tell()
+        try:
+            self._file.write(array.view(np.uint8).data)
+            self._file.flush()
+        except OSError as error:
+            raise DataError(
+                f"{tempfile.gettempdir()}: cannot keep the rows there for shuffling ({error.strerror}); set "
+                "TMPDIR to a folder with more room, or shuffle in memory alone with the setting `streaming`"
+            ) from None
+        return offset
+
+    def _read(self, offset: int, kind: np.dtype, first: int, count: int) -> np.ndarray:
+        # Not a memory map, whose pages would count towards the process's memory.
+        data = os.pread(self._file.fileno(), count * kind.itemsize, offset + first * kind.itemsize)
+        return np.frombuffer(data, kind, count)

@@ -1,0 +1,184 @@
+"""Splits that a column's values decide: the latest rows, or whole groups.
+
+Each gives every row a key, finds two cuts among the keys in one pass, and marks the rows in a second.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from batches.columns.cells import read_groups, read_numbers
+from batches.columns.schema import Column
+from batches.errors import DataError, listed, shown
+from batches.files.chunk import Chunk
+from batches.files.source import Source
+from batches.fit.sketches import IdCounts, Sample
+from batches.loading.readers import Readers
+from batches.values.ids import row_keys
+
+Keys = Callable[[Chunk], np.ndarray]
+
+_SAMPLE = 2**17
+_MOST_VALIDATION_ROWS = 100_000  # or a large log would spend its time validating
+
+
+@dataclass(frozen=True, eq=False)
+class MarkedSplit:
+    """As Split, from a bit a row for the test and another for validation."""
+
+    test_bits: np.ndarray
+    validation_bits: np.ndarray
+
+    def test(self, rows: np.ndarray) -> np.ndarray:
+        return _is_set(self.test_bits, rows)
+
+    def validate(self, rows: np.ndarray) -> np.ndarray:
+        return _is_set(self.validation_bits, rows)
+
+    def train(self, rows: np.ndarray) -> np.ndarray:
+        return ~(self.test(rows) | self.validate(rows))
+
+
+def _is_set(bits: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return (bits[rows >> 3] >> (rows & 7)) & 1 == 1
+
+
+def split_by_time(
+    source: Source, columns: Sequence[Column], test: float, validation: float, readers: Readers
+) -> MarkedSplit:
+    """The latest rows test, and those before them validate.
+
+    The most significant of `columns` comes first. With none, the rows' order is their time. Rows of one
+    moment stay together, and a row without a time trains.
+    """
+    names = [column.name for column in columns] or source.names[:1]
+    keys = partial(_times, columns=columns)
+    sample = readers.summarise(source, names, partial(_TimeSample, keys)).sample.values()
+    times, counts = np.unique(sample.reshape(-1, len(names)), axis=0, return_counts=True)
+    moments = np.repeat(np.arange(len(times)), counts)
+    if (cuts := cuts_among(moments, test, validation, _rows_in(source, readers))) is None:
+        where = f"column {listed(names)} has" if columns else "the rows have"
+        raise DataError(f"{source.name}: {where} too few different times to split by; use --split random")
+    never = np.full(len(names), np.inf)
+    cut_times = [never if cut == np.inf else times[int(cut)] for cut in cuts]
+    return _marked(source, names, partial(_cuts_passed, times=keys, cuts=cut_times), (2, 1), readers)
+
+
+def split_by_group(
+    source: Source, name: str, test: float, validation: float, seed: int, readers: Readers
+) -> MarkedSplit:
+    """Shares of the column's values test and validate, chosen by a hash with `seed`."""
+    keys = partial(_group_keys, name=name, seed=seed)
+    groups = readers.summarise(source, [name], partial(_GroupCounts, keys)).counts
+    # Too many groups to list have evenly spread keys.
+    known = groups.ids.astype(np.float64) if groups.complete else np.linspace(0, 2.0**64, _SAMPLE)
+    if (cuts := cuts_among(known, test, validation, _rows_in(source, readers))) is None:
+        raise DataError(
+            f"{source.name}: column {shown(name)} has {groups.distinct} different values, too few to split by"
+        )
+    return _marked(source, [name], keys, cuts, readers)
+
+
+def _times(chunk: Chunk, columns: Sequence[Column]) -> np.ndarray:
+    """Return `[rows, columns]`. A value that is missing in any column but the first is the earliest."""
+    if not columns:
+        return chunk.rows.astype(np.float64)[:, None]
+    times = np.stack([read_numbers(chunk, column, exact=True) for column in columns], axis=1)
+    finer = times[:, 1:]
+    finer[np.isnan(finer)] = -np.inf
+    return times
+
+
+def _cuts_passed(chunk: Chunk, times: Keys, cuts: list[np.ndarray]) -> np.ndarray:
+    """Return how many of the cuts each row has reached."""
+    own = times(chunk)
+    passed = np.zeros(len(own))
+    for cut in cuts:
+        reached = np.isfinite(own[:, 0])
+        for column, least in reversed(list(zip(own.T, cut, strict=True))):
+            reached = (column > least) | ((column == least) & reached)
+        passed += reached & np.isfinite(own[:, 0])
+    return passed
+
+
+def _group_keys(chunk: Chunk, name: str, seed: int) -> np.ndarray:
+    return row_keys(read_groups(chunk, name), seed, 7)
+
+
+def _rows_in(source: Source, readers: Readers) -> int:
+    readers.find_segments(source)
+    return sum(map(len, source.segments()))
+
+
+def cuts_among(keys: np.ndarray, test: float, validation: float, rows: int) -> tuple[float, float] | None:
+    """The least keys of the test and of validation, from sorted `keys`. None if a part would be empty."""
+    validation = min(validation, _MOST_VALIDATION_ROWS / max(rows, 1))
+    cuts = [np.inf]
+    for share, parts_below in ((test, 1 + (validation > 0)), (validation, 1)):
+        if not share:
+            cuts.append(cuts[-1])
+            continue
+        left = keys[keys < cuts[-1]]
+        values, starts = np.unique(left, return_index=True)
+        values, starts = values[parts_below:], starts[parts_below:]
+        if not len(values):
+            return None
+        cuts.append(values[np.argmin(np.abs(starts - (1 - share) * len(left)))])
+    return cuts[1], cuts[2]
+
+
+def _marked(
+    source: Source, names: list[str], keys: Keys, cuts: tuple[float, float], readers: Readers
+) -> MarkedSplit:
+    marks = readers.summarise(source, names, partial(_Marks, keys, cuts, _rows_in(source, readers)))
+    return MarkedSplit(*marks.bits)
+
+
+class _TimeSample:
+    """A sample of the rows' times."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys, self.sample = keys, Sample(_SAMPLE)
+
+    def add(self, chunk: Chunk) -> None:
+        times = self._keys(chunk)
+        known = np.isfinite(times[:, 0])
+        self.sample.add(times[known], row_keys(chunk.rows[known], 8))
+
+    def merge(self, other: _TimeSample) -> None:
+        self.sample.merge(other.sample)
+
+
+class _GroupCounts:
+    """The groups' keys."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys, self.counts = keys, IdCounts(_SAMPLE)
+
+    def add(self, chunk: Chunk) -> None:
+        self.counts.add(self._keys(chunk))
+
+    def merge(self, other: _GroupCounts) -> None:
+        self.counts.merge(other.counts)
+
+
+class _Marks:
+    """The bits of a MarkedSplit."""
+
+    def __init__(self, keys: Keys, cuts: tuple[float, float], rows: int) -> None:
+        self._keys, self._cuts = keys, cuts
+        self.bits = np.zeros((2, rows // 8 + 1), np.uint8)
+
+    def add(self, chunk: Chunk) -> None:
+        keys = self._keys(chunk).astype(np.float64)
+        test = np.isfinite(keys) & (keys >= self._cuts[0])
+        validation = np.isfinite(keys) & (keys >= self._cuts[1]) & ~test
+        for bits, rows in zip(self.bits, (chunk.rows[test], chunk.rows[validation]), strict=True):
+            np.bitwise_or.at(bits, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
+
+    def merge(self, other: _Marks) -> None:
+        self.bits |= other.bits

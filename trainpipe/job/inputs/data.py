@@ -1,0 +1,191 @@
+"""A job's data: its files, and which rows train, validate and test."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batches import RandomSplit, Source, Split, join, synthetic_clicks
+from batches.columns import names
+from batches.columns.labels import find_targets
+from batches.columns.schema import Column
+from batches.errors import listed, shown
+from batches.eventlog.times import time_columns
+from batches.files.joins import SideTable, completed, side_tables
+from batches.files.location import Location
+from batches.loading.readers import Readers
+from batches.splits.by_value import MarkedSplit, split_by_group, split_by_time
+from trainpipe.comm import ranks
+from trainpipe.job.planning.columns import guess_columns, split_names
+from trainpipe.job.planning.settings import JobError, Settings
+
+_TEST_EVERY = 10
+_FINGERPRINT_BYTES = 2**22
+
+
+class Selection(NamedTuple):
+    """A source, and which of its rows count. None: all."""
+
+    source: Source
+    chosen: Callable[[np.ndarray], np.ndarray] | None = None
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files that the settings name."""
+
+    training: Source
+    validation: Source | None
+    test: Source | None
+
+    def doubled(self) -> list[Location]:
+        """The training files that are also held out."""
+        held_out = {
+            file.identity for source in (self.validation, self.test) if source for file in source.locations
+        }
+        return [file for file in self.training.locations if file.identity in held_out]
+
+    def apart(self) -> Files:
+        return replace(self, training=self.training.without(self.doubled()))
+
+    def fingerprint(self) -> str:
+        """Sizes and both ends of the files: cheap at any size, and unlike a time stamp it survives a copy."""
+        digest = hashlib.sha256()
+        for file in [*self.training.locations, *(self.validation.locations if self.validation else [])]:
+            digest.update(b"%d:" % file.size + file.read(0, _FINGERPRINT_BYTES))
+            digest.update(file.read(max(file.size - _FINGERPRINT_BYTES, 0), _FINGERPRINT_BYTES))
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Data:
+    """The three parts of a job's rows. `tested_on` describes the test, as in "the latest rows".
+
+    If it `refits`, the model trains on the validation rows too before it is tested.
+    """
+
+    train: Selection
+    validation: Selection | None
+    test: Selection
+    tested_on: str
+    refits: bool = False
+
+    def learned(self, rows: np.ndarray) -> np.ndarray:
+        """Return whether the finished model has trained on each of these rows of the training files."""
+        assert self.train.chosen is not None
+        trains = self.train.chosen(rows)
+        if self.refits and self.validation is not None and self.validation.chosen is not None:
+            trains = trains | self.validation.chosen(rows)
+        return trains
+
+
+def readers_of(settings: Settings) -> Readers:
+    """Before the ranks that we start exist, a thread stands in for each."""
+    stand_ins = settings.ranks // ranks.world_size()
+    workers = settings.workers if stand_ins == 1 else stand_ins * max(settings.workers, 1)
+    return Readers(workers, across_ranks=True)
+
+
+def open_log(settings: Settings) -> Source:
+    return Source(settings.data or synthetic_clicks(), **settings.reading)
+
+
+def with_joins(source: Source, joins: Sequence[str], reading: dict[str, Any]) -> Source:
+    """Each is `FILE` or `FILE:COLUMN`."""
+    for text in joins:
+        file, key = file_and_key(text)
+        # A log's separator, if it had to be given, says little about a table that comes from elsewhere.
+        table = Source(file, **reading | {"separator": None})
+        if len(table.names) == 1 and reading.get("separator"):
+            table = Source(file, **reading)
+        source = join(source, table, key)
+    return source
+
+
+def tables_to_join(joins: Sequence[str], columns: Sequence[str], reading: dict[str, Any]) -> list[SideTable]:
+    """Return the side tables that `with_joins` would add to a log of these columns."""
+    log = Source({name: pa.array([], pa.string()) for name in columns})
+    return side_tables(with_joins(log, joins, reading))
+
+
+def file_and_key(text: str) -> tuple[str, str | None]:
+    file, colon, key = text.rpartition(":")
+    names_a_key = colon and file and "/" not in key and not os.path.exists(text)
+    return (file, key) if names_a_key else (text, None)
+
+
+def open_files(settings: Settings, stored: Sequence[SideTable] = (), needed: Sequence[str] = ()) -> Files:
+    """An earlier run's `stored` side tables give those of the `needed` columns that are still lacking."""
+    training = completed(with_joins(open_log(settings), settings.join, settings.reading), stored, needed)
+    sides = side_tables(training)
+    added = [name for side in sides for name in side.columns]
+    validation, test = (
+        None if name is None else completed(Source(name, **settings.reading), sides, added)
+        for name in (settings.validation_file, settings.test)
+    )
+    return Files(training, validation, test)
+
+
+def split_data(settings: Settings, files: Files) -> Data:
+    split, tested_on = _split(settings, files.training)
+    validation = Selection(files.training, split.validate) if settings.validation_share else None
+    return Data(
+        train=Selection(files.training, split.train),
+        validation=validation if files.validation is None else Selection(files.validation),
+        test=Selection(files.training, split.test) if files.test is None else Selection(files.test),
+        tested_on=tested_on if files.test is None else files.test.name.rstrip("/").rpartition("/")[2],
+        refits=settings.refit and settings.split == "time" and validation is not None,
+    )
+
+
+def _split(settings: Settings, source: Source) -> tuple[Split | MarkedSplit, str]:
+    test_every = _TEST_EVERY if settings.test is None else 0
+    test, validation = (1 / test_every if test_every else 0.0), settings.validation_share
+    if settings.split == "tenth":
+        return Split(test_every, validation), "every tenth row"
+    if settings.split == "random":
+        return RandomSplit(test_every, validation, settings.seed), "a random tenth of the rows"
+    readers = readers_of(settings)
+    if settings.split == "group":
+        if settings.group is None:
+            raise JobError("--split group needs --group, the column whose values stay whole")
+        (group,) = names.match([settings.group], source.names, source.name)
+        split = split_by_group(source, group, test, validation, settings.seed, readers)
+        return split, f"a tenth of the values of {shown(group)}"
+    columns = _time_columns(settings, source)
+    order = "in the order of the data, which has no time"
+    if columns:
+        order = f"by {listed([column.name for column in columns])}"
+    return split_by_time(source, columns, test, validation, readers), f"the last rows {order}"
+
+
+def with_counted_time(settings: Settings, source: Source) -> Settings:
+    """Under --split time, name the column that orders the rows if it holds plain numbers and no dates."""
+    if settings.split != "time" or settings.time or _time_columns(settings, source):
+        return settings
+    labels = [target.column for target in find_targets(source, settings.label)]
+    return replace(settings, time=tuple(column.name for column in time_columns(source, others=labels)))
+
+
+def _time_columns(settings: Settings, source: Source) -> list[Column]:
+    # A time may order the rows and yet be kept from the model.
+    schema = guess_columns(settings, source, readers_of(settings), honour_ignore=False).schema
+    if settings.time:
+        asked = [
+            schema[name]
+            for name in names.match(split_names(settings.time, source), source.names, source.name)
+        ]
+        return [column if column.kind == "timestamp" else Column(column.name, "numeric") for column in asked]
+    # A side table's times, such as a film's release, are not those of the rows.
+    own = [column for column in schema.columns if column.name in source.parts[0].names]
+    times = [column for column in own if column.kind == "timestamp"]
+    if len(times) > 1:
+        found = listed([column.name for column in times])
+        raise JobError(f"{source.name}: {found} all hold times; name the one to split by with --time")
+    return times

@@ -1,0 +1,189 @@
+"""A next-item job's data: each user's events, and for two towers the columns that describe either side."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from batches import Events, Schema, Source
+from batches.columns import names
+from batches.columns.schema import FEATURE_KINDS, Column
+from batches.eventlog.merging import merged, respelled
+from batches.eventlog.periods import Periods, cut_in_time, last_baskets
+from batches.eventlog.reading import EventLog
+from batches.eventlog.repeats import repeat_share
+from batches.eventlog.sequences import learnable
+from batches.eventlog.sides import agreements
+from batches.eventlog.times import time_columns
+from batches.files.joins import side_tables
+from batches.fit.growth import grown
+from batches.loading.readers import Readers
+from trainpipe.job.planning.columns import encoding_of, guess_columns, split_names
+from trainpipe.job.planning.settings import JobError, Settings
+from trainpipe.job.recommending.stock import with_stock
+
+_TEST_SHARE = 0.1
+_TABLE_LR = 0.05
+FEWEST_REPEATS = 0.01  # From this share of repeats on, the model learns to recommend them.
+_TESTED_ON = {
+    "time": "every basket after one cut in time, each ranked from all that its user did before it",
+    "last": "each user's last basket",
+}
+
+
+@dataclass(frozen=True)
+class EventData:
+    """A log's events, and where each user's are cut. `split` is "time" or "last"."""
+
+    events: Events
+    periods: Periods
+    split: str
+
+    @classmethod
+    def of(cls, events: Events, settings: Settings) -> EventData:
+        """Raise a JobError if that leaves nothing to train on."""
+        split = settings.split
+        if split == "auto":
+            split = "time" if events.timed.any() else "last"
+        if split == "time":
+            return cls(events, _periods_by_time(events, settings), split)
+        periods = last_baskets(events, validates=settings.validation_share > 0)
+        if not events.earlier.any() and not learnable(events, periods.validation).any():
+            raise JobError(
+                f"no user has two events to train on; is {settings.user!r} the user, and is there a row for "
+                "each event?"
+            )
+        return cls(events, periods, split)
+
+    @property
+    def tested_on(self) -> str:
+        return _TESTED_ON[self.split]
+
+    def known_up_to(self, ends: np.ndarray) -> Events:
+        """Return the events as a model sees them that has trained up to `ends`.
+
+        By time, an item that comes only later does not exist yet. Published figures for the last event rank
+        all the items of the log.
+        """
+        events = self.events.learned_up_to(ends)
+        return events if self.split == "time" else replace(events, cold=self.events.learned_up_to().cold)
+
+    def settled(self, settings: Settings) -> Settings:
+        """Return the settings with those filled in that the events before the test decide."""
+        known = self.events.only(self.events.before(self.periods.test) | self.events.earlier)
+        defaults = _defaults_for(known)
+        unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+        return replace(settings, split=self.split, **unset)
+
+
+def _defaults_for(events: Events) -> dict[str, Any]:
+    """Return the settings that follow from how much evidence the log has for each item."""
+    events_an_item = len(events.sequence) / np.count_nonzero(events.counts())
+    # With few events an item the model soon learns them by heart, unless much of it is dropped.
+    dropout = np.interp(np.log2(events_an_item), [4, 6], [0.5, 0.2])
+    # The events of a basket are one decision, and so tell less than as many single events do.
+    basket_size = len(events.sequence) / events.opens_basket.sum()
+    return {
+        "repeats": repeat_share(events) >= FEWEST_REPEATS,
+        "dropout": round(float(dropout), 2),
+        "table_lr": round(float(_TABLE_LR / np.sqrt(basket_size)), 4),
+    }
+
+
+def _periods_by_time(events: Events, settings: Settings) -> Periods:
+    if not events.timed.any():
+        raise JobError("--split time needs a column of times; name it with --time, or use --split last")
+    # A log of few moments may have something to learn only if none of them is kept for validation.
+    for validation in (settings.validation_share, 0.0):
+        periods = cut_in_time(events, _TEST_SHARE, validation)
+        if periods is not None and (events.earlier.any() or learnable(events, periods.validation).any()):
+            return periods
+    raise JobError(
+        f"no user has two events before the last tenth of the log's times; is {settings.user!r} the user? "
+        "If the times do not order the events, leave their column out with --ignore"
+    )
+
+
+def read_event_data(
+    settings: Settings, source: Source, readers: Readers, earlier: tuple[Schema, Events] | None
+) -> tuple[Schema, EventData]:
+    """With the `earlier` run of --init, the events are merged with its own."""
+    assert settings.user is not None and settings.item is not None
+    user, item = names.match([settings.user, settings.item], source.names, source.name)
+    if user == item:
+        raise JobError("--user and --item name the same column")
+    unwanted = set(map(names.key, split_names(settings.ignore, source)))
+    ignored = [name for name in source.names if names.key(name) in unwanted]
+    asked = split_names(settings.time, source)
+    if earlier is not None and not asked:
+        asked = earlier[0].time_order
+    time = time_columns(source, asked, [user, item, *ignored])
+    log = EventLog.read(source, user, item, time)
+
+    if earlier is None:
+        roles = {user: "user", item: "item"} | {column.name: "time" for column in time}
+        schema = _find_schema(settings, source, readers, log, roles)
+        events = log.events(source, schema)
+    else:
+        schema = grown(earlier[0], source, None, encoding_of(settings), readers)
+        # The earlier run's warnings were about its own file.
+        del schema.warnings[: len(earlier[0].warnings)]
+        events = _after_earlier_run(earlier[1], log.events(source, schema), schema, source.name)
+    events = with_stock(events, schema, side_tables(source))
+
+    if not time:
+        schema.notes.append("no column holds times, so events are in the order of the rows; --time names one")
+    if log.guests:
+        schema.notes.append(f"{log.guests:,} rows have no user, and were skipped")
+    schema.time_order = [column.name for column in time]
+    schema.rows = len(log.rows) + log.guests
+    schema.fitted_rows = schema.rows
+    schema[user].distinct = len(events.users)
+    schema[user].missing = log.guests
+    schema[item].distinct = len(events.items)
+    return schema, EventData.of(events, settings)
+
+
+def _after_earlier_run(run: Events, file: Events, schema: Schema, name: str) -> Events:
+    """Merge the file's events with the run's, and write what that shows into the schema."""
+    events, known = merged(run, file)
+    if known == len(file.sequence):
+        raise JobError(f"{name}: nothing is new; the earlier run already has all these {known:,} events")
+    if known:
+        schema.notes.append(f"{known:,} events were known to the earlier run, and are not added again")
+    schema.warnings += respelled(file.users, run.users, str(schema.column_of_kind("user")))
+    schema.warnings += respelled(file.items, run.items, str(schema.column_of_kind("item")))
+    return events
+
+
+def _find_schema(
+    settings: Settings, source: Source, readers: Readers, log: EventLog, roles: dict[str, str]
+) -> Schema:
+    guess = guess_columns(settings, source, readers)
+    schema = guess.schema
+    schema.targets = []
+    others = [column for column in schema.columns if column.name not in roles and column.kind != "ignored"]
+    sides: dict[str, str] = {}
+    if settings.model == "two-tower":
+        features = [column for column in others if column.kind in FEATURE_KINDS]
+        for name, agreement in agreements(source, features, log).items():
+            if agreement.item == 1:
+                sides[name] = "item"
+            elif agreement.user == 1:
+                sides[name] = "user"
+    for column in others:
+        column.side = sides.get(column.name, "")
+        if column.side:
+            column.reason += f"; of the {column.side}"
+        elif settings.model == "two-tower":
+            column.kind, column.reason = "ignored", "it differs among the events of a user, and of an item"
+        else:
+            column.kind, column.reason = "ignored", "only --model two-tower reads other columns"
+    for index, column in enumerate(schema.columns):
+        if role := roles.get(column.name):
+            schema.columns[index] = Column(
+                column.name, role, "orders the events" if role == "time" else "as asked"
+            )
+    return guess.fit(None, encoding_of(settings)) if sides else schema

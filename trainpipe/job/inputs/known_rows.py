@@ -1,0 +1,169 @@
+"""Which labelled rows a run has trained on, so that a later `--init` never holds them out."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from batches import Schema, Source
+from batches.columns.cells import read_marks
+from batches.columns.labels import read_labels
+from batches.columns.schema import Column, Target
+from batches.files.chunk import Chunk
+from batches.files.joins import side_tables
+from batches.loading.readers import Readers
+from batches.loading.shares import Chooser
+from batches.values.ids import mix
+from trainpipe.job.inputs.data import Data, Selection
+from trainpipe.job.planning.settings import JobError
+from trainpipe.job.runs.folder import check_version
+
+_VERSION = 1
+MOST_ROWS = 2**24  # A run remembers so many of the latest rows, in eight bytes each.
+_STANDARD_ERRORS = 4
+
+
+def _no_hashes() -> np.ndarray:
+    return np.zeros(0, np.uint64)
+
+
+@dataclass(frozen=True)
+class KnownRows:
+    """Hashes of rows' features and labels, oldest first: those that trained earlier runs, and this one.
+
+    `complete` is whether none has been forgotten.
+    """
+
+    earlier: np.ndarray = field(default_factory=_no_hashes)
+    own: np.ndarray = field(default_factory=_no_hashes)
+    complete: bool = True
+
+    def save(self, path: Path) -> None:
+        np.savez(path, version=_VERSION, earlier=self.earlier, own=self.own, complete=self.complete)
+
+    @classmethod
+    def load(cls, path: Path) -> KnownRows:
+        """A run of a release that kept no such record has no file."""
+        if not path.exists():
+            return cls(complete=False)
+        try:
+            with np.load(path) as stored:
+                version = stored["version"]
+                known = cls(stored["earlier"], stored["own"], bool(stored["complete"]))
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise JobError(f"{path} is damaged: {error}") from None
+        check_version(path, version, _VERSION)
+        return known
+
+    def for_the_next_run(self) -> KnownRows:
+        hashes = np.concatenate([self.earlier, self.own])
+        return KnownRows(hashes[-MOST_ROWS:], complete=self.complete and len(hashes) <= MOST_ROWS)
+
+    def with_own(self, source: Source, trained: Chooser, schema: Schema, readers: Readers) -> KnownRows:
+        """Return the record with the `trained` rows as its own, except those that it has already."""
+        first = schema.rows - MOST_ROWS
+
+        def latest(rows: np.ndarray) -> np.ndarray:
+            return trained(rows) & (rows >= first)
+
+        _, hashes = _hashes(source, latest, schema, readers)
+        own = hashes[~np.isin(hashes, self.earlier)]
+        return replace(self, own=own, complete=self.complete and first <= 0)
+
+    def held_out_without_them(self, data: Data, schema: Schema, readers: Readers) -> tuple[Data, int]:
+        """Return the data with no earlier row in its validation or its test, and how many that were.
+
+        Those of the training files train instead.
+        """
+        if not len(self.earlier):
+            return data, 0
+        hashes, counts = np.unique(self.earlier, return_counts=True)
+        # A log of few columns has equal rows that are different events. This estimates how often that is so.
+        chance = float(counts[counts > 1].sum() / counts.sum())
+
+        parts: dict[str, Selection] = {}
+        train = data.train
+        moved = 0
+        for name, part in (("validation", data.validation), ("test", data.test)):
+            if part is None:
+                continue
+            rows, own = _hashes(part.source, part.chosen, schema, readers)
+            known = rows[np.isin(own, hashes)]
+            by_chance = chance * len(rows)
+            if len(known) <= by_chance + _STANDARD_ERRORS * math.sqrt(by_chance * (1 - chance)):
+                continue
+            if len(known) == len(rows):
+                raise JobError(
+                    f"{part.source.name}: nothing is new; an earlier run trained on all {name} rows"
+                )
+            parts[name] = Selection(part.source, _Changed(part.chosen, known, False))
+            if part.source is train.source:
+                train = Selection(train.source, _Changed(train.chosen, known, True))
+            moved += len(known)
+        validation = parts.get("validation", data.validation)
+        return replace(data, train=train, validation=validation, test=parts.get("test", data.test)), moved
+
+
+@dataclass(frozen=True, eq=False)
+class _Changed:
+    """A choice of rows, in which these `rows` are all chosen, or all not."""
+
+    chosen: Chooser | None
+    rows: np.ndarray
+    value: bool
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        before = np.ones(len(rows), bool) if self.chosen is None else self.chosen(rows)
+        places = np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)
+        return np.where(self.rows[places] == rows, self.value, before)
+
+
+def _hashes(
+    source: Source, chosen: Chooser | None, schema: Schema, readers: Readers
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the numbers of the chosen rows, and their hashes.
+
+    The columns of side tables do not count, as a fresher table does not make a row another event.
+    """
+    sides = side_tables(source)
+    joined = {name for side in sides for name in side.columns}
+    columns = [column.name for column in schema.inputs if column.name not in joined]
+    keys = [side.key for side in sides if side.key not in joined and side.key not in columns]
+    hashed = [schema[name] for name in columns] + [Column(key, "categorical", form="integer") for key in keys]
+    needed = list(dict.fromkeys([*columns, *keys, *(target.column for target in schema.targets)]))
+    found = readers.summarise(source, needed, lambda: _Hashes(schema.targets, hashed), chosen)
+    rows = np.concatenate(found.rows)
+    order = np.argsort(rows)
+    return rows[order], np.concatenate(found.hashes)[order]
+
+
+class _Hashes:
+    """A hash of each row that it is given, with the row's number."""
+
+    def __init__(self, targets: list[Target], columns: list[Column]) -> None:
+        self._targets = targets
+        self._columns = columns
+        self.rows = [np.zeros(0, np.int64)]
+        self.hashes = [_no_hashes()]
+
+    def __getstate__(self) -> dict[str, object]:
+        """Merging needs only these."""
+        return {"rows": self.rows, "hashes": self.hashes}
+
+    def add(self, chunk: Chunk) -> None:
+        labels = np.nan_to_num(read_labels(chunk, self._targets), nan=-np.pi)
+        hashes = np.zeros(len(chunk), np.uint64)
+        for label in labels.T:
+            hashes = mix(hashes + label.astype(np.float64).view(np.uint64))
+        for column in self._columns:
+            hashes = mix(hashes + read_marks(chunk, column))
+        self.rows.append(chunk.rows)
+        self.hashes.append(hashes)
+
+    def merge(self, other: _Hashes) -> None:
+        self.rows += other.rows
+        self.hashes += other.hashes

@@ -1,0 +1,110 @@
+"""From the settings that name columns to a schema."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from batches import Encoding, Schema, Source
+from batches.columns import names
+from batches.columns.infer import Guess, label_candidates
+from batches.errors import listed, shown
+from batches.files.formats import one_column_advice
+from batches.loading.readers import Readers
+from trainpipe.job.planning.settings import KINDS, JobError, Settings
+
+_SAMPLE = 2**12  # of a column's smallest hashes, by which changed data is noticed
+
+
+def guess_columns(settings: Settings, source: Source, readers: Readers, honour_ignore: bool = True) -> Guess:
+    if advice := one_column_advice(source.parts[0]):
+        raise JobError(advice)
+    kinds: dict[str, str] = {} if settings.weight is None else {settings.weight: "weight"}
+    for option, kind in KINDS.items():
+        for name in split_names(getattr(settings, option), source):
+            if kinds.setdefault(name, kind) != kind:
+                raise JobError(f"column {shown(name)} cannot be both {kinds[name]} and {kind}")
+    kinds = {name: kind for name, kind in kinds.items() if honour_ignore or kind != "ignored"}
+    return Guess(source, settings.label, kinds, settings.group, settings.list_separator, readers)
+
+
+def find_schema(
+    settings: Settings, source: Source, rows: Callable[[np.ndarray], np.ndarray] | None, readers: Readers
+) -> Schema:
+    guess = guess_columns(settings, source, readers)
+    if settings.split == "group" and guess.schema.group is not None:
+        # No held-out row has a group that training saw, so its ids could only be learned by heart.
+        column = guess.schema[guess.schema.group]
+        if column.kind == "categorical" and column.reason != "as asked":
+            column.kind, column.reason, column.amount = "ignored", "the split keeps its values apart", False
+    guess.add_histories(
+        dict(_history_and_item(text, source) for text in settings.history), settings.history_length
+    )
+    schema = guess.fit(rows, encoding_of(settings))
+    if settings.table_ids != "auto":
+        _without_vocabularies(schema, settings)
+    return schema
+
+
+def _without_vocabularies(schema: Schema, settings: Settings) -> None:
+    """Lists of weighted ids stay as they are under "map": their ids travel in 32 bits."""
+    for column in schema.inputs:
+        if not column.holds_ids or (column.weighted and settings.table_ids == "map"):
+            continue
+        if not column.hashed_rows:
+            column.sample, column.vocabulary = column.vocabulary[:_SAMPLE], column.vocabulary[:0]
+        column.mapped = settings.table_ids == "map"
+        most = settings.max_table_rows
+        column.hashed_rows = most if column.mapped else max(1, min(2 * column.distinct, most))
+    schema.share_vocabularies()
+
+
+def encoding_of(settings: Settings) -> Encoding:
+    return Encoding(settings.min_count, settings.max_vocabulary, settings.max_table_rows, settings.buckets)
+
+
+def _history_and_item(text: str, source: Source) -> tuple[str, str | None]:
+    """`COLUMN:ITEM`, unless a column is called just that."""
+    whole = names.key(names.split_type(text)[0]) in map(names.key, source.names)
+    column, colon, item = text.rpartition(":")
+    return (column, item) if colon and not whole else (text, None)
+
+
+def split_names(given: tuple[str, ...], source: Source) -> list[str]:
+    """`a,b` names two columns, unless one is called just that."""
+    known = set(map(names.key, source.names))
+    found = []
+    for text in given:
+        found += [text] if names.key(text) in known else text.split(",")
+    return list(filter(None, found))
+
+
+def check_trainable(schema: Schema, source: Source) -> None:
+    if schema.label is None:
+        raise JobError(f"{source.name}: {_no_label(source)}")
+    if not schema.fitted_rows:
+        raise JobError(f"{source.name}: too few rows ({schema.rows}) to train on")
+    for target in schema.targets:
+        if not target.rows:
+            raise JobError(f"{source.name}: no training row has the label {shown(target.name)}")
+        if target.kind == "binary" and target.mean in (0, 1):
+            raise JobError(
+                f"{source.name}: only one class: {shown(target.name)} is {target.mean:.0f} in all "
+                f"{target.rows:,} training rows"
+            )
+    if not schema.features:
+        raise JobError(f"{source.name}: no column is left to learn from; `trainpipe inspect` shows why")
+
+
+def _no_label(source: Source) -> str:
+    candidates = label_candidates(source)
+    hint = f"it could be {listed(candidates)}" if candidates else f"the columns are {listed(source.names)}"
+    if source.raw_criteo:
+        return "raw Criteo without its label, as in a test file; it can be scored, but not trained on"
+    if source.names[0] == "column_1" and source.names[-1] == f"column_{len(source.names)}":
+        return (
+            f"no header, and not raw Criteo (40 fields), so name the label with --label; {hint}. If a line "
+            "is a user and then that user's items, add --separator sequences"
+        )
+    return f"name the label with --label; {hint}"

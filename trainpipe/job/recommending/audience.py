@@ -1,0 +1,156 @@
+"""Whom to recommend for: a file's users, with the events that a run knows and those that the file adds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batches import Events, Schema, Source
+from batches.columns import list_kinds, names
+from batches.columns.schema import Column
+from batches.eventlog.attributes import Attributes, side_of
+from batches.eventlog.events import grouped, no_times, numbers_of
+from batches.eventlog.merging import merged, respelled
+from batches.eventlog.reading import last_rows, read_names, without_guests
+from batches.eventlog.times import read_times, time_columns
+from batches.files.chunk import Chunk
+from batches.files.source import as_source
+from batches.loading.rows import spans
+from batches.values.ids import id_text
+from batches.values.lists import split_items
+from batches.values.text import HIVE_NULL, is_empty, is_list, to_text
+
+_FEWEST_TO_COMPARE = 10
+_TEXTS = {
+    "guests": "rows have no user, and were skipped",
+    "known": "events were known to the run already",
+    "unknown": "events are of items that the run does not know, and were left out of the histories",
+    "empty": "users have no known item, so only popularity can rank for them",
+}
+
+
+class Audience(NamedTuple):
+    """`events` has the file's users, in the order in which it first names them.
+
+    Its items are the run's, and then any that only the file has. The run's events are marked as `earlier`.
+    """
+
+    events: Events
+    counts: Counter[str]
+    changes: Sequence[str] = ()
+
+    def warnings(self) -> list[str]:
+        counted = [f"{self.counts[name]:,} {text}" for name, text in _TEXTS.items() if self.counts[name]]
+        return [*self.changes, *counted]
+
+
+def source_of_users(users: Any, user: str) -> Source:
+    """Take a list of ids, one request or a list of them, or whatever Source takes."""
+    if isinstance(users, Mapping) and not isinstance(users.get(user), (list, np.ndarray)):
+        users = [users]
+    if isinstance(users, (list, tuple, np.ndarray)):
+        requests = [each if isinstance(each, Mapping) else {user: str(each)} for each in users]
+        columns = dict.fromkeys(name for request in requests for name in request) or [user]
+        users = {name: [request.get(name) for request in requests] for name in columns}
+    return as_source(users)
+
+
+def audience_of(source: Source, run: Events, schema: Schema) -> Audience:
+    file, user_rows, guests = _read(source, schema)
+    stored = numbers_of(file.users, run.users)
+    events, known = merged(_of_users(run, stored, file.users), file)
+
+    added = len(events.items) - len(run.items)
+    events.cold = np.concatenate([~run.trained, np.ones(added, bool)])
+    events.popularity = run.popularity
+    if run.user_columns is not None and len(file.users):
+        present = set(map(names.key, source.names))
+        if all(names.key(column.name) in present for column in side_of(schema, "user").columns):
+            events.user_columns = Attributes.read(source, schema, "user", user_rows)
+        else:
+            events.user_columns = run.user_columns.taken(stored)
+
+    usable = events.rankable[events.sequence]
+    empty = int((events.per_user(usable) == 0).sum())
+    counts = Counter(guests=guests, known=known, unknown=int((~usable).sum()), empty=empty)
+    changes = []
+    # The search goes over all of the run's ids, which a single request should not wait for.
+    if len(file.users) >= _FEWEST_TO_COMPARE:
+        changes += respelled(file.users, run.users, str(schema.column_of_kind("user")))
+        changes += respelled(file.items, run.items, str(schema.column_of_kind("item")))
+    return Audience(events, counts, changes)
+
+
+def _of_users(run: Events, stored: np.ndarray, ids: pa.Array) -> Events:
+    """Return the events of the run's users `stored`, under these ids. The user -1 has none."""
+    lengths = np.where(stored >= 0, run.lengths[stored], 0)
+    at = spans(run.starts[stored], lengths)
+    starts = np.concatenate([[0], np.cumsum(lengths)])
+    return Events(
+        ids,
+        run.items,
+        starts,
+        run.sequence[at],
+        run.times[at],
+        run.earlier[at],
+        item_columns=run.item_columns,
+    )
+
+
+def _read(source: Source, schema: Schema) -> tuple[Events, np.ndarray, int]:
+    """Return the file's events, each user's last row, and the number of rows without a user."""
+    (user,) = names.match([str(schema.column_of_kind("user"))], source.names, source.name)
+    present = set(map(names.key, source.names))
+    item: str | None = str(schema.column_of_kind("item"))
+    time: list[Column] = []
+    if names.key(str(item)) not in present:
+        item = "history" if "history" in present else None
+    elif schema.time_order and present.issuperset(map(names.key, schema.time_order)):
+        time = time_columns(source, schema.time_order)
+    in_lists = item != schema.column_of_kind("item")
+
+    nothing = pa.array([], pa.large_string())
+    users = [nothing]
+    items = [nothing]
+    rows = [np.zeros(0, np.int64)]
+    event_rows = [np.zeros(0, np.int64)]
+    times = [no_times(0).reshape(0, max(len(time), 1))]
+    guests = 0
+    for whole in source.chunks([user, *filter(None, [item]), *(column.name for column in time)]):
+        chunk = without_guests(whole, user)
+        guests += len(whole) - len(chunk)
+        users.append(read_names(chunk, user))
+        rows.append(chunk.rows)
+        if item is not None:
+            own, index = _items(chunk, item, in_lists)
+            items.append(own.cast(pa.large_string()))
+            event_rows.append(chunk.rows[index])
+            times.append(read_times(chunk, time)[index])
+
+    coded_users = pa.concat_arrays(users).dictionary_encode()
+    coded_items = pa.concat_arrays(items).dictionary_encode()
+    all_rows = np.concatenate(rows)
+    user_of_row = coded_users.indices.to_numpy()
+    owners = user_of_row[np.searchsorted(all_rows, np.concatenate(event_rows))]
+    sequence = coded_items.indices.to_numpy()
+    events = grouped(coded_users.dictionary, coded_items.dictionary, owners, sequence, np.concatenate(times))
+    return events, all_rows[last_rows(user_of_row)], guests
+
+
+def _items(chunk: Chunk, column: str, lists: bool) -> tuple[pa.Array, np.ndarray]:
+    """Return the items, and the row of each in the chunk. An empty cell is a user with no event."""
+
+    def parse(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
+        index = np.arange(len(values))
+        if is_list(values.type):
+            values, index = split_items(values, "|")
+        elif lists:
+            values, index = split_items(values, list_kinds.any_separator(to_text(values)))
+        text = id_text(values, "integer", HIVE_NULL)
+        return text.filter(~is_empty(text)), index[~is_empty(text)]
+
+    return chunk.parse(column, parse)

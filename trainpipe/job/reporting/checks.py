@@ -1,0 +1,157 @@
+"""Reasons to doubt a score. A warning says that it may mislead; a note, how it came about."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from batches import Schema
+from batches.errors import listed, shown
+from batches.files.chunk import Chunk
+from batches.files.joins import side_tables
+from batches.files.source import Source
+from batches.fit.drift import Drift
+from batches.loading.encode import Encoder
+from batches.loading.readers import Readers
+from trainpipe.job.planning.settings import JobError, Settings
+from trainpipe.job.reporting.describe import RULES
+
+_FEWEST_OF_A_CLASS = 50
+_FEWEST_BASKETS = 100
+_WIDEST_INTERVAL = 0.1
+_WORTH_A_WARNING = 0.05  # of the held-out events
+
+
+def score_warnings(results: dict[str, Any]) -> list[str]:
+    """Takes the results of any of our metrics."""
+    if "tasks" in results:
+        tasks = results["tasks"].items()
+        return [f"for {shown(name)}, {text}" for name, own in tasks for text in score_warnings(own)]
+    if "rmse" in results:
+        return _error_warnings(results)
+    return _ranking_warnings(results) if "mrr" in results else _click_warnings(results)
+
+
+def _error_warnings(results: dict[str, Any]) -> list[str]:
+    if results["rmse"] is None or results["rows"] < _FEWEST_OF_A_CLASS:
+        return [f"too few rows to trust the score: {results['rows']}"]
+    if results["rmse"] < results["constant_rmse"]:
+        return []
+    return [f"the model is no better than a constant, whose RMSE is {results['constant_rmse']:.4f}"]
+
+
+def _ranking_warnings(results: dict[str, Any]) -> list[str]:
+    baskets = results["rows"]
+    events = results["events"]
+    found = []
+    if baskets < _FEWEST_BASKETS:
+        found.append(f"too few baskets to trust the score: {baskets}")
+    if not baskets:
+        return found
+
+    ours = results["ndcg@10"]
+    best = max((rule for rule in RULES if rule in results), key=lambda rule: results[rule]["ndcg@10"])
+    if results[best]["ndcg@10"] > ours:
+        found.append(
+            f"a simple rule beats the model: ranking by {RULES[best]} has an NDCG@10 of "
+            f"{results[best]['ndcg@10']:.4f}, against {ours:.4f}"
+        )
+    elif results["popularity"]["ndcg@10"] == ours:
+        found.append("the model is no better than ranking by popularity")
+    if results["unknown"] >= _WORTH_A_WARNING * events:
+        found.append(
+            f"{results['unknown']:,} of {events:,} held-out events are of new items, which had no event to "
+            "train on, and count as misses; train more often, or give --model two-tower the items' columns"
+        )
+    if results["repeats"] and not results["recommends_repeats"]:
+        found.append(
+            f"{results['repeats']:,} of {events:,} held-out events repeat an item of the same user, and "
+            "count as misses, because this model recommends no repeats; training with --repeats changes that"
+        )
+    return found
+
+
+def _click_warnings(results: dict[str, Any]) -> list[str]:
+    if results.get("auc") is None:
+        return [f"too few rows to tell how good the model is: {results.get('note', 'no rows')}"]
+    found = []
+    low, high = results["auc_interval"]
+    rarer = min(results["positives"], results["rows"] - results["positives"])
+    if rarer < _FEWEST_OF_A_CLASS or high - low > _WIDEST_INTERVAL:
+        found.append(
+            f"too few rows to trust the score: of {results['rows']:,}, the rarer class has {rarer:,}, "
+            f"so the AUC could be anywhere from {low:.2f} to {high:.2f}"
+        )
+    if low <= 0.5:
+        found.append(f"the model is no better than a constant: its AUC could be {low:.2f}, and chance is 0.5")
+    elif results["logloss"] >= results["constant_logloss"]:
+        found.append(
+            f"the model ranks rows, but its probabilities are no better than a constant: a log loss of "
+            f"{results['logloss']:.4f} against {results['constant_logloss']:.4f}"
+        )
+    return found
+
+
+def split_notes(settings: Settings, schema: Schema, own: list[str]) -> list[str]:
+    """`own` are the log's columns, without those of side tables."""
+    times = [column.name for column in schema.columns if column.kind == "timestamp" and column.name in own]
+    if not times or settings.test is not None or settings.split not in ("random", "tenth"):
+        return []
+    return [
+        f"the log has times ({listed(times)}), and a random split flatters the model, which trains on rows "
+        "later than those it is tested on; --split time shows how it does on the future"
+    ]
+
+
+def check_held_out(source: Source, schema: Schema, readers: Readers) -> list[str]:
+    """Reads a held-out file now, so that a bad value in it costs no training. Returns how it has changed."""
+    encoder = Encoder(schema, labelled=True)
+    found = readers.summarise(source, encoder.columns, lambda: _HeldOut(encoder))
+    if not found.rows:
+        raise JobError(f"{source.name}: no rows of data")
+    return found.drift.warnings(schema)
+
+
+def count_matches(source: Source, readers: Readers) -> list[dict[str, Any]]:
+    """For each side table, how many rows of the log have no match in it."""
+    if not (sides := side_tables(source)):
+        return []
+    found = readers.summarise(source, [name for side in sides for name in side.columns], _Matches)
+    if missed := next((join for join, count in found.unmatched.items() if count == found.rows > 0), None):
+        raise JobError(
+            f"{source.name}: no row has a match in {missed[0]} by {shown(missed[1])}; "
+            "ids are text, so 007 is not 7"
+        )
+    return [
+        {"table": table, "key": key, "unmatched": count} for (table, key), count in found.unmatched.items()
+    ]
+
+
+class _Matches:
+    """Counts a joined log's rows, and those that each side table lacks."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.unmatched: Counter[tuple[str, str]] = Counter()
+
+    def add(self, chunk: Chunk) -> None:
+        self.rows += len(chunk)
+        self.unmatched.update(chunk.unmatched())
+
+    def merge(self, other: _Matches) -> None:
+        self.rows += other.rows
+        self.unmatched.update(other.unmatched)
+
+
+class _HeldOut:
+    """What encoding a held-out file shows."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, self.drift, self.rows = encoder, Drift(), 0
+
+    def add(self, chunk: Chunk) -> None:
+        self.rows += len(self._encoder.encode(chunk, self.drift))
+
+    def merge(self, other: _HeldOut) -> None:
+        self.rows += other.rows
+        self.drift.merge(other.drift)

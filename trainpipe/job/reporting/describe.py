@@ -1,0 +1,123 @@
+"""A schema in words, for the terminal and the report."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from batches import Schema
+from batches.columns.schema import FEATURE_KINDS, Column, Target
+from batches.errors import shown
+from trainpipe.job.planning.settings import Settings
+
+HEADINGS = ("column", "kind", "missing", "distinct", "encoding", "table rows", "memory", "why")
+METRICS = {
+    "normalized_entropy": "normalised entropy",
+    "calibration": "calibration",
+    "grouped_auc": "grouped AUC",
+    "logloss": "log loss",
+    "auc": "AUC",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "mrr": "MRR",
+    "precision@10": "precision@10",
+    "recall@10": "recall@10",
+    "hr@10": "HR@10",
+    "ndcg@10": "NDCG@10",
+}
+RANKING_METRICS = ("hr@10", "ndcg@10", "precision@10", "recall@10", "mrr")
+RULES = {
+    "popularity": "popularity",
+    "most_frequent": "the user's most frequent items",
+    "most_recent": "the user's most recent items",
+    "co_occurrence": "item-to-item co-occurrence",
+}
+PARTS = {
+    "with_history": "the baskets of users with a history",
+    "next_visit": "each such user's first held-out basket",
+}
+
+
+def schema_rows(schema: Schema, settings: Settings) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for column in schema.columns:
+        table_rows = table_rows_of(column)
+        counted = column.distinct or column.missing
+        missing = f"{column.missing / max(schema.fitted_rows, 1):.1%}" if counted else ""
+        sizes = (f"{table_rows:,}", size(table_rows * settings.dim * 4)) if table_rows else ("", "")
+        distinct = f"{column.distinct:,}" if counted else ""
+        rows.append((column.name, column.kind, missing, distinct, _encoding(column), *sizes, column.reason))
+    return rows
+
+
+def table_rows_of(column: Column) -> int:
+    """Of its own: a history has none."""
+    if column.kind == "item":
+        return column.distinct
+    return sum(column.table_rows().values()) if column.kind in FEATURE_KINDS and not column.history_of else 0
+
+
+def _encoding(column: Column) -> str:
+    if column.history_of:
+        return f"the last {column.history_length}, in order"
+    if column.holds_ids:
+        extras = {"amount": column.amount, "weights": column.weighted, "0 pads": column.padded}
+        return ", ".join(
+            [
+                "map" if column.mapped else "hash" if column.hashed_rows else "vocabulary",
+                *filter(extras.get, extras),
+            ]
+        )
+    if column.kind == "vector":
+        return f"{column.width} numbers, scaled"
+    if column.kind == "timestamp":
+        return "hour, weekday, time"
+    if column.kind == "numeric":
+        return ("log" if column.log else "scaled") + (", buckets" if column.edges else "")
+    return ""
+
+
+def totals(schema: Schema, settings: Settings) -> str:
+    rows = sum(map(table_rows_of, schema.columns))
+    tables = len(schema.features) - len(schema.histories) + (schema.column_of_kind("item") is not None)
+    rate = "" if schema.positive_rate is None else f", {schema.positive_rate:.1%} positive"
+    memory = f"{tables} tables of dimension {settings.dim} take {size(rows * settings.dim * 4)}"
+    return f"{schema.rows:,} rows{rate}; {memory}"
+
+
+def _target(target: Target) -> str:
+    if target.kind == "binary":
+        return f"label {shown(target.name)}: yes or no, {target.mean:.1%} positive in {target.rows:,} rows"
+    kind = {"soft": "soft labels from 0 to 1", "count": "counts, by a Poisson loss"}.get(
+        target.kind, target.kind
+    )
+    return f"label {shown(target.name)}: {kind}, with a mean of {target.mean:.4g} in {target.rows:,} rows"
+
+
+def remarks(schema: Schema) -> list[str]:
+    ignored = [
+        column for column in schema.columns if column.kind == "ignored" and column.reason != "as asked"
+    ]
+    return [
+        *map(_target, [] if schema.one_binary_label else schema.targets),
+        *(f"column {shown(column.name)} is left out: {column.reason}" for column in ignored),
+        *schema.notes,
+    ]
+
+
+def figures(results: dict[str, Any]) -> list[tuple[str, float | None]]:
+    """The metrics worth showing, by name. The last is the one to go by."""
+    if "tasks" in results:
+        return [
+            (f"{task}: {name}", value)
+            for task, own in results["tasks"].items()
+            for name, value in figures(own)
+        ]
+    return [(name, results[key]) for key, name in METRICS.items() if key in results]
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"

@@ -1,0 +1,89 @@
+"""What the model uses: how much worse it scores validation rows once one column is shuffled among them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batches import Schema
+from batches.files.chunk import Chunk
+from batches.loading.encode import Encoder
+from batches.loading.rows import Rows
+from batches.values.ids import row_keys
+from trainpipe.job.inputs.data import Selection, readers_of
+from trainpipe.job.planning.plan import Plan
+from trainpipe.trainer import Trainer
+
+_MOST_ROWS, _FEWEST_ROWS = 8192, 512
+_LOOKUPS = 2**24  # in all: each column costs a pass, and a pass costs more with every column
+_BATCH_ROWS = 4096
+
+
+def column_importance(
+    trainer: Trainer, plan: Plan, validation: Selection | None, validation_rows: int
+) -> list[dict[str, Any]]:
+    """For each column the rise in `loss`, largest first. All ranks call it.
+
+    A click model has the rise in `logloss` and the fall in `auc` instead.
+    """
+    encoder = Encoder(plan.schema, labelled=True)
+    if (rows := _sample(plan, validation, encoder, validation_rows)) is None:
+        return []
+    replica, replicas = plan.replica()
+    own = np.arange(replica, len(rows), replicas)
+
+    def score(variant: Rows) -> dict[str, Any]:
+        parts = (own[first : first + _BATCH_ROWS] for first in range(0, len(own), _BATCH_ROWS))
+        return trainer.evaluate([encoder.batch(variant.take(part)) for part in parts])
+
+    clicks, base = plan.schema.one_binary_label, score(rows)
+    loss = "logloss" if clicks else "loss"
+    if base["auc" if clicks else loss] is None:
+        return []
+    shuffled = rows.take(np.argsort(row_keys(rows.fields["rows"], plan.settings.seed, 9)))
+    found = []
+    for column in plan.schema.inputs:
+        results = score(encoder.with_column_of(rows, shuffled, column.name))
+        found.append({"column": column.name, loss: results[loss] - base[loss]})
+        if clicks:
+            found[-1]["auc"] = base["auc"] - results["auc"]
+    return sorted(found, key=lambda entry: -entry[loss])
+
+
+def _sample(plan: Plan, validation: Selection | None, encoder: Encoder, validation_rows: int) -> Rows | None:
+    """The same rows on every rank, whatever their number."""
+    if validation is None or not validation_rows:
+        return None
+    source, chosen = validation
+    share = _affordable_rows(plan.schema) / validation_rows
+
+    def sampled(rows: np.ndarray) -> np.ndarray:
+        drawn = row_keys(rows, 10) < share * 2.0**64
+        return drawn if chosen is None else drawn & chosen(rows)
+
+    readers = readers_of(plan.settings)
+    parts = readers.summarise(source, encoder.columns, lambda: _Encoded(encoder), sampled).parts
+    if not parts:
+        return None
+    rows = Rows.join(parts)
+    return rows.take(np.argsort(rows.fields["rows"]))
+
+
+def _affordable_rows(schema: Schema) -> int:
+    rows = _LOOKUPS // (len(schema.inputs) * len(schema.features))
+    return min(max(rows, _FEWEST_ROWS), _MOST_ROWS)
+
+
+class _Encoded:
+    """All the rows that it is given."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self.parts: list[Rows] = []
+
+    def add(self, chunk: Chunk) -> None:
+        self.parts.append(self._encoder.encode(chunk))
+
+    def merge(self, other: _Encoded) -> None:
+        self.parts += other.parts

@@ -1,0 +1,135 @@
+"""report.html: one file with no script and no outside resource."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from batches import Schema
+from batches.eventlog.attributes import side_of
+from batches.files.location import without_secrets
+from trainpipe.job.planning.plan import Plan
+from trainpipe.job.reporting import describe
+from trainpipe.job.reporting.charts import line_chart, timeline_chart
+from trainpipe.job.reporting.outcome import Outcome
+from trainpipe.job.runs.folder import VERSION, replacing
+from trainpipe.job.runs.predictor import load
+from trainpipe.job.training.network import TITLES
+from trainpipe.models.next_item import ITEMS
+from trainpipe.stats import Span
+from trainpipe.trainer import State
+
+_EXAMPLE_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
+_EXAMPLE_EVENTS = 15
+
+
+def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Span]) -> None:
+    assert plan.folder is not None
+    settings, test = plan.settings, outcome.metrics["test"]
+    # Column names come from the user's file: autoescape keeps them text.
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template = environment.from_string(
+        resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    )
+    chosen = {name: value for name, value in dataclasses.asdict(settings).items() if value not in (None, ())}
+    # Reports get passed around, and a full path tells more than it should.
+    for name in ("data", "test", "join", "init"):
+        chosen.pop(name, None)
+    if settings.validation_file is not None:
+        chosen["validation"] = Path(without_secrets(settings.validation_file)).name
+    page = template.render(
+        version=VERSION,
+        model=TITLES[settings.model],
+        data=", ".join(Path(without_secrets(name)).name for name in settings.data) or "synthetic clicks",
+        tested_on=plan.data.tested_on,
+        totals=describe.totals(plan.schema, settings),
+        outcome=outcome,
+        test=test,
+        best=outcome.metrics["validation"],
+        figures=[] if "auc" in test else describe.figures(test)[::-1],
+        ranking=_ranking(test),
+        ranking_headings=[describe.METRICS[key] for key in describe.RANKING_METRICS],
+        examples=_examples(plan.folder.path) if settings.next_item else [],
+        charts=_charts(state, test),
+        timeline=timeline_chart(spans),
+        headings=describe.HEADINGS,
+        columns=describe.schema_rows(plan.schema, settings),
+        remarks=describe.remarks(plan.schema),
+        tables=_tables(plan.schema, outcome.placement),
+        settings=chosen,
+    )
+    with replacing(plan.folder.report) as partial:
+        partial.write_text(page, "utf-8", errors="replace")
+
+
+def _ranking(test: dict[str, Any]) -> list[tuple[str, int, list[float]]]:
+    """Return the name, the baskets and the metrics of the model, of each simple rule, and of each part."""
+    if test.get("mrr") is None:
+        return []
+    rows = {"The model": test}
+    rows |= {f"Rule: {text}": test[rule] for rule, text in describe.RULES.items()}
+    rows |= {
+        f"The model, on {text}": test[part]
+        for part, text in describe.PARTS.items()
+        if 0 < test[part]["rows"] < test["rows"]
+    }
+    return [(name, own["rows"], [own[key] for key in describe.RANKING_METRICS]) for name, own in rows.items()]
+
+
+def _examples(run: Path) -> list[tuple[int, list[str], list[tuple[str, bool]]]]:
+    """For users from short histories to long: their events, the latest items, and the saved model's top 10.
+
+    Each of the ten comes with whether the user has had it. The users' ids stay out, as reports get passed on.
+    """
+    model = load(run)
+    events = model.events
+    by_length = np.argsort(events.lengths, kind="stable")
+    places = np.unique((np.array(_EXAMPLE_QUANTILES) * len(by_length)).astype(int))
+    examples = []
+    for user in by_length[places]:
+        history = events.items.take(
+            events.sequence[events.starts[user] : events.starts[user + 1]]
+        ).to_pylist()
+        top = model.recommend([events.users[user].as_py()]).column(2).to_pylist()
+        examples.append((len(history), history[-_EXAMPLE_EVENTS:], [(item, item in history) for item in top]))
+    return examples
+
+
+def _charts(state: State, test: dict[str, Any]) -> list[tuple[str, Any, str]]:
+    """Each with its title and what its x axis shows."""
+    training = "training" if "mrr" in test else "training, with penalty"
+    charts = [("Loss", line_chart({training: state.losses, "validation": _curve(state, "loss")}), "step")]
+    for key in ("auc", "rmse", "hr@10", "ndcg@10"):
+        if key in test:
+            charts.append((describe.METRICS[key], line_chart({"validation": _curve(state, key)}), "step"))
+    for task, own in test.get("tasks", {}).items():
+        key = "auc" if "auc" in own else "rmse"
+        points = [[found["step"], found["tasks"][task][key]] for found in state.evaluations]
+        line = line_chart({"validation": [point for point in points if point[1] is not None]})
+        charts.append((f"{task}: {describe.METRICS[key]}", line, "step"))
+    if "auc" in test:
+        line = line_chart({"test, by decile": test["calibration_curve"]}, square=True)
+        charts.append(("Calibration: share positive", line, "mean score"))
+    return charts
+
+
+def _tables(schema: Schema, placement: dict[str, str]) -> list[tuple[str, str, int, str]]:
+    """Each table's name, column, rows and place."""
+    tables = [(feature.key, feature.column, feature.rows) for feature in schema.features]
+    if (item := schema.column_of_kind("item")) is not None:
+        tables = [(ITEMS, item, schema[item].distinct)]
+        for side in ("user", "item"):
+            tables += [
+                (f"{side}_{each.key}", each.column, each.rows) for each in side_of(schema, side).features
+            ]
+    return [(*table, placement[table[0]]) for table in tables if table[0] in placement]
+
+
+def _curve(state: State, metric: str) -> list[list[Any]]:
+    return [[found["step"], found[metric]] for found in state.evaluations if found.get(metric) is not None]

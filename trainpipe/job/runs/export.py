@@ -1,0 +1,139 @@
+"""`trainpipe export`: the model with what turns requests into its inputs, and the tables' vectors by id."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch import Tensor
+
+from batches import DataError, Source
+from batches.columns import names
+from batches.columns.cells import read_id_texts
+from batches.columns.schema import Column
+from batches.files import stored
+from batches.values.ids import MISSING, hash_text
+from trainpipe.job.inputs.data import open_log
+from trainpipe.job.planning.settings import JobError, Settings, check_local
+from trainpipe.job.runs.folder import replacing
+from trainpipe.job.runs.predictor import Predictor
+from trainpipe.job.runs.recommender import Recommender
+from trainpipe.serving import formats, inputs
+from trainpipe.serving.description import plain
+from trainpipe.serving.graphs import tables_in
+
+_VECTORS_AT_A_TIME = 2**16
+
+Named = tuple[str, pa.Array, Tensor, np.ndarray]  # a column, its ids, a table, and the ids' rows in it
+
+
+def check_destination(out: Path, suffixes: Sequence[str]) -> None:
+    check_local(out, "--out")
+    if out.suffix.lower() not in suffixes:
+        raise JobError(f"{out}: the name must end in {' or '.join(suffixes)}")
+    if not out.parent.is_dir():
+        raise JobError(f"{out.parent}: no such folder")
+
+
+def export_model(run: Predictor | Recommender, out: Path, int8: bool) -> list[Path]:
+    """Returns the files, which replace earlier ones only once all are complete."""
+    check_destination(out, formats.SUFFIXES)
+    graph = run.graph(int8)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as folder:
+        formats.write_graph(graph, _example(run.inputs.description), Path(folder, out.name))
+        described = json.dumps(run.inputs.description, default=plain)
+        Path(folder, f"{out.stem}.inputs.json").write_text(described + "\n", "utf-8")
+        module = re.sub(r"\W", "_", out.stem)
+        shutil.copyfile(inputs.__file__, Path(folder, f"{module}_inputs.py"))
+        written = sorted(Path(folder).iterdir(), key=lambda file: (file.name != out.name, file.name))
+        for file in written:
+            os.replace(file, out.with_name(file.name))
+    return [out.with_name(file.name) for file in written]
+
+
+def _example(description: Any) -> dict[str, np.ndarray]:
+    """Three empty requests, with lists of five."""
+    empty = {column["name"]: None for column in description["columns"]} | {"history": None}
+    arrays = inputs.Inputs(description)([empty] * 3)
+    return {
+        name: array if name in ("dense", "ids") else np.zeros((3, 5), array.dtype)
+        for name, array in arrays.items()
+    }
+
+
+def export_embeddings(
+    run: Predictor | Recommender, settings: Settings, files: Sequence[str], out: Path
+) -> dict[str, int]:
+    """Rows of `column`, `id` and `embedding`. Returns how many `ids`, and how many stay `unnamed`."""
+    check_destination(out, (".parquet",))
+    unnamed: list[int] = []
+    if isinstance(run, Recommender):
+        found: Iterator[Named] = iter(
+            [(run.item, run.events.items, run.item_vectors, np.arange(len(run.events.items)))]
+        )
+    else:
+        found = _named_rows(run, run.source(_files_with_ids(settings, files, out)), unnamed)
+    fields = [
+        ("column", pa.string()),
+        ("id", pa.string()),
+        ("embedding", pa.list_(pa.float32(), settings.dim)),
+    ]
+    schema, count = stored.stamped(pa.schema(fields)), 0
+    with replacing(out) as partial, pq.ParquetWriter(partial, schema) as writer:
+        for column, ids, table, rows in found:
+            for start in range(0, len(rows), _VECTORS_AT_A_TIME):
+                own = ids.slice(start, _VECTORS_AT_A_TIME).cast(pa.string())
+                numbers = table[rows[start : start + len(own)].astype(np.int64)].float().reshape(-1).numpy()
+                vectors = pa.FixedSizeListArray.from_arrays(numbers, settings.dim)
+                writer.write_table(pa.table([pa.repeat(column, len(own)), own, vectors], schema=schema))
+            count += len(rows)
+    return {"ids": count, "unnamed": sum(unnamed)}
+
+
+def _files_with_ids(settings: Settings, files: Sequence[str], out: Path) -> Source:
+    try:
+        source = Source(list(files), **settings.reading) if files else open_log(settings)
+    except DataError as error:
+        if files:
+            raise
+        raise JobError(
+            f"{error}. A run keeps only hashes of its ids; name files that hold them with --ids"
+        ) from None
+    if out.exists() and any(map(out.samefile, source.files)):
+        raise JobError(f"{out} is an input; write the embeddings to another file")
+    return source
+
+
+def _named_rows(run: Predictor, source: Source, unnamed: list[int]) -> Iterator[Named]:
+    """Each id of the source that has a row, once. `unnamed` gets the counts of the rows that none led to."""
+    present, tables = set(map(names.key, source.names)), tables_in(run.model)
+    columns = [
+        column for column in run.schema.inputs if column.holds_ids and names.key(column.name) in present
+    ]
+    if not columns:
+        raise JobError(f"{source.name} has none of the model's columns of ids")
+    keys = {feature.column: feature.key for feature in reversed(run.schema.features)}
+    owners = {column.name: run.schema[column.history_of or column.name] for column in columns}
+    seen = {owner.name: np.array([MISSING]) for owner in owners.values()}
+    for chunk in source.chunks(list(owners)):
+        for column in columns:
+            owner, ids = owners[column.name], read_id_texts(chunk, column).unique()
+            hashes = hash_text(ids)
+            rows = owner.table_rows_of(hashes)
+            new = ~np.isin(hashes, seen[owner.name]) & ((rows > 0) | bool(owner.hashed_rows))
+            seen[owner.name] = np.concatenate([seen[owner.name], hashes[new]])
+            yield owner.name, ids.filter(new), tables[keys[owner.name]], rows[new]
+    unnamed += [_unnamed(run.schema[name], hashes) for name, hashes in seen.items()]
+
+
+def _unnamed(column: Column, seen: np.ndarray) -> int:
+    return int((~np.isin(column.vocabulary, seen)).sum())

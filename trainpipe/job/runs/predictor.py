@@ -1,0 +1,222 @@
+"""A finished run, ready to score rows in one process and without torchrec."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from batches import DataError, Events, Schema, Source
+from batches.columns import names
+from batches.errors import listed
+from batches.files.chunk import Chunk
+from batches.files.joins import SideTable, completed
+from batches.files.source import as_source
+from batches.fit.drift import Drift
+from batches.loading.encode import Encoder
+from batches.loading.rows import Rows
+from trainpipe.job.inputs.data import open_log
+from trainpipe.job.planning.settings import JobError, Settings
+from trainpipe.job.recommending.by_label import LabelRanker
+from trainpipe.job.recommending.filters import ItemFilter, warn
+from trainpipe.job.recommending.stock import with_stock
+from trainpipe.job.reporting.checks import score_warnings
+from trainpipe.job.runs.folder import RunFolder
+from trainpipe.job.runs.recommender import Recommender
+from trainpipe.job.training.network import load_model
+from trainpipe.metrics import ClickMetrics, TaskMetrics
+from trainpipe.models import ClickModel
+from trainpipe.serving.description import describe
+from trainpipe.serving.graphs import ScoringGraph
+from trainpipe.serving.inputs import Inputs, NotPlain
+from trainpipe.serving.scorer import Scorer
+
+_BATCH_ROWS = 4096
+
+
+class Predictor:
+    """`data` is whatever `batches.Source` takes: a path, a folder, a glob, an Arrow table or a frame.
+
+    `sides` are the tables that were joined in training. They give the columns that the data lacks.
+    `settings` are the run's, and name the files in which `recommend` finds the users and the items.
+    """
+
+    def __init__(
+        self,
+        model: ClickModel,
+        schema: Schema,
+        device: torch.device | str = "cpu",
+        sides: Sequence[SideTable] = (),
+        settings: Settings | None = None,
+    ) -> None:
+        self.model, self.schema, self.device = model.to(device).eval(), schema, torch.device(device)
+        self._sides = sides
+        self._settings = settings
+
+    def predict(self, data: Any) -> np.ndarray:
+        """Each row's probability, or its number, in order; with several labels, a column for each.
+
+        The data needs no label. It may also be one request, a dict of values by column, or a list of them.
+        A column of a file or a table that has changed since training gives a UserWarning.
+        """
+        if isinstance(data, Mapping) and not all(map(_is_column, data.values())):
+            return self._of_requests([data])
+        if isinstance(data, (list, tuple)) and not any(isinstance(each, (str, os.PathLike)) for each in data):
+            parts = (data[first : first + _BATCH_ROWS] for first in range(0, len(data), _BATCH_ROWS))
+            return self._joined([self._of_requests(part) for part in parts])
+        drift = Drift()
+        scores = [scores for _, scores in scored_chunks(self, data, drift)]
+        for text in drift.warnings(self.schema):
+            warnings.warn(text, stacklevel=2)
+        return self._joined(scores)
+
+    def _joined(self, scores: list[np.ndarray]) -> np.ndarray:
+        labels = len(self.schema.targets)
+        return np.concatenate([np.zeros((0, labels) if labels > 1 else 0, np.float32), *scores])
+
+    def _of_requests(self, requests: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        try:
+            arrays = self.inputs(requests)
+        except NotPlain:  # the readers of files know more spellings, or else say what is wrong
+            tables = ({name: [value] for name, value in request.items()} for request in requests)
+            return self._joined(
+                [scores for table in tables for _, scores in scored_chunks(self, table, Drift())]
+            )
+        return self._scorer(arrays)
+
+    def evaluate(self, data: Any, group: str | None = None) -> dict[str, Any]:
+        """The metrics of all rows, and `warnings`. `group` replaces the run's."""
+        schema, drift = self.schema, Drift()
+        source = self.source(data, [*Encoder(schema, labelled=True).columns, *filter(None, [group])])
+        if group is not None:
+            schema = dataclasses.replace(schema, group=names.match([group], source.names, source.name)[0])
+        encoder = Encoder(schema, labelled=True)
+        metrics = ClickMetrics() if schema.one_binary_label else TaskMetrics(schema.targets)
+        for chunk in source.chunks(encoder.columns):
+            for output in _outputs(self, encoder, encoder.encode(chunk, drift)):
+                if isinstance(metrics, ClickMetrics):
+                    metrics.update(output.logits, output.labels, output.weights, output.groups)
+                else:
+                    metrics.update(output)
+        results = metrics.compute(across_ranks=False)
+        return {**results, "warnings": schema.warnings + drift.warnings(schema) + score_warnings(results)}
+
+    def recommend(
+        self,
+        users: Any = None,
+        k: int = 10,
+        *,
+        allow: Any = None,
+        block: Any = None,
+        where: str | Sequence[str] = (),
+        repeats: bool | None = None,
+        log: Any = None,
+        user: str | None = None,
+        item: str | None = None,
+        label: str | None = None,
+    ) -> pa.Table:
+        """Return each user's `k` items with the highest scores, as `Recommender.recommend` does.
+
+        The users and the items are those of `log`, by default the training files. `user` and `item` name
+        their columns, unless those have usual names. Of several labels, `label` names the one to rank by.
+        """
+        ranker = self.ranker(log, user, item, label)
+        wanted = ItemFilter(allow, block, where)
+        tables = list(ranker.recommendations(users, k, wanted, repeats))
+        warn(wanted.warnings + ranker.warnings)
+        return pa.concat_tables(tables)
+
+    def ranker(self, log: Any, user: str | None, item: str | None, label: str | None) -> LabelRanker:
+        labels = [target.name for target in self.schema.targets]
+        if label is None and len(labels) > 1:
+            raise JobError(f"this run predicts {listed(labels)}; name the one to rank by with --label")
+        column = 0 if label is None else labels.index(names.match([label], labels, "the run's labels")[0])
+        encoder = Encoder(self.schema, labelled=False)
+
+        def score(rows: Rows) -> np.ndarray:
+            scores = torch.cat([output.scores for output in _outputs(self, encoder, rows)])
+            return scores.view(len(rows), -1)[:, column].cpu().numpy()
+
+        source = self.source(self._training_files() if log is None else log)
+        return LabelRanker(score, self.schema, source, self._sides, user, item)
+
+    def _training_files(self) -> Source:
+        advice = "A run keeps only hashes of its ids; name a file of its users and items with --log"
+        if self._settings is None:
+            raise JobError(advice)
+        try:
+            return open_log(self._settings)
+        except DataError as error:
+            raise JobError(f"{error}. {advice}") from None
+
+    def source(self, data: Any, also: Sequence[str] = ()) -> Source:
+        """The data, joined to the side tables that have a column of the model's or one of `also`."""
+        return completed(as_source(data), self._sides, [*(each.name for each in self.schema.inputs), *also])
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """The function from requests to the inputs of `graph()`."""
+        return Inputs(describe(self.schema, self._sides))
+
+    def graph(self, int8: bool = False) -> ScoringGraph:
+        """The model as a module of plain tensors, which tracing and the exporters take."""
+        return ScoringGraph(self.model, self.schema, int8)
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        graph = self.graph()
+        graph.layers = self.model.layers  # so that requests follow any change to the model, as files do
+        return Scorer(graph, self.device)
+
+
+def _is_column(value: Any) -> bool:
+    """A dict in which every value is one is a table, and any other dict is a request."""
+    return hasattr(value, "__len__") and not isinstance(value, (str, bytes))
+
+
+def scored_chunks(
+    predictor: Predictor, data: Any, drift: Drift, keep: Sequence[str] = ()
+) -> Iterator[tuple[Chunk, np.ndarray]]:
+    encoder, several = Encoder(predictor.schema, labelled=False), len(predictor.schema.targets) > 1
+    for chunk in predictor.source(data).chunks([*encoder.columns, *keep]):
+        outputs = _outputs(predictor, encoder, encoder.encode(chunk, drift))
+        scores = torch.cat([output.scores for output in outputs]).cpu().numpy()
+        yield chunk, scores if several else scores.reshape(-1)
+
+
+@torch.no_grad()
+def _outputs(predictor: Predictor, encoder: Encoder, rows: Rows) -> Iterator[Any]:
+    for first in range(0, len(rows), _BATCH_ROWS):
+        batch = encoder.batch(rows.take(np.arange(first, min(first + _BATCH_ROWS, len(rows)))))
+        yield predictor.model(batch.to(predictor.device))[1]
+
+
+def load(run: str | os.PathLike[str], device: torch.device | str = "cpu") -> Any:
+    """The model that `trainpipe train --out RUN` left in that folder, on however many ranks it trained.
+
+    It is a Predictor, or of a next-item run a Recommender. On a CPU its tables are mapped from the file.
+    """
+    return load_with(run, device, [])
+
+
+def load_with(run: str | os.PathLike[str], device: torch.device | str, fresher: Sequence[SideTable]) -> Any:
+    """Do as `load` does. The columns of the `fresher` side tables win over those of the run's own copies."""
+    folder = RunFolder(run)
+    settings, _ = folder.read_settings()
+    schema = Schema.load(folder.path)
+    sides = [*fresher, *folder.side_tables()]
+    model = load_model(schema, settings, folder.model)
+    try:
+        if isinstance(model, ClickModel):
+            return Predictor(model, schema, device, sides, settings)
+        events = with_stock(Events.load(folder.path, schema), schema, sides if fresher else [])
+        return Recommender(model, schema, events, settings.history_length, device, sides)
+    except (RuntimeError, AssertionError) as error:
+        raise JobError(f"cannot use the device {device}: {error}") from None

@@ -1,0 +1,101 @@
+"""Writing scores, with the columns that the user keeps, as CSV or Parquet."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from batches import Source
+from batches.columns import names
+from batches.fit.drift import Drift
+from batches.values.text import buffers, holds, is_list, is_text, matches, plain, to_text
+from trainpipe.job.planning.columns import split_names
+from trainpipe.job.planning.settings import JobError, check_local
+from trainpipe.job.runs.folder import replacing
+from trainpipe.job.runs.predictor import Predictor, scored_chunks
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+
+
+def write_scores(
+    predictor: Predictor, source: Source, keep: tuple[str, ...], out: Path | None, drift: Drift
+) -> int:
+    """To standard output if `out` is None. Returns the number of rows, and tells `drift` of them."""
+    wanted, labels = split_names(keep, source), predictor.schema.targets
+    source = predictor.source(source, wanted)
+    kept = list(dict.fromkeys(names.match(wanted, source.names, source.name)))
+    scored = ["score"] if len(labels) == 1 else [f"score_{target.name}" for target in labels]
+    if taken := [name for name in kept if name in scored]:
+        raise JobError(f"cannot keep a column named {taken[0]!r}: the scores have that name")
+    tables = (
+        pa.table([*map(chunk.column, kept), *scores.reshape(len(chunk), -1).T], [*kept, *scored])
+        for chunk, scores in scored_chunks(predictor, source, drift, kept)
+    )
+    empty = pa.schema([*((name, pa.string()) for name in kept), *((name, pa.float32()) for name in scored)])
+    return write_tables(tables, empty.empty_table(), out, source.files)
+
+
+def write_tables(tables: Iterator[pa.Table], empty: pa.Table, out: Path | None, inputs: list[Path]) -> int:
+    """Returns the number of rows. `empty` has the columns, for when there is no table."""
+    if out is None:
+        return _write_text(tables, empty.column_names, ",", sys.stdout.buffer)
+    _check_destination(out, inputs)
+    with replacing(out) as partial, partial.open("wb") as file:
+        if out.suffix.lower() == ".parquet":
+            return _write_parquet(tables, empty, file)
+        return _write_text(tables, empty.column_names, _SEPARATORS[out.suffix.lower()], file)
+
+
+def _check_destination(out: Path, inputs: list[Path]) -> None:
+    check_local(out, "--out")
+    if out.suffix.lower() not in (*_SEPARATORS, ".parquet"):
+        raise JobError(f"{out}: the name must end in .csv, .tsv or .parquet")
+    if not out.parent.is_dir():
+        raise JobError(f"{out.parent}: no such folder")
+    if out.exists() and any(map(out.samefile, inputs)):
+        raise JobError(f"{out} is the input; write the scores to another file")
+
+
+def _write_parquet(tables: Iterator[pa.Table], empty: pa.Table, file: BinaryIO) -> int:
+    first = next(tables, empty)
+    rows = first.num_rows
+    with pq.ParquetWriter(file, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table.cast(first.schema))
+            rows += table.num_rows
+    return rows
+
+
+def _write_text(tables: Iterator[pa.Table], header: list[str], separator: str, file: BinaryIO) -> int:
+    file.write(separator.join(_cells(pa.array(header)).to_pylist()).encode() + b"\n")
+    rows = 0
+    for table in tables:
+        lines = pc.binary_join_element_wise(*(_cells(plain(column)) for column in table.columns), separator)
+        file.write(buffers(pc.binary_join_element_wise(lines, "", "\n"))[1].tobytes())
+        rows += table.num_rows
+    return rows
+
+
+def _cells(values: pa.Array) -> pa.Array:
+    """Text that a spreadsheet would run as a formula gets an apostrophe first; a negative number does not."""
+    if is_list(values.type):
+        values = pc.binary_join(values.cast(pa.list_(pa.string())), "|")
+    elif pa.types.is_nested(values.type):
+        raise JobError(f"a kept column of type {values.type} does not fit a CSV file; write .parquet")
+    text = values.cast(pa.string()).fill_null("") if is_text(values.type) else to_text(values)
+    if holds(text, b"=+-@\t\r"):
+        number = matches(text, r"[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+        formula = matches(text, r"(?s)(?:\s*[=+\-@]|[\t\r]).*") & ~number
+        text = pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
+    # Semicolons too: where they separate cells, what follows one would start a cell of its own.
+    if holds(text, b',;\t"\r\n'):
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+        text = pc.if_else(pc.match_substring_regex(text, r'[,;\t"\r\n]'), quoted, text)
+    return text

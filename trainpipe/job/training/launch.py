@@ -1,0 +1,170 @@
+"""Running a job here, in ranks that we start, or as one of a launcher's ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import multiprocessing as processes
+
+import trainpipe
+from trainpipe.comm import ranks
+from trainpipe.comm.launch import torchrun_store
+from trainpipe.job.planning.plan import Plan
+from trainpipe.job.planning.settings import EXPLAINED, JobError, Settings
+from trainpipe.job.reporting.outcome import Outcome
+from trainpipe.job.runs.folder import RunFolder
+from trainpipe.job.training.rank import train
+from trainpipe.trainer.preemption import EXIT_CODE, on_sigterm
+
+_FOLDER_OPENED = "folder opened"
+
+
+@contextmanager
+def joined(settings: Settings, asked_for_ranks: bool) -> Iterator[Settings]:
+    """Joins the ranks of torchrun or Slurm, if any, and checks that the job can run on this many.
+
+    The launcher's number overrides one that only comes from an earlier run.
+    """
+    owned = not dist.is_initialized()
+    try:
+        try:
+            device = trainpipe.init_distributed(settings.device)
+        except (RuntimeError, AssertionError) as error:
+            raise JobError(f"cannot start on {settings.device or 'this machine'}: {error}") from None
+        if ranks.world_size() > 1:
+            if asked_for_ranks and settings.ranks not in (1, ranks.world_size()):
+                raise JobError(f"--ranks is {settings.ranks}, but the launcher started {ranks.world_size()}")
+            settings = dataclasses.replace(settings, ranks=ranks.world_size())
+        _check_ranks(settings, device)
+        yield settings
+    finally:
+        if owned and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _check_ranks(settings: Settings, device: torch.device) -> None:
+    if settings.ranks % settings.stages:
+        raise JobError(
+            f"--stages {settings.stages} needs --ranks to be a multiple of it, not {settings.ranks}"
+        )
+    if settings.stages > (layers := len(settings.hidden) + 2):
+        raise JobError(f"the model has {layers} layers, too few for --stages {settings.stages}")
+    if device.type == "cuda" and ranks.world_size() == 1 and settings.ranks > 1:
+        available = 1 if ":" in (settings.device or "") else torch.cuda.device_count()
+        if settings.ranks > available:
+            raise JobError(f"{settings.ranks} ranks need a GPU each; use fewer, or --device cpu")
+
+
+def was_restarted(folder: RunFolder | None) -> bool:
+    """Whether the run in the folder was begun by ranks which torchrun has since started again."""
+    if folder is None or (store := torchrun_store()) is None:
+        return False
+    return store.check([_FOLDER_OPENED]) and folder.settings.exists()
+
+
+def run(plan: Plan) -> Outcome:
+    """Call it inside `joined`."""
+    ranks.gather(None)  # every rank has seen the folder as it was
+    with ExitStack() as stack:
+        refusal = None
+        if ranks.rank() == 0:
+            try:
+                stack.enter_context(plan.open_folder())
+            except EXPLAINED as error:
+                refusal = error
+        if (refusal := ranks.gather(refusal)[0]) is not None:
+            raise refusal
+        if (store := torchrun_store()) is not None:
+            store.set(_FOLDER_OPENED, "yes")
+        return train(plan) if plan.settings.ranks == ranks.world_size() else _run_in_own_ranks(plan)
+
+
+def _run_in_own_ranks(plan: Plan) -> Outcome:
+    # We host the ranks' store ourselves, on a port that is ours from the start and closed to other machines.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # we say why ranks stop
+    queue = multiprocessing.get_context("spawn").SimpleQueue()
+    group: Any = processes.start_processes(_rank_main, (plan, port, queue), plan.settings.ranks, join=False)
+    messages, death = [], None
+    terminated = threading.Event()
+
+    def pass_on_sigterm() -> None:
+        terminated.set()
+        for process in group.processes:
+            process.terminate()
+
+    try:
+        with on_sigterm(pass_on_sigterm):
+            done = False
+            while not done:
+                done = group.join(timeout=0.2)
+                while not queue.empty():
+                    messages.append(queue.get())
+    except processes.ProcessExitedException as error:
+        # Ranks that are training save first; those that are not die of the signal.
+        if error.exit_code == EXIT_CODE or (terminated.is_set() and error.exit_code == -signal.SIGTERM):
+            raise SystemExit(EXIT_CODE) from None
+        death = error
+        while not queue.empty():
+            messages.append(queue.get())
+    finally:
+        for process in group.processes:
+            process.kill()
+        del store
+    return outcome_of(messages, death)
+
+
+def outcome_of(messages: list[Outcome | JobError], death: Exception | None) -> Outcome:
+    """Rank 0 sends its outcome once all is written, so a rank that dies after that has lost nothing."""
+    for message in messages:
+        if isinstance(message, Outcome):
+            return message
+    for message in messages:
+        if isinstance(message, JobError):
+            raise message
+    raise JobError(f"a rank died: {death}")
+
+
+def _rank_main(rank: int, plan: Plan, port: int, queue: Any) -> None:
+    count = plan.settings.ranks
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
+    )
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ.pop("TORCHELASTIC_RESTART_COUNT", None)  # these ranks are ours, even if torchrun started us
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # loopback
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // count))
+    try:
+        outcome = train(plan)
+    except EXPLAINED as error:
+        queue.put(JobError(str(error)[:2000]))
+        os._exit(1)
+    if rank == 0:
+        queue.put(outcome)
+    ranks.gather(None)
+    dist.destroy_process_group()
+
+
+def _end_with_parent() -> None:
+    """A rank that outlived a killed command would go on writing to the run that is being resumed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,133 @@
+"""One rank's part in a training job."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import torch
+
+import trainpipe
+from trainpipe import checkpoint
+from trainpipe.comm import ranks
+from trainpipe.job.planning import tables
+from trainpipe.job.planning.plan import Plan
+from trainpipe.job.planning.settings import JobError
+from trainpipe.job.reporting.checks import score_warnings
+from trainpipe.job.reporting.outcome import Outcome
+from trainpipe.job.reporting.report import write_report
+from trainpipe.job.runs.folder import RunFolder, write_json
+from trainpipe.job.training.network import build_model, save_weights
+from trainpipe.job.training.refit import passes_after, refit
+from trainpipe.job.training.tasks import task_of
+from trainpipe.job.training.warm_start import warm_start
+from trainpipe.models import ClickModel
+from trainpipe.pipeline import Pipeline
+from trainpipe.tables.shard import placement
+from trainpipe.timeline import write_trace
+from trainpipe.trainer import Callback, Checkpoints, TensorBoard, Trainer
+
+
+def train(plan: Plan) -> Outcome:
+    settings = plan.settings
+    device = trainpipe.init_distributed(settings.device)
+    with _pipeline(plan, device) as pipeline:
+        # The same draws on every rank would drop the same units in each part of a batch.
+        torch.manual_seed(settings.seed + ranks.rank())
+        if settings.init is not None and not (
+            plan.resume and plan.folder and checkpoint.latest(plan.folder.checkpoints)
+        ):
+            warm_start(pipeline, RunFolder(settings.init))
+        task, timings = task_of(plan, pipeline), _Timings(plan)
+        training, validation = task.loaders
+        trainer = Trainer(
+            pipeline, [task.stopping, *task.callbacks, timings, *_writers(plan)], metrics=task.metrics
+        )
+        state = trainer.fit(training, validation, epochs=task.epochs, eval_every=settings.eval_every)
+        facts = task.facts(trainer)
+        passes = passes_after(state, task.stopping.best)
+        refit(pipeline, task.refit_on_validation(), passes, settings)
+        results = trainer.evaluate(task.test())
+        refit(pipeline, task.refit_on_test(), passes, settings)
+        metrics = {
+            "warnings": plan.warnings + score_warnings(results),
+            "notes": plan.notes,
+            "tested_on": plan.data.tested_on,
+            "rows": plan.schema.rows,
+            "train_rows": facts["train_rows"],
+            **({"joins": plan.matches} if plan.matches else {}),
+            "steps": state.step,
+            "validation": task.stopping.best,
+            "test": results,
+            "importance": facts["importance"],
+        }
+        where = placement(pipeline.model)
+        outcome = Outcome(metrics, state.samples_per_second, timings.table, timings.bottleneck, where)
+        spans = ranks.gather(timings.spans)
+        if plan.folder is not None:
+            save_weights(pipeline.model, plan.folder.model)
+    if ranks.rank() == 0 and plan.trace is not None:
+        write_trace(plan.trace, *spans)
+    if ranks.rank() == 0 and plan.folder is not None:
+        write_report(plan, outcome, state, spans[0])
+        write_json(plan.folder.metrics, metrics)
+    return outcome
+
+
+def _pipeline(plan: Plan, device: torch.device) -> Pipeline:
+    settings = plan.settings
+    model = build_model(plan.schema, settings)
+    assert settings.lr is not None  # the plan has filled it in
+    adam = partial(torch.optim.Adam, lr=settings.lr, fused=True)
+    options: dict[str, Any] = {"enable_amp": settings.amp, "grad_accum": settings.grad_accum}
+    options |= {"staleness": settings.staleness, "compile": settings.compile}
+    options["wire_dtype"] = settings.wire_dtype and getattr(torch, settings.wire_dtype)
+    if isinstance(model, ClickModel) and (plan.schema.weight or len(plan.schema.targets) > 1):
+        options["loss_weight"] = model.loss_weight
+    if settings.stages == 1:
+        dense = tables.dense_parameters(model)
+        sharded = tables.shard(model, plan.schema, settings, device)
+        return trainpipe.TrainPipelineSparseDist(sharded, adam(dense), device, **options)
+
+    from trainpipe.stages import StagedModel, Topology, TrainPipelineStaged
+
+    assert isinstance(model, ClickModel)
+    staged = StagedModel(
+        model.layers,
+        Topology(pipe=settings.stages),
+        model.loss,
+        balance="parameters",
+        front=tables.shard(model.front, plan.schema, settings, device),
+        unpack=lambda batch: (batch, dataclasses.replace(batch, sparse=None)),
+    )
+    own = [parameter for name, parameter in staged.named_parameters() if not name.startswith("front.")]
+    return TrainPipelineStaged(staged, adam(own), device, micro_batches=2 * settings.stages, **options)
+
+
+def _writers(plan: Plan) -> list[Callback]:
+    if plan.folder is None:
+        return []
+    checkpoints = Checkpoints(plan.folder.checkpoints, plan.settings.checkpoint_every, resume=plan.resume)
+    return [TensorBoard(plan.folder.tensorboard), checkpoints]
+
+
+_FLAGS = {"workers": "--workers", "grad_accum": "--grad-accum", "enable_amp": "--amp", "compile": "--compile"}
+
+
+class _Timings(Callback):
+    """The pipeline's account of its time, taken before the test rows add to it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._limit = 2_000 if plan.trace is None else 200_000
+
+    def on_fit_start(self, trainer: Trainer) -> None:
+        trainer.pipeline.stats.record_spans(self._limit)
+
+    def on_report(self, trainer: Trainer, loss: float) -> None:
+        if not loss < float("inf"):
+            raise JobError(f"the loss is {loss} at step {trainer.state.step}; lower --lr and --table-lr")
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        stats = trainer.pipeline.stats
+        self.table, self.bottleneck, self.spans = str(stats), stats.bottleneck(_FLAGS), list(stats.spans)

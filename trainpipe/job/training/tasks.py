@@ -1,0 +1,218 @@
+"""What differs from one kind of job to another: its batches, its metrics, and what it stops on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from batches import ClickLoader, HeldOutLoader, SequenceLoader
+from batches.eventlog.sequences import learnable, of_items
+from trainpipe.comm import ranks
+from trainpipe.job.inputs.data import Data, Selection
+from trainpipe.job.inputs.event_data import EventData
+from trainpipe.job.planning.plan import Plan
+from trainpipe.job.reporting.importance import column_importance
+from trainpipe.job.training.refit import Refit
+from trainpipe.metrics import NextItemMetrics, TaskMetrics
+from trainpipe.metrics.lists.co_occurrence import rules_for
+from trainpipe.metrics.lists.rules import Rule
+from trainpipe.models.next_item import ITEMS, NextItemModel
+from trainpipe.pipeline import Pipeline
+from trainpipe.retrieval import Catalogue
+from trainpipe.tables.adapters.wrappers import process_group, unwrap
+from trainpipe.trainer import Callback, EarlyStopping, ReduceOnPlateau, Trainer
+
+_EVALUATION_ROWS = 4096
+_MOST_VALIDATION_BASKETS = 10_000  # or a large log would spend its time validating
+_MOST_TEST_BASKETS = 100_000
+_RANKED_BY = "ndcg@10"
+
+
+class Loaders(NamedTuple):
+    """This rank's batches for the fit."""
+
+    training: Any
+    validation: Iterable[Any] | None
+
+
+class Task(Protocol):
+    """The part of a job that `training.train` leaves open. Its methods are called in this order."""
+
+    loaders: Loaders
+    epochs: int
+    stopping: EarlyStopping
+    callbacks: list[Callback]
+
+    def metrics(self) -> Any:
+        """Return the metrics for one evaluation, or None for the Trainer's own."""
+
+    def facts(self, trainer: Trainer) -> dict[str, Any]:
+        """Return `train_rows` and `importance`, once the best weights are back."""
+
+    def refit_on_validation(self) -> Refit | None:
+        """Return the loaders with which the model learns the validation rows before its test, or None."""
+
+    def test(self) -> Iterable[Any]:
+        """Return the test's batches."""
+
+    def refit_on_test(self) -> Refit | None:
+        """Return the loaders with which the model learns the test rows before it is saved, or None."""
+
+
+def task_of(plan: Plan, pipeline: Pipeline) -> Task:
+    if isinstance(plan.data, EventData):
+        return NextItemTask(plan, plan.data, pipeline)
+    return LabelTask(plan, plan.data)
+
+
+class LabelTask:
+    """Rows with one label or several."""
+
+    def __init__(self, plan: Plan, data: Data) -> None:
+        self._plan, self._data, settings = plan, data, plan.settings
+        training = self._training(data.train)
+        self.loaders = Loaders(training, data.validation and self._loader(data.validation))
+        self.epochs = settings.epochs
+        self.stopping = EarlyStopping(patience=settings.patience, plateau_patience=settings.plateau_patience)
+        self.callbacks: list[Callback] = []
+
+    def _training(self, selection: Selection) -> ClickLoader:
+        # --batch-size counts the rows of all ranks, so that the number of ranks does not change the training.
+        batch_size = math.ceil(self._plan.settings.batch_size / self._plan.replica()[1])
+        return self._loader(selection, batch_size, shuffle=True)
+
+    def _loader(
+        self, selection: Selection, batch_size: int = _EVALUATION_ROWS, shuffle: bool = False
+    ) -> ClickLoader:
+        settings, (replica, replicas) = self._plan.settings, self._plan.replica()
+        return ClickLoader(
+            selection.source,
+            self._plan.schema,
+            batch_size,
+            rows=selection.chosen,
+            shuffle=shuffle,
+            seed=settings.seed if shuffle else 0,
+            rank=replica,
+            world_size=replicas,
+            workers=settings.workers,
+            streaming=settings.streaming,
+        )
+
+    def metrics(self) -> TaskMetrics | None:
+        schema = self._plan.schema
+        return None if schema.one_binary_label else TaskMetrics(schema.targets)
+
+    def facts(self, trainer: Trainer) -> dict[str, Any]:
+        rows = self.stopping.best["rows"] if self.stopping.best else 0
+        importance = column_importance(trainer, self._plan, self._data.validation, rows)
+        return {"train_rows": self._plan.schema.fitted_rows, "importance": importance}
+
+    def refit_on_validation(self) -> Refit | None:
+        if not self._data.refits or self._data.validation is None:
+            return None
+        together = Selection(self._data.train.source, self._data.learned)
+        return Refit(self._training(together), self._training(self._data.validation))
+
+    def test(self) -> ClickLoader:
+        return self._loader(self._data.test)
+
+    def refit_on_test(self) -> None:
+        return None
+
+
+class NextItemTask:
+    """Each user's events, in order. The model trains up to the validation, then the test, then the end."""
+
+    def __init__(self, plan: Plan, data: EventData, pipeline: Pipeline) -> None:
+        settings = plan.settings
+        self._settings = settings
+        self._data = data
+        self._pipeline = pipeline
+        self._rules: dict[str, Rule] | None = None
+        self._move_to(data.periods.validation)
+
+        self.epochs = settings.epochs
+        self._train_rows = int(learnable(self._events, self._ends).sum())
+        if not self._train_rows:
+            # All of an --init's new events are held out, so the fit only goes over the earlier ones again.
+            self.epochs = 1
+        validation = None
+        if (data.periods.validation < data.periods.test).any():
+            validation = self._held_out(data.periods.validation, data.periods.test, _MOST_VALIDATION_BASKETS)
+        self.loaders = Loaders(self._training(), validation)
+        self.stopping = EarlyStopping(_RANKED_BY, settings.patience)
+        self.callbacks: list[Callback] = [ReduceOnPlateau(self.stopping)]
+
+    def _move_to(self, ends: np.ndarray) -> None:
+        """From now on the model knows each user's first `ends` events, and the items among them."""
+        self._ends = ends
+        self._events = self._data.known_up_to(ends)
+
+    def _training(self) -> SequenceLoader:
+        settings = self._settings
+        events = self._events
+        if not self._train_rows:
+            events = replace(events, earlier=np.zeros_like(events.earlier))
+        return SequenceLoader(
+            events,
+            settings.batch_size,
+            length=settings.history_length,
+            ends=self._ends,
+            negatives=settings.negatives,
+            repeats=bool(settings.repeats),
+            horizon=settings.horizon,
+            seed=settings.seed,
+        )
+
+    def _held_out(self, starts: np.ndarray, ends: np.ndarray, most: int) -> HeldOutLoader:
+        return HeldOutLoader(
+            self._events,
+            length=self._settings.history_length,
+            between=(starts, ends),
+            repeats=bool(self._settings.repeats),
+            most_users=most,
+        )
+
+    def metrics(self) -> NextItemMetrics:
+        items = np.flatnonzero(self._events.rankable)
+        popularity = self._events.popularity
+        return NextItemMetrics(lambda: self._catalogue(items), popularity, items=items, rules=self._rules)
+
+    def _catalogue(self, items: np.ndarray) -> Catalogue:
+        model = self._pipeline.model
+        inner = unwrap(model)
+        assert isinstance(inner, NextItemModel)
+        if inner.scores_by_table and len(items) == len(self._events.items):
+            return Catalogue.of_table(model, ITEMS)
+        # Each rank takes its turns of the items through the model, and keeps those vectors.
+        firsts = range(ranks.rank() * _EVALUATION_ROWS, len(items), ranks.world_size() * _EVALUATION_ROWS)
+        parts = (items[first : first + _EVALUATION_ROWS] for first in firsts)
+        outputs = Trainer(self._pipeline).predict(of_items(self._events, part) for part in parts)
+        held = [((first, 0), output.vectors) for first, output in zip(firsts, outputs, strict=True)]
+        return Catalogue((len(items), inner.dim), held, process_group(model))
+
+    def facts(self, trainer: Trainer) -> dict[str, Any]:
+        return {"train_rows": self._train_rows, "importance": []}
+
+    def refit_on_validation(self) -> Refit | None:
+        return self._refit(self._data.periods.test)
+
+    def test(self) -> HeldOutLoader:
+        events = self._events
+        self._rules = rules_for(events.only(events.before(self._ends) | events.earlier))
+        return self._held_out(self._data.periods.test, events.lengths, _MOST_TEST_BASKETS)
+
+    def refit_on_test(self) -> Refit | None:
+        return self._refit(self._events.lengths)
+
+    def _refit(self, ends: np.ndarray) -> Refit | None:
+        """Return a loader of the events up to these ends, unless the model has learned them all."""
+        if not self._settings.refit:
+            return None
+        new = learnable(self._events, ends) & ~self._events.before(self._ends)
+        self._move_to(ends)
+        return Refit(self._training()) if new.any() else None

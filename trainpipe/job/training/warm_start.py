@@ -1,0 +1,79 @@
+"""`--init`: an earlier run's weights and optimizer state, in a model whose tables may have grown."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainpipe import checkpoint
+from trainpipe.checkpoint import folder as folders
+from trainpipe.checkpoint import matrices
+from trainpipe.checkpoint.reading import reader_of
+from trainpipe.errors import describe
+from trainpipe.job.planning.settings import JobError
+from trainpipe.job.runs.folder import RunFolder
+from trainpipe.job.training.network import mapped_weights, plain_name
+from trainpipe.models.next_item import ITEMS
+from trainpipe.pipeline import Pipeline
+from trainpipe.tables.store.rows import WEIGHT, RowBlock, SavedRows
+from trainpipe.trainer.resume import outline_of
+
+
+def warm_start(pipeline: Pipeline, earlier: RunFolder) -> None:
+    """The weights are those that the run kept, and the optimizer state that of its last checkpoint.
+
+    The rates are today's. Each rank takes the rows that it holds, so the runs' ranks need not be the same.
+    """
+    state = pipeline.state_dict()
+    weights = mapped_weights(earlier.model)
+    state["model"] = {
+        name: _weights(plain_name(name), live, weights) for name, live in state["model"].items()
+    }
+    if (path := checkpoint.latest(earlier.checkpoints)) is not None:
+        try:
+            for file, measures in folders.read_manifest(path, state["version"])["files"].items():
+                folders.verify(path, file, measures)
+            outline = outline_of(path)
+            saved = {plain_name(name): entry for name, entry in outline["optimizer"].items()}
+            reader = reader_of(path, outline["version"])
+            for name, entry in state["optimizer"].items():
+                for key, value in reader.open(saved[plain_name(name)]["state"]).items():
+                    entry["state"][key] = _state(value, entry["state"].get(key))
+        except (OSError, ValueError, KeyError) as error:
+            raise JobError(f"{path}: cannot read the optimizer state: {describe(error)}") from None
+    pipeline.load_state_dict(state, position=False)
+
+
+def _weights(name: str, live: Any, saved: dict[str, Tensor]) -> Any:
+    """A new id starts from the row of unknown ids, which is what the earlier model gave it."""
+    prefix = name.removesuffix("weight")
+    if f"{prefix}ids" in saved:  # a mapped table, which admits its new ids itself
+        part = {key.removeprefix(prefix): value for key, value in saved.items() if key.startswith(prefix)}
+        return {"shape": live["shape"], "unused": "zeros", "part 0": part | {"weight": saved[name][1:]}}
+    shape = matrices.shape_of(live)
+    if shape == tuple(saved[name].shape):
+        return saved[name]
+    known = SavedRows.whole(saved[name])
+    if not name.endswith(f".{ITEMS}.weight"):
+        return _grown(known, shape, saved[name][:1])
+    # The items have no row for unknown ids, so new ones keep today's first values.
+    today = matrices.decode(live)
+    fresh = [block.among(range(known.shape[0], shape[0])) for block in today.blocks]
+    return SavedRows(shape, known.blocks + fresh, today.initializer)
+
+
+def _state(saved: Any, live: Any) -> Any:
+    """New rows get zeros. The dense layers' Adam has no live state before its first step."""
+    if not matrices.is_array(live) or matrices.shape_of(live) == matrices.shape_of(saved):
+        return saved
+    shape = matrices.shape_of(live)
+    return _grown(matrices.decode(saved), shape, torch.zeros(1, shape[1]))
+
+
+def _grown(known: SavedRows, shape: tuple[int, ...], row: Tensor) -> SavedRows:
+    """Fill the rows up to this shape with copies of `row`, unless they have an initializer for that."""
+    new = range(known.shape[0], shape[0])
+    added = [RowBlock(new, {WEIGHT: row.expand(len(new), -1)})] if known.initializer is None else []
+    return known._replace(shape=shape, blocks=known.blocks + added)
