@@ -95,7 +95,9 @@ def the_forward_raises_while_another_rank_has_no_rows():
         pipeline.progress(batches)
     for _ in pipeline.run(batches):
         pass
-    assert_same_weights(pipeline.model, Plain(Model()).train(data))
+    # No rank had begun its backward, so only the culprit's batch is spent.
+    trained = [own if n == 1 else [own[0], make_batch(0, rows=0), own[1]] for n, own in enumerate(data)]
+    assert_same_weights(pipeline.model, Plain(Model()).train(trained))
 
 
 @case
