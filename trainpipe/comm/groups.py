@@ -9,15 +9,18 @@ from __future__ import annotations
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from trainpipe.comm.deadlines import BoundedStore, within
 from trainpipe.comm.watchdog import SILENT_STORE, rank_names
 from trainpipe.errors import RankError
+
+T = TypeVar("T")
 
 OWN_GROUPS = "trainpipe"  # This is the description of the process groups that are made here.
 
@@ -59,16 +62,26 @@ def new_group(ranks: list[int], backend: str, timeout: float, every_rank_calls: 
     """
 
     def make() -> dist.ProcessGroup:
-        with _without_torchs_error_handling():
-            group: dist.ProcessGroup = dist.new_group(
-                ranks,
-                backend=backend,
-                timeout=timedelta(days=1),  # The watchdog keeps the time.
-                group_desc=OWN_GROUPS,
-                use_local_synchronization=not every_rank_calls,
-            )
+        group: dist.ProcessGroup = dist.new_group(
+            ranks,
+            backend=backend,
+            timeout=timedelta(days=1),  # The watchdog keeps the time.
+            group_desc=OWN_GROUPS,
+            use_local_synchronization=not every_rank_calls,
+        )
         return group
 
+    return connect_watched(make, timeout)
+
+
+def connect_watched(make: Callable[[], T], timeout: float) -> T:
+    """Do as `connect` does, for groups that the watchdog aborts when a rank fails."""
+    with _without_torchs_error_handling():
+        return connect(make, timeout)
+
+
+def connect(make: Callable[[], T], timeout: float) -> T:
+    """Return the process groups that `make` makes, or raise RankError if that takes too long."""
     seconds = max(timeout, _LEAST_SECONDS_TO_CONNECT)
     try:
         return within(seconds, make)

@@ -8,12 +8,14 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from trainpipe.comm.groups import connect_watched
 from trainpipe.comm.peers import Peers
 from trainpipe.comm.watchdog import Watchdog
 from trainpipe.dense.replicas import ReplicaGroup
@@ -39,7 +41,8 @@ def _mesh_group(model: StagedModel, peers: Peers, backend: str, dimension: str) 
             options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._timeout = timedelta(seconds=peers.timeout)
             backends["pipe"] = (backend, options)
-        made[key] = init_device_mesh(device_type, shape, mesh_dim_names=names, backend_override=backends)
+        make = partial(init_device_mesh, device_type, shape, mesh_dim_names=names, backend_override=backends)
+        made[key] = connect_watched(make, peers.timeout)
         for group in made[key].get_all_groups():
             peers.watchdog.guard(group)
     return made[key].get_group(dimension)
@@ -49,7 +52,8 @@ def _group_of(ranks: tuple[int, ...], peers: Peers, backend: str) -> dist.Proces
     """Return the group of these ranks. Every rank must ask for it, also those outside the group."""
     made = _made.setdefault(peers.watchdog, {})
     if (ranks, backend) not in made:
-        made[ranks, backend] = dist.new_group(list(ranks), backend=backend)
+        make = partial(dist.new_group, list(ranks), backend=backend)
+        made[ranks, backend] = connect_watched(make, peers.timeout)
         if peers.rank in ranks:
             peers.watchdog.guard(made[ranks, backend])
     return made[ranks, backend]

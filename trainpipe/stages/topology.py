@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sized
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +15,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils.data import DistributedSampler
 
+from trainpipe.comm.groups import connect
 from trainpipe.comm.ranks import gather, uses_nccl
 from trainpipe.errors import RankError, describe
 from trainpipe.streams import resolve
 
 T = TypeVar("T")
+
+_SECONDS_TO_CONNECT = 1800.0  # This is as long as a pipeline waits for a rank by default.
 
 
 def require_count(name: str, value: object) -> None:
@@ -43,7 +47,8 @@ class Topology:
         self.mesh: DeviceMesh | None = None
         if joined:
             kind = "cuda" if uses_nccl() else "cpu"
-            self.mesh = init_device_mesh(kind, (self.pipe, self.data), mesh_dim_names=("pipe", "data"))
+            make = partial(init_device_mesh, kind, (self.pipe, self.data), mesh_dim_names=("pipe", "data"))
+            self.mesh = connect(make, _SECONDS_TO_CONNECT)
 
     @property
     def is_first_stage(self) -> bool:

@@ -14,6 +14,10 @@ from tests.oracle import rank
 from tests.trainpipe.simple import numbers, simple
 from trainpipe import RankError
 from trainpipe.comm import deadlines, groups, launch
+from trainpipe.job.runs.folder import RunFolder
+from trainpipe.job.training import launch as job_launch
+from trainpipe.stages import Topology, topology
+from trainpipe.stages import groups as stage_groups
 from trainpipe.testing import run_ranks
 
 
@@ -44,6 +48,36 @@ def test_making_a_group_and_joining_the_ranks_have_deadlines():
         with mock.patch.object(launch, "_GRACE_SECONDS", 0), joins:
             trainpipe.init_distributed("cpu", timeout=0.1)
     never.set()
+
+
+def the_groups_of_stages_never_connect():
+    never = threading.Event()
+    connects = pytest.raises(RankError, match=r"could not connect to each other within 0\.1 s")
+    model = mock.Mock(topology=Topology(pipe=2))
+    peers = mock.Mock(timeout=0.1)
+    with mock.patch.object(groups, "_LEAST_SECONDS_TO_CONNECT", 0):
+        with mock.patch.object(stage_groups, "init_device_mesh", lambda *_, **__: never.wait()), connects:
+            stage_groups.pipe_groups(model, peers, "gloo")
+        with mock.patch.object(dist, "new_group", lambda *_, **__: never.wait()), connects:
+            stage_groups._group_of((0, 1), peers, "gloo")
+        hanging = {"init_device_mesh": lambda *_, **__: never.wait(), "_SECONDS_TO_CONNECT": 0.1}
+        with mock.patch.multiple(topology, **hanging), connects:
+            Topology(pipe=2)
+    never.set()
+
+
+def test_the_groups_of_stages_have_deadlines(on_ranks):
+    on_ranks(2, the_groups_of_stages_never_connect)
+
+
+def test_the_command_does_not_wait_for_ever_for_torchruns_store(monkeypatch, tmp_path):
+    monkeypatch.setattr(job_launch, "_STORE_SECONDS", 0.2)
+    # A socket that accepts and never answers is what a frozen host looks like.
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        torchrun = {"TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(frozen.getsockname()[1])}
+        with mock.patch.dict(os.environ, torchrun), pytest.raises(ValueError, match="store does not answer"):
+            job_launch.was_restarted(RunFolder(tmp_path))
 
 
 def test_a_store_that_was_only_slow_is_used_again():

@@ -9,9 +9,10 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,9 @@ from torch import multiprocessing as processes
 
 import trainpipe
 from trainpipe.comm import ranks
+from trainpipe.comm.deadlines import within
 from trainpipe.comm.launch import torchrun_store
+from trainpipe.comm.watchdog import SILENT_STORE
 from trainpipe.job.planning.plan import Plan
 from trainpipe.job.planning.settings import EXPLAINED, JobError, Settings
 from trainpipe.job.reporting.outcome import Outcome
@@ -27,7 +30,10 @@ from trainpipe.job.runs.folder import RunFolder
 from trainpipe.job.training.rank import train
 from trainpipe.trainer.preemption import EXIT_CODE, on_sigterm
 
+T = TypeVar("T")
+
 _FOLDER_OPENED = "folder opened"
+_STORE_SECONDS = 120.0
 
 
 @contextmanager
@@ -68,9 +74,27 @@ def _check_ranks(settings: Settings, device: torch.device) -> None:
 
 def was_restarted(folder: RunFolder | None) -> bool:
     """Whether the run in the folder was begun by ranks which torchrun has since started again."""
-    if folder is None or (store := torchrun_store()) is None:
+    if folder is None:
         return False
-    return store.check([_FOLDER_OPENED]) and folder.settings.exists()
+    return bool(_ask_torchrun(lambda store: store.check([_FOLDER_OPENED]))) and folder.settings.exists()
+
+
+def _ask_torchrun(request: Callable[[dist.Store], T]) -> T | None:
+    """Return the answer of torchrun's store to a request, or None under any other launcher.
+
+    A call to a store whose host is frozen never returns, so this one has a deadline.
+    """
+
+    def ask() -> T | None:
+        store = torchrun_store(timedelta(seconds=_STORE_SECONDS))
+        if store is None:
+            return None
+        return request(store)
+
+    try:
+        return within(_STORE_SECONDS, ask)
+    except (TimeoutError, dist.DistError):
+        raise JobError(f"after {_STORE_SECONDS:g} s, {SILENT_STORE}") from None
 
 
 def run(plan: Plan) -> Outcome:
@@ -85,8 +109,7 @@ def run(plan: Plan) -> Outcome:
                 refusal = error
         if (refusal := ranks.gather(refusal)[0]) is not None:
             raise refusal
-        if (store := torchrun_store()) is not None:
-            store.set(_FOLDER_OPENED, "yes")
+        _ask_torchrun(lambda store: store.set(_FOLDER_OPENED, "yes"))
         return train(plan) if plan.settings.ranks == ranks.world_size() else _run_in_own_ranks(plan)
 
 
