@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tests.emulated_cuda.plugin", "tests.shared_ranks"]
+pytest_plugins = ["tests.emulated_cuda.plugin", "tests.object_store", "tests.shared_ranks"]
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

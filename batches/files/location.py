@@ -21,6 +21,8 @@ from batches.errors import DataError
 _NOT_DATA = re.compile(r"[._]|(?i:readme|licen[cs]e)|.*\.(?:crc|md|toml|ya?ml|html|py)$")
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
 _WEB = ("http://", "https://")
+# The secrets of a URL are its login and its query. A password may hold slashes, as the keys of S3 do.
+_SECRET = re.compile(r"(?<=://)[^/]*@|(?<=://)[^/:@]+:(?!\d*/|:)[^@]*@|\?[^/]*=.*")
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,12 @@ def without_secrets(name: str | os.PathLike[str]) -> str:
     """Return the name without the password or signature of a URL, which must reach no log or report."""
     if not is_url(name):
         return str(name)
-    return re.sub(r"(?<=://)[^/]*@|\?[^/]*=.*", "", str(name))
+    return _SECRET.sub("", str(name))
+
+
+def secrets_of(url: str) -> list[str]:
+    """Return the parts of a URL that `without_secrets` leaves out."""
+    return _SECRET.findall(url)
 
 
 def find_files(pattern: str | os.PathLike[str]) -> list[Location]:

@@ -125,6 +125,7 @@ def test_errors_name_the_cause_and_no_secret(server, memory):
 
 
 def test_a_missing_backend_names_its_package(monkeypatch):
-    monkeypatch.setitem(sys.modules, "s3fs", None)  # so nothing is contacted, whatever is installed
-    with pytest.raises(DataError, match=r"a package is missing.*s3fs"):
-        Source("s3://bucket/log.csv")
+    # Nothing is contacted, whatever is installed. fsspec remembers s3fs once another test has used it.
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(DataError, match=r"a package is missing.*gcsfs"):
+        Source("gs://bucket/log.csv")
