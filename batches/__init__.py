@@ -22,9 +22,11 @@ from batches.errors import DataError
 if TYPE_CHECKING:
     from batches.columns.infer import infer_schema
     from batches.columns.schema import Schema
+    from batches.eventlog.batch import SequenceBatch
+    from batches.eventlog.evaluation import HeldOutLoader
     from batches.eventlog.events import Events
     from batches.eventlog.reading import read_events
-    from batches.eventlog.sequences import HeldOutLoader, SequenceBatch, SequenceLoader
+    from batches.eventlog.sequences import SequenceLoader
     from batches.files.joins import join
     from batches.files.source import Source
     from batches.fit.base import Encoding
@@ -61,10 +63,10 @@ _MODULE_OF = {
     "ClickLoader": "loading.loader",
     "Encoding": "fit.base",
     "Events": "eventlog.events",
-    "HeldOutLoader": "eventlog.sequences",
+    "HeldOutLoader": "eventlog.evaluation",
     "RandomSplit": "splits.by_row",
     "Schema": "columns.schema",
-    "SequenceBatch": "eventlog.sequences",
+    "SequenceBatch": "eventlog.batch",
     "SequenceLoader": "eventlog.sequences",
     "Source": "files.source",
     "Split": "splits.by_row",

@@ -1,4 +1,4 @@
-"""What can be wrong with data, and the limits on it."""
+"""The errors that reading data raises, the limits on its size, and helpers that quote values in messages."""
 
 MAX_LINE_BYTES = 8 * 2**20
 MAX_COLUMNS = 10_000
@@ -10,7 +10,10 @@ class DataError(ValueError):
 
 
 class BadValue(Exception):
-    """The value at `index` does not parse. Whoever knows the file and the column makes it a DataError."""
+    """The value at `index` of a column does not parse.
+
+    A parser does not know the file or the column's name. `Chunk.parse` does, and turns this into a DataError.
+    """
 
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(problem)
@@ -19,11 +22,16 @@ class BadValue(Exception):
 
 
 def shown(value: object) -> str:
-    """A value for a message: quoted, short, and with no control character left to act on a terminal."""
+    """Return a value for a message. It is quoted and shortened, and its control characters are escaped."""
     text = str(value)
-    return repr(text if len(text) <= 60 else text[:57] + "...")
+    if len(text) > 60:
+        text = text[:57] + "..."
+    return repr(text)
 
 
 def listed(names: list[str], most: int = 12) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(shown, names[:most])) + more
+    """Return names for a message, quoted and joined by commas. Those beyond `most` are only counted."""
+    text = ", ".join(map(shown, names[:most]))
+    if len(names) > most:
+        text += f" and {len(names) - most} more"
+    return text

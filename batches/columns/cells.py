@@ -1,4 +1,8 @@
-"""A chunk's cells as values, read the way that the schema describes their column."""
+"""Reads one column of a chunk in the way that the schema describes it.
+
+These functions choose the parser of `batches.values` and its options, so that fitting a schema and encoding
+rows always read a cell alike.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,10 @@ from batches.values.times import to_seconds
 
 
 def read_numbers(chunk: Chunk, column: Column, exact: bool = False) -> np.ndarray:
-    """float64, with NaN for a missing value. A vector gives `[rows, width]`. `exact` keeps all digits."""
+    """Return the values as float64, with NaN for a missing one. A vector column gives `[rows, width]`.
+
+    They are rounded to the precision of float32, unless they are times or `exact` is set.
+    """
     if column.kind == "timestamp":
         conventions, spelled = chunk.conventions_of(column.name)
         order = partial(conventions.date_order, spelled)
@@ -30,12 +37,12 @@ def read_numbers(chunk: Chunk, column: Column, exact: bool = False) -> np.ndarra
     if exact:
         return numbers
     # A float32 in a Parquet file and its text in a CSV file must fall into the same bucket.
-    with np.errstate(over="ignore"):  # what float32 cannot hold is infinite
+    with np.errstate(over="ignore"):  # A number too large for float32 becomes infinite.
         return numbers.astype(np.float32).astype(np.float64)
 
 
 def read_ids(chunk: Chunk, column: Column) -> Bags:
-    """The ids' hashes."""
+    """Return the hashes of a column's ids, and for a column of lists their lengths and weights."""
     if column.kind != "list":
         return Bags(chunk.parse(column.name, partial(to_ids, form=column.form, null=column.null)))
     parser = partial(
@@ -63,7 +70,7 @@ def read_marks(chunk: Chunk, column: Column) -> np.ndarray:
 
 
 def read_id_texts(chunk: Chunk, column: Column) -> pa.Array:
-    """The texts that `read_ids` hashes."""
+    """Return the text of each id that `read_ids` hashes."""
     if column.kind != "list":
         return chunk.parse(column.name, partial(id_text, form=column.form, null=column.null))
     spelling = column.separator, column.null, column.padded, column.weighted
@@ -71,10 +78,12 @@ def read_id_texts(chunk: Chunk, column: Column) -> pa.Array:
 
 
 def read_groups(chunk: Chunk, name: str) -> np.ndarray:
+    """Return a hash of each row's group, such as its user or its query."""
     return chunk.parse(name, partial(to_ids, form="integer"))
 
 
 def read_weights(chunk: Chunk, name: str) -> np.ndarray:
+    """Return each row's weight."""
     return chunk.parse(name, partial(to_weights, decimal=_decimal(chunk, name)))
 
 

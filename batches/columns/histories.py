@@ -1,4 +1,7 @@
-"""Which column holds the candidate that a history is about."""
+"""Guesses which column has the candidate item that goes with a history, if `--history` does not say.
+
+A history is a list of the items that a user had before. It shares the table of the candidate's column.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,10 @@ ITEM_WORDS = ("item", "movie", "product", "article", "video", "song", "track", "
 
 
 def item_of(history: str, columns: Sequence[str]) -> str:
-    """By the names: `hist_brand_ids` is about `brand_id`, and `history` about `item_id` or its like."""
+    """Return the column whose ids the history holds, judging by the names.
+
+    `hist_brand_ids` goes with `brand_id`, and `history` with `item_id` or the like.
+    """
     stems = {name: _stems(name) for name in columns if name != history}
     echoed = [name for name, own in stems.items() if own and own <= _stems(history) and own != {"user"}]
     usual = [name for name, own in stems.items() if len(own) == 1 and own <= set(ITEM_WORDS)]
@@ -25,7 +31,13 @@ def item_of(history: str, columns: Sequence[str]) -> str:
 
 
 def _stems(name: str) -> set[str]:
-    return {word.removesuffix("s") if word not in ITEM_WORDS else word for word in names.words(name)} - {"id"}
+    """Return the words of a name in the singular, without "id"."""
+    stems = set()
+    for word in names.words(name):
+        if word not in ITEM_WORDS:
+            word = word.removesuffix("s")
+        stems.add(word)
+    return stems - {"id"}
 
 
 def _named_as_ids(columns: list[str]) -> list[str]:

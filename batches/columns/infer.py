@@ -1,4 +1,8 @@
-"""A schema from data, and from what the user says about it."""
+"""`infer_schema`, which works out a schema from the data and from what the user says about it.
+
+It goes in two steps. `Guess` chooses each column's kind from the first rows, and `Guess.fit` then reads all
+rows to check them and collect the statistics.
+"""
 
 from __future__ import annotations
 
@@ -42,17 +46,18 @@ def infer_schema(
     histories: Mapping[str, str | None] | None = None,
     history_length: int = HISTORY_LENGTH,
 ) -> Schema:
-    """Reads `data` (whatever Source takes) once, checks every value and describes every column.
+    """Return the schema of `data`, which is anything that Source takes. It reads and checks every value once.
 
-    `kinds` overrides the guesses, as `{"zip": "categorical"}`. With no `label`, a column with a label's
-    usual name is taken. `group` names the column for grouped AUC. Vocabularies and scales come only from
-    the `rows` chosen, such as `Split().train`. A column whose text holds `list_separator` is a list.
+    `kinds` overrides the guesses, as in `{"zip": "categorical"}`. With no `label`, a column with a label's
+    usual name is taken. `group` names the column for grouped AUC. Vocabularies and scales come only from the
+    `rows` chosen, such as `Split().train`. A column whose text holds `list_separator` is a list.
 
-    A label is a column, or a comparison such as "rating>=4", and there may be several. `histories` maps
-    lists in order to the column whose ids they hold (None: guess it); their last `history_length` count.
+    A label is a column, or a comparison such as "rating>=4", and there may be several. `histories` maps each
+    column of ordered lists to the column whose ids it holds, or to None to have that guessed. Only the last
+    `history_length` ids of a history count.
 
-    `workers` threads share the reading. With `across_ranks`, so do the ranks of the process group, which
-    must all make this call. Neither changes the result.
+    `workers` threads share the reading. With `across_ranks`, so do the ranks of the process group, which must
+    all make this call. Neither changes the result.
     """
     guess = Guess(as_source(data), label, kinds or {}, group, list_separator, Readers(workers, across_ranks))
     guess.add_histories(histories or {}, history_length)
@@ -60,7 +65,10 @@ def infer_schema(
 
 
 class Guess:
-    """The columns' kinds, by the top of the data. A split by time needs them before anything is fitted."""
+    """A schema whose columns have their kinds, guessed from the first rows, but no statistics yet.
+
+    This is a step of its own because a split by time needs the kinds, and the statistics need the split.
+    """
 
     def __init__(
         self,
@@ -71,10 +79,16 @@ class Guess:
         list_separator: str | None,
         readers: Readers,
     ) -> None:
-        self._source, self._readers = source, readers
-        targets = find_targets(source, [label] if isinstance(label, str) else label or [])
+        self._source = source
+        self._readers = readers
+        if isinstance(label, str):
+            label = [label]
+        targets = find_targets(source, label or [])
         self._asked = _asked(source, [target.column for target in targets], kinds)
-        separator = None if list_separator is None else spelled_separator(list_separator, "list separator")
+        if list_separator is None:
+            separator = None
+        else:
+            separator = spelled_separator(list_separator, "list separator")
         self._sample = sample = first_values(source)
         self._separator = separator
         named_label = _label_by_name(source, sample, self._asked)
@@ -82,8 +96,10 @@ class Guess:
         def column_of(name: str) -> Column:
             if name in self._asked:
                 return guessing.as_kind(name, sample[name], self._asked[name], "as asked", separator)
+            if name == named_label and source.raw_criteo:
+                return Column(name, "label", "raw Criteo")
             if name == named_label:
-                return Column(name, "label", "raw Criteo" if source.raw_criteo else "by the name")
+                return Column(name, "label", "by the name")
             return guessing.guess(name, sample[name], source.declared.get(name), separator)
 
         columns = readers.divided(column_of, source.names)
@@ -92,18 +108,26 @@ class Guess:
         self.schema.notes += filter(None, [one_column_advice(source.parts[0])])
 
     def add_histories(self, histories: Mapping[str, str | None], length: int) -> None:
+        """Mark these columns as histories, each of the item column that it maps to. None has that guessed."""
         source = self._source
         if length < 1:
             raise DataError(f"history_length must be at least 1, not {length}")
         for given, of in histories.items():
             (name,) = names.match([given], source.names, source.name)
             others = [column.name for column in self.schema.columns if column.kind not in ("label", "weight")]
-            item = item_of(name, others) if of is None else names.match([of], source.names, source.name)[0]
-            history, candidate = self._as_kind(name, "list"), self._as_kind(item, "categorical")
-            history.history_of, history.history_length, history.form = item, length, candidate.form
+            if of is None:
+                item = item_of(name, others)
+            else:
+                item = names.match([of], source.names, source.name)[0]
+            history = self._as_kind(name, "list")
+            candidate = self._as_kind(item, "categorical")
+            history.history_of = item
+            history.history_length = length
+            history.form = candidate.form
             history.reason = f"a history of {item}"
 
     def _as_kind(self, name: str, kind: str) -> Column:
+        """Give a column this kind as if the user had asked for it, and return the column."""
         if self._asked.setdefault(name, kind) != kind:
             raise DataError(f"column {shown(name)} cannot be both {self._asked[name]} and {kind}")
         if is_list(self._sample[name].type) and kind != "list":
@@ -117,7 +141,10 @@ class Guess:
         return column
 
     def fit(self, rows: Callable[[np.ndarray], np.ndarray] | None, encoding: Encoding) -> Schema:
-        """Once only: the columns are fitted in place."""
+        """Read all rows, and return the finished schema.
+
+        Call it only once, as it changes the columns in place.
+        """
         used = [column.name for column in self.schema.columns if column.kind != "ignored"]
         fitter = self._readers.summarise_scattered(
             self._source,
@@ -130,11 +157,12 @@ class Guess:
 
 
 def label_candidates(source: Source) -> list[str]:
-    """The columns whose first values could be labels."""
+    """Return the columns whose first values could all be yes-or-no labels."""
     return [name for name, values in first_values(source).items() if _label_share(values) == 1]
 
 
 def _asked(source: Source, labels: list[str], kinds: Mapping[str, str]) -> dict[str, str]:
+    """Return the kinds that the user chose, by the source's column names, and refuse any that conflict."""
     pairs = [*kinds.items(), *((label, "label") for label in labels)]
     found = names.match([name for name, _ in pairs], source.names, source.name)
     asked: dict[str, str] = {}
@@ -152,13 +180,13 @@ def _asked(source: Source, labels: list[str], kinds: Mapping[str, str]) -> dict[
 
 
 def first_values(source: Source) -> dict[str, pa.Array]:
-    """Each column's first values. One that starts empty is followed until it shows some."""
+    """Return each column's first values that are not empty. A column that starts empty is read further."""
     parts: dict[str, list[pa.Array]] = {name: [] for name in source.names}
     wanted = dict.fromkeys(source.names, _SAMPLE_ROWS)
     for chunk in source.chunks(source.names):
         for name in list(wanted):
             values = _filled(chunk.column(name)).slice(0, wanted[name])
-            # Files of one folder may differ in type; the first that has values speaks for all.
+            # The files of one folder may differ in type. The first one that has values decides it.
             if not parts[name] or not sum(map(len, parts[name])):
                 parts[name] = [values]
             elif values.type == parts[name][0].type:
@@ -175,7 +203,9 @@ def first_values(source: Source) -> dict[str, pa.Array]:
 
 def _filled(values: pa.Array) -> pa.Array:
     if pa.types.is_nested(values.type):
-        return values.drop_null() if is_list(values.type) else values
+        if is_list(values.type):
+            return values.drop_null()
+        return values
     return values.filter(~is_empty(to_text(values)))
 
 
@@ -186,9 +216,12 @@ def _label_share(values: pa.Array) -> float:
 
 
 def _label_by_name(source: Source, sample: dict[str, pa.Array], asked: dict[str, str]) -> str | None:
+    """Return the one yes-or-no column with a label's usual name, unless the user has named a label."""
     if "label" in asked.values():
         return None
     named = [name for name in source.names if names.key(name) in _LABEL_NAMES and name not in asked]
     # A few bad values are mistakes to report; with many, "y" or "target" means something else.
     named = [name for name in named if source.raw_criteo or _label_share(sample[name]) > 0.9]
-    return named[0] if len(named) == 1 else None
+    if len(named) == 1:
+        return named[0]
+    return None

@@ -1,4 +1,8 @@
-"""A column's kind, guessed from its name and its first values."""
+"""Guesses a column's kind, such as categorical or numeric, from its name and its first values.
+
+Each guess comes with a reason, which `trainpipe inspect` shows. Whole numbers that could be ids or amounts
+are left for `fit/ids.py` to decide, once it has seen all rows.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +35,8 @@ _AMOUNT_WORDS = _set(
     "views clicks impressions visits purchases orders likes followers votes position rank value temperature "
     "tenure recency frequency dense numeric int float"
 )
-_LIST_WORDS = _set(
-    "ids items tags genres categories list history hist seq"
-)  # 101,102 may be two ids or one number
+# Only the name can tell whether 101,102 is a list of two ids or one number.
+_LIST_WORDS = _set("ids items tags genres categories list history hist seq")
 _TIME_WORDS = _set("time timestamp ts date datetime day dt at epoch created updated")
 _HOUR_WORDS = _set("hour hr yymmddhh")
 _RAGGED = "lists of numbers that differ in length"
@@ -41,14 +44,18 @@ _UNDECIDED = "whole numbers"
 
 
 def guess(name: str, values: pa.Array, declared: Declared | None, list_separator: str | None) -> Column:
-    """`declared` is what the file's format says of the column."""
+    """Return the column with its guessed kind.
+
+    `declared` is what the file's format says of it, if anything.
+    """
     if declared is None:
         try:
             kind, reason = _kind(name, values, list_separator)
-        except BadValue:  # the full pass meets the same value and knows its line
-            kind, reason = "list", "lists"
+        except BadValue:  # The pass over all rows will meet the same value, and report it with its line.
+            kind = "list"
+            reason = "lists"
         column = as_kind(name, values, kind, reason, list_separator)
-        column.amount = reason == _UNDECIDED  # until all rows have been seen
+        column.amount = reason == _UNDECIDED  # The pass over all rows decides this for good.
         return column
     # RecBole calls its times floats, and lets lists of floats differ in length.
     if declared.kind == "numeric" and (spelling := _time_in_digits(names.words(name), _filled(values))):
@@ -61,9 +68,10 @@ def guess(name: str, values: pa.Array, declared: Declared | None, list_separator
 
 
 def as_kind(name: str, values: pa.Array, kind: str, reason: str, list_separator: str | None = None) -> Column:
-    """Guesses only the details of reading the column as that kind."""
+    """Return a column of the given kind, with only the details of its spelling guessed from the values."""
     column = Column(name, kind, reason)
-    column.null = HIVE_NULL if column.holds_ids else ""
+    if column.holds_ids:
+        column.null = HIVE_NULL
     try:
         if kind == "list":
             _describe_list(column, values, list_separator)
@@ -74,11 +82,13 @@ def as_kind(name: str, values: pa.Array, kind: str, reason: str, list_separator:
         elif kind == "timestamp" and len(text := _filled(values)):
             column.form = _hourly_form(names.words(name), text.filter(~is_missing(text)))
     except BadValue:
-        column.width = int(kind == "vector")  # the full pass meets the same value and knows its line
+        # The pass over all rows will meet the same value, and report it with its line.
+        column.width = int(kind == "vector")
     return column
 
 
 def _describe_list(column: Column, values: pa.Array, separator: str | None) -> None:
+    """Set a list column's separator, and whether its items are weighted or padded."""
     if not is_list(values.type):
         values = _filled(values)
         found = list_kinds.find_separator(values) or list_kinds.any_separator(values)
@@ -87,7 +97,8 @@ def _describe_list(column: Column, values: pa.Array, separator: str | None) -> N
             separator = found
         column.separator = separator
     items, rows = split_items(values, column.separator)
-    column.weighted, column.padded = list_kinds.is_weighted(items), list_kinds.is_padded(items, rows)
+    column.weighted = list_kinds.is_weighted(items)
+    column.padded = list_kinds.is_padded(items, rows)
     column.form = _form(items)
 
 
@@ -101,6 +112,7 @@ def _filled(values: pa.Array) -> pa.Array:
 
 
 def _kind(name: str, values: pa.Array, list_separator: str | None) -> tuple[str, str]:
+    """Return the kind and the reason for it, by the Arrow type if that tells, or else by the text."""
     kind = values.type
     if is_list(kind):
         return _kind_of_lists(values)
@@ -112,7 +124,9 @@ def _kind(name: str, values: pa.Array, list_separator: str | None) -> tuple[str,
         return "numeric", "durations"
     text = _filled(values)
     text = text.filter(~is_missing(text))
-    return _kind_of_text(names.words(name), text, list_separator) if len(text) else ("categorical", "text")
+    if len(text):
+        return _kind_of_text(names.words(name), text, list_separator)
+    return ("categorical", "text")
 
 
 def _kind_of_lists(values: pa.Array) -> tuple[str, str]:
@@ -120,12 +134,16 @@ def _kind_of_lists(values: pa.Array) -> tuple[str, str]:
     if pa.types.is_nested(item) or pa.types.is_temporal(item):
         return "ignored", f"a list of {item}, not of ids"
     if pa.types.is_floating(item):
-        return ("vector", "lists of floats") if list_kinds.has_one_length(values) else ("ignored", _RAGGED)
-    return ("vector", "lists of numbers") if list_kinds.is_vector(values) else ("list", "lists")
+        if list_kinds.has_one_length(values):
+            return ("vector", "lists of floats")
+        return ("ignored", _RAGGED)
+    if list_kinds.is_vector(values):
+        return ("vector", "lists of numbers")
+    return ("list", "lists")
 
 
 def _time_in_digits(words: list[str], text: pa.Array) -> str | None:
-    """How the values spell a time, if they do. Digits alone count only under a name that says so."""
+    """Return how values of digits alone spell a time, or None. They count only under the name of a time."""
     if _names_ids(words) or not (_TIME_WORDS | _HOUR_WORDS).intersection(words):
         return None
     if form := _hourly_form(words, text):
@@ -136,7 +154,9 @@ def _time_in_digits(words: list[str], text: pa.Array) -> str | None:
 
 
 def _hourly_form(words: list[str], text: pa.Array) -> str:
-    return hourly_form(text, bool(_HOUR_WORDS.intersection(words))) if len(text) else ""
+    if len(text):
+        return hourly_form(text, bool(_HOUR_WORDS.intersection(words)))
+    return ""
 
 
 def _kind_of_text(words: list[str], text: pa.Array, list_separator: str | None) -> tuple[str, str]:
@@ -146,7 +166,8 @@ def _kind_of_text(words: list[str], text: pa.Array, list_separator: str | None) 
         return "timestamp", reason
     if list_kinds.is_vector(text):
         return "vector", "lists of numbers"
-    numeric, named_as_list = looks_numeric(text), bool(_LIST_WORDS.intersection(words))
+    numeric = looks_numeric(text)
+    named_as_list = bool(_LIST_WORDS.intersection(words))
     separator = list_kinds.find_separator(text, named_as_list)
     if list_separator is not None and _holds(text, list_separator):
         separator = list_separator
@@ -160,14 +181,17 @@ def _kind_of_text(words: list[str], text: pa.Array, list_separator: str | None) 
 
 
 def _lists_of_numbers(separator: str | None, named_as_list: bool, all_numbers: bool) -> bool:
-    """Whether values that mostly read as single numbers are lists all the same."""
-    if separator in (",", " "):  # these also mark thousands
+    """Return whether values that mostly read as single numbers are lists all the same."""
+    if separator in (",", " "):  # These also mark thousands.
         return named_as_list or not all_numbers
     return separator is not None and named_as_list
 
 
 def _kind_of_numbers(words: list[str], text: pa.Array) -> tuple[str, str]:
-    """Whole numbers that neither name nor spelling settles are left to the pass over all rows."""
+    """Return the kind of a column of numbers.
+
+    Whole ones stay undecided unless the name or the spelling tells.
+    """
     if _names_ids(words):
         return "categorical", "ids, by the name"
     if not mostly(matches(text, r"[-+]?\d+(?:[.,]0{1,2})?")):
@@ -193,7 +217,7 @@ def _names_ids(words: list[str]) -> bool:
 
 
 def _names_amount(words: list[str]) -> bool:
-    if len(words) > 1 and words[-1] == "num":  # num_stores counts, but store_num names
+    if len(words) > 1 and words[-1] == "num":  # num_stores is a count, but store_num is an id.
         return False
     # Click logs with secret columns call the counts I1, I2, ... and the ids C1, C2, ...
     return bool(_AMOUNT_WORDS.intersection(words)) or (
@@ -202,8 +226,11 @@ def _names_amount(words: list[str]) -> bool:
 
 
 def _form(text: pa.Array) -> str:
+    """Return the `form` of a column of ids, which says what spellings are one id. See `id_text`."""
     if not len(text):
         return "text"
     if mask(pc.is_in(pc.utf8_lower(text), pa.array(BOOLEAN_WORDS))).all():
         return "boolean"
-    return "integer" if matches(text, r"-?\d+(?:[.,]0{1,2})?").all() else "text"
+    if matches(text, r"-?\d+(?:[.,]0{1,2})?").all():
+        return "integer"
+    return "text"

@@ -1,4 +1,7 @@
-"""What is predicted: a column's yes or no, its number, or a comparison such as `rating>=4`."""
+"""Finds and reads the labels, which are what a model predicts.
+
+A label is a column of yes or no, a column of numbers, or a comparison such as `rating>=4`.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,10 @@ _ENOUGH_VALUES = 10_000
 
 
 def find_targets(source: Source, labels: Sequence[str]) -> list[Target]:
-    """A label's first values tell yes or no from numbers. Which numbers are soft labels is settled later."""
+    """Return a target for each label. Its first values tell whether it is a yes or no, or a number.
+
+    `fit/labels.py` decides later, from all rows, which numbers are soft labels or counts.
+    """
     targets = [_target(source, label) for label in labels]
     if len({target.name for target in targets}) < len(targets):
         raise DataError(f"a label is given twice among {', '.join(map(shown, labels))}")
@@ -47,14 +53,21 @@ def comparison_in(label: str, columns: Sequence[str], where: str) -> Target:
         (column,) = names.match([label], columns, where)
         return Target(column, column)
     (column,) = names.match([compared[1]], columns, where)
-    comparison, value = "==" if compared[2] == "=" else compared[2], compared[3]
+    if compared[2] == "=":
+        comparison = "=="
+    else:
+        comparison = compared[2]
+    value = compared[3]
     if comparison in _COMPARISONS and not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value):
         raise DataError(f"the label {shown(label)} compares with {shown(value)}, which is not a number")
     return Target(f"{column}{comparison}{value}", column, "binary", comparison, value)
 
 
 def _holds_amounts(source: Source, column: str) -> bool:
-    """Reads on while the values leave it open, as the top of a file sorted by its label does."""
+    """Return whether a label column holds numbers, and not just yes or no.
+
+    It reads on while the values leave that open, as they do at the top of a file that is sorted by its label.
+    """
     counts: dict[str, int] = {}
     for chunk in source.chunks([column]):
         text = chunk.parse(column, to_text)
@@ -66,7 +79,8 @@ def _holds_amounts(source: Source, column: str) -> bool:
                 break
     if len(counts) <= 2:
         return False
-    values, rows = pa.array(counts), np.array(list(counts.values()))
+    values = pa.array(counts)
+    rows = np.array(list(counts.values()))
     odd = np.isnan(label_signs(values))
     # A stray value among zeros and ones is a mistake to report, not a third grade.
     stray = odd.sum() <= 1 and rows[odd].sum() <= max(1, rows.sum() // 1000)
@@ -74,7 +88,10 @@ def _holds_amounts(source: Source, column: str) -> bool:
 
 
 def read_labels(chunk: Chunk, targets: Sequence[Target]) -> np.ndarray:
-    """`[rows, targets]` of float32. With several, an empty cell is NaN; with one, it is refused."""
+    """Return the labels as `[rows, targets]` of float32.
+
+    An empty cell is NaN, or an error with only one target.
+    """
     return np.stack(
         [read_label(chunk, target, len(targets) > 1) for target in targets], axis=1, dtype=np.float32
     )
@@ -106,11 +123,12 @@ def read_label(chunk: Chunk, target: Target, optional: bool) -> np.ndarray:
 
 
 def read_signs(chunk: Chunk, column: str, optional: bool) -> np.ndarray:
+    """Return a yes-or-no column as 1 for yes, and 0 or -1 for no."""
     return chunk.parse(column, partial(to_signs, optional=optional))
 
 
 def _refuse_text(values: pa.Array) -> None:
-    """Before the reader of numbers does, whose advice is meant for a feature."""
+    """Refuse words in a numeric label, before the parser of numbers gives advice meant for features."""
     if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
         coded = to_text(values).dictionary_encode()
         words = ~(looks_numeric(coded.dictionary) | is_missing(coded.dictionary))

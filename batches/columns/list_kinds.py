@@ -1,4 +1,8 @@
-"""Whether a column's first values are lists, and of what: ids, padded ids, weighted ids or numbers."""
+"""Guesses from a column's first values whether its cells are lists, and how they are written.
+
+`kinds.py` asks here for the separator, and whether the items are weighted ids, padded ids or a vector's
+numbers.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,17 @@ from batches.values.lists import PADDING, WEIGHTED_ITEM, vector_items
 from batches.values.numbers import looks_numeric
 from batches.values.text import is_list, is_missing, mask, matches, mostly, to_text
 
-_SURE_SEPARATORS = "\x03\x02|"  # these occur in no prose
+_SURE_SEPARATORS = "\x03\x02|"  # These do not occur in prose.
 _SEPARATORS = _SURE_SEPARATORS + ";,^ "
 _SAMPLE_CELLS = 5000
 
 
 def find_separator(text: pa.Array, named_as_list: bool = False) -> str | None:
-    """A bar means a list. Commas and the like also occur in prose, so there the items must recur."""
+    """Return the separator if the cells are lists, or else None.
+
+    A bar always means a list. Commas, spaces and the like also occur in prose, so they count only if the
+    items recur.
+    """
     if not len(text):
         return None
     if mostly(matches(text, r"(?s)\[.*\]")):
@@ -31,6 +39,7 @@ def find_separator(text: pa.Array, named_as_list: bool = False) -> str | None:
 
 
 def _splits_into_items(text: pa.Array, separator: str, named_as_list: bool) -> bool:
+    """Return whether the separator divides the items of a list, and not the words of a name or phrase."""
     lists = pc.split_pattern(text, separator, max_splits=1000)
     items = pc.utf8_trim_whitespace(lists.flatten())
     if is_weighted(items):
@@ -46,11 +55,12 @@ def _splits_into_items(text: pa.Array, separator: str, named_as_list: bool) -> b
 
 
 def any_separator(text: pa.Array) -> str:
+    """Return the likeliest separator of a column that is known to hold lists."""
     return next((mark for mark in _SEPARATORS if pc.any(pc.match_substring(text, mark)).as_py()), "|")
 
 
 def is_weighted(items: pa.Array) -> bool:
-    """Whether items are `id:weight`, and not clock times (12:30) or ids with a prefix (genre:12)."""
+    """Return whether the items are `id:weight`, and not clock times (12:30) or prefixed ids (genre:12)."""
     if not mostly(matches(items, WEIGHTED_ITEM)) or matches(items, r"\d\d:\d\d(?::\d\d)?").all():
         return False
     pairs = pc.extract_regex(items, f"^{WEIGHTED_ITEM}$").drop_null()
@@ -59,7 +69,7 @@ def is_weighted(items: pa.Array) -> bool:
 
 
 def is_padded(items: pa.Array, rows: np.ndarray) -> bool:
-    """Whether lists have one length, and zeros stand only at their ends (or only at their starts)."""
+    """Return whether the lists have one length, and zeros stand only at their ends or only in front."""
     lengths = np.unique(np.unique(rows, return_counts=True)[1])
     if len(lengths) != 1 or lengths[0] < 2:
         return False
@@ -69,21 +79,22 @@ def is_padded(items: pa.Array, rows: np.ndarray) -> bool:
 
 
 def vector_width(values: pa.Array) -> int:
-    """The usual number of items."""
+    """Return the most common length of the lists that are not empty."""
     lengths = vector_items(values)[1]
     return int(np.bincount(lengths[lengths > 0], minlength=2)[1:].argmax()) + 1
 
 
 def has_one_length(values: pa.Array) -> bool:
+    """Return whether nearly all the lists that are not empty have the same length."""
     lengths = vector_items(values)[1]
     return mostly(lengths[lengths > 0] == vector_width(values))
 
 
 def is_vector(values: pa.Array) -> bool:
-    """Whether lists have one length, and hold numbers that cannot be ids: fractions, or flags."""
+    """Return whether the lists have one length, and hold only fractions or flags, which cannot be ids."""
     values = values.slice(0, 500)
     if not is_list(values.type):
-        # Between commas, 1,5 and 1.234,5 are single numbers.
+        # Values such as 1,5 and 1.234,5 have a comma, but are single numbers.
         listed = matches(values, r"(?s)[\[({].*[\])}]|.*[\s\x02\x03,;|^].*")
         if not mostly(listed) or not mostly(listed & ~looks_numeric(values)):
             return False

@@ -1,4 +1,8 @@
-"""What each column is, and how its values become a model's input."""
+"""`Schema`, which records what each column is and how its values become a model's input.
+
+`infer_schema` makes one. A model takes the sizes of its tables from it, and the loader encodes rows by it. A
+run stores it, so that later data is encoded exactly as the training rows were.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,8 @@ from batches.errors import DataError
 
 VERSION = 3
 FEATURE_KINDS = ("numeric", "categorical", "list", "timestamp", "vector")
-_ARRAYS = {
-    "vocabulary": "column_{}",
-    "sample": "sample_{}",
-    "vocabulary_rows": "rows_{}",
-}  # their names in vocabulary.npz
+# These fields of a column are stored in vocabulary.npz, under these names with the column's index.
+_ARRAYS = {"vocabulary": "column_{}", "sample": "sample_{}", "vocabulary_rows": "rows_{}"}
 
 
 def _no_hashes() -> np.ndarray:
@@ -31,10 +32,13 @@ def _no_hashes() -> np.ndarray:
 
 @dataclass
 class Column:
-    """`kind` is label, weight, numeric, categorical, list, timestamp, vector or ignored; `reason` says why.
-    A log of events also has a user and an item.
+    """One column's kind, and all that is needed to encode its values.
 
-    The defaults of the fields that version 1 lacks make a column read as it did then.
+    `kind` is label, weight, numeric, categorical, list, timestamp, vector or ignored, and in a log of events
+    also user, item or time. `reason` says why it has that kind.
+
+    A field that an earlier version of the format lacks has a default under which the column is read as it was
+    then.
     """
 
     name: str
@@ -42,47 +46,55 @@ class Column:
     reason: str = ""
     missing: int = 0
     distinct: int = 0
-    # Ids: through `vocabulary` (sorted hashes, and row 0 for all others), or hashed into `hashed_rows`.
+    # An id is looked up in `vocabulary`, which has sorted hashes, and gets row 0 if it is not there. If
+    # `hashed_rows` is set, the id is hashed into that many rows instead.
     form: str = ""
     separator: str = "|"
     mean_length: float = 1.0
     hashed_rows: int = 0
-    mapped: bool = False  # the table gets the hashes, and gives up to `hashed_rows` of them a row
+    mapped: bool = (
+        False  # The table takes the hashes themselves, and gives up to `hashed_rows` of them a row.
+    )
     vocabulary: np.ndarray = field(default_factory=_no_hashes, repr=False, compare=False)
-    # Numbers and times: a bucket between `edges`, and a value of (log or not, less `center`) / `scale`.
+    # A number or a time falls into a bucket between `edges`. Its value goes through a signed log if `log` is
+    # set, and is then standardised by `center` and `scale`.
     edges: list[float] = field(default_factory=list, repr=False)
     log: bool = False
     center: float = 0.0
     scale: float = 1.0
-    infinite: int = 0  # how many were clipped
-    amount: bool = False  # ids that are also given to the model as numbers
-    # Vectors: `width` numbers, each with its own centre and scale.
+    infinite: int = 0  # This many infinite values were clipped.
+    amount: bool = False  # The ids are also given to the model as numbers.
+    # A vector has `width` numbers, each with its own centre and scale.
     width: int = 0
     centers: list[float] = field(default_factory=list, repr=False)
     scales: list[float] = field(default_factory=list, repr=False)
-    # How ids are spelled: the text for a missing one; whether 0 pads a list; whether items are `id:weight`.
+    # These give the text of a missing id, whether 0 pads a list, and whether items are written `id:weight`.
     null: str = ""
     padded: bool = False
     weighted: bool = False
-    # To notice changed data: the share of unknown ids to expect, and a hashed column's smallest hashes.
+    # Changed data is noticed by the share of unknown ids to expect, and a hashed column's smallest hashes.
     unknown_share: float = 0.0
     sample: np.ndarray = field(default_factory=_no_hashes, repr=False, compare=False)
-    # Once a vocabulary has grown, the row of each of its ids. Until then they follow its order, from 1.
+    # Once a vocabulary has grown, this has the row of each of its ids. Until then, they are rows 1, 2, 3, ...
     vocabulary_rows: np.ndarray = field(default_factory=_no_hashes, repr=False, compare=False)
-    # A list in order, of which the last `history_length` count: the column whose table it shares.
+    # A history shares the table of the column `history_of`, and only its last `history_length` ids count.
     history_of: str = ""
     history_length: int = 0
-    side: str = ""  # in a log of events, whom the column describes: the "user" or the "item"
+    side: str = ""  # In a log of events, this says whether the column describes the "user" or the "item".
 
     @property
     def holds_ids(self) -> bool:
         return self.kind in ("categorical", "list")
 
     def rows_of_vocabulary(self) -> np.ndarray:
+        """Return the table row of each id in `vocabulary`."""
         grown = len(self.vocabulary_rows) > 0
-        return self.vocabulary_rows if grown else np.arange(1, len(self.vocabulary) + 1, dtype=np.int32)
+        if grown:
+            return self.vocabulary_rows
+        return np.arange(1, len(self.vocabulary) + 1, dtype=np.int32)
 
     def table_rows_of(self, hashes: np.ndarray) -> np.ndarray:
+        """Return the table row of each hashed id. A mapped table gets the hashes themselves."""
         if self.mapped:
             return hashes.view(np.int64)
         if self.hashed_rows:
@@ -90,28 +102,39 @@ class Column:
         if not len(self.vocabulary):
             return np.zeros(len(hashes), np.int32)
         places = np.searchsorted(self.vocabulary, hashes).clip(max=len(self.vocabulary) - 1)
-        rows = self.vocabulary_rows[places] if len(self.vocabulary_rows) else places + 1
+        if len(self.vocabulary_rows):
+            rows = self.vocabulary_rows[places]
+        else:
+            rows = places + 1
         return np.where(self.vocabulary[places] == hashes, rows, 0).astype(np.int32)
 
     def table_rows(self) -> dict[str, int]:
-        """The sizes of the tables that this column feeds, by the ending of their names."""
+        """Return the size of each table that this column feeds, by the ending of the table's name."""
         if self.kind == "vector":
-            return {"": 2}  # missing or not
-        tables = {"": self.hashed_rows or len(self.vocabulary) + 1} if self.holds_ids else {}
+            return {"": 2}  # One row is for a missing vector, and one for any other.
+        tables = {}
+        buckets = ""
+        if self.holds_ids:
+            tables[""] = self.hashed_rows or len(self.vocabulary) + 1
+            buckets = "_amount"
         if self.edges:
-            tables["_amount" if self.holds_ids else ""] = len(self.edges) + 2  # row 0 is for a missing value
-        return {**tables, "_hour": 25, "_weekday": 8} if self.kind == "timestamp" else tables
+            tables[buckets] = len(self.edges) + 2  # Row 0 is for a missing value.
+        if self.kind == "timestamp":
+            return {**tables, "_hour": 25, "_weekday": 8}
+        return tables
 
     def dense_names(self) -> list[str]:
-        """One for each number that this column adds to a batch's `dense` field."""
+        """Return a name for each number that this column adds to a batch's `dense` field."""
         if self.kind == "vector":
             return [f"{self.name}[{index}]" for index in range(self.width)]
-        return [self.name] if self.amount or self.kind in ("numeric", "timestamp") else []
+        if self.amount or self.kind in ("numeric", "timestamp"):
+            return [self.name]
+        return []
 
 
 @dataclass
 class Target:
-    """One thing to predict. `kind` is binary, soft (from 0 to 1), count or regression.
+    """A label that a model predicts. `kind` is binary, soft (from 0 to 1), count or regression.
 
     With a `comparison` such as ">=", the label is whether the column compares so to `value`. `rows` counts
     the training rows that have the label, and `mean` and `scale` are theirs. If none of them is negative, the
@@ -130,7 +153,7 @@ class Target:
 
 
 class Feature(NamedTuple):
-    """One key of a batch's `sparse` field, and the table that it reads."""
+    """One key of a batch's `sparse` field, with its column, its table's size, and whether it is a list."""
 
     key: str
     column: str
@@ -140,10 +163,11 @@ class Feature(NamedTuple):
 
 @dataclass
 class Schema:
-    """Made by `infer_schema`. `rows` counts all rows read, `fitted_rows` those the statistics come from.
+    """The columns of a data set and its labels, as `infer_schema` found them.
 
-    `warnings` name the columns that are likely leaks of the label. `time_order` names those that order a log
-    of events, the most significant first.
+    `rows` counts all the rows that were read, and `fitted_rows` those that the statistics come from.
+    `warnings` name the columns that are likely leaks of a label. `time_order` names the columns that order a
+    log of events, the most significant first.
     """
 
     columns: list[Column]
@@ -157,7 +181,7 @@ class Schema:
     time_order: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if not self.targets and self.label is not None:  # a label column alone is a yes or no
+        if not self.targets and self.label is not None:  # A label column with no target is a yes or no.
             self.targets = [
                 Target(self.label, self.label, rows=self.fitted_rows, mean=self.positive_rate or 0.0)
             ]
@@ -167,6 +191,7 @@ class Schema:
         return self.columns[known.index(names.match([name], known, "the schema")[0])]
 
     def column_of_kind(self, kind: str) -> str | None:
+        """Return the name of the first column of this kind, or None."""
         return next((column.name for column in self.columns if column.kind == kind), None)
 
     @property
@@ -199,6 +224,7 @@ class Schema:
 
     @property
     def features(self) -> list[Feature]:
+        """The keys of a batch's `sparse` field, in order."""
         # Keys name modules and saved tensors, so they are plain whatever the column is called.
         found: list[Feature] = []
         for column in self.inputs:
@@ -211,18 +237,19 @@ class Schema:
 
     @property
     def histories(self) -> dict[str, str]:
-        """The key of each history among the features, and that of the item whose table it reads."""
+        """A map from each history's feature key to the key of the item whose table it reads."""
         keys = {feature.column: feature.key for feature in reversed(self.features)}
         return {keys[column.name]: keys[column.history_of] for column in self.inputs if column.history_of}
 
     def share_vocabularies(self) -> None:
-        """Gives each history the rows of its item."""
+        """Give each history the vocabulary of its item's column, as the two read one table."""
         for column in self.inputs:
-            for name in ("hashed_rows", "mapped", *_ARRAYS) if column.history_of else ():
-                setattr(column, name, getattr(self[column.history_of], name))
+            if column.history_of:
+                for name in ("hashed_rows", "mapped", *_ARRAYS):
+                    setattr(column, name, getattr(self[column.history_of], name))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes schema.json, and vocabulary.npz beside it."""
+        """Write schema.json and vocabulary.npz into the folder."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         content = {"version": VERSION, **dataclasses.asdict(self)}
         arrays = {
@@ -235,6 +262,7 @@ class Schema:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Schema:
+        """Read a schema that this release or an earlier one saved into the folder."""
         path = Path(folder) / "schema.json"
         try:
             content = json.loads(path.read_text())
@@ -244,7 +272,8 @@ class Schema:
             with np.load(path.with_name("vocabulary.npz")) as arrays:
                 for index, column in enumerate(columns):
                     for name, stored in _ARRAYS.items():
-                        if name == "vocabulary" or stored.format(index) in arrays:  # the others came later
+                        # Version 1 stored only the vocabulary.
+                        if name == "vocabulary" or stored.format(index) in arrays:
                             setattr(column, name, arrays[stored.format(index)])
             targets = [Target(**described) for described in content.pop("targets", [])]
             schema = cls(columns, **content, targets=targets)
@@ -268,10 +297,15 @@ class Schema:
 
 
 def _estimate_unknown_shares(schema: Schema) -> None:
-    """Version 1 did not store them. An id outside the vocabulary was seen about once; we allow twice."""
+    """Fill in each column's `unknown_share`, which version 1 did not store.
+
+    An id outside the vocabulary was seen about once. The estimate allows for twice, so that it errs towards
+    no warning.
+    """
     for column in schema.columns:
         if column.holds_ids and not column.hashed_rows:
             left_out = max(column.distinct - len(column.vocabulary), 0)
-            single = column.kind == "categorical"
-            ids = schema.fitted_rows - column.missing if single else schema.fitted_rows * column.mean_length
+            ids = schema.fitted_rows * column.mean_length
+            if column.kind == "categorical":
+                ids = schema.fitted_rows - column.missing
             column.unknown_share = min(2 * left_out / max(ids, 1), 1.0)

@@ -1,4 +1,4 @@
-"""The batch that the readers make and the click models take."""
+"""`ClickBatch`, the batch that `ClickLoader` yields and the models of clicks and ratings take."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ class ClickBatch(DataclassBatch):
 
     dense: Tensor  # float32 [rows, numeric columns]
     sparse: Jagged  # table rows, under the keys of the schema's features
-    labels: Tensor | None = (
-        None  # float32 [rows]; of several labels [rows, labels], with NaN for an empty one
-    )
+    # float32 [rows]. Several labels have the shape [rows, labels], with NaN for an empty one.
+    labels: Tensor | None = None
     weights: Tensor | None = None
     groups: Tensor | None = None  # int64, equal within a group
     rows: Tensor | None = None  # each row's number in its source, from 0

@@ -65,7 +65,9 @@ class DataclassBatch:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __repr__(self) -> str:
-        fields: dict[str, Any] = self.as_dict() if dataclasses.is_dataclass(self) else {}
+        fields: dict[str, Any] = {}
+        if dataclasses.is_dataclass(self):
+            fields = self.as_dict()
         described = [f"{name}={_describe(value)}" for name, value in fields.items()]
         return f"{type(self).__name__}({', '.join(described)})"
 
@@ -79,10 +81,16 @@ def _describe(value: Any) -> str:
     """Return a short text for a field, with the dtypes and shapes of its tensors and not their values."""
     if isinstance(value, Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
-        device = "" if value.is_cpu else f" on {value.device}"
+        if value.is_cpu:
+            device = ""
+        else:
+            device = f" on {value.device}"
         return f"{dtype}{list(value.shape)}{device}"
     if is_jagged(value):
-        keys = f"keys={value.keys()}, " if is_keyed(value) else ""
+        if is_keyed(value):
+            keys = f"keys={value.keys()}, "
+        else:
+            keys = ""
         return f"{type(value).__name__}({keys}rows={jagged_rows(value)}, values={_describe(value.values())})"
     if isinstance(value, dict):
         entries = [f"{key!r}: {_describe(item)}" for key, item in value.items()]
@@ -92,7 +100,9 @@ def _describe(value: Any) -> str:
         if len(value) > _ITEMS_SHOWN:
             items.append("...")
         text = ", ".join(items)
-        return f"[{text}]" if isinstance(value, list) else f"({text})"
+        if isinstance(value, list):
+            return f"[{text}]"
+        return f"({text})"
     return repr(value)
 
 
@@ -125,7 +135,9 @@ def _make_class(
 def _reduce_class(made: type) -> Any:
     """Tell pickle how to make the class again. A subclass has no recipe, and is found by its name."""
     recipe = vars(made).get("__recipe__")
-    return made.__qualname__ if recipe is None else (_make_class, recipe)
+    if recipe is None:
+        return made.__qualname__
+    return (_make_class, recipe)
 
 
 copyreg.pickle(_Made, _reduce_class)

@@ -77,14 +77,18 @@ class Jagged:
 
     def stride(self) -> int:
         """Return the number of rows, which torchrec calls the stride."""
-        return self._lengths.numel() // len(self._keys) if self._keys else 0
+        if self._keys:
+            return self._lengths.numel() // len(self._keys)
+        return 0
 
     def to_dict(self) -> dict[str, Jagged]:
         """Return a Jagged for each key. Their tensors are views of this one's."""
         lengths = self._lengths.reshape(len(self._keys), self.stride())
         counts = lengths.sum(1).tolist()
         values = self._values.split(counts)
-        weights = [None] * len(counts) if self._weights is None else self._weights.split(counts)
+        weights: Sequence[Tensor | None] = [None] * len(counts)
+        if self._weights is not None:
+            weights = self._weights.split(counts)
         return {key: Jagged([key], values[i], lengths[i], weights[i]) for i, key in enumerate(self._keys)}
 
     def __getitem__(self, key: str) -> Jagged:
@@ -93,7 +97,9 @@ class Jagged:
     def to_padded_dense(self, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor:
         """Return the bags as a tensor of shape `[bags, desired_length, ...]`, cut or padded at the end."""
         if desired_length is None:
-            desired_length = int(self._lengths.max()) if self._lengths.numel() else 0
+            desired_length = 0
+            if self._lengths.numel():
+                desired_length = int(self._lengths.max())
         position = torch.arange(desired_length, device=self._lengths.device)
         index = self.offsets()[:-1, None] + position
         # Positions beyond a bag's end point at one padding value, which is appended to the others.
@@ -114,7 +120,9 @@ class Jagged:
         return KeyedJaggedTensor(self._keys, self._values, self._weights, self._lengths, stride=self.stride())
 
     def __repr__(self) -> str:
-        weighted = "" if self._weights is None else ", weighted"
+        weighted = ""
+        if self._weights is not None:
+            weighted = ", weighted"
         return f"Jagged(keys={self._keys}, rows={self.stride()}, values={len(self._values)}{weighted})"
 
 
@@ -134,7 +142,9 @@ def _layout(kind: Any) -> str | None:
     for base in kind.__mro__:
         if base.__module__.startswith("torchrec.") and base.__name__ in ("KeyedJaggedTensor", "JaggedTensor"):
             return base.__name__
-    return "KeyedJaggedTensor" if issubclass(kind, Jagged) else None
+    if issubclass(kind, Jagged):
+        return "KeyedJaggedTensor"
+    return None
 
 
 def jagged_rows(jagged: Any) -> int:
@@ -142,7 +152,9 @@ def jagged_rows(jagged: Any) -> int:
     if is_keyed(jagged):
         return int(jagged.stride())
     lengths = jagged.lengths_or_none()
-    return len(jagged.offsets()) - 1 if lengths is None else len(lengths)
+    if lengths is None:
+        return len(jagged.offsets()) - 1
+    return len(lengths)
 
 
 def jagged_tensors(jagged: Any) -> list[Tensor]:
@@ -166,7 +178,9 @@ def map_jagged(fn: Callable[[Tensor], Tensor], jagged: Any) -> Any:
     """Return a jagged tensor of the same type, with `fn` applied to each of its tensors."""
 
     def optional(tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else fn(tensor)
+        if tensor is None:
+            return None
+        return fn(tensor)
 
     values = fn(jagged.values())
     weights = optional(jagged.weights_or_none())

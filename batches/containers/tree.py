@@ -34,7 +34,9 @@ def _attributes(node: Any) -> dict[str, Any]:
     if isinstance(state, tuple):
         instance_dict, slots = state
         return {**(instance_dict or {}), **slots}
-    return state if isinstance(state, dict) else {}
+    if isinstance(state, dict):
+        return state
+    return {}
 
 
 def map_children(fn: Callable[[Any], Any], node: Any) -> Any:
@@ -47,9 +49,14 @@ def map_children(fn: Callable[[Any], Any], node: Any) -> Any:
     if isinstance(node, (list, tuple)):
         children = [fn(child) for child in node]
         is_named_tuple = hasattr(node, "_fields")
-        return kind._make(children) if is_named_tuple else kind(children)
+        if is_named_tuple:
+            return kind._make(children)
+        return kind(children)
     if isinstance(node, Mapping):
-        mapping = copy.copy(node) if isinstance(node, MutableMapping) else {}
+        if isinstance(node, MutableMapping):
+            mapping = copy.copy(node)
+        else:
+            mapping = {}
         for key, value in node.items():
             mapping[key] = fn(value)
         return mapping
@@ -131,7 +138,10 @@ def to_device(nest: T, device: torch.device | str, non_blocking: bool = False) -
             return map_jagged(move, node)
         if hasattr(node, "to") and hasattr(node, "record_stream"):
             moved = node.to(device, non_blocking=non_blocking)
-            return node if moved is None else moved  # Some batches move in place, and return nothing.
+            # Some batches move in place, and return nothing.
+            if moved is None:
+                return node
+            return moved
         return map_children(visit, node)
 
     return visit(nest)
@@ -139,7 +149,13 @@ def to_device(nest: T, device: torch.device | str, non_blocking: bool = False) -
 
 def pin(nest: T) -> T:
     """Return the pytree with its host tensors in pinned memory."""
-    return map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, nest)
+
+    def pinned(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu:
+            return tensor.pin_memory()
+        return tensor
+
+    return map_tensors(pinned, nest)
 
 
 def record_stream(nest: Any, stream: torch.Stream) -> None:
@@ -160,7 +176,9 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     if tensor.layout == torch.jagged:
         return [tensor.values(), tensor.offsets()]  # type: ignore[attr-defined]
-    return [tensor.values() if tensor.is_nested else tensor]
+    if tensor.is_nested:
+        return [tensor.values()]
+    return [tensor]
 
 
 def snapshot(nest: T, copy_tensor: Callable[[Tensor], Tensor] = Tensor.clone) -> T:
@@ -182,12 +200,20 @@ def snapshot(nest: T, copy_tensor: Callable[[Tensor], Tensor] = Tensor.clone) ->
 
 def count_rows(nest: Any) -> int | None:
     """Return the batch's own `batch_size` if it has one, and else what `infer_rows` finds."""
-    size = nest.get("batch_size") if isinstance(nest, dict) else getattr(nest, "batch_size", None)
+    if isinstance(nest, dict):
+        size = nest.get("batch_size")
+    else:
+        size = getattr(nest, "batch_size", None)
     if callable(size):
         size = size()
     if isinstance(size, torch.Size):
-        size = size[0] if size else None
-    return infer_rows(nest) if size is None else int(size)
+        if size:
+            size = size[0]
+        else:
+            size = None
+    if size is None:
+        return infer_rows(nest)
+    return int(size)
 
 
 def infer_rows(nest: Any) -> int | None:

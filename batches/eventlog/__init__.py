@@ -9,5 +9,7 @@ merging.py      adds a file's events to those that a run already knows
 periods.py      cuts the events into those that train, validate and test
 targets.py      chooses the items that the model should predict at each position
 repeats.py      describes the items that a user may come back to
-sequences.py    cuts a period into batches
+batch.py        `SequenceBatch`, the batch that a model takes
+sequences.py    cuts the training events into batches
+evaluation.py   makes the batches of histories to rank items for
 """

@@ -1,4 +1,8 @@
-"""The columns that describe users, or items: encoded once for each, and taken by its number."""
+"""Stores the encoded columns of users and of items, for the two-tower model.
+
+They are encoded once for each user or item, and not for each event. A batch takes the rows that it needs by
+their numbers.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +24,16 @@ _VERSION = 1
 
 
 def side_of(schema: Schema, side: str) -> Schema:
-    """The part of a schema that describes the "user" or the "item"."""
+    """Return the part of a schema whose columns describe the "user" or the "item"."""
     return replace(schema, columns=[column for column in schema.inputs if column.side == side])
 
 
 @dataclass
 class Attributes:
-    """`schema` has the columns of one `side`, and `rows` a row for each user or item."""
+    """The encoded columns of one `side`.
+
+    `schema` describes them, and `rows` has a row for each user or item.
+    """
 
     side: str
     schema: Schema
@@ -37,10 +44,14 @@ class Attributes:
 
     @classmethod
     def read(cls, source: Source, schema: Schema, side: str, numbers: np.ndarray) -> Attributes | None:
-        """From the source's rows of these `numbers`, in their order. None if the side has no column."""
+        """Encode the source's rows of these `numbers`, in that order.
+
+        Return None if the side has no column.
+        """
         if not (own := side_of(schema, side)).columns:
             return None
-        encoder, wanted = Encoder(own, labelled=False), np.unique(numbers)
+        encoder = Encoder(own, labelled=False)
+        wanted = np.unique(numbers)
         parts = [
             encoder.encode(chunk.take(keep))
             for chunk in source.chunks(encoder.columns)
@@ -49,7 +60,10 @@ class Attributes:
         return cls(side, own, Rows.join(parts).take(np.searchsorted(wanted, numbers)))
 
     def batch(self, index: np.ndarray) -> ClickBatch:
-        """Its keys begin with the side, so that the two sides' can share a model."""
+        """Return these rows as a batch.
+
+        Its keys begin with the side's name, so one model can read both sides.
+        """
         batch = self._encoder.batch(self.rows.take(index))
         sparse = batch.sparse
         keys = [f"{self.side}_{key}" for key in sparse.keys()]  # noqa: SIM118
@@ -58,13 +72,13 @@ class Attributes:
         )
 
     def updated(self, later: Attributes, places: np.ndarray, count: int) -> Attributes:
-        """`count` rows: those of `later` at `places`, and ours elsewhere."""
+        """Return `count` rows, which are those of `later` at `places` and the present ones elsewhere."""
         index = np.arange(count)
         index[places] = len(self.rows) + np.arange(len(places))
         return replace(later, rows=Rows.join([self.rows, later.rows]).take(index))
 
     def taken(self, index: np.ndarray) -> Attributes:
-        """These rows, in this order. -1 is a stranger, who has unknown ids and mean numbers."""
+        """Return these rows, in this order. The index -1 gives a row of unknown ids and mean numbers."""
         fields = {name: np.zeros_like(field[:1]) for name, field in self.rows.fields.items()}
         bags = {
             at: (items[:0], np.zeros(1, lengths.dtype)) for at, (items, lengths) in self.rows.bags.items()
@@ -79,12 +93,14 @@ class Attributes:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], schema: Schema, side: str) -> Attributes | None:
+        """Read what `save` wrote. Return None if the side has no column."""
         if not (own := side_of(schema, side)).columns:
             return None
         try:
             with np.load(path) as stored:
                 arrays = dict(stored)
-            version, fields = arrays["version"], {name: arrays[name] for name in ("rows", "ids", "dense")}
+            version = arrays["version"]
+            fields = {name: arrays[name] for name in ("rows", "ids", "dense")}
             positions = [int(name.split()[1]) for name in arrays if name.startswith("items ")]
             bags = {at: (arrays[f"items {at}"], arrays[f"lengths {at}"]) for at in positions}
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:

@@ -1,4 +1,8 @@
-"""Who met which item, and when: a log as one sequence a user, held in memory."""
+"""`Events`, which keeps a log in memory as one sequence of items for each user, in order of time.
+
+All the next-item code works on this: the splits, the loaders and the baselines. A run stores its events, so
+that it can later recommend for its users.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +26,11 @@ FILES = ("events-users.parquet", "events-items.parquet", "events-users.npz", "ev
 
 @dataclass
 class Events:
-    """Users and items go by their numbers, which are their places in `users` and `items`.
+    """All users' events. A user or an item is known by its number, which is its place in `users` or `items`.
 
     User `u`'s items are `sequence[starts[u]:starts[u + 1]]`, oldest first. `times` has a row for each event
-    and a column for each column of the log that orders them, the most significant first. One user's events
-    at one moment are a basket. An event without a time has NaN there, and is a basket by itself.
+    and a column for each column of the log that orders them, the most significant first. One user's events at
+    one moment are a basket. An event without a time has NaN there, and is a basket by itself.
 
     `earlier` marks the events that an earlier run knew. They are history, and neither train nor test again.
 
@@ -48,12 +52,17 @@ class Events:
     @property
     def trained(self) -> np.ndarray:
         """Whether the model has learned each item's row of the table."""
-        return np.ones(len(self.items), bool) if self.cold is None else ~self.cold
+        if self.cold is None:
+            return np.ones(len(self.items), bool)
+        return ~self.cold
 
     @property
     def rankable(self) -> np.ndarray:
         """Whether the model can score each item, by its row or else by its columns."""
-        described = 0 if self.item_columns is None else len(self.item_columns.rows)
+        if self.item_columns is None:
+            described = 0
+        else:
+            described = len(self.item_columns.rows)
         return self.trained | (np.arange(len(self.items)) < described)
 
     @cached_property
@@ -102,13 +111,19 @@ class Events:
 
     def counts(self, ends: np.ndarray | None = None) -> np.ndarray:
         """Return each item's popularity: all its events, or those before `ends` and the earlier ones."""
-        counted = self.sequence if ends is None else self.sequence[self.before(ends) | self.earlier]
+        if ends is None:
+            counted = self.sequence
+        else:
+            counted = self.sequence[self.before(ends) | self.earlier]
         return np.bincount(counted, minlength=len(self.items))
 
     def learned_up_to(self, ends: np.ndarray | None = None) -> Events:
         """Return these events as a model sees them that has learned those which `counts(ends)` counts."""
         popularity = self.counts(ends)
-        return replace(self, popularity=popularity, cold=None if popularity.all() else popularity == 0)
+        cold = None
+        if not popularity.all():
+            cold = popularity == 0
+        return replace(self, popularity=popularity, cold=cold)
 
     def only(self, mask: np.ndarray) -> Events:
         """Return the events in the mask. All users and items keep their numbers."""
@@ -122,6 +137,7 @@ class Events:
         )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the events, and any columns of the users and items, into the folder."""
         users, items, user_columns, item_columns = (Path(folder) / name for name in FILES)
         fields = {"items": self.sequence, "is_earlier": self.earlier}
         for index, column in enumerate(self.times.T):

@@ -1,4 +1,7 @@
-"""Adding a file's events to those that a run knows. A file often repeats some of them."""
+"""Merges a file's events with those that a run has stored, for `--init`, `evaluate` and `recommend`.
+
+Exports often overlap, so the events that the run already has are recognised and not added twice.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Which events train, validate and test. A basket is never cut."""
+"""Splits each user's events into those that train, those that validate and those that test.
+
+The split is either one cut in time for all users, or each user's last baskets. A basket is never divided.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ class Periods(NamedTuple):
 
 
 def last_baskets(events: Events, validates: bool) -> Periods:
-    """Each user's last basket tests, and the one before it validates.
+    """Return a split in which each user's last basket tests, and the one before it validates.
 
     Histories may be so short that this leaves nothing to train on. Then only a tenth of the users validate,
     and if that is not enough, only another tenth are tested.
@@ -50,10 +53,10 @@ def before_last(events: Events, baskets: int) -> np.ndarray:
 
 
 def cut_in_time(events: Events, test: float, validation: float) -> Periods | None:
-    """The latest `test` share of the new events tests, and a share of those before them validates.
+    """Return a split that tests on the latest `test` share of the new events, and validates before that.
 
-    The cuts are the same for all users. Events without a time train. The result is None if there are too
-    few different times to leave any event to train on.
+    The cuts are the same for all users. Events without a time train. The result is None if there are too few
+    different times to leave any event to train on.
     """
     moments = moments_of(events.times)
     keys = np.sort(moments[events.timed & ~events.earlier])

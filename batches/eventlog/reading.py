@@ -1,4 +1,7 @@
-"""From a log's rows to Events."""
+"""Reads a log with a row for each event, and turns it into `Events`.
+
+`read_events` does it all in one call. The job goes through `EventLog`, as it also needs each event's row.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,11 @@ class EventLog:
 
     @classmethod
     def read(cls, source: Source, user: str, item: str, time: Sequence[Column]) -> EventLog:
-        users, items, rows, times = [], [], [], []
+        """Read the user, the item and the time of every row that has a user."""
+        users = []
+        items = []
+        rows = []
+        times = []
         guests = 0
         for whole in source.chunks([user, item, *(column.name for column in time)]):
             chunk = without_guests(whole, user)
@@ -51,14 +58,19 @@ class EventLog:
                 rows.append(chunk.rows)
                 times.append(read_times(chunk, time))
         if not rows:
-            problem = f"no row has a user in column {shown(user)}" if guests else "no rows of data"
+            problem = "no rows of data"
+            if guests:
+                problem = f"no row has a user in column {shown(user)}"
             raise DataError(f"{source.name}: {problem}")
         user_ids, owners = _numbered(users)
         item_ids, sequence = _numbered(items)
         return cls(user_ids, item_ids, np.concatenate(rows), owners, sequence, np.concatenate(times), guests)
 
     def events(self, source: Source, schema: Schema | None = None) -> Events:
-        """With `schema`, each user and item gets the columns of its side, from its last row in the file."""
+        """Return the events grouped by user.
+
+        With `schema`, users and items get the columns of their last row.
+        """
         events = grouped(self.users, self.items, self.owners, self.sequence, self.times)
         if schema is not None:
             events.user_columns = Attributes.read(source, schema, "user", self.rows[last_rows(self.owners)])
@@ -73,8 +85,10 @@ def read_events(data: Any, user: str, item: str, time: str | Sequence[str] | Non
     """
     source = as_source(data)
     user, item = names.match([user, item], source.names, source.name)
-    asked = [time] if isinstance(time, str) else time or []
-    return EventLog.read(source, user, item, time_columns(source, asked, [user, item])).events(source)
+    if isinstance(time, str):
+        time = [time]
+    columns = time_columns(source, time or [], [user, item])
+    return EventLog.read(source, user, item, columns).events(source)
 
 
 def without_guests(chunk: Chunk, user: str) -> Chunk:

@@ -1,4 +1,7 @@
-"""The items that a user has had before, described for a model that may recommend them again."""
+"""Computes the features of the items that a user has had before, such as how often and how lately.
+
+The loaders put them into their batches, and `trainpipe.models.repeats` scores the items by them.
+"""
 
 from __future__ import annotations
 

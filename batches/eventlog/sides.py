@@ -1,4 +1,8 @@
-"""Whether a column of a log describes the user, the item, or neither."""
+"""Measures whether a column of a log describes the user, the item, or neither.
+
+A column describes the item if each item has one value of it, as a brand does. The two-tower model and
+`recommend` need to know that.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ def agreements(source: Source, columns: Sequence[Column], log: EventLog) -> dict
         return {}
     owners = {"user": log.owners, "item": log.sequence}
     sizes = {"user": len(log.users), "item": len(log.items)}
-    # A value is kept as an odd hash, so that 0 can stand for an owner who has not come yet.
+    # A value is kept as an odd hash, so that 0 can stand for a user or an item that has not come yet.
     firsts = {(column.name, side): np.zeros(sizes[side], np.uint64) for column in columns for side in owners}
     agreeing: Counter[tuple[str, str]] = Counter()
 

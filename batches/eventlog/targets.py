@@ -1,4 +1,7 @@
-"""What a query is taught to rank first in training, and how much each of those targets weighs."""
+"""Chooses the items that a next-item model learns to predict after each event, and their weights.
+
+`SequenceLoader` puts them into its batches. A *query* is one such place in a user's events.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,9 @@ class Targets(NamedTuple):
 
 
 def targets_of(events: Events, at: np.ndarray, left: np.ndarray, horizon: int) -> Targets:
-    """Query `q` stands just before the event `at[q]`, and its user has `left[q]` more events to learn from.
+    """Return the targets of some queries.
+
+    Query `q` stands just before the event `at[q]`, and its user has `left[q]` more events to learn from.
 
     Before a basket, the targets are all of its items, and with less weight the `horizon` events after it.
     Within a basket, the target is the next item, which teaches what goes together. A large basket has many

@@ -1,4 +1,4 @@
-"""The columns that order a log's rows, and their values as numbers."""
+"""Finds the columns that put a log's events in order, and reads them as numbers that can be compared."""
 
 from __future__ import annotations
 
@@ -35,8 +35,7 @@ def time_columns(source: Source, asked: Sequence[str] = (), others: Sequence[str
     sample = first_values(source)
 
     def column_of(name: str) -> Column:
-        column = kinds.guess(name, sample[name], source.declared.get(name), None)
-        return column if column.kind == "timestamp" else Column(name, "numeric")
+        return as_time(kinds.guess(name, sample[name], source.declared.get(name), None))
 
     if asked:
         return [column_of(name) for name in names.match(asked, source.names, source.name)]
@@ -49,6 +48,13 @@ def time_columns(source: Source, asked: Sequence[str] = (), others: Sequence[str
         found = listed([column.name for column in times])
         raise DataError(f"{source.name}: {found} all hold times; name those to order by with --time")
     return times
+
+
+def as_time(column: Column) -> Column:
+    """Return how to read a column that orders the rows: as dates if it holds them, or else as numbers."""
+    if column.kind == "timestamp":
+        return column
+    return Column(column.name, "numeric")
 
 
 def _counts_time(name: str, values: pa.Array) -> bool:
@@ -75,7 +81,10 @@ def read_times(chunk: Chunk, columns: Sequence[Column]) -> np.ndarray:
 
 
 def _read(chunk: Chunk, column: Column) -> np.ndarray:
-    """A date becomes seconds since 1970 however it is spelled, so that two files' times can be compared."""
+    """Return one column's times.
+
+    A date becomes seconds since 1970, so that two files' times can be compared.
+    """
     numbers = read_numbers(chunk, column, exact=True)
     if column.kind != "timestamp":
         return numbers

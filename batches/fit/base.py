@@ -1,4 +1,4 @@
-"""What all fitters share."""
+"""`Fitter`, the base class that collects one column's statistics, and `Encoding`, the options for it."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ FEWEST_TO_CALL_UNIQUE = 20
 
 @dataclass(frozen=True)
 class Encoding:
-    """How values become table rows.
+    """The options that decide how values become rows of embedding tables.
 
     An id seen fewer than `min_count` times shares the row for unknown ids. A column with more than
-    `max_vocabulary` ids is hashed, into at most `max_table_rows` rows. A number is normalised and also
-    falls into one of at most `buckets` quantile buckets (0: none).
+    `max_vocabulary` ids is hashed, into at most `max_table_rows` rows. A number is normalised and also falls
+    into one of at most `buckets` quantile buckets (0: none).
     """
 
     min_count: int = 2
@@ -37,21 +37,26 @@ class Encoding:
 
 
 class Fitter:
-    """Gathers one column's statistics. `asked` is whether the user chose its kind, which then stands.
+    """Collects one column's statistics. If the user `asked` for the column's kind, that is never changed.
 
-    Each reader has its own, and they are merged. So only `finish` may write to the column.
+    Each reader has a fitter of its own, and they are merged at the end. They share the column, so only
+    `finish` may write to it.
     """
 
     def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
-        self.column, self.encoding, self.asked = column, encoding, asked
+        self.column = column
+        self.encoding = encoding
+        self.asked = asked
         self.evidence = Evidence(targets)
-        self.notes: list[tuple[int, str]] = []  # each with its row; only the earliest is shown
+        self.notes: list[tuple[int, str]] = []  # Each has its row's number, and only the earliest is shown.
         self.rows = self.missing = self.infinite = 0
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
+        """Check all the chunk's values of this column, and count those of its `training` rows."""
         raise NotImplementedError
 
     def merge(self, other: Self) -> None:
+        """Add the statistics that another reader has collected for the same column."""
         self.evidence.merge(other.evidence)
         self.notes += other.notes
         self.rows += other.rows
@@ -59,21 +64,28 @@ class Fitter:
         self.infinite += other.infinite
 
     def finish(self) -> None:
-        """Writes the results into the column."""
-        self.column.missing, self.column.infinite = self.missing, self.infinite
+        """Write the results into the column."""
+        self.column.missing = self.missing
+        self.column.infinite = self.infinite
 
     def _leave_out(self, reason: str) -> None:
         if not self.asked:
-            self.column.kind, self.column.reason = "ignored", reason
+            self.column.kind = "ignored"
+            self.column.reason = reason
 
     def _leave_out_if_constant(self) -> bool:
-        if constant := self.column.distinct + (self.missing > 0) < 2:
-            self._leave_out("one value" if self.column.distinct else "empty")
-        return constant
+        """Ignore the column if it has the same value in every row, and return whether it has."""
+        if self.column.distinct + (self.missing > 0) >= 2:
+            return False
+        if self.column.distinct:
+            self._leave_out("one value")
+        else:
+            self._leave_out("empty")
+        return True
 
 
 class WeightFitter(Fitter):
-    """Weights are only checked."""
+    """Checks the rows' weights. They need no statistics."""
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
         read_weights(chunk, self.column.name)

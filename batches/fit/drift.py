@@ -1,4 +1,8 @@
-"""Whether new rows still look like the training rows: unknown ids, missing values, infinite numbers."""
+"""Notices when new rows no longer look like the training rows, and words the warnings.
+
+A model scores such rows without complaint, but badly. The signs are many more unknown ids or missing values
+than in training, infinite numbers, and rows that have no match in a side table.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from batches.errors import shown
 from batches.values.ids import MISSING
 from batches.values.lists import Bags
 
-_LEAST_RISE = 0.1  # of a share
+_LEAST_RISE = 0.1  # A share must rise by at least this much to get a warning.
 _STANDARD_ERRORS = 4.0
 
 
@@ -21,24 +25,30 @@ class Drift:
 
     def __init__(self) -> None:
         self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.unmatched: Counter[tuple[str, str]] = Counter()  # rows, by side table and key
+        self.unmatched: Counter[tuple[str, str]] = Counter()  # It counts rows by side table and key.
 
     def saw_ids(self, column: Column, bags: Bags, table_rows: np.ndarray) -> None:
+        """Count a chunk's missing and unknown ids in one column."""
         filled = bags.ids != MISSING
         if column.hashed_rows:
-            # A hashed table has a row for any id, so only those in the stored sample's range can be told.
+            # A hashed table has a row for any id, so only ids in the range of the stored sample can be
+            # checked.
             told = filled & (bags.ids <= column.sample.max(initial=MISSING))
             unknown = ~np.isin(bags.ids[told], column.sample)
         else:
             unknown = table_rows[filled] == 0
-        missing = ~filled if bags.lengths is None else bags.lengths == 0
+        if bags.lengths is None:
+            missing = ~filled
+        else:
+            missing = bags.lengths == 0
         self.counts[column.name].update(
             rows=len(missing), missing=int(missing.sum()), ids=len(unknown), unknown=int(unknown.sum())
         )
 
     def saw_numbers(self, column: Column, numbers: np.ndarray) -> None:
+        """Count a chunk's missing and infinite numbers in one column."""
         self.counts[column.name].update(infinite=int(np.isinf(numbers).sum()))
-        if not column.holds_ids:  # else its rows have been counted
+        if not column.holds_ids:  # Otherwise `saw_ids` has counted its rows.
             missing = np.isnan(numbers).reshape(len(numbers), -1).all(1)
             self.counts[column.name].update(rows=len(missing), missing=int(missing.sum()))
 
@@ -48,9 +58,11 @@ class Drift:
         self.unmatched.update(other.unmatched)
 
     def warnings(self, schema: Schema) -> list[str]:
+        """Return a warning for each way in which the rows seen differ from the schema's training rows."""
         found = [no_match(*join, count) for join, count in self.unmatched.items() if count]
         for column in schema.inputs:
-            counts, name = self.counts[column.name], shown(column.name)
+            counts = self.counts[column.name]
+            name = shown(column.name)
             if _far_above(counts["unknown"], counts["ids"], column.unknown_share):
                 share = _share(counts["unknown"], counts["ids"])
                 found.append(
@@ -70,23 +82,32 @@ class Drift:
 
 
 def no_match(table: str, key: str, count: int) -> str:
-    rows = "row has" if count == 1 else "rows have"
+    """Return the warning for rows that have no match in a side table."""
+    rows = "rows have"
+    if count == 1:
+        rows = "row has"
     return f"{count:,} {rows} no match in {table} by {shown(key)}, so its columns are empty there"
 
 
 def clipped(column: Column, count: int) -> str:
-    numbers = "number was" if count == 1 else "numbers were"
+    """Return the note for a column's infinite numbers."""
+    numbers = "numbers were"
+    if count == 1:
+        numbers = "number was"
     return f"column {shown(column.name)}: {count:,} infinite {numbers} clipped"
 
 
 def _far_above(count: int, total: int, expected: float) -> bool:
-    """By a margin that matters, and that chance does not explain in a small file."""
+    """Return whether `count / total` exceeds the expected share beyond chance, and enough to matter."""
     if not total:
         return False
     error = math.sqrt(max(expected * (1 - expected), 0.05) / total)
-    matters = max(_LEAST_RISE, min(expected, (1 - expected) / 2))  # twice the share, or halfway to all
+    # A rise matters if it doubles the share, or takes it halfway to all rows.
+    matters = max(_LEAST_RISE, min(expected, (1 - expected) / 2))
     return count / total - expected > max(matters, _STANDARD_ERRORS * error)
 
 
 def _share(count: int, total: int) -> str:
-    return "all" if count == total else f"{min(count / total, 0.99):.0%}"
+    if count == total:
+        return "all"
+    return f"{min(count / total, 0.99):.0%}"

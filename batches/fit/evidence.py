@@ -1,4 +1,8 @@
-"""What a sample of one column says about the label: whether it gives it away, or acts as an id."""
+"""Tests a sample of one column against a yes-or-no label.
+
+The sample answers two questions for the fitters: whether the column gives the label away, and whether a
+column of whole numbers behaves like ids or like amounts.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +14,25 @@ import numpy as np
 from batches.fit.sketches import Sample
 from batches.values.ids import MISSING
 
-_SAMPLE_ROWS = 2**14  # of each class
+_SAMPLE_ROWS = 2**14  # This many rows are sampled of each class.
 _SCORED_ROWS = 2**12
 _DECISIVE_AUC = 0.98
 _FEWEST_OF_A_CLASS = 15
-_FREQUENT_SHARE = 0.05  # of the rarer class
-_PURE_ROWS = (
-    30  # a value that is right nine times in ten is merely strong, and seldom right so often in a row
-)
+_FREQUENT_SHARE = 0.05  # A value is frequent from this share of the rarer class on.
+# A value counts as a leak once it has this many rows, all of one class. One that is right nine times in ten
+# is merely a strong feature, and is seldom right so often.
+_PURE_ROWS = 30
 _FEWEST_TO_TELL = 200
-_CONVINCING = 3.0  # standard errors
+_CONVINCING = 3.0  # An effect counts from this many standard errors on.
 _BUCKETS = 32
 _STRONG = 2.0  # The values' own effects are so many times the noise in their rows.
 
 
 class TrainingRows(NamedTuple):
-    """Which rows of a chunk train, and for each of those a random key and any labels, `[rows, targets]`."""
+    """The mask of a chunk's training rows, and for each of those a random key for sampling and its labels.
+
+    `labels` has the shape `[rows, targets]`, and is None if the data has no label.
+    """
 
     mask: np.ndarray
     keys: np.ndarray
@@ -33,7 +40,7 @@ class TrainingRows(NamedTuple):
 
 
 class ByClass:
-    """A column's values, sampled for each class apart so that a rare class is not lost.
+    """Samples a column's values for each class separately, so that a rare class is well represented.
 
     Values are numbers, with NaN for a missing one, or the hashes of ids.
     """
@@ -51,22 +58,27 @@ class ByClass:
             ours.merge(theirs)
 
     def leak(self, rows: tuple[int, int], single: bool = True) -> str | None:
-        """Why the column is a likely leak, if it is. `rows` counts each class; a list is not `single`."""
+        """Return why the column is a likely leak, or None.
+
+        `rows` counts the negative and the positive rows. `single` is False for a column of lists.
+        """
         if min(rows) < _FEWEST_OF_A_CLASS or not self.samples[0].seen:
             return None
         values = [sample.values() for sample in self.samples]
         rarer = int(rows[1] <= rows[0])
-        rare, common = values[rarer], values[1 - rarer]
-        sampled_rows = rows[rarer] * len(rare) / self.samples[rarer].seen  # a list has several values a row
+        rare = values[rarer]
+        common = values[1 - rarer]
+        sampled_rows = rows[rarer] * len(rare) / self.samples[rarer].seen  # A list has several values a row.
         convincing = min(_PURE_ROWS, max(sampled_rows / 2, _FEWEST_OF_A_CLASS))
         frequent = max(convincing, _FREQUENT_SHARE * sampled_rows)
 
-        only = f"only where the label is {'positive' if rarer else 'negative'}"
+        only = f"only where the label is {('negative', 'positive')[rarer]}"
         if _missing(common).all() and (~_missing(rare)).sum() >= frequent:
             return f"it is filled {only}"
         if single and (score := _auc_alone(*values)) >= _DECISIVE_AUC:
             return f"it alone nearly decides the label, with an AUC of {score:.3f}"
-        rare, common = comparable(rare), np.unique(comparable(common))
+        rare = comparable(rare)
+        common = np.unique(comparable(common))
         unshared = rare[~np.isin(rare, common)]
         if len(common) == 1 and len(unshared) >= frequent:
             return f"it departs from its usual value {only}"
@@ -75,10 +87,10 @@ class ByClass:
         return None
 
     def follows_exact_values(self, strongly: bool = False) -> bool | None:
-        """For whole numbers: whether rows of one value agree on the label more than their neighbours explain.
+        """Return whether rows with the same whole number agree on the label more than nearby numbers explain.
 
-        An id's rows do, and an amount's do not. None if there are too few rows to tell. To follow them
-        `strongly`, a value's rows must also be enough to learn its effect.
+        That is so for ids, and not for amounts. The result is None if there are too few rows to tell. With
+        `strongly`, each value must also have enough rows for its effect to be learned.
         """
         negatives, positives = (values[~np.isnan(values)] for values in map(Sample.values, self.samples))
         if min(len(negatives), len(positives)) < _FEWEST_TO_TELL:
@@ -94,32 +106,37 @@ class ByClass:
         buckets = min(_BUCKETS, len(counts) // 8 + 1)
         bucket = ((np.cumsum(counts) - counts) * buckets // len(labels))[value]
         residuals = labels - (np.bincount(bucket, labels) / np.bincount(bucket).clip(1))[bucket]
-        # The sum of the residuals' products over all pairs of rows of one value, against its standard error.
+        # The statistic is the sum of the residuals' products over all pairs of rows with the same value.
         sums, squares, fourths = (np.bincount(value, residuals**power) for power in (1, 2, 4))
-        products, variance = (sums**2 - squares).sum(), 2 * (squares**2 - fourths).sum()
+        products = (sums**2 - squares).sum()
+        variance = 2 * (squares**2 - fourths).sum()
         if strongly and products < _STRONG * squares.sum():
             return False
         return bool(products > _CONVINCING * math.sqrt(max(variance, 1e-9)))
 
 
 def _missing(values: np.ndarray) -> np.ndarray:
-    return values == MISSING if values.dtype == np.uint64 else np.isnan(values)
+    if values.dtype == np.uint64:
+        return values == MISSING
+    return np.isnan(values)
 
 
 def comparable(values: np.ndarray) -> np.ndarray:
-    """As bits, so that one NaN equals another."""
+    """Return the values as bit patterns, so that one NaN equals another."""
     if values.dtype == np.uint64:
         return values
     return np.where(np.isnan(values), np.nan, values + 0.0).view(np.uint64)
 
 
 def _auc_alone(negatives: np.ndarray, positives: np.ndarray) -> float:
-    negatives, positives = negatives[:_SCORED_ROWS], positives[:_SCORED_ROWS]
+    """Return the best AUC that the column reaches by itself: as ids, by size, or in buckets."""
+    negatives = negatives[:_SCORED_ROWS]
+    positives = positives[:_SCORED_ROWS]
     values = np.concatenate([negatives, positives])
     labels = np.arange(len(values)) >= len(negatives)
     scores = [_auc_of_ids(comparable(values), labels)]
     if values.dtype != np.uint64:
-        ranks = np.searchsorted(np.sort(values), values)  # equal values share one, and NaN comes last
+        ranks = np.searchsorted(np.sort(values), values)  # Equal values share a rank, and NaN comes last.
         buckets = np.where(np.isnan(values), -1, ranks * _BUCKETS // len(values))
         by_size = _auc(ranks, labels)
         scores += [by_size, 1 - by_size, _auc_of_ids(buckets, labels)]
@@ -127,9 +144,14 @@ def _auc_alone(negatives: np.ndarray, positives: np.ndarray) -> float:
 
 
 def _auc_of_ids(ids: np.ndarray, labels: np.ndarray) -> float:
-    """Each half of the rows is scored by its ids' labels in the other half, or any rare id would decide."""
+    """Return the AUC of predicting each row from the labels of its id.
+
+    Each half of the rows is predicted from the other half. Otherwise every rare id would predict its own
+    label.
+    """
     names, index = np.unique(ids, return_inverse=True)
-    scores, odd = np.zeros(len(ids)), np.arange(len(ids)) % 2 == 1
+    scores = np.zeros(len(ids))
+    odd = np.arange(len(ids)) % 2 == 1
     for half in (odd, ~odd):
         positive = np.bincount(index[~half & labels], minlength=len(names)) / labels.sum()
         negative = np.bincount(index[~half & ~labels], minlength=len(names)) / (~labels).sum()

@@ -1,4 +1,7 @@
-"""A schema for tomorrow's rows: all is encoded as before, and new ids get rows after the known ones."""
+"""Extends an earlier run's schema to new data, so that `--init` can go on from that run's weights.
+
+Every value is encoded as it was before. New ids get table rows after those of the known ids.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +27,19 @@ _NEARLY_ALL = 0.9
 def grown(
     schema: Schema, source: Source, rows: Chooser | None, encoding: Encoding, readers: Readers
 ) -> Schema:
-    """Checks every value of `source`. Scales and buckets stay, as the weights were learned for them."""
+    """Check every value of `source`, and return a copy of the schema with the new ids of the chosen `rows`.
+
+    Scales and buckets stay the same, because the weights were learned for them.
+    """
     encoder = Encoder(schema, labelled=True)
     columns = encoder.columns or source.names[:1]
     seen = readers.summarise(source, columns, lambda: _NewIds(schema, encoder, rows, encoding))
     if not seen.training_rows:
         raise DataError(f"{source.name}: too few rows ({seen.rows}) to train on")
     later = copy.deepcopy(schema)
-    later.rows, later.fitted_rows, later.notes = seen.rows, seen.training_rows, []
+    later.rows = seen.rows
+    later.fitted_rows = seen.training_rows
+    later.notes = []
     for column in later.inputs:
         column.missing = round(column.missing * later.fitted_rows / max(schema.fitted_rows, 1))
         if column.name in seen.counts:
@@ -41,50 +49,65 @@ def grown(
         # New ids are expected, and have just been counted. If nearly all are, they may be respelled.
         if counts["unknown"] < _NEARLY_ALL * counts["ids"]:
             del counts["unknown"]
-    seen.drift.unmatched.clear()  # whoever joined the tables counts those
+    seen.drift.unmatched.clear()  # The job counts unmatched rows itself when it joins the tables.
     later.warnings = schema.warnings + seen.drift.warnings(schema)
     return later
 
 
 def _grow(column: Column, counts: IdCounts, encoding: Encoding) -> list[str]:
-    known, new = len(column.vocabulary), counts.at_least(encoding.min_count)
+    """Append the frequent new ids to the column's vocabulary, and return notes about that."""
+    known = len(column.vocabulary)
+    new = counts.at_least(encoding.min_count)
     room = max(encoding.max_table_rows - known - 1, 0)
-    notes = [f"column {shown(column.name)} has {min(len(new), room):,} new ids"] if len(new) else []
+    notes = []
+    if len(new):
+        notes.append(f"column {shown(column.name)} has {min(len(new), room):,} new ids")
     if len(new) > room or not counts.complete:
         notes.append(f"the table of column {shown(column.name)} is full; raise max_table_rows for more ids")
         new = counts.ids[np.argsort(-counts.counts.astype(np.int64), kind="stable")[: min(len(new), room)]]
     hashes = np.concatenate([column.vocabulary, new])
     rows = np.concatenate([column.rows_of_vocabulary(), known + 1 + np.arange(len(new), dtype=np.int32)])
     order = np.argsort(hashes)
-    column.vocabulary, column.vocabulary_rows = hashes[order], rows[order]
+    column.vocabulary = hashes[order]
+    column.vocabulary_rows = rows[order]
     column.distinct = max(column.distinct, len(hashes))
     return notes
 
 
 class _NewIds:
-    """How often the training rows have each id that its column's vocabulary lacks."""
+    """A summary that counts the ids in the training rows which their column's vocabulary lacks."""
 
     def __init__(self, schema: Schema, encoder: Encoder, rows: Chooser | None, encoding: Encoding) -> None:
-        self._encoder, self._rows = encoder, rows
+        self._encoder = encoder
+        self._rows = rows
         self._columns = [column for column in schema.inputs if column.holds_ids and not column.hashed_rows]
         tables = {column.history_of or column.name for column in self._columns}
         self.counts = {name: IdCounts(encoding.max_table_rows) for name in tables}
-        self.drift, self.rows, self.training_rows = Drift(), 0, 0
+        self.drift = Drift()
+        self.rows = 0
+        self.training_rows = 0
 
     def __getstate__(self) -> dict[str, object]:
-        """Only what merging needs."""
+        """Send only the results to other ranks, because `merge` needs nothing else."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def add(self, chunk: Chunk) -> None:
         self._encoder.encode(chunk, self.drift)
-        training = chunk if self._rows is None else chunk.take(self._rows(chunk.rows))
-        self.rows, self.training_rows = self.rows + len(chunk), self.training_rows + len(training)
-        for column in self._columns if len(training) else ():
+        if self._rows is None:
+            training = chunk
+        else:
+            training = chunk.take(self._rows(chunk.rows))
+        self.rows += len(chunk)
+        self.training_rows += len(training)
+        if not len(training):
+            return
+        for column in self._columns:
             hashes = read_ids(training, column).ids
             self.counts[column.history_of or column.name].add(hashes[column.table_rows_of(hashes) == 0])
 
     def merge(self, other: _NewIds) -> None:
-        self.rows, self.training_rows = self.rows + other.rows, self.training_rows + other.training_rows
+        self.rows += other.rows
+        self.training_rows += other.training_rows
         self.drift.merge(other.drift)
         for name, counts in other.counts.items():
             self.counts[name].merge(counts)

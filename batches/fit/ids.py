@@ -1,4 +1,7 @@
-"""Fitters of ids, of lists of ids, and of whole numbers that may be ids."""
+"""Fits the columns that hold ids or lists of ids, and decides whether whole numbers are ids or amounts.
+
+A column of ids gets a vocabulary, or a hashed table if it has too many ids for one.
+"""
 
 from __future__ import annotations
 
@@ -23,23 +26,27 @@ from batches.values.lists import Bags
 from batches.values.text import is_empty, is_missing, mask, matches, to_text
 
 _ID_SAMPLE = 2**12
-_HEAVY_ITEM = 10.0  # a list with heavier items has its weights put through a signed log
+_HEAVY_ITEM = 10.0  # If any item of a column's lists is heavier, its weights go through a signed log.
 _FEW_VALUES = 16
 _ROWS_TO_LEARN_PAIRS = 30
-_FREQUENT = 100  # rows of one value, which then cannot be learned by heart
+_FREQUENT = 100  # A value with this many rows is too frequent for the model to memorise their labels.
 
 
 class IdFitter(Fitter):
-    """Ids and lists of ids: a vocabulary, or the size of a hashed table."""
+    """Counts the ids of a column of ids or of lists, to build its vocabulary or size its hashed table."""
 
     def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
         super().__init__(column, encoding, asked, targets)
         self.counts = IdCounts(max(encoding.max_vocabulary, _ID_SAMPLE))
-        self.items, self.heaviest = 0, 0.0
+        self.items = 0
+        self.heaviest = 0.0
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
         bags = read_ids(chunk, self.column)
-        hashes = self._add_single(bags, training) if bags.lengths is None else self._add_lists(bags, training)
+        if bags.lengths is None:
+            hashes = self._add_single(bags, training)
+        else:
+            hashes = self._add_lists(bags, training)
         self.counts.add(hashes[hashes != MISSING])
         self.rows += len(training.keys)
         self.items += len(hashes)
@@ -54,8 +61,10 @@ class IdFitter(Fitter):
 
     def _add_lists(self, bags: Bags, training: TrainingRows) -> np.ndarray:
         assert bags.lengths is not None
-        own, lengths = np.repeat(training.mask, bags.lengths), bags.lengths[training.mask]
-        hashes, empty = bags.ids[own], lengths == 0
+        own = np.repeat(training.mask, bags.lengths)
+        lengths = bags.lengths[training.mask]
+        hashes = bags.ids[own]
+        empty = lengths == 0
         self.missing += int(empty.sum())
         if bags.weights is not None:
             self.heaviest = max(self.heaviest, float(np.abs(bags.weights[own]).max(initial=0)))
@@ -66,12 +75,16 @@ class IdFitter(Fitter):
         return hashes
 
     def _note_stranger(self, chunk: Chunk) -> None:
-        """Any text can be an id, but text among whole numbers may be a mistake, or show a wrong guess."""
+        """Note the first text among whole numbers.
+
+        It is a valid id, but may be a mistake or show a wrong guess.
+        """
         text = chunk.parse(self.column.name, lambda values: id_text(values, "integer", self.column.null))
         odd = ~(mask(pc.ascii_is_decimal(text)) | is_empty(text))
         if odd.any() and (odd := odd & ~matches(text, r"-\d+")).any():
             index = int(np.argmax(odd))
-            where, value = chunk.where(index, self.column.name), shown(text[index].as_py())
+            where = chunk.where(index, self.column.name)
+            value = shown(text[index].as_py())
             note = f"{where}: {value} follows whole numbers; it is kept as one more id"
             self.notes.append((int(chunk.rows[index]), note))
 
@@ -83,9 +96,14 @@ class IdFitter(Fitter):
 
     def finish(self) -> None:
         super().finish()
-        column, counts, encoding = self.column, self.counts, self.encoding
-        single, filled = column.kind == "categorical", self.rows - self.missing
-        column.distinct = min(counts.distinct, filled if single else self.items)
+        column = self.column
+        counts = self.counts
+        encoding = self.encoding
+        single = column.kind == "categorical"
+        occurrences = self.items
+        if single:
+            occurrences = self.rows - self.missing
+        column.distinct = min(counts.distinct, occurrences)
         column.mean_length = self.items / max(self.rows, 1)
         column.log = self.heaviest > _HEAVY_ITEM
         # One id with weights that vary is still a feature.
@@ -94,26 +112,31 @@ class IdFitter(Fitter):
             self._leave_out("unique in every row")
         if column.kind == "ignored":
             return
-        # A row is as new to the other training rows as a fresh one would be (Good and Turing's estimate).
+        # `unknown_share` is the Good-Turing estimate: a later row is as likely to have an unknown id as a
+        # training row is to have one that the other training rows lack.
         if not counts.complete or column.distinct > encoding.max_vocabulary:
-            # Twice the ids: about three in five then have a row to themselves.
+            # With twice as many rows as ids, about three ids in five have a row to themselves.
             column.hashed_rows = max(1, min(2 * column.distinct, encoding.max_table_rows))
-            column.sample, column.unknown_share = counts.ids[:_ID_SAMPLE], counts.share_seen_at_most(1)
+            column.sample = counts.ids[:_ID_SAMPLE]
+            column.unknown_share = counts.share_seen_at_most(1)
         else:
-            missing = np.array([MISSING] if single and self.missing else [], np.uint64)
-            column.vocabulary = np.concatenate([missing, counts.at_least(encoding.min_count)])
+            column.vocabulary = counts.at_least(encoding.min_count)
+            if single and self.missing:
+                column.vocabulary = np.insert(column.vocabulary, 0, MISSING)
             column.unknown_share = counts.share_seen_at_most(encoding.min_count)
 
     @property
     def all_unique(self) -> bool:
+        """Whether no id occurs twice, in enough rows to conclude that the column only names its rows."""
         filled = self.rows - self.missing
         return not self.counts.repeated and filled >= max(FEWEST_TO_CALL_UNIQUE, self.rows / 2)
 
 
 class ItemFitter(IdFitter):
-    """The candidate's column, whose table also has rows for the ids that only its histories hold.
+    """Fits the column of the candidate item, whose table also gets rows for the ids in its histories.
 
-    `own_items` has, for each history, the evidence of whether it holds its row's candidate.
+    `own_items` has, for each history, a sample of whether it contains its row's candidate. That is checked
+    for a leak.
     """
 
     def __init__(
@@ -146,23 +169,24 @@ class ItemFitter(IdFitter):
             evidence.merge(other.own_items[name])
 
     def finish(self) -> None:
-        self.rows += self.in_histories  # which bound the number of distinct ids
+        self.rows += self.in_histories  # These totals cap the estimate of the number of distinct ids.
         self.items += self.in_histories
         super().finish()
 
 
 class WholeNumberFitter(Fitter):
-    """Whole numbers under a name that tells nothing: ids, amounts, or both where the values leave it open.
+    """Fits whole numbers whose name tells nothing, and decides whether they are ids, amounts or both.
 
-    Ids read as amounts lose all, and so do amounts that seldom recur when read as ids. Both loses little,
-    unless many rare values are learned by heart: so those are ids only if the labels follow them.
+    Ids that are read as amounts lose all their information, and so do rare amounts that are read as ids.
+    Reading a column as both loses little, unless the model memorises many rare values. So rare values are ids
+    only if the labels follow them.
     """
 
     def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
         super().__init__(column, encoding, asked, targets)
         self.as_ids = IdFitter(column, encoding, asked, targets)
         self.as_amounts = NumberFitter(column, encoding, asked, targets)
-        self.has_text = False  # other than a word for a missing number
+        self.has_text = False  # Words for a missing number, such as NA, do not count as text.
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
         self.as_ids.add(chunk, training._replace(labels=None))
@@ -177,28 +201,36 @@ class WholeNumberFitter(Fitter):
         self.has_text |= other.has_text
 
     def finish(self) -> None:
-        column, ids, amounts = self.column, self.as_ids, self.as_amounts
+        column = self.column
+        ids = self.as_ids
+        amounts = self.as_amounts
         self.evidence = amounts.evidence
         as_ids = self._act_as_ids()
         if self._only_amounts(as_ids):
-            column.kind, column.reason = "numeric", "amounts, by the values"
-            column.amount, column.form = False, ""
+            column.kind = "numeric"
+            column.reason = "amounts, by the values"
+            column.amount = False
+            column.form = ""
             amounts.finish()
             return
         if as_ids is False:
             ids.encoding = replace(self.encoding, min_count=max(self.encoding.min_count, _FREQUENT))
         ids.finish()
-        self.notes, column.infinite = ids.notes, amounts.infinite
+        self.notes = ids.notes
+        column.infinite = amounts.infinite
         # With two values, the amount says nothing that the id does not.
         column.amount = column.kind != "ignored" and column.distinct > 2
         if column.amount:
             column.reason = "whole numbers: ids or amounts"
             # Buckets pool the rows of neighbouring values, which frequent values have no need of.
             frequent = ids.items >= _FREQUENT * column.distinct or column.distinct <= _FEW_VALUES
-            amounts.set_scale(0 if frequent else self.encoding.buckets)
+            if frequent:
+                amounts.set_scale(buckets=0)
+            else:
+                amounts.set_scale(self.encoding.buckets)
 
     def _act_as_ids(self) -> bool | None:
-        """None if nothing tells."""
+        """Return whether the values behave like ids, or None if the data cannot tell."""
         counts = self.as_ids.counts
         if self.has_text or counts.distinct <= _FEW_VALUES:
             return True
@@ -217,6 +249,7 @@ class WholeNumberFitter(Fitter):
         return bool(counts.max() > counts.sum() / 2 and np.median(counts) < _ROWS_TO_LEARN_PAIRS)
 
     def _only_amounts(self, as_ids: bool | None) -> bool:
+        """Return whether to read the column as amounts alone, given the answer of `_act_as_ids`."""
         ids = self.as_ids
         if as_ids or (ids.all_unique and self._numbers_the_rows()):
             return False
@@ -228,6 +261,6 @@ class WholeNumberFitter(Fitter):
         return ids.counts.share_seen_at_most(_FREQUENT - 1) > 0.95
 
     def _numbers_the_rows(self) -> bool:
-        """As a serial number does: it takes up most of its range, or only ever rises."""
+        """Return whether the values are serial numbers, which fill most of their range or only rise."""
         values = self.as_amounts.sample.values()
         return bool(np.ptp(values) < 2 * self.as_ids.items) or not self.as_amounts.falls

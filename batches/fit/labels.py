@@ -1,4 +1,7 @@
-"""The fitter of what is predicted."""
+"""Fits a label: it finds the mean and the spread, and whether numbers are soft labels, counts or neither.
+
+The kind decides which loss the model learns the label by.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +20,24 @@ _SKEW_OF_COUNTS = 0.5  # Stars and grades are whole numbers too, but have no lon
 
 
 class LabelFitter:
-    """One target's count, mean and spread in the training rows, and whether all its values lie in 0 to 1."""
+    """Collects one label's statistics from the training rows, and the range of its values from all rows."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self.sample, self.positives, self.within_0_and_1 = Sample(_SAMPLE), 0, True
+        self.sample = Sample(_SAMPLE)
+        self.positives = 0
+        self.within_0_and_1 = True
         self.never_negative = True
         self.whole = True
-        self.negatives: dict[float, tuple[int, str]] = {}  # 0 and -1 -> the row where each is first seen
+        # A negative may be written 0 or -1. For each spelling, this has the row and the place of its first
+        # use.
+        self.negatives: dict[float, tuple[int, str]] = {}
 
     def add(self, chunk: Chunk, labels: np.ndarray, training: np.ndarray, keys: np.ndarray) -> None:
-        """`keys` has one for each of the `training` rows."""
+        """Add a chunk's labels.
+
+        `training` is the mask of its training rows, and `keys` has a key for each.
+        """
         self.within_0_and_1 &= not ((labels < 0) | (labels > 1)).any()
         self.never_negative &= not (labels < 0).any()
         self.whole &= not (labels % 1 > 0).any()
@@ -51,12 +61,14 @@ class LabelFitter:
             self.negatives[sign] = min(place, self.negatives.get(sign, place))
 
     def finished(self) -> Target:
+        """Return the target with its final kind and statistics. Refuse labels that mix 0 and -1."""
         if len(self.negatives) > 1:
             _, where = max(self.negatives.values())
             raise DataError(
                 f"{where}: the labels have both 0 and -1; use 0/1 or -1/1, and drop unlabelled rows"
             )
-        target, values = replace(self._target, rows=self.sample.seen), self.sample.values().astype(np.float64)
+        target = replace(self._target, rows=self.sample.seen)
+        values = self.sample.values().astype(np.float64)
         if not target.rows:
             return target
         if target.kind == "binary":

@@ -1,4 +1,8 @@
-"""Whether one column gives a label away. Every label is checked, be it a yes or no or a number."""
+"""Checks whether one column gives a label away, which makes a model look far better than it will be.
+
+Each fitter keeps an `Evidence` for its column. That checks a yes-or-no label with `evidence.ByClass`, and a
+numeric label with `BesideNumbers`.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +26,18 @@ class Evidence:
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
-        self.labels = [ByClass() if target.kind == "binary" else BesideNumbers() for target in targets]
+        self.labels = [_sample_for(target) for target in targets]
 
     def add(self, values: np.ndarray, keys: np.ndarray, labels: np.ndarray | None) -> None:
-        """`labels` is `[rows, targets]`, with NaN where a row lacks one."""
+        """Sample these values. `labels` has the shape `[rows, targets]`, with NaN where a row lacks one."""
         if labels is None:
             return
         for sample, own in zip(self.labels, labels.T, strict=True):
             known = ~np.isnan(own)
-            wanted = own[known] == 1 if isinstance(sample, ByClass) else own[known]
+            if isinstance(sample, ByClass):
+                wanted = own[known] == 1
+            else:
+                wanted = own[known]
             sample.add(values[known], keys[known], wanted)
 
     def merge(self, other: Evidence) -> None:
@@ -44,20 +51,22 @@ class Evidence:
                 positives = round(target.mean * target.rows)
                 why = sample.leak((target.rows - positives, positives), single)
             else:
-                why = sample.leak() if single else None
+                why = None
+                if single:
+                    why = sample.leak()
             if why is not None:
                 return target, why
         return None
 
     def follows_exact_values(self, strongly: bool = False) -> bool | None:
-        """Return what `ByClass` says of the first label, or None if that is no yes or no."""
+        """Return `ByClass.follows_exact_values` for the first label, or None if that is not a yes or no."""
         if self.labels and isinstance(self.labels[0], ByClass):
             return self.labels[0].follows_exact_values(strongly)
         return None
 
 
 class BesideNumbers:
-    """A sample of a column's values, and the label that is a number of the same rows."""
+    """Samples a column's values together with the same rows' numeric label."""
 
     def __init__(self) -> None:
         self.values = Sample(_SAMPLE_ROWS)
@@ -89,14 +98,23 @@ class BesideNumbers:
         return f"it alone nearly decides the label, with a rank correlation of {correlation:.3f}"
 
 
+def _sample_for(target: Target) -> ByClass | BesideNumbers:
+    if target.kind == "binary":
+        return ByClass()
+    return BesideNumbers()
+
+
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of their ranks, and NaN comes last."""
+    """Return each value's rank. Equal values share the mean of their ranks, and NaN comes last."""
     rising = np.sort(values)
     return (np.searchsorted(rising, values, "left") + np.searchsorted(rising, values, "right")) / 2
 
 
 def _means_of_other_half(ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Predict each half of the rows by its ids' labels in the other half, or any rare id would decide."""
+    """Predict each row's label as the mean label of its id in the other half of the rows.
+
+    Without the halves, every rare id would predict its own label.
+    """
     names, index = np.unique(ids, return_inverse=True)
     means = np.zeros(len(ids))
     odd = np.arange(len(ids)) % 2 == 1
@@ -109,4 +127,6 @@ def _means_of_other_half(ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
     spread = first.std() * second.std()
-    return float(((first - first.mean()) * (second - second.mean())).mean() / spread) if spread else 0.0
+    if spread:
+        return float(((first - first.mean()) * (second - second.mean())).mean() / spread)
+    return 0.0

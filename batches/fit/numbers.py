@@ -1,4 +1,4 @@
-"""Fitters of amounts, times and vectors."""
+"""Fits the columns that hold amounts, times or vectors, which need a centre, a scale and perhaps buckets."""
 
 from __future__ import annotations
 
@@ -21,24 +21,28 @@ _VECTOR_SAMPLE = 2**11
 
 
 class NumberFitter(Fitter):
-    """Amounts and times: a centre, a scale and quantile buckets."""
+    """Samples a column of amounts or times, to find its centre, its scale and its quantile buckets."""
 
     def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
         super().__init__(column, encoding, asked, targets)
-        self.sample, self.distinct = Sample(_NUMBER_SAMPLE), IdCounts(4096)
-        self.offsets: set[float] = set()  # from the row's number: 0 or 1 throughout for a row counter
-        self.falls = False  # whether any value is below the one before it
+        self.sample = Sample(_NUMBER_SAMPLE)
+        self.distinct = IdCounts(4096)
+        # An offset is a value less its row's number. A column that counts the rows has only 0, or only 1.
+        self.offsets: set[float] = set()
+        self.falls = False  # This is whether any value is below the one before it.
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
         self.add_numbers(read_numbers(chunk, self.column), chunk.rows, training)
 
     def add_numbers(self, numbers: np.ndarray, rows: np.ndarray, training: TrainingRows) -> None:
+        """Count numbers that have been parsed already. `rows` has their row numbers."""
         if len(self.offsets) < 2:
             self.offsets.update(np.unique(numbers - rows)[:2].tolist())
         self.falls |= bool((numbers[1:] < numbers[:-1]).any())
         self.infinite += int(np.isinf(numbers).sum())
         numbers = numbers[training.mask]
-        finite, missing = np.isfinite(numbers), np.isnan(numbers)
+        finite = np.isfinite(numbers)
+        missing = np.isnan(numbers)
         self.sample.add(numbers[finite], training.keys[finite])
         self.evidence.add(numbers, training.keys, training.labels)
         self.distinct.add(row_keys((numbers[~missing] + 0.0).view(np.int64), 2))
@@ -60,18 +64,26 @@ class NumberFitter(Fitter):
         self.set_scale(self.encoding.buckets)
 
     def set_scale(self, buckets: int) -> None:
-        column, values = self.column, np.sort(self.sample.values())
+        """Write the column's centre, scale and bucket edges, and whether a log makes it less skewed."""
+        column = self.column
+        values = np.sort(self.sample.values())
         if not len(values):
             return
         if buckets:
             column.edges = _edges(values, max(buckets, 2)).tolist()
         column.log = column.kind != "timestamp" and _skew(signed_log(values)) < _skew(values) - 0.5
-        values = signed_log(values) if column.log else values
-        column.center, column.scale = float(values.mean()), float(values.std()) or 1.0
+        if column.log:
+            values = signed_log(values)
+        column.center = float(values.mean())
+        column.scale = float(values.std()) or 1.0
 
 
 def _edges(values: np.ndarray, buckets: int) -> np.ndarray:
-    """Quantiles. Where most rows have one value, as with money spent, they are those of the other rows."""
+    """Return the edges of quantile buckets for sorted values.
+
+    If most rows have one value, as 0 for money spent, that value gets one bucket and the other rows share the
+    rest.
+    """
     distinct, counts = np.unique(values, return_counts=True)
     spike = distinct[counts.argmax()]
     if counts.max() <= len(values) / 2 or len(distinct) < 4 * buckets or buckets < 4:
@@ -86,7 +98,7 @@ def _skew(values: np.ndarray) -> float:
 
 
 class VectorFitter(Fitter):
-    """A centre and a scale for each of a vector's numbers."""
+    """Samples a column of vectors, to find a centre and a scale for each element."""
 
     def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
         super().__init__(column, encoding, asked, targets)

@@ -1,6 +1,7 @@
-"""Summaries of a column that stay small however long it is.
+"""Counts and samples of a column whose size stays bounded however many rows it has.
 
-They depend neither on how the column was chunked nor on which reader saw which rows.
+Their results depend neither on how the rows were cut into chunks nor on which reader saw which, so a schema
+is the same for any number of ranks and threads.
 """
 
 from __future__ import annotations
@@ -11,20 +12,27 @@ _ALL = 2**64 - 1
 
 
 class IdCounts:
-    """How often each id occurs. Beyond `limit` ids it keeps those with the smallest hashes: a fair sample."""
+    """Counts how often each hashed id occurs.
+
+    Beyond `limit` ids it keeps only those with the smallest hashes, up to `ceiling`. They are a fair sample,
+    from which the number of distinct ids is estimated.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.ceiling = np.uint64(_ALL)
-        self.ids, self.counts = np.zeros(0, np.uint64), np.zeros(0, np.uint32)
+        self.ids = np.zeros(0, np.uint64)
+        self.counts = np.zeros(0, np.uint32)
 
     def add(self, hashes: np.ndarray) -> None:
         self._add_counts(*np.unique(hashes[hashes <= self.ceiling], return_counts=True))
 
     def merge(self, other: IdCounts) -> None:
         self.ceiling = min(self.ceiling, other.ceiling)
-        ours, theirs = self.ids <= self.ceiling, other.ids <= self.ceiling
-        self.ids, self.counts = self.ids[ours], self.counts[ours]
+        ours = self.ids <= self.ceiling
+        theirs = other.ids <= self.ceiling
+        self.ids = self.ids[ours]
+        self.counts = self.counts[ours]
         self._add_counts(other.ids[theirs], other.counts[theirs].astype(np.int64))
 
     def _add_counts(self, ids: np.ndarray, counts: np.ndarray) -> None:
@@ -37,36 +45,44 @@ class IdCounts:
             self.ids = np.insert(self.ids, places[~known], ids[~known])
             self.counts = np.insert(self.counts, places[~known], counts[~known])
         if len(self.ids) > self._limit:
-            self.ids, self.counts = self.ids[: self._limit].copy(), self.counts[: self._limit].copy()
+            self.ids = self.ids[: self._limit].copy()
+            self.counts = self.counts[: self._limit].copy()
             self.ceiling = self.ids[-1]
 
     @property
     def complete(self) -> bool:
+        """Whether every id has been kept."""
         return int(self.ceiling) == _ALL
 
     @property
     def distinct(self) -> int:
+        """The number of distinct ids, which is an estimate unless the counts are complete."""
         return round(len(self.ids) * (_ALL / int(self.ceiling)))
 
     @property
     def repeated(self) -> bool:
+        """Whether any kept id has occurred twice."""
         return bool((self.counts > 1).any())
 
     def at_least(self, count: int) -> np.ndarray:
+        """Return the sorted ids that have occurred at least `count` times."""
         return self.ids[self.counts >= count]
 
     def share_seen_at_most(self, count: int) -> float:
-        """Of all occurrences, the share that belongs to such rare ids."""
+        """Return the share of all occurrences that belongs to ids which occurred at most `count` times."""
         return float(self.counts[self.counts <= count].sum() / max(self.counts.sum(), 1))
 
 
 class Sample:
-    """All values up to `limit`; from there on those whose random keys are smallest."""
+    """A random sample of up to `limit` values.
+
+    Each comes with a random key, and the smallest keys are kept.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._ceiling = np.uint64(_ALL)
-        self.parts: list[tuple[np.ndarray, np.ndarray]] = []  # values, and their keys
+        self.parts: list[tuple[np.ndarray, np.ndarray]] = []  # Each part has some values and their keys.
         self.seen = 0
 
     def add(self, values: np.ndarray, keys: np.ndarray) -> None:
@@ -91,7 +107,7 @@ class Sample:
         self.parts = [(values[keep], keys[keep])]
 
     def values(self) -> np.ndarray:
-        """In the order of their keys, which is a random one."""
+        """Return the sampled values in the order of their keys, which is a random one."""
         self._trim()
         if not self.parts:
             return np.zeros(0)

@@ -1,4 +1,8 @@
-"""One pass that fits every column of a schema."""
+"""Fits all the columns of a schema in one pass over the data.
+
+`SchemaFitter` is the summary that `infer_schema` runs. It hands each chunk to a fitter for each column and
+each label, and at the end builds the finished schema from them.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ FITTERS: dict[str, type[Fitter]] = {
 
 
 class Fitted(NamedTuple):
-    """A finished column, and what there is to say about it."""
+    """A fitted column, with the notes and warnings about it."""
 
     column: Column
     notes: list[str]
@@ -41,12 +45,16 @@ class Fitted(NamedTuple):
 
 
 class SchemaFitter:
-    """A fitter for each column, and the counts of rows and labels. The kinds of `asked` columns stand."""
+    """A summary that has a fitter for each column and label.
+
+    The kinds of the `asked` columns are never changed.
+    """
 
     def __init__(
         self, schema: Schema, encoding: Encoding, asked: Collection[str], rows: Chooser | None
     ) -> None:
-        self._schema, self._rows = schema, rows
+        self._schema = schema
+        self._rows = rows
         self.fitters = [
             _fitter_of(column, schema, encoding, column.name in asked)
             for column in schema.columns
@@ -56,10 +64,13 @@ class SchemaFitter:
         self.rows = self.training_rows = 0
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_rows": None}  # it may be a lambda, and merging does not need it
+        return {**vars(self), "_rows": None}  # A lambda cannot be pickled, and merging does not need it.
 
     def add(self, chunk: Chunk) -> None:
-        mask = np.ones(len(chunk), bool) if self._rows is None else self._rows(chunk.rows)
+        if self._rows is None:
+            mask = np.ones(len(chunk), bool)
+        else:
+            mask = self._rows(chunk.rows)
         keys = row_keys(chunk.rows[mask], 1)
         training_labels = None
         if self.labels:
@@ -81,18 +92,19 @@ class SchemaFitter:
             ours.merge(theirs)
 
     def by_columns(self, count: int) -> list[SchemaFitter]:
-        """`count` pieces, each with the totals and with some of the columns."""
+        """Divide the fitters into `count` pieces, one for each rank to finish. Every piece has the totals."""
         pieces = [copy.copy(self) for _ in range(count)]
         for index, piece in enumerate(pieces):
             piece.fitters = self.fitters[index::count]
         return pieces
 
     def finish_columns(self) -> list[Fitted]:
+        """Finish this piece's columns, and check each for leaks."""
         targets = [own.finished() for own in self.labels]
         return [_finished(fitter, targets) for fitter in self.fitters]
 
     def schema(self, fitted: list[Fitted]) -> Schema:
-        """From the finished columns of all pieces."""
+        """Return the finished schema, given the fitted columns of all pieces."""
         by_name = {each.column.name: each for each in fitted}
         found = [by_name.get(column.name, Fitted(column, [], [])) for column in self._schema.columns]
         schema = dataclasses.replace(
@@ -117,8 +129,9 @@ class SchemaFitter:
 def _fitter_of(column: Column, schema: Schema, encoding: Encoding, asked: bool) -> Fitter:
     if histories := [other for other in schema.columns if other.history_of == column.name]:
         return ItemFitter(column, encoding, histories, schema.targets)
-    kind = WholeNumberFitter if column.amount else FITTERS[column.kind]
-    return kind(column, encoding, asked, schema.targets)
+    if column.amount:
+        return WholeNumberFitter(column, encoding, asked, schema.targets)
+    return FITTERS[column.kind](column, encoding, asked, schema.targets)
 
 
 def _finished(fitter: Fitter, targets: list[Target]) -> Fitted:
@@ -132,7 +145,9 @@ def _finished(fitter: Fitter, targets: list[Target]) -> Fitted:
 
 def _leak_warnings(fitter: Fitter, targets: list[Target]) -> list[str]:
     def place(name: str, target: Target) -> str:
-        of_label = f", for the label {shown(target.name)}" if len(targets) > 1 else ""
+        of_label = ""
+        if len(targets) > 1:
+            of_label = f", for the label {shown(target.name)}"
         return f"a likely leak in column {shown(name)}{of_label}"
 
     column = fitter.column
@@ -142,8 +157,9 @@ def _leak_warnings(fitter: Fitter, targets: list[Target]) -> list[str]:
             f"{place(column.name, leak[0])}: {leak[1]}. If it is not known at the time of the prediction, "
             "leave it out with --ignore"
         )
-    histories = fitter.own_items if isinstance(fitter, ItemFitter) else {}
-    for name, evidence in histories.items():
+    if not isinstance(fitter, ItemFitter):
+        return warnings
+    for name, evidence in fitter.own_items.items():
         if leak := evidence.leak(targets):
             warnings.append(
                 f"{place(name, leak[0])}: whether the history holds the row's own item gives the label away. "

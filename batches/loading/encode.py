@@ -1,4 +1,8 @@
-"""Chunks of raw values to arrays of table rows and normalised numbers, and those to batches."""
+"""Encodes raw values as a schema describes, and turns encoded rows into batches.
+
+Ids become rows of their tables. Numbers become standardised values, and also buckets that have a table.
+`trainpipe/serving/inputs.py` repeats these rules for single requests, so a change here is needed there too.
+"""
 
 from __future__ import annotations
 
@@ -15,26 +19,36 @@ from batches.fit.drift import Drift
 from batches.loading.rows import WEIGHTED_ID, Rows, spans
 from batches.values.numbers import signed_log
 
-_CLIP = 6.0  # in standard deviations: one wild value must not swamp a batch
+_CLIP = 6.0  # Numbers are clipped at this many standard deviations, so that one outlier cannot swamp a batch.
 _HEAVIEST_ITEM = 100.0
 
 
 class Encoder:
-    """Applies a schema. It keeps no state, so several threads may share it."""
+    """Encodes chunks by a schema. It keeps no state, so several threads may share it.
+
+    `columns` names the columns that it reads. With `labelled`, those include the labels, weights and groups.
+    `row_bytes` estimates the size of an encoded row.
+    """
 
     def __init__(self, schema: Schema, labelled: bool) -> None:
         self._inputs = schema.inputs
         self._keys = [feature.key for feature in schema.features]
-        self._id_type = np.dtype(np.int64 if any(column.mapped for column in self._inputs) else np.int32)
+        self._id_type: np.dtype = np.dtype(np.int32)
+        if any(column.mapped for column in self._inputs):  # A mapped table takes the ids' 64-bit hashes.
+            self._id_type = np.dtype(np.int64)
         self._weighted = schema.weighted_ids
-        self._labels = schema.targets if labelled else []
-        self._weight = schema.weight if labelled else None
-        self._group = schema.group if labelled else None
+        self._labels = []
+        self._weight = None
+        self._group = None
+        if labelled:
+            self._labels = schema.targets
+            self._weight = schema.weight
+            self._group = schema.group
         extras = [target.column for target in self._labels]
         extras += [name for name in (self._weight, self._group) if name is not None]
         self.columns = list(dict.fromkeys([column.name for column in self._inputs] + extras))
 
-        # Each column's places among the features, and among the dense numbers.
+        # This has each column's places among the features, and among the dense numbers.
         self._places: dict[str, tuple[slice, slice]] = {}
         features = numbers = 0
         for column in self._inputs:
@@ -47,7 +61,7 @@ class Encoder:
         self.row_bytes = self._id_type.itemsize * (features + listed) + 4 * numbers + 24
 
     def encode(self, chunk: Chunk, drift: Drift | None = None) -> Rows:
-        """`drift` is told of the values as they pass."""
+        """Return the chunk's rows, encoded. If there is a `drift`, it counts the values as they pass."""
         ids = np.zeros((len(self._keys), len(chunk)), self._id_type)
         dense = np.zeros((self._dense, len(chunk)), np.float32)
         bags = {}
@@ -82,7 +96,10 @@ class Encoder:
         fields = {}
         if self._labels:
             labels = read_labels(chunk, self._labels)
-            fields["labels"] = labels if len(self._labels) > 1 else labels[:, 0]
+            if len(self._labels) > 1:
+                fields["labels"] = labels
+            else:
+                fields["labels"] = labels[:, 0]
         if self._weight is not None:
             fields["weights"] = read_weights(chunk, self._weight)
         if self._group is not None:
@@ -90,8 +107,9 @@ class Encoder:
         return fields
 
     def with_column_of(self, rows: Rows, other: Rows, name: str) -> Rows:
-        """`rows`, but with all that one column gives the model taken from `other`."""
-        fields, bags = dict(rows.fields), dict(rows.bags)
+        """Return `rows` with all the features and numbers of one column replaced by those of `other`."""
+        fields = dict(rows.fields)
+        bags = dict(rows.bags)
         features, numbers = self._places[name]
         for field, places in (("ids", features), ("dense", numbers)):
             fields[field] = fields[field].copy()
@@ -101,57 +119,79 @@ class Encoder:
         return Rows(fields, bags)
 
     def batch(self, rows: Rows) -> ClickBatch:
-        """The batch shares the arrays of `rows`."""
+        """Return the rows as a batch of tensors, which may share memory with them."""
         fields = dict(rows.fields)
         ids = fields.pop("ids").T
         lengths = np.ones(ids.shape, np.int64)
         if rows.bags:
             pieces = list(ids)
             for position, (items, bag_lengths) in rows.bags.items():
-                pieces[position] = items["id"] if items.dtype == WEIGHTED_ID else items
+                if items.dtype == WEIGHTED_ID:
+                    pieces[position] = items["id"]
+                else:
+                    pieces[position] = items
                 lengths[position] = bag_lengths
             values = np.concatenate(pieces, dtype=np.int64)
         else:
             values = ids.astype(np.int64, order="C").reshape(-1)
-        weights = torch.from_numpy(self._id_weights(rows)) if self._weighted else None
+        if self._weighted:
+            weights = torch.from_numpy(self._id_weights(rows))
+        else:
+            weights = None
         sparse = Jagged(self._keys, torch.from_numpy(values), torch.from_numpy(lengths.reshape(-1)), weights)
         return ClickBatch(sparse=sparse, **{name: torch.from_numpy(field) for name, field in fields.items()})
 
     def _id_weights(self, rows: Rows) -> np.ndarray:
-        """Weighted tables only sum, so a list without weights gets those that make its sum a mean."""
+        """Return a weight for each id.
+
+        Weighted tables only sum, so a plain list gets weights that give its mean.
+        """
         pieces = [np.ones(len(rows))] * len(self._keys)
         for position, (items, lengths) in rows.bags.items():
             weighted = items.dtype == WEIGHTED_ID
-            pieces[position] = items["weight"] if weighted else 1 / np.repeat(lengths, lengths)
+            if weighted:
+                pieces[position] = items["weight"]
+            else:
+                pieces[position] = 1 / np.repeat(lengths, lengths)
         return np.concatenate(pieces, dtype=np.float32)
 
 
 def _normalised(numbers: np.ndarray, column: Column) -> np.ndarray:
+    """Return the numbers standardised and clipped, with 0 for a missing one."""
     if column.kind == "vector":
         scaled = (numbers - column.centers) / column.scales
     else:
-        scaled = ((signed_log(numbers) if column.log else numbers) - column.center) / column.scale
+        if column.log:
+            numbers = signed_log(numbers)
+        scaled = (numbers - column.center) / column.scale
     return np.where(np.isnan(scaled), 0.0, scaled.clip(-_CLIP, _CLIP))
 
 
 def _buckets(numbers: np.ndarray, column: Column) -> list[np.ndarray]:
+    """Return each number's row in each of the column's tables of buckets. Row 0 is for a missing number."""
     if column.kind == "vector":
         return [~np.isnan(numbers).all(1)]
-    found = [np.searchsorted(column.edges, numbers)] if column.edges else []
+    found = []
+    if column.edges:
+        found.append(np.searchsorted(column.edges, numbers))
     if column.kind == "timestamp":
-        found += [numbers // 3600 % 24, (numbers // 86_400 + 3) % 7]  # 1970 began on a Thursday
+        found += [numbers // 3600 % 24, (numbers // 86_400 + 3) % 7]  # 1970 began on a Thursday.
     return [np.where(np.isnan(numbers), 0, bucket + 1) for bucket in found]
 
 
 def _latest(items: np.ndarray, lengths: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the last `most` items of each list, and the lists' new lengths."""
     kept = np.minimum(lengths, most)
     return items[spans(np.cumsum(lengths) - kept, kept)], kept
 
 
 def _bag_items(table_rows: np.ndarray, weights: np.ndarray | None, column: Column) -> np.ndarray:
+    """Return the items of a list feature, each with its weight if the list has weights."""
     if weights is None:
         return table_rows
     items = np.empty(len(table_rows), WEIGHTED_ID)
     items["id"] = table_rows
-    items["weight"] = (signed_log(weights) if column.log else weights).clip(-_HEAVIEST_ITEM, _HEAVIEST_ITEM)
+    if column.log:
+        weights = signed_log(weights)
+    items["weight"] = weights.clip(-_HEAVIEST_ITEM, _HEAVIEST_ITEM)
     return items

@@ -1,4 +1,9 @@
-"""Batches from files and tables: streamed, shuffled, divided among ranks and workers, and resumable."""
+"""`ClickLoader`, which turns files and tables into batches for the models that predict a label.
+
+The loader takes this rank's share of the rows (`shares.py`), encodes them (`encode.py`), shuffles them and
+cuts them into batches. A *window* here is a set of rows that fits in memory and is shuffled together. The
+order depends only on the seed and the epoch, so a saved position is just a count of batches.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +28,16 @@ from batches.loading.spool import Spool
 from batches.values.ids import row_keys
 
 _VERSION = 2
-_TAKEN_OVER_VERSION = 3  # a release that reads up to 2 would overlook the field, and repeat rows
+# A position that was taken over from other ranks has a version of its own. A release that reads up to version
+# 2 would overlook that, and repeat rows.
+_TAKEN_OVER_VERSION = 3
 
-Reader = tuple[int, int]  # its number, and how many there are over all ranks
+# A reader is a rank, or one of its DataLoader workers. This is its number, and the count over all ranks.
+Reader = tuple[int, int]
 
 
 class ClickLoader(IterableDataset[ClickBatch]):
-    """Each iteration is one epoch of ClickBatches from `data` (whatever Source takes).
+    """Yields one epoch of ClickBatches each time it is iterated. `data` is anything that Source takes.
 
     The chosen `rows` are divided among the ranks (by default, those of the process group) and their
     DataLoader workers; `batch_size` is per rank. `workers` threads parse and encode, and change no batch.
@@ -62,24 +70,36 @@ class ClickLoader(IterableDataset[ClickBatch]):
         self._readers = Readers(workers)
         self.source = as_source(data)
         self.schema = schema or infer_schema(self.source, rows=rows, workers=workers)
-        self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
-        self._rows, self._buffer_bytes, self._streaming = rows, buffer_bytes, streaming
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.seed = seed
+        self._rows = rows
+        self._buffer_bytes = buffer_bytes
+        self._streaming = streaming
         self._encoder = Encoder(self.schema, labelled)
         self._epoch = self._given = self._resume_at = 0
         self._kept: dict[Reader, Rows | Spool] = {}
-        # In an epoch that other ranks began: their position, and how many of the rows they left have run.
+        # In an epoch that another number of ranks began, this has their position, and how many of the rows
+        # that they left have been used since.
         self._taken_over: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_kept": {}}  # an open file cannot travel to another process
+        return {**vars(self), "_kept": {}}  # A spool's open file cannot be sent to another process.
 
     def set_epoch(self, epoch: int) -> None:
-        """A finished epoch moves on by itself, except in DataLoader workers, which iterate over copies."""
+        """Choose the epoch, which sets the order of the rows.
+
+        The loader moves on by itself after each epoch, except behind DataLoader workers, which iterate over
+        copies.
+        """
         if epoch != self._epoch:
-            self._epoch, self._given, self._resume_at, self._taken_over = epoch, 0, 0, None
+            self._epoch = epoch
+            self._given = 0
+            self._resume_at = 0
+            self._taken_over = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch given out."""
+        """Return the position after the last batch that was yielded."""
         position: dict[str, Any] = {"epoch": self._epoch, "batches": self._given}
         if self._taken_over is not None:
             return self._state(_TAKEN_OVER_VERSION, position | {"taken_over": self._taken_over})
@@ -89,21 +109,26 @@ class ClickLoader(IterableDataset[ClickBatch]):
         return {"version": version, **position, "order": self._order(), "streaming": self._streaming}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The loader goes on in the saved order, `streaming` or not. In version 1 all loaders streamed."""
+        """Go on from a saved position, in the order that it was saved in, with or without `streaming`.
+
+        A position of version 1 always goes on with `streaming`, as that release had no other order.
+        """
         self._adopt(state, free=())
         self._given = self._resume_at = state["batches"]
         self._taken_over = state.get("taken_over")
 
     def take_over(self, states: Sequence[dict[str, Any]]) -> None:
-        """Go on from the `state_dict`s of all of another number of ranks, with any batch size.
+        """Go on from the `state_dict`s of all the ranks of a run with another world size or batch size.
 
-        The ranks here take in turn the rows that those had left, so for that one epoch each parses all.
+        The new ranks take turns at the rows that the old ones had left, so for that one epoch each of them
+        parses all rows.
         """
         # A rank whose share is a row shorter may have run out a batch before the others.
         state = max(states, key=lambda each: each["batches"])
         self._adopt(state, free=("world_size", "batch_size"))
         self._given = self._resume_at = 0
-        order, batches = state["order"], state["batches"]
+        order = state["order"]
+        batches = state["batches"]
         if (earlier := state.get("taken_over")) is None:
             self._taken_over = {"order": order, "batches": batches, "rows": 0}
         else:
@@ -111,6 +136,10 @@ class ClickLoader(IterableDataset[ClickBatch]):
             self._taken_over = earlier | {"rows": rows}
 
     def _adopt(self, state: dict[str, Any], free: Sequence[str]) -> None:
+        """Take a position's epoch and mode.
+
+        Refuse it if a setting of the order differs, unless that is `free`.
+        """
         if (version := state.get("version")) not in (1, _VERSION, _TAKEN_OVER_VERSION):
             raise DataError(
                 f"the position has version {version}; this release reads up to {_TAKEN_OVER_VERSION}"
@@ -119,10 +148,12 @@ class ClickLoader(IterableDataset[ClickBatch]):
         if changed := [f"{name} was {was}" for name, was in differing.items() if name not in free]:
             raise DataError(f"the position belongs to another order of the rows: {', '.join(changed)}")
         if (streaming := state.get("streaming", True)) != self._streaming:
-            self._streaming, self._kept = streaming, {}
+            self._streaming = streaming
+            self._kept = {}
         self._epoch = state["epoch"]
 
     def _order(self) -> dict[str, int]:
+        """Return the settings that decide the order of the rows."""
         return {
             "batch_size": self.batch_size,
             "shuffle": self.shuffle,
@@ -132,16 +163,23 @@ class ClickLoader(IterableDataset[ClickBatch]):
         }
 
     def __length_hint__(self) -> int:
-        """For progress bars: the batches in an epoch, if these are the rows that the schema was fitted on."""
+        """Estimate an epoch's batches for progress bars, from the rows that the schema was fitted on."""
         return -(-self.schema.fitted_rows // (self.batch_size * self.world_size))
 
     def __iter__(self) -> Iterator[ClickBatch]:
-        self._given, self._resume_at = self._resume_at, 0
+        self._given = self._resume_at
+        self._resume_at = 0
         return self._batches(self._epoch, self._given)
 
     def _batches(self, epoch: int, done: int) -> Iterator[ClickBatch]:
+        """Yield an epoch's batches, after the first `done` of them."""
         worker = get_worker_info()
-        place, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        if worker:
+            place = worker.id
+            workers = worker.num_workers
+        else:
+            place = 0
+            workers = 1
         reader = (place * self.world_size + self.rank, workers * self.world_size)
         if self._taken_over is None:
             ordered = self._in_order(self._windows(reader, epoch, done * self.batch_size), epoch)
@@ -152,17 +190,21 @@ class ClickLoader(IterableDataset[ClickBatch]):
             self._given = done = done + 1
             yield batch
         if self._epoch == epoch:
-            self._epoch, self._given, self._taken_over = epoch + 1, 0, None
+            self._epoch = epoch + 1
+            self._given = 0
+            self._taken_over = None
 
     def _left_over(self, saved: dict[str, Any], reader: Reader, epoch: int, done: int) -> Iterator[Rows]:
-        """This reader's turns among the rows that the earlier ranks had left, one rank's after another's.
+        """Yield this reader's turns among the rows that the earlier ranks had left.
 
-        So what has run is always the start of that one sequence, and a third number of ranks can go on too.
+        Those rows form one sequence, one rank's after another's. The rows used so far are always the start of
+        it, so yet another number of ranks can take over later.
         """
         number, readers = reader
-        order, turn = saved["order"], -saved["rows"] - done * self.batch_size * readers
+        order = saved["order"]
+        turn = -saved["rows"] - done * self.batch_size * readers
         for rank in range(order["world_size"]):
-            earlier = copy.copy(self)  # which keeps no rows
+            earlier = copy.copy(self)  # By __getstate__, the copy has none of the kept rows.
             earlier.batch_size = order["batch_size"]
             windows = earlier._windows(
                 (rank, order["world_size"]), epoch, saved["batches"] * earlier.batch_size
@@ -173,23 +215,28 @@ class ClickLoader(IterableDataset[ClickBatch]):
                 yield rows.take(np.flatnonzero((turns >= 0) & (turns % readers == number)))
 
     def _in_order(self, windows: Iterator[tuple[Rows, int]], epoch: int) -> Iterator[Rows]:
-        """Copies of the windows' rows, cut into batches. A batch across two windows comes in two pieces."""
+        """Yield copies of the windows' rows, a batch at a time.
+
+        A batch that spans two windows comes in two pieces.
+        """
         given = 0
         for window, start in windows:
             order = np.arange(len(window))
             if self.shuffle:
-                # Keyed by row number, so any number of ranks sees nearly the same global batches.
+                # The keys depend on the row's number, so any number of ranks sees nearly the same global
+                # batches.
                 order = np.argsort(row_keys(window.fields["rows"], self.seed, epoch, 3))
             while start < len(window):
                 index = order[start : start + self.batch_size - given % self.batch_size]
-                start, given = start + len(index), given + len(index)
+                start += len(index)
+                given += len(index)
                 yield window.take(index)
-            del window  # or two windows would be held while the next one fills
+            del window  # Otherwise this window would stay in memory while the next one fills.
 
     def _windows(self, reader: Reader, epoch: int, skip: int) -> Iterator[tuple[Rows, int]]:
-        """The rows that are shuffled together, each time with how many of them `skip` still passes over."""
+        """Yield each window, with the number of its rows to pass over so that `skip` are skipped in all."""
         if reader not in self._kept:
-            # A whole number of batches, so that a position tells which windows to pass over unread.
+            # A window is a whole number of batches, so a position tells which windows need not be read.
             batches = max(1, int(self._buffer_bytes / self._encoder.row_bytes) // self.batch_size)
             size = batches * self.batch_size
             if self.shuffle and not self._streaming:
@@ -208,16 +255,20 @@ class ClickLoader(IterableDataset[ClickBatch]):
                 skip = max(skip - sizes[index], 0)
 
     def _streamed(self, reader: Reader, size: int, skip: int) -> Iterator[tuple[Rows, int]]:
-        unread, start = skip - skip % size, skip % size
+        """Yield windows of `size` consecutive rows as they are read, as `_windows` describes."""
+        unread = skip - skip % size
+        start = skip % size
         first = not unread
         for window in _regrouped(self._encoded(reader, unread), size):
-            if first and len(window) < size:  # then it is the only one
+            if first and len(window) < size:  # All the rows fit in one window, so later epochs can reuse it.
                 self._kept[reader] = window
             yield window, start
-            first, start = False, 0
+            first = False
+            start = 0
             del window
 
     def _keep_all(self, reader: Reader, size: int) -> None:
+        """Encode all the reader's rows, and keep them in memory or, beyond `size` rows, in a spool."""
         runs = _regrouped(self._encoded(reader, 0), size)
         if (first := next(runs, None)) is None:
             return
@@ -239,23 +290,31 @@ class ClickLoader(IterableDataset[ClickBatch]):
 
 
 def _regrouped(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
-    """The same rows, `size` at a time, and last those that are left."""
-    held: list[Rows] = []
+    """Yield the same rows in groups of `size`, of which the last may be smaller."""
+    pending: list[Rows] = []
     room = size
     for rows in pieces:
         start = 0
         while start < len(rows):
             stop = min(start + room, len(rows))
-            held.append(rows if stop - start == len(rows) else rows.take(np.arange(start, stop)))
-            start, room = stop, room - (stop - start)
+            if stop - start == len(rows):
+                pending.append(rows)
+            else:
+                pending.append(rows.take(np.arange(start, stop)))
+            room -= stop - start
+            start = stop
             if not room:
-                yield _drain(held)
+                yield _drain(pending)
                 room = size
-    if held:
-        yield _drain(held)
+    if pending:
+        yield _drain(pending)
 
 
 def _drain(parts: list[Rows]) -> Rows:
-    joined = parts[0] if len(parts) == 1 else Rows.join(parts)
+    """Join the parts and empty their list, so that their memory is freed while the result is in use."""
+    if len(parts) == 1:
+        joined = parts[0]
+    else:
+        joined = Rows.join(parts)
     parts.clear()
     return joined

@@ -1,4 +1,8 @@
-"""One pass over the data, divided among ranks and their worker threads."""
+"""Runs one pass over a data set, divided among the ranks and their worker threads.
+
+Inferring a schema, splitting by time and checking a file are all such passes. Each defines a `Summary`, which
+every reader fills from its own chunks, and `Readers.summarise` merges them.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,10 @@ from batches.loading.shares import Chooser, own_chunks
 
 
 class Summary(Protocol):
-    """What a pass gathers. Its result must not depend on which of several summaries saw which chunk."""
+    """Collects something from chunks.
+
+    After merging, its result must not depend on which summary saw which chunk.
+    """
 
     def add(self, chunk: Chunk) -> None: ...
 
@@ -34,10 +41,11 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Readers:
-    """Who shares a pass: `workers` threads (0: the caller's), on this rank or on all of the process group.
+    """The threads and ranks that share a pass. With no `workers`, the caller's thread does the work.
 
-    Threads suffice, since pyarrow and NumPy work without the interpreter's lock. With `across_ranks`
-    every rank must make the same calls, and each gets the same result or the same error.
+    Threads suffice, since pyarrow and NumPy release the interpreter's lock. With `across_ranks`, all ranks of
+    the process group share the pass. They must then make the same calls, and each gets the same result or the
+    same error.
     """
 
     workers: int = 0
@@ -51,10 +59,15 @@ class Readers:
     def place(self) -> tuple[int, int]:
         """This rank, and the number of ranks that share the work."""
         grouped = self.across_ranks and dist.is_available() and dist.is_initialized()
-        return (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
+        if grouped:
+            return (dist.get_rank(), dist.get_world_size())
+        return (0, 1)
 
     def map(self, work: Callable[[Chunk], T], chunks: Iterable[Chunk]) -> Iterator[T]:
-        """In order, with at most a chunk a worker under way, so that memory stays flat."""
+        """Yield `work(chunk)` for each chunk, in order.
+
+        Only one chunk a worker is under way, to bound the memory.
+        """
         if not self.workers:
             yield from map(work, chunks)
             return
@@ -68,16 +81,22 @@ class Readers:
                 yield pending.popleft().result()
 
     def divided(self, work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
-        """`work` on every item. Each rank does a share of them, and tells the others."""
+        """Return `work(item)` for every item.
+
+        Each rank computes a share of them, and sends those to the others.
+        """
         rank, ranks = self.place
         found = self.on_every_rank(lambda: [work(item) for item in items[rank::ranks]])
         return [found[index % ranks][index // ranks] for index in range(len(items))]
 
     def find_segments(self, source: Source) -> None:
-        """No byte is scanned by two ranks: they divide the files, or if those are few, each file's bytes."""
+        """Scan the source's files for their segments, which are the ranges of rows that can be read alone.
+
+        The ranks divide the files, or each file's bytes if there are few files, so no byte is scanned twice.
+        """
         ranks = self.place[1]
-        for part in source.parts if len(source.parts) < ranks else []:
-            if part.segments is None:
+        for part in source.parts:
+            if part.segments is None and len(source.parts) < ranks:
                 shares = self.divided(partial(part.find_segments_in, shares=ranks), range(ranks))
                 part.segments = joined_segments(shares)
         parts = [part for part in source.parts if part.segments is None]
@@ -87,7 +106,10 @@ class Readers:
     def summarise(
         self, source: Source, columns: Sequence[str], start: Callable[[], S], rows: Chooser | None = None
     ) -> S:
-        """The merged summaries of the chosen `rows`. `start` makes an empty one."""
+        """Return the summary of the chosen `rows`, merged over all readers.
+
+        `start` makes an empty summary.
+        """
         if self.place[1] > 1:
             self.find_segments(source)
         return _merged(self.on_every_rank(lambda: self._own_summary(source, columns, start, rows)))
@@ -95,7 +117,11 @@ class Readers:
     def summarise_scattered(
         self, source: Source, columns: Sequence[str], start: Callable[[], S], cut: Callable[[S, int], list[S]]
     ) -> S:
-        """For large summaries: `cut` makes a piece for each rank, and a rank merges only those for itself."""
+        """Summarise all rows, and return only this rank's piece of the result. This suits large summaries.
+
+        `cut` divides a summary into a piece for each rank, and each rank merges the pieces that are meant for
+        it.
+        """
         rank, ranks = self.place
         if ranks == 1:
             return self.summarise(source, columns, start)
@@ -104,12 +130,16 @@ class Readers:
         self.on_every_rank(lambda: pieces.extend(cut(self._own_summary(source, columns, start, None), ranks)))
         received: list[Any] = [None] * ranks
         for owner, piece in enumerate(pieces):
-            dist.gather_object(piece, received if owner == rank else None, owner)
+            if owner == rank:
+                dist.gather_object(piece, received, owner)
+            else:
+                dist.gather_object(piece, None, owner)
         return _merged(received)
 
     def _own_summary(
         self, source: Source, columns: Sequence[str], start: Callable[[], S], rows: Chooser | None
     ) -> S:
+        """Return the summary of this rank's rows. Each thread fills a summary that no other is using."""
         summaries = [start() for _ in range(max(self.workers, 1))]
         idle: SimpleQueue[S] = SimpleQueue()
         for summary in summaries:
@@ -127,7 +157,10 @@ class Readers:
         return _merged(summaries)
 
     def on_every_rank(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. An error is shared too: raised alone, it would leave the others waiting."""
+        """Run `work` on every rank, and return all the results.
+
+        A DataError on one rank is raised on all, because the others would otherwise wait for it forever.
+        """
         if (ranks := self.place[1]) == 1:
             return [work()]
         outcome: T | DataError

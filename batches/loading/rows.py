@@ -1,4 +1,4 @@
-"""Encoded rows, before they are cut into batches."""
+"""`Rows`, the NumPy arrays in which encoded rows are shuffled and stored until they become batches."""
 
 from __future__ import annotations
 
@@ -14,20 +14,25 @@ WEIGHTED_ID = np.dtype([("id", np.int32), ("weight", np.float32)])
 
 @dataclass
 class Rows:
-    """`fields` hold one entry a row; `bags` hold (items, lengths) by the feature's position."""
+    """Some encoded rows.
+
+    Each array of `fields` has one entry for each row. `bags` has the features that are lists: for each one's
+    position among the features, it has all rows' items and the length of each row's list.
+    """
 
     fields: dict[str, np.ndarray]
     bags: dict[int, tuple[np.ndarray, np.ndarray]]
 
     @cached_property
     def starts(self) -> dict[int, np.ndarray]:
-        """Where in each bag's items each row begins."""
+        """For each list feature, the place among its items at which each row's list begins."""
         return {position: np.cumsum(lengths) - lengths for position, (_, lengths) in self.bags.items()}
 
     def __len__(self) -> int:
         return len(self.fields["rows"])
 
     def take(self, index: np.ndarray) -> Rows:
+        """Return a copy of the rows at these places, in this order."""
         bags = {}
         for position, (items, all_lengths) in self.bags.items():
             lengths = all_lengths[index]
@@ -36,6 +41,7 @@ class Rows:
 
     @staticmethod
     def join(parts: Sequence[Rows]) -> Rows:
+        """Return the rows of all the parts, one part after another."""
         fields = {name: np.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields}
         bags = {}
         for position in parts[0].bags:
@@ -45,5 +51,8 @@ class Rows:
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The ranges of these lengths from these starts, one after another."""
+    """Return the ranges with these starts and lengths, concatenated.
+
+    Starts 5, 0 and lengths 2, 1 give 5, 6, 0.
+    """
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())

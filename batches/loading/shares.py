@@ -1,4 +1,7 @@
-"""Dividing a data set's rows among readers, so that each parses little more than its own."""
+"""Divides a data set's rows among its readers, which are the ranks and their DataLoader workers.
+
+Each reader gets ranges of rows that follow the files' segments, so it parses little more than its own rows.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +15,30 @@ import torch.distributed as dist
 from batches.files.chunk import Chunk
 from batches.files.source import Source
 
-Chooser = Callable[[np.ndarray], np.ndarray]  # row numbers -> a mask
+# A chooser selects rows. It takes their numbers, and returns a mask.
+Chooser = Callable[[np.ndarray], np.ndarray]
 
-# So few rows cost nothing to parse again, and taking them in turn gives every reader the same mix.
+# With fewer rows, the readers take them in turn. Parsing all costs little then, and gives each the same mix.
 FEWEST_TO_DIVIDE = 2**15
-_SLICE = 2**18  # row numbers held at a time
+_SLICE = 2**18  # This many row numbers are in memory at a time.
 
 
 def place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """What is not given is the process group's."""
+    """Return the rank and the world size.
+
+    One that is None is taken from the process group, if there is one.
+    """
     grouped = dist.is_available() and dist.is_initialized()
     if rank is None:
-        rank = dist.get_rank() if grouped else 0
+        if grouped:
+            rank = dist.get_rank()
+        else:
+            rank = 0
     if world_size is None:
-        world_size = dist.get_world_size() if grouped else 1
+        if grouped:
+            world_size = dist.get_world_size()
+        else:
+            world_size = 1
     if not 0 <= rank < world_size:
         raise ValueError(f"there is no rank {rank} among {world_size}")
     return rank, world_size
@@ -41,22 +54,24 @@ def own_chunks(
     in_turn: bool = False,
     skip: int = 0,
 ) -> Iterator[Chunk]:
-    """One reader's part of the chosen `rows`, after the first `skip` of them. Parts differ by a row at most.
+    """Yield one reader's share of the chosen `rows`, after skipping the first `skip` of them.
 
-    `in_turn` gives every `readers`-th row, for which each reader must parse all of them.
+    The readers' shares differ by one row at most. With `in_turn`, a reader gets every `readers`-th row, and
+    so has to parse all of them.
     """
-    share = None
+    share = wanted = None
     if readers > 1 and not in_turn and sum(map(len, segments := source.segments())) >= FEWEST_TO_DIVIDE:
         share = Share(divide(segments, rows, readers)[reader])
+        wanted = share.overlaps
     chosen_before = 0
-    for chunk in source.chunks(columns, None if share is None else share.overlaps):
+    for chunk in source.chunks(columns, wanted):
         keep = _chosen(rows, chunk.rows)
         if share is None:
             turn = chosen_before + np.cumsum(keep) - 1
             chosen_before += int(keep.sum())
             keep = keep & (turn % readers == reader)
         else:
-            keep = keep & share.holds(chunk.rows)
+            keep = keep & share.contains(chunk.rows)
         skipped = np.flatnonzero(keep)[:skip]
         keep[skipped] = False
         skip -= len(skipped)
@@ -65,25 +80,28 @@ def own_chunks(
 
 
 class Share:
-    """Some ranges of row numbers, in order."""
+    """One reader's rows, as ascending ranges of row numbers."""
 
     def __init__(self, ranges: list[range]) -> None:
         self._bounds = [bound for rows in ranges for bound in (rows.start, rows.stop)]
         self._array = np.array(self._bounds, np.int64)
 
     def overlaps(self, rows: range) -> bool:
+        """Return whether any of these rows is in the share."""
         place = bisect_right(self._bounds, rows.start)
         inside = place % 2 == 1
         return inside or (place < len(self._bounds) and self._bounds[place] < rows.stop)
 
-    def holds(self, rows: np.ndarray) -> np.ndarray:
+    def contains(self, rows: np.ndarray) -> np.ndarray:
+        """Return whether each of these rows is in the share."""
         return np.searchsorted(self._array, rows, side="right") % 2 == 1
 
 
 def divide(segments: list[range], rows: Chooser | None, readers: int) -> list[list[range]]:
-    """Each segment goes to the reader with the most room, and is cut only where that reader is full.
+    """Return each reader's ranges of rows, with equal numbers of chosen rows.
 
-    So every reader has rows from all over the data, and few segments are parsed twice.
+    Each segment goes to the reader with the most room, and is cut only where that reader is full. So every
+    reader has rows from all over the data, and few segments are parsed twice.
     """
     counts = [sum(int(_chosen(rows, part).sum()) for part in _slices(segment)) for segment in segments]
     quota, extra = divmod(sum(counts), readers)
@@ -93,15 +111,21 @@ def divide(segments: list[range], rows: Chooser | None, readers: int) -> list[li
         while count:
             negated_room, reader = by_room[0]
             taken = min(count, -negated_room)
-            cut = segment.stop if taken == count else _after(segment, rows, taken)
+            if taken == count:
+                cut = segment.stop
+            else:
+                cut = _after(segment, rows, taken)
             shares[reader].append(range(segment.start, cut))
             heapq.heapreplace(by_room, (negated_room + taken, reader))
-            segment, count = range(cut, segment.stop), count - taken
+            segment = range(cut, segment.stop)
+            count -= taken
     return shares
 
 
 def _chosen(rows: Chooser | None, numbers: np.ndarray) -> np.ndarray:
-    return np.ones(len(numbers), bool) if rows is None else np.asarray(rows(numbers), bool)
+    if rows is None:
+        return np.ones(len(numbers), bool)
+    return np.asarray(rows(numbers), bool)
 
 
 def _slices(segment: range) -> Iterator[np.ndarray]:
@@ -110,7 +134,7 @@ def _slices(segment: range) -> Iterator[np.ndarray]:
 
 
 def _after(segment: range, rows: Chooser | None, count: int) -> int:
-    """The number after that of the segment's `count`-th chosen row."""
+    """Return the number of the row that follows the segment's `count`-th chosen row."""
     for numbers in _slices(segment):
         chosen = numbers[_chosen(rows, numbers)]
         if count <= len(chosen):

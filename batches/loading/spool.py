@@ -1,4 +1,4 @@
-"""Shuffling more rows than memory holds, through a temporary file.
+"""Shuffles more rows than fit in memory, through a temporary file. `ClickLoader` uses it for large data.
 
 Rows arrive in runs that fit in memory. Each run is shuffled and written out. Window `w` is then the `w`-th
 slice of every run: a fair sample of all the rows, however the data was sorted, and no larger than a run.
@@ -19,7 +19,7 @@ from batches.values.ids import row_keys
 
 
 class _Run(NamedTuple):
-    """Where a run lies in the file: a record for each row, then each bag's items."""
+    """The place of a run in the file, where it has a record for each row and then the items of each list."""
 
     rows: int
     records_at: int
@@ -27,7 +27,10 @@ class _Run(NamedTuple):
 
 
 class Spool:
-    """The file has no name, so it goes when the process does, however that ends."""
+    """Encoded rows in a temporary file, which are read back in windows that each sample all of them.
+
+    The file has no name, so it disappears when the process ends, however that happens.
+    """
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -36,10 +39,12 @@ class Spool:
         self._runs: list[_Run] = []
 
     def add(self, rows: Rows) -> None:
+        """Shuffle these rows, and append them to the file as one run."""
         rows = rows.take(np.argsort(row_keys(rows.fields["rows"], self._seed, 4)))
         columns = dict(rows.fields)
         for position, (_, lengths) in rows.bags.items():
-            columns[f"lengths {position}"], columns[f"starts {position}"] = lengths, rows.starts[position]
+            columns[f"lengths {position}"] = lengths
+            columns[f"starts {position}"] = rows.starts[position]
         self._fields = list(rows.fields)
         self._record = np.dtype([(name, array.dtype, array.shape[1:]) for name, array in columns.items()])
         self._items = {position: items.dtype for position, (items, _) in rows.bags.items()}
@@ -51,12 +56,14 @@ class Spool:
         self._runs.append(_Run(len(rows), records_at, items_at))
 
     def window_sizes(self) -> np.ndarray:
+        """Return the number of rows in each window. There are as many windows as runs."""
         sizes = np.zeros(len(self._runs), np.int64)
         for run in self._runs:
             sizes += np.diff(np.arange(len(sizes) + 1) * run.rows // len(sizes))
         return sizes
 
     def window(self, index: int) -> Rows:
+        """Read one window, which is the `index`-th slice of every run."""
         count = len(self._runs)
         slices = ((run, run.rows * index // count, run.rows * (index + 1) // count) for run in self._runs)
         return Rows.join([self._slice(run, start, stop) for run, start, stop in slices if start < stop])
@@ -65,11 +72,13 @@ class Spool:
         records = self._read(run.records_at, self._record, start, stop - start)
         bags = {}
         for position, kind in self._items.items():
-            lengths, first = records[f"lengths {position}"], int(records[f"starts {position}"][0])
+            lengths = records[f"lengths {position}"]
+            first = int(records[f"starts {position}"][0])
             bags[position] = self._read(run.items_at[position], kind, first, int(lengths.sum())), lengths
         return Rows({name: records[name] for name in self._fields}, bags)
 
     def _write(self, array: np.ndarray) -> int:
+        """Append the array to the file, and return the offset at which it starts."""
         offset = self._file.tell()
         try:
             self._file.write(array.view(np.uint8).data)
@@ -82,6 +91,6 @@ class Spool:
         return offset
 
     def _read(self, offset: int, kind: np.dtype, first: int, count: int) -> np.ndarray:
-        # Not a memory map, whose pages would count towards the process's memory.
+        # A memory map is avoided, because its pages would count towards the process's memory.
         data = os.pread(self._file.fileno(), count * kind.itemsize, offset + first * kind.itemsize)
         return np.frombuffer(data, kind, count)

@@ -1,28 +1,35 @@
-"""Synthetic clicks with a planted signal, to try things without a file."""
+"""Generates a synthetic click log with a planted signal, so that training can be tried without a file."""
 
 from __future__ import annotations
 
 import numpy as np
 import pyarrow as pa
 
-_USERS, _ITEMS, _SITES, _TAGS, _TASTES = 2000, 1000, 50, 200, 4
+_USERS = 2000
+_ITEMS = 1000
+_SITES = 50
+_TAGS = 200
+_TASTES = 4
 
 
 def synthetic_clicks(rows: int = 50_000, seed: int = 0) -> pa.Table:
-    """A made-up log: `clicked`, three skewed ids, a bag of 0 to 5 `tags`, and two numbers, one with gaps.
+    """Return a synthetic log of `clicked`, three skewed ids, a list of 0 to 5 `tags`, and two numbers.
 
     The chance of a click follows from a bias for every id, a match between user and item, and the numbers.
     `seed` draws the rows only. The planted signal is always the same, so another seed gives a test set.
     """
     if rows < 0:
         raise ValueError(f"rows must not be negative, not {rows}")
-    world, draw = np.random.default_rng([0, 0]), np.random.default_rng([1, seed % 2**64])
+    world = np.random.default_rng([0, 0])
+    draw = np.random.default_rng([1, seed % 2**64])
     user, item, site = (_skewed(draw, count, rows) for count in (_USERS, _ITEMS, _SITES))
     lengths = draw.integers(0, 6, rows)
     tags = _skewed(draw, _TAGS, int(lengths.sum()))
-    price, position = draw.lognormal(3.0, 1.0, rows).round(2), draw.integers(1, 11, rows)
+    price = draw.lognormal(3.0, 1.0, rows).round(2)
+    position = draw.integers(1, 11, rows)
 
-    tastes, traits = world.normal(size=(_USERS, _TASTES)), world.normal(size=(_ITEMS, _TASTES))
+    tastes = world.normal(size=(_USERS, _TASTES))
+    traits = world.normal(size=(_ITEMS, _TASTES))
     logit = 0.4 * (tastes[user] * traits[item]).sum(1) - 0.4 * (np.log(price) - 3.0) - 0.12 * position - 0.6
     for ids, count, spread in ((user, _USERS, 0.6), (item, _ITEMS, 0.7), (site, _SITES, 0.4)):
         logit += world.normal(0, spread, count)[ids]
@@ -43,5 +50,5 @@ def synthetic_clicks(rows: int = 50_000, seed: int = 0) -> pa.Table:
 
 
 def _skewed(draw: np.random.Generator, count: int, size: int) -> np.ndarray:
-    """Log-uniform ids below `count`: a few are very common, most are rare."""
+    """Draw log-uniform ids below `count`, of which a few are very common and most are rare."""
     return ((count + 1.0) ** draw.random(size)).astype(np.int64) - 1

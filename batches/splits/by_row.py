@@ -1,4 +1,7 @@
-"""Which rows train, validate and test. A row's number alone decides, so every rank and every pass agrees."""
+"""Splits rows into training, validation and test rows by their numbers alone.
+
+No data has to be read for that, and every rank and every pass finds the same split.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,10 @@ _TESTS_A_BLOCK = 100
 
 @dataclass(frozen=True)
 class Split:
-    """Every `test_every`-th row is a test row (0: none); a `validation` share of the others validates.
+    """A split that tests on every `test_every`-th row, and validates on a `validation` share of the others.
 
-    Its methods are what `rows=` takes: they map row numbers, from 0, to a mask.
+    With `test_every=0` no row tests. The methods are what a loader's `rows=` takes: each maps row numbers,
+    counted from 0, to a mask.
     """
 
     test_every: int = 10
@@ -26,7 +30,9 @@ class Split:
             raise ValueError(f"{self} leaves no row to train on")
 
     def test(self, rows: np.ndarray) -> np.ndarray:
-        return (rows + 1) % self.test_every == 0 if self.test_every else np.zeros(len(rows), bool)
+        if self.test_every:
+            return (rows + 1) % self.test_every == 0
+        return np.zeros(len(rows), bool)
 
     def validate(self, rows: np.ndarray) -> np.ndarray:
         # The share thins out after 200,000 rows, or a large log would spend its time validating.
@@ -39,7 +45,10 @@ class Split:
 
 @dataclass(frozen=True)
 class RandomSplit(Split):
-    """One row in `test_every` tests, by a hash of its number and `seed`, so no layout lines up with it."""
+    """A split that tests on one row in `test_every`, drawn by a hash of its number and `seed`.
+
+    Unlike every tenth row, the draw cannot coincide with a layout that repeats in the file.
+    """
 
     seed: int = 0
 

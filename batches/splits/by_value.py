@@ -1,6 +1,7 @@
-"""Splits that a column's values decide: the latest rows, or whole groups.
+"""Splits rows by the values of a column, so that the test has the latest rows, or whole groups.
 
-Each gives every row a key, finds two cuts among the keys in one pass, and marks the rows in a second.
+Each split gives every row a key. One pass over the data finds the two keys at which to cut, and a second
+marks each row's part.
 """
 
 from __future__ import annotations
@@ -23,12 +24,12 @@ from batches.values.ids import row_keys
 Keys = Callable[[Chunk], np.ndarray]
 
 _SAMPLE = 2**17
-_MOST_VALIDATION_ROWS = 100_000  # or a large log would spend its time validating
+_MOST_VALIDATION_ROWS = 100_000  # Without a limit, a large log would spend most of its time validating.
 
 
 @dataclass(frozen=True, eq=False)
 class MarkedSplit:
-    """As Split, from a bit a row for the test and another for validation."""
+    """A split with the methods of `Split`, which stores one bit a row for the test and one for validation."""
 
     test_bits: np.ndarray
     validation_bits: np.ndarray
@@ -50,7 +51,7 @@ def _is_set(bits: np.ndarray, rows: np.ndarray) -> np.ndarray:
 def split_by_time(
     source: Source, columns: Sequence[Column], test: float, validation: float, readers: Readers
 ) -> MarkedSplit:
-    """The latest rows test, and those before them validate.
+    """Return a split in which the latest rows test, and those before them validate.
 
     The most significant of `columns` comes first. With none, the rows' order is their time. Rows of one
     moment stay together, and a row without a time trains.
@@ -61,21 +62,28 @@ def split_by_time(
     times, counts = np.unique(sample.reshape(-1, len(names)), axis=0, return_counts=True)
     moments = np.repeat(np.arange(len(times)), counts)
     if (cuts := cuts_among(moments, test, validation, _rows_in(source, readers))) is None:
-        where = f"column {listed(names)} has" if columns else "the rows have"
+        where = "the rows have"
+        if columns:
+            where = f"column {listed(names)} has"
         raise DataError(f"{source.name}: {where} too few different times to split by; use --split random")
     never = np.full(len(names), np.inf)
-    cut_times = [never if cut == np.inf else times[int(cut)] for cut in cuts]
+    cut_times = [never, never]
+    for index, cut in enumerate(cuts):
+        if cut != np.inf:
+            cut_times[index] = times[int(cut)]
     return _marked(source, names, partial(_cuts_passed, times=keys, cuts=cut_times), (2, 1), readers)
 
 
 def split_by_group(
     source: Source, name: str, test: float, validation: float, seed: int, readers: Readers
 ) -> MarkedSplit:
-    """Shares of the column's values test and validate, chosen by a hash with `seed`."""
+    """Return a split that keeps each value of a column in one part. A hash with `seed` chooses the part."""
     keys = partial(_group_keys, name=name, seed=seed)
     groups = readers.summarise(source, [name], partial(_GroupCounts, keys)).counts
-    # Too many groups to list have evenly spread keys.
-    known = groups.ids.astype(np.float64) if groups.complete else np.linspace(0, 2.0**64, _SAMPLE)
+    if groups.complete:
+        known = groups.ids.astype(np.float64)
+    else:  # There are too many groups to list, and so their hashes are spread evenly.
+        known = np.linspace(0, 2.0**64, _SAMPLE)
     if (cuts := cuts_among(known, test, validation, _rows_in(source, readers))) is None:
         raise DataError(
             f"{source.name}: column {shown(name)} has {groups.distinct} different values, too few to split by"
@@ -84,7 +92,10 @@ def split_by_group(
 
 
 def _times(chunk: Chunk, columns: Sequence[Column]) -> np.ndarray:
-    """Return `[rows, columns]`. A value that is missing in any column but the first is the earliest."""
+    """Return the times as `[rows, columns]`.
+
+    A missing value in any column but the first counts as earliest.
+    """
     if not columns:
         return chunk.rows.astype(np.float64)[:, None]
     times = np.stack([read_numbers(chunk, column, exact=True) for column in columns], axis=1)
@@ -115,7 +126,11 @@ def _rows_in(source: Source, readers: Readers) -> int:
 
 
 def cuts_among(keys: np.ndarray, test: float, validation: float, rows: int) -> tuple[float, float] | None:
-    """The least keys of the test and of validation, from sorted `keys`. None if a part would be empty."""
+    """Return the smallest key of the test and that of the validation, or None if a part would be empty.
+
+    `keys` must be sorted. `test` and `validation` are the shares to aim for, and `rows` is the size of the
+    data.
+    """
     validation = min(validation, _MOST_VALIDATION_ROWS / max(rows, 1))
     cuts = [np.inf]
     for share, parts_below in ((test, 1 + (validation > 0)), (validation, 1)):
@@ -124,7 +139,8 @@ def cuts_among(keys: np.ndarray, test: float, validation: float, rows: int) -> t
             continue
         left = keys[keys < cuts[-1]]
         values, starts = np.unique(left, return_index=True)
-        values, starts = values[parts_below:], starts[parts_below:]
+        values = values[parts_below:]
+        starts = starts[parts_below:]
         if not len(values):
             return None
         cuts.append(values[np.argmin(np.abs(starts - (1 - share) * len(left)))])
@@ -134,15 +150,17 @@ def cuts_among(keys: np.ndarray, test: float, validation: float, rows: int) -> t
 def _marked(
     source: Source, names: list[str], keys: Keys, cuts: tuple[float, float], readers: Readers
 ) -> MarkedSplit:
+    """Read the columns once, and mark the rows whose keys reach the test's or the validation's cut."""
     marks = readers.summarise(source, names, partial(_Marks, keys, cuts, _rows_in(source, readers)))
     return MarkedSplit(*marks.bits)
 
 
 class _TimeSample:
-    """A sample of the rows' times."""
+    """A summary that keeps a random sample of the rows' times."""
 
     def __init__(self, keys: Keys) -> None:
-        self._keys, self.sample = keys, Sample(_SAMPLE)
+        self._keys = keys
+        self.sample = Sample(_SAMPLE)
 
     def add(self, chunk: Chunk) -> None:
         times = self._keys(chunk)
@@ -154,10 +172,11 @@ class _TimeSample:
 
 
 class _GroupCounts:
-    """The groups' keys."""
+    """A summary that collects the distinct keys of the groups."""
 
     def __init__(self, keys: Keys) -> None:
-        self._keys, self.counts = keys, IdCounts(_SAMPLE)
+        self._keys = keys
+        self.counts = IdCounts(_SAMPLE)
 
     def add(self, chunk: Chunk) -> None:
         self.counts.add(self._keys(chunk))
@@ -167,10 +186,11 @@ class _GroupCounts:
 
 
 class _Marks:
-    """The bits of a MarkedSplit."""
+    """A summary that sets each row's bits for a MarkedSplit."""
 
     def __init__(self, keys: Keys, cuts: tuple[float, float], rows: int) -> None:
-        self._keys, self._cuts = keys, cuts
+        self._keys = keys
+        self._cuts = cuts
         self.bits = np.zeros((2, rows // 8 + 1), np.uint8)
 
     def add(self, chunk: Chunk) -> None:

@@ -1,4 +1,4 @@
-"""Ids, as 64-bit hashes of their text.
+"""Turns ids into 64-bit hashes of their text, by which vocabularies and hashed tables know them.
 
 An id is its text: the integer 196 in a Parquet file and `196` in a CSV file are one id, `0196` is another.
 Saved runs hold these hashes, so the function must never change within a version of the schema format.
@@ -14,24 +14,31 @@ from batches.values.text import buffers, holds, to_text
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _KEEP_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
-MISSING = np.uint64(0)  # the hash of the empty text
+MISSING = np.uint64(0)  # This is the hash of the empty text.
 
 
 def mix(bits: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser: a one-to-one scramble of uint64."""
+    """Scramble each uint64, one to one, with the finaliser of SplitMix64."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
 
 
 def row_keys(rows: np.ndarray, *salts: int) -> np.ndarray:
-    """A random uint64 for each row number. It does not depend on how the rows were cut into chunks."""
+    """Return a pseudo-random uint64 for each row number. Other `salts` give independent keys.
+
+    A key depends only on its number and the salts, so it is the same on every rank and in every chunk.
+    """
     salt = np.random.SeedSequence([salt % 2**64 for salt in salts]).generate_state(1, np.uint64)
     return mix(rows.astype(np.uint64) * _GOLDEN + salt)
 
 
 def hash_text(text: pa.Array) -> np.ndarray:
-    """mix(length * G + the sum over 8-byte little-endian words of mix(word + position * G)), from 0."""
+    """Return the 64-bit hash of each string.
+
+    It is `mix(length * G + sum(mix(word + position * G)))`, over the string's 8-byte little-endian words with
+    positions from 0. G is the golden ratio constant.
+    """
     offsets, data = buffers(text)
     lengths = np.diff(offsets)
     padded = np.concatenate([data, np.zeros(8, np.uint8)])
@@ -49,10 +56,11 @@ def hash_text(text: pa.Array) -> np.ndarray:
 
 
 def id_text(values: pa.Array, form: str, null: str = "") -> pa.Array:
-    """`form` names spellings that mean one id: 7.0 and 7 among whole numbers; TRUE and yes among flags.
+    """Return each id as the text that identifies it. The text `null` is a missing id, as an empty cell is.
 
-    Among whole numbers and "text", a no-break space is a space. Schemas before version 3 lack that form.
-    The text `null` is a missing value, as an empty cell is.
+    `form` says which spellings are one id. Under "integer" those are 7.0 and 7, and under "boolean" TRUE, yes
+    and 1. Under "integer" and "text", a no-break space is a space. Schemas before version 3 have "" in place
+    of "text".
     """
     text = to_text(values)
     if null and holds(text, null[:1].encode()):
@@ -76,4 +84,5 @@ def with_plain_spaces(text: pa.Array) -> pa.Array:
 
 
 def to_ids(values: pa.Array, form: str = "", null: str = "") -> np.ndarray:
+    """Return the hash of each value's `id_text`."""
     return hash_text(id_text(values, form, null))

@@ -1,4 +1,7 @@
-"""Lists in a cell: bags of ids, with or without weights, and vectors of numbers."""
+"""Parses cells that hold lists: bags of ids, with or without weights, and vectors of numbers.
+
+A list may be an Arrow list, text with a separator such as `a|b`, or a list as Python or NumPy prints it.
+"""
 
 from __future__ import annotations
 
@@ -18,16 +21,19 @@ PADDING = r"0(?:\.0+)?"
 
 
 class Bags(NamedTuple):
-    """All ids in order, how many each row has, and each id's weight."""
+    """A column's hashed ids in order, the number of them in each row, and each id's weight if it has one."""
 
     ids: np.ndarray
-    lengths: np.ndarray | None = None  # None: one id a row
+    lengths: np.ndarray | None = None  # None means that each row has one id.
     weights: np.ndarray | None = None
 
 
 def split_items(values: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
-    """The items of Arrow lists, of `a|b` or of `['a', 'b']`, and the row of each. An empty item is none."""
-    lists = values if is_list(values.type) else _split(to_text(values), separator)
+    """Return the items of all the lists as text, and the row of each. Empty items are dropped."""
+    if is_list(values.type):
+        lists = values
+    else:
+        lists = _split(to_text(values), separator)
     rows = np.repeat(np.arange(len(lists)), _lengths(lists))
     try:
         items = to_text(plain(lists.flatten()))
@@ -44,6 +50,7 @@ def _lengths(lists: pa.Array) -> np.ndarray:
 
 
 def _split(text: pa.Array, separator: str) -> pa.Array:
+    """Split each cell at the separator, or at the commas or spaces of a printed list such as `[1, 2]`."""
     if holds(text, b"["):
         printed = mask(pc.match_substring_regex(text, r"(?s)^\[.*\]$"))
         # Python prints commas between the items, NumPy only spaces.
@@ -58,16 +65,17 @@ def _split(text: pa.Array, separator: str) -> pa.Array:
 def bag_items(
     values: pa.Array, separator: str, null: str = "", padded: bool = False, weighted: bool = False
 ) -> tuple[pa.Array, np.ndarray, np.ndarray | None]:
-    """The ids as text, and the row and the weight of each.
+    """Return the lists' ids as text, the row of each, and the weight of each if the lists are `weighted`.
 
-    `null` is no item, nor is 0 if the lists are `padded`. An item without a weight weighs 1.
+    The text `null` is dropped, and so is 0 if the lists are `padded`. An item without a weight weighs 1.
     """
     items, rows = split_items(values, separator)
     if null or padded:
         real = ~mask(pc.equal(items, null))
         if padded:
             real &= ~mask(pc.match_substring_regex(items, f"^{PADDING}$"))
-        items, rows = items.filter(real), rows[real]
+        items = items.filter(real)
+        rows = rows[real]
     weights = None
     if weighted:
         pairs = pc.extract_regex(items, f"^{WEIGHTED_ITEM}$")
@@ -85,12 +93,13 @@ def to_bags(
     padded: bool = False,
     weighted: bool = False,
 ) -> Bags:
+    """Parse a column of lists into hashed ids, as `bag_items` and `to_ids` describe."""
     items, rows, weights = bag_items(values, separator, null, padded, weighted)
     return Bags(to_ids(items, form), np.bincount(rows, minlength=len(values)), weights)
 
 
 def vector_items(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The items of Arrow lists, of `[0.1, 0.2]` or of `0.1 0.2`, and how many each row has."""
+    """Return the elements of Arrow lists, of `[0.1, 0.2]` or of `0.1 0.2`, and the number in each row."""
     if not is_list(values.type):
         text = to_text(values)
         text = pc.replace_substring_regex(text, r"[\s\x02\x03,;|^\[\](){}]+", " ")
@@ -100,7 +109,7 @@ def vector_items(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 
 def to_vectors(values: pa.Array, width: int) -> np.ndarray:
-    """`[rows, width]` of float64. An empty cell or an empty list is all NaN."""
+    """Return the vectors as `[rows, width]` of float64. An empty cell or an empty list gives a row of NaN."""
     items, lengths = vector_items(values)
     refuse((lengths != 0) & (lengths != width), f"is not a vector of {width} numbers, as the others are")
     filled = np.flatnonzero(lengths)

@@ -69,7 +69,9 @@ def decimal_evidence(text: pa.Array) -> str | None:
     need_comma = (fits_comma & ~fits_point).sum()
     if need_point == need_comma:
         return None
-    return "." if need_point > need_comma else ","
+    if need_point > need_comma:
+        return "."
+    return ","
 
 
 def to_numbers(values: pa.Array, decimal: Decimal) -> np.ndarray:
@@ -83,8 +85,10 @@ def to_numbers(values: pa.Array, decimal: Decimal) -> np.ndarray:
         numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     elif pa.types.is_duration(kind):
         numbers = values.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
+    elif is_text(kind):
+        numbers = _parse(to_text(values), decimal)
     else:
-        numbers = _parse(to_text(values), decimal if is_text(kind) else lambda _: ".")
+        numbers = _parse(to_text(values), lambda _: ".")
     return numbers
 
 
@@ -107,7 +111,9 @@ def signed_log(values: np.ndarray) -> np.ndarray:
 
 def _parse(text: pa.Array, decimal: Decimal) -> np.ndarray:
     """Parse text as numbers. Plain ones take pyarrow's cast alone, and only others pay for the cleaning."""
-    mark = decimal(text) if holds(text, b".,") else "."
+    mark: str | None = "."
+    if holds(text, b".,"):
+        mark = decimal(text)
     if mark == ".":
         try:
             return _cast(text, is_empty(text))
@@ -119,13 +125,17 @@ def _parse(text: pa.Array, decimal: Decimal) -> np.ndarray:
         both = matches(bare, r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
         refuse(both, "may have a decimal mark or a thousands mark; say which with --decimal . or --decimal ,")
         mark = "."
-    advice = " with a decimal comma" if mark == "," else ""
+    advice = ""
+    if mark == ",":
+        advice = " with a decimal comma"
     is_number = matches(bare, f"{_pattern(*_SPELLINGS[mark])}|{_INFINITY}")
     refuse(
         ~(is_number | missing),
         f"is not a number{advice}; correct it, or read the column as ids with --categorical",
     )
-    thousands_mark = "," if mark == "." else "."
+    thousands_mark = "."
+    if mark == ".":
+        thousands_mark = ","
     bare = pc.replace_substring(bare, thousands_mark, "")
     bare = pc.replace_substring(bare, ",", ".")
     bare = pc.replace_substring(bare, "∞", "inf")

@@ -1,4 +1,7 @@
-"""Any Arrow column as plain values or as text, and the small tools the parsers share."""
+"""Turns any Arrow column into plain values or text, and has the helpers that the parsers share.
+
+A typed column becomes the text that a CSV file of the same data would have, so all formats are read alike.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,25 @@ import pyarrow.compute as pc
 
 from batches.errors import BadValue
 
-# What stands for "no value" among numbers and dates. Among ids, NA is an id.
+# These words stand for a missing number or date. In a column of ids, NA is an id like any other.
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "-", "?"])
-HIVE_NULL = "\\N"  # no value among ids either
+HIVE_NULL = "\\N"  # This one stands for a missing id too.
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One array, with no dictionary or extension type around its values."""
+    """Return the column as one array, with no dictionary or extension type around its values."""
     if isinstance(column, pa.ChunkedArray):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        if column.num_chunks == 1:
+            column = column.chunk(0)
+        else:
+            column = column.combine_chunks()
     if isinstance(column, pa.ExtensionArray):
         return plain(column.storage)
     if pa.types.is_dictionary(column.type):
         return plain(column.dictionary).take(column.indices)
-    return column.cast(pa.string()) if pa.types.is_string_view(column.type) else column
+    if pa.types.is_string_view(column.type):
+        return column.cast(pa.string())
+    return column
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -37,7 +45,7 @@ def is_bytes(kind: pa.DataType) -> bool:
 
 
 def to_text(values: pa.Array) -> pa.Array:
-    """Trimmed text with "" for a missing value: what a CSV file of the same data would hold."""
+    """Return the values as a CSV file would have them: as trimmed text, with "" for a missing one."""
     if pa.types.is_nested(values.type):
         raise BadValue(int(np.argmax(mask(values.is_valid()))), "is not a single value")
     if is_bytes(values.type):
@@ -45,12 +53,15 @@ def to_text(values: pa.Array) -> pa.Array:
     if pa.types.is_floating(values.type):
         return _floats_to_text(values)
     text = values.cast(pa.string())
-    text = text.fill_null("") if text.null_count else text
-    return pc.utf8_trim_whitespace(text) if is_text(values.type) and _may_be_padded(text) else text
+    if text.null_count:
+        text = text.fill_null("")
+    if is_text(values.type) and _may_be_padded(text):
+        return pc.utf8_trim_whitespace(text)
+    return text
 
 
 def _floats_to_text(values: pa.Array) -> pa.Array:
-    """pandas turns whole numbers into floats as soon as one is missing; 7.0 is still the id 7."""
+    """Return floats as text, with 7.0 as 7. pandas turns whole ids into floats as soon as one is missing."""
     numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
     whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**63)
     digits = pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(pa.string())
@@ -58,7 +69,7 @@ def _floats_to_text(values: pa.Array) -> pa.Array:
 
 
 def _bytes_to_text(values: pa.Array) -> pa.Array:
-    """Printable bytes are the text they spell. Others, such as binary UUIDs, are written in hexadecimal."""
+    """Return printable bytes as the text that they spell, and others, such as UUIDs, in hexadecimal."""
     raw = values.cast(pa.binary()).fill_null(b"")
     offsets, data = buffers(raw)
     digits = pa.py_buffer(data.tobytes().hex().encode())
@@ -68,7 +79,7 @@ def _bytes_to_text(values: pa.Array) -> pa.Array:
 
 
 def buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Where each string starts, from 0, and all their bytes."""
+    """Return the offset of each string, counted from 0 and followed by the end, and all their bytes."""
     _, offsets, data = text.buffers()
     if not len(text) or data is None:
         return np.zeros(len(text) + 1, np.int32), np.zeros(0, np.uint8)
@@ -83,20 +94,23 @@ def _may_be_padded(text: pa.Array) -> bool:
 
 
 def holds(text: pa.Array, characters: bytes) -> bool:
-    """Whether any of these ASCII characters occurs anywhere."""
+    """Return whether any of these ASCII characters occurs anywhere in the column."""
     data = buffers(text)[1]
     return any((data == character).any() for character in characters)
 
 
 def mask(flags: pa.Array) -> np.ndarray:
+    """Return Arrow booleans as a NumPy mask, in which a null is False."""
     return flags.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    """Return a mask of the values that the pattern matches whole."""
     return mask(pc.match_substring_regex(text, f"^(?:{pattern})$"))
 
 
 def is_missing(text: pa.Array) -> np.ndarray:
+    """Return a mask of the values that are empty, or a word for a missing value such as NA or null."""
     return mask(pc.is_in(pc.ascii_lower(text), _MISSING))
 
 
@@ -105,10 +119,11 @@ def is_empty(text: pa.Array) -> np.ndarray:
 
 
 def mostly(flags: np.ndarray) -> bool:
-    """Whether the values that are not flagged are mistakes to report, rather than a sign of another kind."""
+    """Return whether so nearly all flags are set that the other values are mistakes, and not another kind."""
     return bool(len(flags) and (flags.mean() >= 0.9 or (len(flags) > 3 and (~flags).sum() == 1)))
 
 
 def refuse(bad: np.ndarray, problem: str) -> None:
+    """Raise a BadValue for the first value in the mask, if there is one. `problem` completes its message."""
     if bad.any():
         raise BadValue(int(np.argmax(bad)), problem)

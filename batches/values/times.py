@@ -1,4 +1,7 @@
-"""Dates and times, as seconds since 1970 in UTC. A time with no zone is taken as it is written."""
+"""Recognises and parses dates and times in the spellings that people and tools write.
+
+A time becomes seconds since 1970 in UTC. One with no zone is taken as UTC.
+"""
 
 from __future__ import annotations
 
@@ -30,13 +33,14 @@ _SPELLINGS = [
 _COMPACT = r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)"
 _MONTH_DAY = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _HOUR = r"([01]\d|2[0-3])"
-# Digits alone, which other spellings claim too, so a column's form must say that it has them.
+# These spellings are digits alone and could be read otherwise, so a column's form must name them.
 _HOURLY = {"yymmddhh": rf"(\d\d){_MONTH_DAY}{_HOUR}", "yyyymmddhh": rf"(?:20)(\d\d){_MONTH_DAY}{_HOUR}"}
 _SPREADSHEET_DAY_OF_1970 = 25_569
-COUNTS_OF_TIME = "counts of time"  # the reason of a column that holds them
+COUNTS_OF_TIME = "counts of time"  # A schema gives this as the reason for a column of Unix times or the like.
 
 
 def looks_like_time(text: pa.Array) -> np.ndarray:
+    """Return a mask of the values that are spelled as a date, with or without a time of day."""
     lower = pc.ascii_lower(text)
     # 1.2.10 is more often a version than a day in 2010.
     dates = np.logical_or.reduce([matches(lower, spelling) for spelling in _SPELLINGS])
@@ -44,13 +48,17 @@ def looks_like_time(text: pa.Array) -> np.ndarray:
 
 
 def looks_like_time_count(text: pa.Array) -> np.ndarray:
-    """Seconds to nanoseconds since 1970, a day written as 20240131, or a spreadsheet's day."""
+    """Return a mask of the values that could be Unix times, days like 20240131, or spreadsheet days."""
     epoch = r"(?:[6-9]\d{8}|(?:1\d|2[01])\d{8})(?:\d{3}){0,3}(?:[.,]\d+)?"
     return matches(text, rf"{epoch}|4\d{{4}}(?:[.,]\d+)?|(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d")
 
 
 def hourly_form(text: pa.Array, named_hour: bool) -> str:
-    """The hourly form that the values have, if any. 20011012 may be a day too: then the name decides."""
+    """Return "yymmddhh" or "yyyymmddhh" if the values are spelled so, or else "".
+
+    A value such as 20011012 may also be a day. Then `named_hour`, whether the column is named like an hour,
+    decides.
+    """
     text = pc.replace_substring_regex(text, r"[.,]0+$", "")
     if matches(text, rf"(?:19|20)\d\d{_MONTH_DAY}").all() and not named_hour:
         return ""
@@ -58,29 +66,41 @@ def hourly_form(text: pa.Array, named_hour: bool) -> str:
 
 
 def date_order_evidence(text: pa.Array) -> str | None:
+    """Return "dmy" or "mdy" by the first date that only one of them fits, as 31/01/2024, or None."""
     parts = pc.extract_regex(pc.ascii_lower(text), f"^{_EITHER_ORDER}$").drop_null()
-    days_first, days_next = _field(parts, "first") > 12, _field(parts, "next") > 12
+    days_first = _field(parts, "first") > 12
+    days_next = _field(parts, "next") > 12
     if not (days_first | days_next).any():
         return None
-    return "dmy" if days_first[np.argmax(days_first | days_next)] else "mdy"
+    if days_first[np.argmax(days_first | days_next)]:
+        return "dmy"
+    return "mdy"
 
 
 def to_seconds(values: pa.Array, date_order: Callable[[], str | None], form: str = "") -> np.ndarray:
-    """float64, with NaN for a missing value."""
+    """Return the times as float64 seconds since 1970, with NaN for a missing one.
+
+    `date_order` is called only for dates such as 01/02/2024, and returns "dmy", "mdy" or None.
+    """
     if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
         moments = values.to_numpy(zero_copy_only=False).astype("datetime64[s]")
         return np.where(np.isnat(moments), np.nan, moments.astype(np.int64))
     coded = pc.ascii_lower(to_text(values)).dictionary_encode()
-    text, rows = coded.dictionary, coded.indices.to_numpy()
+    text = coded.dictionary
+    rows = coded.indices.to_numpy()
     if form:
         text = pc.replace_substring_regex(text, f"^{_HOURLY[form]}(?:[.,]0+)?$", r"20\1-\2-\3 \4:00")
-    seconds, pending = np.full(len(text), np.nan), ~is_missing(text)
+    seconds = np.full(len(text), np.nan)
+    pending = ~is_missing(text)
     wanted = pending.copy()
     for spelling in (*_SPELLINGS, _COMPACT):
         if pending.any():
             parts = pc.extract_regex(text, f"^{spelling}$")
             if (found := mask(parts.is_valid()) & pending).any():
-                order = date_order() if spelling is _EITHER_ORDER else "ymd"
+                if spelling is _EITHER_ORDER:
+                    order = date_order()
+                else:
+                    order = "ymd"
                 if order is None:
                     differing = mask(pc.not_equal(parts.field("first"), parts.field("next")))
                     refuse(
@@ -109,6 +129,7 @@ def fractions_of_seconds(values: pa.Array) -> np.ndarray:
 
 
 def _field(parts: pa.StructArray, name: str) -> np.ndarray:
+    """Return a named group of the matched dates as integers, which are 0 where it is absent."""
     if parts.type.get_field_index(name) < 0:
         return np.zeros(len(parts), np.int64)
     return pc.utf8_lpad(parts.field(name), 1, "0").cast(pa.int64()).to_numpy(zero_copy_only=False)
@@ -121,13 +142,19 @@ def _is(parts: pa.StructArray, name: str, value: str) -> np.ndarray:
 
 
 def _assemble(parts: pa.StructArray, day_first: bool) -> np.ndarray:
-    """NaN for a day that no calendar has."""
+    """Return the seconds of the matched dates, with NaN for an impossible one such as 30 February."""
     year, month, day = (_field(parts, name) for name in ("year", "month", "day"))
     if parts.type.get_field_index("name") >= 0:
         month = pc.index_in(parts.field("name"), pa.array(_MONTHS)).to_numpy() + 1
     elif parts.type.get_field_index("first") >= 0:
-        first, following = _field(parts, "first"), _field(parts, "next")
-        day, month = (first, following) if day_first else (following, first)
+        first = _field(parts, "first")
+        following = _field(parts, "next")
+        if day_first:
+            day = first
+            month = following
+        else:
+            day = following
+            month = first
     year = np.where(year < 69, year + 2000, np.where(year < 100, year + 1900, year))
     start = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
     date = start.astype("datetime64[D]") + (day - 1)
@@ -143,7 +170,10 @@ def _assemble(parts: pa.StructArray, day_first: bool) -> np.ndarray:
 
 
 def _from_count(text: pa.Array) -> np.ndarray:
-    """The size of the number tells its unit: a spreadsheet's days, or seconds down to nanoseconds."""
+    """Return the seconds of times that are plain numbers.
+
+    Their size tells the unit, from days to nanoseconds.
+    """
     count = text.cast(pa.float64()).to_numpy()
     seconds = np.floor(count / np.select([count < 1e11, count < 1e14, count < 1e17], [1, 1e3, 1e6], 1e9))
     days = (count > 20_000) & (count < 80_000)

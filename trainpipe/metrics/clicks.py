@@ -1,4 +1,8 @@
-"""AUC, log loss, normalised entropy, calibration and grouped AUC."""
+"""The metrics of a yes-or-no label: AUC, log loss, normalised entropy, calibration and grouped AUC.
+
+Rows are summed into bins by their logit, so the memory does not grow with their number, and the ranks' sums
+can simply be added.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ _CURVE_POINTS = 10
 
 
 class ClickMetrics:
-    """`update` with each batch, then `compute` on every rank; a rank may have had no rows.
+    """Accumulates click metrics. Call `update` with each batch, and then `compute` on every rank.
 
     Grouped AUC is exact up to `group_limit` rows, and beyond that an estimate from a sample of the groups.
     """
@@ -26,10 +30,12 @@ class ClickMetrics:
         self.reset()
 
     def reset(self) -> None:
-        # By bin: the weight of negatives, that of positives, the weighted sum of the scores, and for the
-        # interval the squared weights of negatives and of positives.
+        """Forget all rows so far."""
+        # Each bin sums the weights of its negatives, the weights of its positives, and the weighted scores.
+        # For the AUC's interval, it also sums the squared weights of its negatives and of its positives.
         self._bins = torch.zeros(BINS, 5, dtype=torch.float64)
-        # The weighted loss; then the squared weights times 1, the loss and its square.
+        # These sum the weighted loss, and for its interval the squared weights times 1, the loss and its
+        # square.
         self._losses = torch.zeros(4, dtype=torch.float64)
         self._rows = self._positives = 0
         self._grouped: GroupedScores | None = None
@@ -38,9 +44,14 @@ class ClickMetrics:
     def update(
         self, logits: Tensor, labels: Tensor, weights: Tensor | None = None, groups: Tensor | None = None
     ) -> None:
-        logits, labels = _column(logits), _column(labels)
-        weights = torch.ones_like(logits) if weights is None else _column(weights)
-        # Raised by compute() on all ranks; raising here would leave the others waiting in it.
+        """Add a batch of rows. Invalid input is reported later, by `compute`."""
+        logits = _column(logits)
+        labels = _column(labels)
+        if weights is None:
+            weights = torch.ones_like(logits)
+        else:
+            weights = _column(weights)
+        # compute() raises this on all ranks. Raising it here would leave the other ranks waiting there.
         if problem := _problem(logits, labels, weights, groups):
             self._problem = self._problem or problem
             return
@@ -60,12 +71,14 @@ class ClickMetrics:
             self._grouped.add(groups.detach().reshape(-1).to("cpu", torch.int64, copy=True), bins, mass)
 
     def compute(self, across_ranks: bool = True) -> dict[str, Any]:
-        """`rows`, `positives`, `positive_rate`, `auc`, `logloss`, `normalized_entropy`, `calibration` (mean
-        score over mean label), `calibration_curve` ([score, label] means by decile) and, with groups,
-        `grouped_auc`. `auc_interval` and `logloss_interval` are 95% intervals, and `constant_logloss` is the
-        log loss of always predicting `positive_rate`.
+        """Return the metrics of all ranks' rows. Every rank must call it, even one that had no rows.
 
-        What the rows leave undefined is None, and `note` says why.
+        The keys are `rows`, `positives`, `positive_rate`, `auc`, `logloss`, `normalized_entropy`,
+        `calibration` (the mean score over the mean label), `calibration_curve` (the mean score and label of
+        each decile) and, with groups, `grouped_auc`. `auc_interval` and `logloss_interval` are 95% intervals,
+        and `constant_logloss` is the log loss of always predicting `positive_rate`.
+
+        A metric that the rows leave undefined is None, and `note` says why.
         """
         used = self._bins.any(1).nonzero().squeeze(1)
         state = (
@@ -77,7 +90,10 @@ class ClickMetrics:
             self._grouped,
             self._problem,
         )
-        states = gather(state) if across_ranks else [state]
+        if across_ranks:
+            states = gather(state)
+        else:
+            states = [state]
         places, sums, rows, positives, losses, grouped, problems = zip(*states, strict=True)
         if problem := next(filter(None, problems), None):
             raise ValueError(problem)
@@ -98,17 +114,23 @@ def _column(values: Tensor) -> Tensor:
 
 
 def _problem(logits: Tensor, labels: Tensor, weights: Tensor, groups: Tensor | None) -> str | None:
-    sizes = [len(logits), len(labels), len(weights), *([] if groups is None else [groups.numel()])]
+    """Return a message that says what is wrong with a batch, or None if nothing is."""
+    sizes = [len(logits), len(labels), len(weights)]
+    if groups is not None:
+        sizes.append(groups.numel())
     if len(set(sizes)) > 1:
         return f"logits, labels, weights and groups need one value a row, but their sizes are {sizes}"
     if not logits.isfinite().all():
         return "the model's logits are not finite: training has diverged; lower the learning rates"
     if not ((labels == 0) | (labels == 1)).all():
         return "labels must be 0 or 1"
-    return None if (weights.isfinite() & (weights >= 0)).all() else "weights must be finite and not negative"
+    if not (weights.isfinite() & (weights >= 0)).all():
+        return "weights must be finite and not negative"
+    return None
 
 
 def _results(bins: Tensor, loss: float, moments: list[float]) -> dict[str, Any]:
+    """Compute the metrics from the bins and the sums of losses, after those of all ranks were added."""
     negative, positive, predicted = bins[:, :3].sum(0).tolist()
     results: dict[str, Any] = dict.fromkeys(
         ["positive_rate", "auc", "logloss", "normalized_entropy", "calibration"]
@@ -131,6 +153,7 @@ def _results(bins: Tensor, loss: float, moments: list[float]) -> dict[str, Any]:
 
 
 def _curve(bins: Tensor) -> list[list[float]]:
+    """Return the mean score and the mean label of each decile of the scores."""
     weight = bins[:, :2].sum(1)
     below = (weight.cumsum(0) - weight / 2) / weight.sum()
     decile = (below * _CURVE_POINTS).long().clamp(0, _CURVE_POINTS - 1)

@@ -1,4 +1,7 @@
-"""AUC from binned logits, overall and within groups."""
+"""Computes the AUC from logits that are summed into bins, over all rows and within groups of rows.
+
+`ClickMetrics` uses it, so that no rank has to keep or sort all its rows.
+"""
 
 from __future__ import annotations
 
@@ -8,43 +11,49 @@ from torch import Tensor
 # Logits less than 2 * _REACH / BINS = 0.00012 apart can tie; that moves an AUC by about 1e-6.
 BINS = 2**18
 _REACH = 16.0
-_COARSEST = 8  # in bits: groups always keep 1,024 bins
+_COARSEST = 8  # At most this many bits are dropped from a group's bins, which leaves 1,024 of them.
 
 
 def bin_of(logits: Tensor) -> Tensor:
-    """Even steps out to 15, beyond which a few thousand bins reach on to the largest float32."""
+    """Return each logit's bin. The bins are even from -15 to 15, and logarithmic beyond."""
     size = logits.abs()
     squeezed = torch.where(size <= _REACH - 1, size, _REACH - 1 + (size / (_REACH - 1)).log().clamp(0, 8) / 8)
     return ((squeezed.copysign(logits) + _REACH) * (BINS / (2 * _REACH))).long().clamp(0, BINS - 1)
 
 
 def auc(mass: Tensor) -> float | None:
-    """`mass` is `[bins, 2]`: the weight of negatives and of positives. None without both."""
+    """Return the AUC, or None if a class is absent.
+
+    `mass[bin]` is the weight of negatives and of positives.
+    """
     negative, positive = mass.unbind(1)
     pairs = negative.sum() * positive.sum()
-    return float((positive * (negative.cumsum(0) - negative / 2)).sum() / pairs) if pairs > 0 else None
+    if pairs > 0:
+        return float((positive * (negative.cumsum(0) - negative / 2)).sum() / pairs)
+    return None
 
 
 class GroupedScores:
-    """The weight of negatives and positives for each (group, bin) seen, in about `limit` entries.
+    """Sums the weights of negatives and positives for each group and bin, in about `limit` entries.
 
-    Past the limit the bins widen; if that is not enough, half of the groups are dropped, by a hash. Ranks
-    that hold parts of one group therefore keep or drop it together.
+    Past the limit, the bins get wider. If that is not enough, half of the groups are dropped. A hash chooses
+    them, so all ranks keep or drop the same groups.
     """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._parts: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._held = 0
-        self.shift = 0  # bits dropped from the bins
-        self.halvings = 0  # of the groups
+        self._entries = 0
+        self.shift = 0  # This many low bits are dropped from the bins.
+        self.halvings = 0  # The groups have been halved this many times.
 
     def add(self, groups: Tensor, bins: Tensor, mass: Tensor) -> None:
+        """Add rows, each with its group, its bin, and its weight as a negative and as a positive."""
         self._parts.append((groups, bins, mass))
-        self._held += len(groups)
-        while self._held > self._limit:
+        self._entries += len(groups)
+        while self._entries > self._limit:
             self._compact()
-            if self._held <= self._limit * 3 // 4:
+            if self._entries <= self._limit * 3 // 4:
                 break
             if self.shift < _COARSEST:
                 self.shift += 4
@@ -53,22 +62,28 @@ class GroupedScores:
             self._compact()
 
     def merge(self, other: GroupedScores) -> None:
-        self.shift, self.halvings = max(self.shift, other.shift), max(self.halvings, other.halvings)
+        """Add the rows of another rank."""
+        self.shift = max(self.shift, other.shift)
+        self.halvings = max(self.halvings, other.halvings)
         for part in other._parts:
             self.add(*part)
 
     def _compact(self) -> tuple[Tensor, Tensor, Tensor]:
-        """One entry for each (group, bin), sorted."""
+        """Merge the entries so that each pair of a group and a bin has one, and return them in order."""
         groups, bins, mass = (torch.cat(column) for column in zip(*self._parts, strict=True))
         keep = (_scrambled(groups) & (2**self.halvings - 1)) == 0
         names, index = groups[keep].unique(return_inverse=True)
         keys, entry = (index * BINS + (bins[keep] >> self.shift << self.shift)).unique(return_inverse=True)
         total = mass.new_zeros(len(keys), 2).index_add_(0, entry, mass[keep])
-        self._parts, self._held = [(names[keys // BINS], keys % BINS, total)], len(keys)
+        self._parts = [(names[keys // BINS], keys % BINS, total)]
+        self._entries = len(keys)
         return self._parts[0]
 
     def auc(self) -> float | None:
-        """The mean of the groups' AUCs by their weight. A group with one class does not count."""
+        """Return the mean of the groups' AUCs, by their weights.
+
+        A group with only one class does not count.
+        """
         if not self._parts:
             return None
         groups, _, mass = self._compact()
@@ -85,6 +100,7 @@ class GroupedScores:
 
 
 def _scrambled(groups: Tensor) -> Tensor:
+    """Hash the groups' numbers, so that their low bits choose an even sample."""
     for multiplier in (0x3F58476D1CE4E5B9, 0x14D049BB133111EB):
         groups = (groups ^ (groups >> 31)) * multiplier
     return groups >> 24

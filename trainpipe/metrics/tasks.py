@@ -1,4 +1,4 @@
-"""The metrics of numbers, of soft labels, and of several labels at once."""
+"""The metrics of models that predict numbers, soft labels, or several labels at once."""
 
 from __future__ import annotations
 
@@ -17,22 +17,26 @@ if TYPE_CHECKING:
 
 
 class TaskMetrics:
-    """`update` with each TaskOutput, then `compute` on every rank. A task counts its labelled rows.
+    """Accumulates metrics for each target. Call `update` with each TaskOutput, then `compute` on every rank.
 
-    One target's metrics stand at the top of the results, and those of several under `tasks`, by name.
+    A target counts only the rows that have its label. The metrics of a single target stand at the top of the
+    results, and those of several are under `tasks`, by name.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
-        self._targets, self._rows = list(targets), 0
-        self._tasks = [ClickMetrics() if each.kind == "binary" else _Errors(each) for each in targets]
+        self._targets = list(targets)
+        self._rows = 0
+        self._tasks = [_metrics_for(target) for target in targets]
 
     def update(self, output: Any) -> None:
         self._rows += len(output.logits)
         for index, task in enumerate(self._tasks):
             known = ~output.labels[:, index].isnan()
-            weights, groups = (
-                None if each is None else each[known] for each in (output.weights, output.groups)
-            )
+            weights = groups = None
+            if output.weights is not None:
+                weights = output.weights[known]
+            if output.groups is not None:
+                groups = output.groups[known]
             if isinstance(task, ClickMetrics):
                 task.update(output.logits[known, index], output.labels[known, index], weights, groups)
             else:
@@ -44,28 +48,43 @@ class TaskMetrics:
                 )
 
     def compute(self, across_ranks: bool = True) -> dict[str, Any]:
-        """`loss` is what training lowers, less the penalty: the sum of the tasks' mean losses."""
+        """Return the metrics. `loss` is the sum of the targets' mean losses, without the L2 penalty."""
         found = [task.compute(across_ranks) for task in self._tasks]
         if len(found) == 1:
             return found[0]
+        rows = self._rows
+        if across_ranks:
+            rows = sum(gather(self._rows))
         losses = [each.pop("loss", each.get("logloss")) for each in found]
         return {
             "loss": sum(loss for loss in losses if loss is not None),
-            "rows": sum(gather(self._rows)) if across_ranks else self._rows,
+            "rows": rows,
             "tasks": {target.name: results for target, results in zip(self._targets, found, strict=True)},
         }
 
 
+def _metrics_for(target: Target) -> ClickMetrics | _Errors:
+    if target.kind == "binary":
+        return ClickMetrics()
+    return _Errors(target)
+
+
 class _Errors:
-    """`rmse`, `mae`, and `constant_rmse` of always predicting the mean. Soft labels add `logloss`."""
+    """Accumulates `rmse` and `mae` for a label that is a number, and also `logloss` for a soft label.
+
+    `constant_rmse` is the error of always predicting the mean.
+    """
 
     def __init__(self, target: Target) -> None:
-        self._target, self._rows = target, 0
+        self._target = target
+        self._rows = 0
         self._sums = torch.zeros(6, dtype=torch.float64)
 
     def update(self, logits: Tensor, scores: Tensor, labels: Tensor, weights: Tensor | None) -> None:
-        target, logits, labels = self._target, logits.cpu().double(), labels.cpu().double()
-        centred = labels - target.mean  # or the variance of large numbers would be lost to rounding
+        target = self._target
+        logits = logits.cpu().double()
+        labels = labels.cpu().double()
+        centred = labels - target.mean  # Uncentred, the variance of large numbers would be lost to rounding.
         errors = scores.cpu().double() - labels
         if target.kind == "soft":
             losses = torch.nn.functional.softplus(logits) - labels * logits
@@ -78,12 +97,19 @@ class _Errors:
         terms = torch.stack(
             [torch.ones_like(labels), losses, errors.square(), errors.abs(), centred, centred**2]
         )
-        self._sums += terms.sum(1) if weights is None else terms @ weights.cpu().double()
+        if weights is None:
+            self._sums += terms.sum(1)
+        else:
+            self._sums += terms @ weights.cpu().double()
         self._rows += len(labels)
 
     def compute(self, across_ranks: bool) -> dict[str, Any]:
-        states = gather((self._rows, self._sums)) if across_ranks else [(self._rows, self._sums)]
-        rows, sums = sum(rows for rows, _ in states), torch.stack([sums for _, sums in states]).sum(0)
+        if across_ranks:
+            states = gather((self._rows, self._sums))
+        else:
+            states = [(self._rows, self._sums)]
+        rows = sum(rows for rows, _ in states)
+        sums = torch.stack([sums for _, sums in states]).sum(0)
         if not sums.isfinite().all():
             raise ValueError(
                 "the model's scores are not finite: training has diverged; lower the learning rates"
@@ -97,4 +123,6 @@ class _Errors:
         loss, squared, absolute, mean, mean_square = (sums[1:] / sums[0]).tolist()
         results = {"rows": rows, "loss": loss, "rmse": math.sqrt(squared), "mae": absolute}
         results["constant_rmse"] = math.sqrt(max(mean_square - mean**2, 0.0))
-        return results | ({"logloss": loss} if self._target.kind == "soft" else {})
+        if self._target.kind == "soft":
+            results["logloss"] = loss
+        return results

@@ -1,4 +1,9 @@
-"""Click and next-item models. Each trains on local tables or, after `trainpipe.shard`, on torchrec's."""
+"""The ready-made models that the command line trains. They can also be used from Python.
+
+DeepFM, DLRM, DCNv2 and MMoE predict labels, such as clicks, and share `base.py`. SASRec and TwoTower rank the
+next item, and share `next_item.py`. Each is an ordinary module that trains as it is in one process, or on
+many ranks after `trainpipe.shard`.
+"""
 
 from trainpipe.models.base import ClickModel, ClickOutput
 from trainpipe.models.dcn import DCNv2

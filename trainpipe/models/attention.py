@@ -1,4 +1,7 @@
-"""Attention from a candidate item to a user's history, as in DIN (Zhou et al. 2018)."""
+"""Attention from a candidate item to a user's history, as in DIN (Zhou et al. 2018).
+
+A click model gets this layer when the job names a column with `--history`.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 _UNITS = 32
-# Table vectors start near 0.03, and their products near nothing.
+# A table's vectors start near 0.03, so without this factor their products would be too small to learn from.
 _GAIN = 10.0
 
 
 def latest_first(history: Any, length: int) -> tuple[Tensor, Tensor]:
-    """A jagged tensor of vectors as `[rows, length, dim]`, and which of those places are filled."""
-    values, lengths = history.values(), history.lengths()
+    """Return jagged vectors padded to `[rows, length, dim]`, latest first, and a mask of real ones."""
+    values = history.values()
+    lengths = history.lengths()
     back = torch.arange(length, device=values.device)
     filled = back < lengths[:, None]
     index = (lengths.cumsum(0)[:, None] - 1 - back).where(filled, len(values))
@@ -23,10 +27,11 @@ def latest_first(history: Any, length: int) -> tuple[Tensor, Tensor]:
 
 
 class HistoryAttention(nn.Module):
-    """A model's first layer if it has histories: each becomes one more vector, like any other feature's.
+    """A layer that pools each history into one vector, and appends it to the other features' vectors.
 
-    It takes `(numbers, vectors, history, filled, history, filled, ...)`. `candidates` has, for each history,
-    the first column of its candidate's vector among `vectors`.
+    It is the first layer of a model with histories, and takes `(numbers, vectors, history, filled, history,
+    filled, ...)`. `candidates` has, for each history, the first column of its candidate item's vector among
+    `vectors`.
     """
 
     def __init__(self, candidates: Sequence[int], dims: Sequence[int], length: int) -> None:
@@ -46,25 +51,28 @@ class HistoryAttention(nn.Module):
 
 
 class _Attention(nn.Module):
-    """An event weighs by how it goes with the candidate, and by how long ago it was."""
+    """Pools one history, weighing each event by its match with the candidate and by its age."""
 
     def __init__(self, dim: int, length: int) -> None:
         super().__init__()
-        self.of_event, self.of_candidate = nn.Linear(2 * dim, _UNITS), nn.Linear(dim, _UNITS, bias=False)
+        self.of_event = nn.Linear(2 * dim, _UNITS)
+        self.of_candidate = nn.Linear(dim, _UNITS, bias=False)
         self.score = nn.Linear(_UNITS, 1, bias=False)
-        # A mean of many rows is short, and rows that the candidate shares cannot grow to make up for it.
-        # It starts as the identity, under which an event that is the candidate stands out at once.
+        # A mean of many vectors is short, and the table's rows cannot grow to make up for that, because the
+        # candidate shares them. So a learned projection rescales it. That starts as the identity, under which
+        # an event that is the candidate itself stands out at once.
         self.project = nn.Parameter(torch.eye(dim) / _GAIN)
         self.of_age = nn.Parameter(torch.zeros(length, _UNITS))
         self.fading = nn.Parameter(torch.full((), 0.5 / _GAIN))
 
     def forward(self, candidate: Tensor, history: Tensor, filled: Tensor) -> Tensor:
         ages = torch.arange(history.shape[1], device=history.device).clamp(max=len(self.of_age) - 1)
-        events, candidate = history * _GAIN, candidate[:, None] * _GAIN
+        events = history * _GAIN
+        candidate = candidate[:, None] * _GAIN
         products = events * candidate
         hidden = self.of_event(torch.cat([events, products], dim=2)) + self.of_candidate(candidate)
         scores = self.score((hidden + self.of_age[ages]).relu())[:, :, 0] + products.mean(2)
         scores = scores - self.fading * _GAIN * (ages + 1.0).log()
-        # Not -inf, under which an empty history would be NaN. It is a vector of zeros.
+        # Masking with -inf would make an empty history NaN. This way it becomes a vector of zeros.
         shares = scores.float().masked_fill(~filled, -1e4).softmax(1) * filled
         return (shares[:, :, None] * events).sum(1) @ self.project

@@ -1,11 +1,14 @@
-"""What the click models share: tables in front, a row of dense layers, and a loss.
+"""`ClickModel`, the base class of the models that predict a label, and the layers that they share.
+
+A model has three parts:
 
     front    batch -> (numbers [rows, dense], vectors [rows, features * dim])
-    layers   the model's own crossing of features, then hidden layers, then one logit for each label
+    layers   the model's own feature interaction, then hidden layers, then one logit for each label
     loss     (the last layer's result, batch) -> (loss, output)
 
-Between layers travels a pair: the hidden units, and `[rows, 2]` of things that bypass them (a term of the
-logit, and the penalty on the row's vectors). So the layers can be cut into stages anywhere.
+Each layer hands a pair of tensors to the next. The first is the hidden units. The second is the bypass, of
+shape `[rows, 2]`, which carries a term of the logit and the L2 penalty past the hidden layers. As nothing
+else skips a layer, the layers can be cut into pipeline stages anywhere.
 """
 
 from __future__ import annotations
@@ -31,7 +34,7 @@ Pair = tuple[Tensor, Tensor]
 
 
 class ClickOutput(NamedTuple):
-    """A click model's logits, with what metrics need from the batch."""
+    """A click model's logits, together with the fields of the batch that the metrics need."""
 
     logits: Tensor
     labels: Tensor | None = None
@@ -40,29 +43,37 @@ class ClickOutput(NamedTuple):
 
     @property
     def scores(self) -> Tensor:
+        """The probability of a click for each row."""
         return self.logits.float().sigmoid()
 
 
 class Front(nn.Module):
-    """The tables. With `weighted`, each id counts by its weight in the batch.
+    """The embedding tables of a model, which turn a batch into its numbers and its looked-up vectors.
 
-    With a `history` length, a table of several features has a candidate in the first and histories in the
-    others. The candidates' vectors then come last, and each history follows the pair, latest first.
+    With `weighted`, each id counts by its weight in the batch.
+
+    With a `history` length, a table that several features read is an item's table: its first feature is the
+    candidate item, and the others are histories. The candidates' vectors then come last among the vectors.
+    After the numbers and the vectors, `forward` returns each history's vectors, latest first, and its mask.
     """
 
-    history = 0  # also of a model that was pickled before there were any
+    history = 0  # A model that was pickled before histories existed gets this value.
 
     def __init__(self, tables: Sequence[Table], weighted: bool = False, history: int = 0) -> None:
         super().__init__()
         self.history = history
         self.shared = [table for table in tables if history and len(table.features) > 1]
         pooled = [table for table in tables if table not in self.shared]
-        self.tables = EmbeddingBags(pooled, weighted, table_device()) if pooled or not self.shared else None
+        self.tables = None
+        if pooled or not self.shared:
+            self.tables = EmbeddingBags(pooled, weighted, table_device())
         if self.shared:
             self.sequences = Embeddings(self.shared, table_device())
 
     def forward(self, batch: ClickBatch) -> tuple[Tensor, ...]:
-        vectors = [] if self.tables is None else [self.tables(batch.sparse).values()]
+        vectors = []
+        if self.tables is not None:
+            vectors.append(self.tables(batch.sparse).values())
         if not self.history:
             return batch.dense, vectors[0]
         found = self.sequences(batch.sparse)
@@ -73,13 +84,14 @@ class Front(nn.Module):
         return batch.dense, torch.cat(vectors, dim=1), *chain.from_iterable(histories)
 
     def attention(self) -> list[nn.Module]:
-        """The layer that takes the histories, if there are any."""
+        """Return a list of the layer that attends to the histories, or an empty one if there are none."""
         if not self.history:
             return []
-        first = (
-            0 if self.tables is None else sum(each.dim * len(each.features) for each in self.tables.tables)
-        )
-        candidates, dims = [], []
+        first = 0
+        if self.tables is not None:
+            first = sum(each.dim * len(each.features) for each in self.tables.tables)
+        candidates = []
+        dims = []
         for table in self.shared:
             candidates += [first] * len(table.features[1:])
             dims += [table.dim] * len(table.features[1:])
@@ -88,7 +100,10 @@ class Front(nn.Module):
 
 
 class Crossing(nn.Module):
-    """A model's first layer. Subclasses give `cross` and `width`, the number of units it makes."""
+    """The base class of a model's feature interaction, which is its first dense layer.
+
+    A subclass defines `cross`, and sets `width` to the number of hidden units that it returns.
+    """
 
     width: int
 
@@ -97,23 +112,27 @@ class Crossing(nn.Module):
         self.l2 = l2
 
     def cross(self, numbers: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The hidden units, and any term that goes straight into the logit."""
+        """Return the hidden units, and a term that is added straight to the logit, or None."""
         raise NotImplementedError
 
     def forward(self, inputs: Pair) -> Pair:
         numbers, vectors = inputs
-        rows = vectors.shape[0]  # len() would fix the number in an exported model
+        rows = vectors.shape[0]  # With len(), an exported model would take only this number of rows.
         hidden, direct = self.cross(numbers, vectors)
         if direct is None and not self.l2:
             return hidden, vectors.new_zeros(rows, 2)
         zeros = vectors.new_zeros(rows)
         # Weight decay would touch every row of a table; a penalty on the looked-up vectors stays sparse.
-        penalty = self.l2 * vectors.square().sum(1) if self.l2 and self.training else zeros
-        return hidden, torch.stack([zeros if direct is None else direct, penalty], dim=1)
+        penalty = zeros
+        if self.l2 and self.training:
+            penalty = self.l2 * vectors.square().sum(1)
+        if direct is None:
+            direct = zeros
+        return hidden, torch.stack([direct, penalty], dim=1)
 
 
 class Hidden(nn.Module):
-    """One layer of the MLP."""
+    """One layer of the MLP. It passes the bypass on unchanged."""
 
     def __init__(self, inputs: int, units: int, dropout: float) -> None:
         super().__init__()
@@ -129,7 +148,7 @@ class Hidden(nn.Module):
 
 
 class Logit(nn.Module):
-    """The last layer: it gives each row's logit and its penalty."""
+    """The last layer, which returns each row's logit and its L2 penalty."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
@@ -141,9 +160,11 @@ class Logit(nn.Module):
 
 
 class ClickModel(nn.Module):
-    """`forward(batch)` gives `(loss, ClickOutput)`; the loss is None for a batch without labels.
+    """The base class of the models that predict a label for each row.
 
-    With other `targets` than one yes or no, `loss` and `loss_weight` are a Head's, which gives a TaskOutput.
+    `forward(batch)` returns `(loss, ClickOutput)`, and the loss is None for a batch without labels. If
+    `targets` is anything but one yes-or-no label, a `Head` supplies `loss` and `loss_weight`, and the output
+    is a TaskOutput.
     """
 
     def __init__(
@@ -169,13 +190,16 @@ class ClickModel(nn.Module):
             vars(self).update(loss=head.loss, loss_weight=head.loss_weight)
 
     def hidden_layers(self, crossing: Crossing, hidden: Sequence[int], dropout: float) -> list[nn.Module]:
-        """All that follow the crossing. The last has a `linear`, with a bias for each label."""
+        """Return the layers after the interaction.
+
+        The last must have a `linear` with a bias for each label.
+        """
         widths = [crossing.width, *hidden]
         return [*(Hidden(*sizes, dropout) for sizes in pairwise(widths)), Logit(widths[-1])]
 
     @classmethod
     def from_schema(cls, schema: Schema, dim: int = 16, **options: Any) -> Self:
-        """A table of `dim` numbers a row for each feature. `options` go to the constructor."""
+        """Build the model with a table of width `dim` for each feature. `options` go to the constructor."""
         if not schema.features:
             raise ValueError(
                 "the schema has no feature for a table; give it an id column or bucket its numbers"
@@ -199,8 +223,13 @@ class ClickModel(nn.Module):
 
     @staticmethod
     def loss(result: Pair, batch: ClickBatch) -> tuple[Tensor | None, ClickOutput]:
-        """The weighted mean of log loss and penalty. Give the pipeline `loss_weight` to match."""
-        logits, penalty = result[0].float(), result[1]
+        """Return the weighted mean of the rows' log loss and L2 penalty, and the output.
+
+        If the rows have weights, give the pipeline `loss_weight` too, so that it averages over ranks in the
+        same way.
+        """
+        logits = result[0].float()
+        penalty = result[1]
         output = ClickOutput(logits.detach(), batch.labels, batch.weights, batch.groups)
         if batch.labels is None:
             return None, output
@@ -212,11 +241,14 @@ class ClickModel(nn.Module):
 
     @staticmethod
     def loss_weight(batch: ClickBatch) -> float:
-        return float(len(batch.dense) if batch.weights is None else batch.weights.sum())
+        """Return the total weight of the batch's rows, over which `loss` is a mean."""
+        if batch.weights is None:
+            return float(len(batch.dense))
+        return float(batch.weights.sum())
 
 
 def common_dim(tables: Sequence[Table]) -> tuple[int, int]:
-    """The number of vectors a row gets, and their one size."""
+    """Return the number of vectors that each row looks up, and their width, which must be the same."""
     if len(dims := {table.dim for table in tables}) != 1:
         raise ValueError(
             f"this model multiplies vectors in pairs, so its tables need one dim, not {sorted(dims)}"

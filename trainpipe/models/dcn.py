@@ -1,4 +1,4 @@
-"""DCNv2 (Wang et al. 2021), stacked: a low-rank cross network, then an MLP."""
+"""DCNv2 (Wang et al. 2021) in its stacked form, a click model of a low-rank cross network and an MLP."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class DCNv2(ClickModel):
-    """Each of `cross_layers` multiplies the features by a projection of rank `cross_rank`."""
+    """A click model in which `cross_layers` layers each multiply the features by a low-rank projection."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class DCNv2(ClickModel):
 
 
 class _CrossNetwork(Crossing):
-    """x0 * (U V x + b) + x, layer after layer."""
+    """An interaction whose layers each turn x into `x0 * (U V x + b) + x`, where x0 is the first input."""
 
     def __init__(self, width: int, layers: int, rank: int, l2: float) -> None:
         super().__init__(l2)

@@ -1,4 +1,4 @@
-"""DeepFM (Guo et al. 2017): a factorisation machine and an MLP on the same vectors."""
+"""DeepFM (Guo et al. 2017), the default click model: a factorisation machine and an MLP on shared vectors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _UNDAMPED_FEATURES = 8
 
 
 class DeepFM(ClickModel):
-    """The first number of each vector is the id's first-order weight: one lookup serves both orders."""
+    """A click model whose logit adds a factorisation machine's terms to the output of an MLP.
+
+    The first element of each id's vector is its first-order weight, so one lookup serves both orders.
+    """
 
     def __init__(
         self,
@@ -44,13 +47,16 @@ class DeepFM(ClickModel):
 
 
 def damping_for(features: int) -> float:
-    """An update moves every feature's vector at once. Undamped, the logit of a wide log would swing with
-    the number of features and of their pairs, and no one learning rate would suit all logs."""
+    """Return the factor that scales down the interaction of a model with this many features.
+
+    An update moves every feature's vector at once. Without damping, the logit would move further the more
+    features and pairs there are, and no one learning rate would suit all logs.
+    """
     return min(1.0, _UNDAMPED_FEATURES / features)
 
 
 class Factorisation(Crossing):
-    """First-order and pairwise terms, which go straight into the logit."""
+    """DeepFM's interaction, which adds first-order and pairwise terms straight to the logit."""
 
     def __init__(self, count: int, dim: int, dense_features: int, l2: float) -> None:
         super().__init__(l2)
@@ -61,7 +67,7 @@ class Factorisation(Crossing):
     def cross(self, numbers: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         fields = vectors.unflatten(1, self.shape)
         total = fields.sum(1)
-        # All pairs' dot products in linear time: half of (the square of the sum less the sum of squares).
+        # Half of the squared sum less the sum of squares is the sum over all pairs, and takes linear time.
         pairs = 0.5 * (total.square() - fields.square().sum(1))
         single = self.damping**0.5
         direct = total[:, 0] * single + pairs[:, 1:].sum(1) * self.damping**2

@@ -1,4 +1,4 @@
-"""DLRM (Naumov et al. 2019): a bottom MLP, pairwise dot products, a top MLP."""
+"""DLRM (Naumov et al. 2019), a click model of a bottom MLP, pairwise dot products and a top MLP."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class DLRM(ClickModel):
-    """torchrec's DLRM with `dense_arch_layer_sizes=[*bottom, dim]`, `over_arch_layer_sizes=[*hidden, 1]`."""
+    """A click model with the architecture of torchrec's DLRM.
+
+    It equals that one with `dense_arch_layer_sizes=[*bottom, dim]` and `over_arch_layer_sizes=[*hidden, 1]`.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class DLRM(ClickModel):
 
 
 class _Dots(Crossing):
-    """The bottom MLP's vector, and the dot products among it and the tables' vectors."""
+    """An interaction that returns the bottom MLP's vector, and the dot products among all vectors."""
 
     def __init__(self, count: int, dim: int, dense_features: int, bottom: Sequence[int], l2: float) -> None:
         super().__init__(l2)
@@ -59,6 +62,8 @@ class _Dots(Crossing):
 
     def cross(self, numbers: Tensor, vectors: Tensor) -> tuple[Tensor, None]:
         # With no numbers the bottom MLP yields one learned vector, whose products are first-order terms.
-        embedded = self.bottom(numbers if numbers.shape[1] else numbers.new_ones(numbers.shape[0], 1))
+        if not numbers.shape[1]:
+            numbers = numbers.new_ones(numbers.shape[0], 1)
+        embedded = self.bottom(numbers)
         stacked = torch.cat([embedded.unsqueeze(1), vectors.unflatten(1, self.shape)], dim=1)
         return torch.cat([embedded, self.interaction(stacked)], dim=1), None

@@ -1,4 +1,7 @@
-"""The loss and the scores of any labels but one yes or no: numbers, soft labels, and several at once."""
+"""The losses and scores of labels other than a single yes or no: numbers, counts, soft labels, or several.
+
+A `ClickModel` with such labels takes its loss from a `Head`. Exported models use the same scores.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,15 @@ from batches import ClickBatch
 if TYPE_CHECKING:
     from batches.columns.schema import Target
 
-_PENALTY = "(penalty)"  # the name of its loss, beside the targets'
+_PENALTY = "(penalty)"  # Among the targets' named losses, this names the L2 penalty.
 MOST_LOG_COUNT = 20.0  # A predicted count is at most e to this power times the mean, and so stays finite.
 
 
 class TaskOutput(NamedTuple):
-    """`[rows, targets]`: logits, and as `scores` probabilities, or numbers in the label's own unit."""
+    """The output of a model with a `Head`. `logits`, `scores` and `labels` have the shape `[rows, targets]`.
+
+    A score is a probability, or a number in the label's own unit.
+    """
 
     logits: Tensor
     scores: Tensor
@@ -29,31 +35,41 @@ class TaskOutput(NamedTuple):
 
 
 class Head:
-    """A number is learned standardised, by half its squared error, so that one learning rate suits any unit.
+    """Turns a model's logits into losses and scores, as the kind of each target requires.
 
-    A count's logit is the log of its ratio to the mean, and is learned by the Poisson deviance.
-    With several targets the losses are named, each a mean over the rows that have that label.
+    A number is standardised and learned by half its squared error, so that one learning rate suits any unit.
+    A count's logit is the log of its ratio to the mean, and is learned by the Poisson deviance. With several
+    targets the losses are named, and each is a mean over the rows that have that label.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self.targets = list(targets)
 
     def scores(self, logits: Tensor) -> Tensor:
+        """Return the scores for logits of the shape `[rows, targets]`."""
         columns = [scores_of(target, own) for target, own in zip(self.targets, logits.unbind(1), strict=True)]
         return torch.stack(columns, dim=1)
 
     def loss(
         self, result: tuple[Tensor, Tensor], batch: ClickBatch
     ) -> tuple[Tensor | dict[str, Tensor] | None, TaskOutput]:
+        """Return the loss, or the named losses, and the output. `result` is the logits and the penalty."""
         shape = len(result[1]), len(self.targets)
-        logits, penalty = result[0].float().view(shape), result[1]
-        labels = None if batch.labels is None else batch.labels.view(shape)
+        logits = result[0].float().view(shape)
+        penalty = result[1]
+        if batch.labels is None:
+            labels = None
+        else:
+            labels = batch.labels.view(shape)
         output = TaskOutput(
             logits.detach(), self.scores(logits.detach()), labels, batch.weights, batch.groups
         )
         if labels is None:
             return None, output
-        weights = torch.ones_like(penalty) if batch.weights is None else batch.weights
+        if batch.weights is None:
+            weights = torch.ones_like(penalty)
+        else:
+            weights = batch.weights
         losses = {_PENALTY: weighted_mean(penalty, weights)}
         for target, own, wanted in zip(self.targets, logits.unbind(1), labels.unbind(1), strict=True):
             known = ~wanted.isnan()
@@ -63,11 +79,11 @@ class Head:
         return losses, output
 
     def loss_weight(self, batch: ClickBatch) -> float | dict[str, float]:
-        weights = (
-            torch.ones(len(batch.dense), device=batch.dense.device)
-            if batch.weights is None
-            else batch.weights
-        )
+        """Return the total weight of the rows over which each loss is a mean."""
+        if batch.weights is None:
+            weights = torch.ones(len(batch.dense), device=batch.dense.device)
+        else:
+            weights = batch.weights
         if len(self.targets) == 1 or batch.labels is None:
             return float(weights.sum())
         known = (weights[:, None] * ~batch.labels.isnan()).sum(0).tolist()
@@ -76,6 +92,7 @@ class Head:
 
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
+    """Return the weighted mean of the values, which is 0 if all weights are."""
     return (values * weights).sum() / weights.sum().clamp_min(1e-30)
 
 
@@ -85,7 +102,9 @@ def scores_of(target: Target, logits: Tensor) -> Tensor:
         return logits.clamp(max=MOST_LOG_COUNT).exp() * target.mean
     if target.kind == "regression":
         numbers = logits * target.scale + target.mean
-        return numbers.clamp(min=0) if target.never_negative else numbers
+        if target.never_negative:
+            return numbers.clamp(min=0)
+        return numbers
     return logits.sigmoid()
 
 
@@ -103,7 +122,9 @@ def losses_of(target: Target, logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def base_logit(target: Target) -> float | None:
-    """That of always predicting the training rows' mean."""
+    """Return the logit that predicts the training rows' mean, or None if that logit is infinite."""
     if target.kind in ("regression", "count"):
         return 0.0
-    return math.log(target.mean / (1 - target.mean)) if 0 < target.mean < 1 else None
+    if 0 < target.mean < 1:
+        return math.log(target.mean / (1 - target.mean))
+    return None

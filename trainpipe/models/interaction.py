@@ -1,4 +1,4 @@
-"""DLRM's interaction: the dot product of every pair of vectors."""
+"""Computes the dot product of every pair of a row's vectors for DLRM, with a fast backward."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class DotInteraction(nn.Module):
-    """`[rows, count, dim]` to `[rows, pairs]`, in the order of the upper triangle, as in torchrec."""
+    """Maps `[rows, count, dim]` to `[rows, pairs]`, in the order of the upper triangle, as torchrec does."""
 
     pairs: Tensor
     cells: Tensor
@@ -20,15 +20,19 @@ class DotInteraction(nn.Module):
         first, second = torch.triu_indices(count, count, offset=1, device="cpu")
         cells = torch.zeros(count, count, dtype=torch.int64, device="cpu")
         cells[first, second] = cells[second, first] = torch.arange(len(first), device="cpu")
-        self.register_buffer("pairs", first * count + second, persistent=False)  # each pair's cell
-        self.register_buffer("cells", cells.view(-1), persistent=False)  # each cell's pair
+        # `pairs` has each pair's cell in the flattened matrix of products, and `cells` has each cell's pair.
+        self.register_buffer("pairs", first * count + second, persistent=False)
+        self.register_buffer("cells", cells.view(-1), persistent=False)
 
     def forward(self, vectors: Tensor) -> Tensor:
         return _Dots.apply(vectors, self.pairs, self.cells)
 
 
 class _Dots(torch.autograd.Function):
-    """The products are symmetric, so their backward is one matrix product where autograd would make two."""
+    """Computes the pairs' dot products.
+
+    They are symmetric, so the backward needs one matrix product, not two.
+    """
 
     @staticmethod
     def forward(ctx: Any, vectors: Tensor, pairs: Tensor, cells: Tensor) -> Tensor:
@@ -40,5 +44,5 @@ class _Dots(torch.autograd.Function):
         vectors, cells = ctx.saved_tensors
         count = vectors.shape[1]
         matrix = gradient.index_select(1, cells)
-        matrix[:, :: count + 1] = 0  # a vector is not paired with itself
+        matrix[:, :: count + 1] = 0  # A vector is not paired with itself.
         return torch.bmm(matrix.unflatten(1, (count, count)), vectors.to(matrix.dtype)), None, None

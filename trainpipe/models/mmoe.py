@@ -1,4 +1,4 @@
-"""A multi-gate mixture of experts (Ma et al. 2018): each task has its own blend of shared experts."""
+"""A multi-gate mixture of experts (Ma et al. 2018), the model for several labels at once."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 
 
 class MMoE(ClickModel):
-    """The first of `hidden` is the size of each expert, and the others are each task's tower.
+    """A model in which each task has a gate that blends shared experts, and then a tower of its own.
 
-    As in DeepFM, pairwise terms go straight into the logits; each task weighs their dimensions its own way.
+    The first size in `hidden` is that of each expert, and the others are those of each tower. As in DeepFM,
+    pairwise terms are added straight to the logits, and each task has its own weights for their dimensions.
     """
 
     def __init__(
@@ -38,7 +39,8 @@ class MMoE(ClickModel):
     ) -> None:
         if not hidden or experts < 1:
             raise ValueError("a mixture needs at least one expert, and one size in `hidden` for it")
-        self._experts, self._tasks = experts, max(len(targets), 1)
+        self._experts = experts
+        self._tasks = max(len(targets), 1)
         crossing = _Pairs(*common_dim(tables), dense_features, l2)
         super().__init__(tables, crossing, hidden, dropout, weighted, targets=targets, history=history)
 
@@ -50,11 +52,13 @@ class MMoE(ClickModel):
 
 
 class _Pairs(Crossing):
-    """The numbers, the vectors, and last the products of all pairs of vectors, summed by dimension."""
+    """An interaction that returns the numbers, the vectors, and the summed products of all pairs."""
 
     def __init__(self, count: int, dim: int, dense_features: int, l2: float) -> None:
         super().__init__(l2)
-        self.dim, self.damping, self.width = dim, damping_for(count), dense_features + (count + 1) * dim
+        self.dim = dim
+        self.damping = damping_for(count)
+        self.width = dense_features + (count + 1) * dim
 
     def cross(self, numbers: Tensor, vectors: Tensor) -> tuple[Tensor, None]:
         fields = vectors.unflatten(1, (-1, self.dim))
@@ -63,13 +67,18 @@ class _Pairs(Crossing):
 
 
 class _Mixture(nn.Module):
-    """Gives `[rows, tasks, units]`. From here on, the bypass has each task's term, then the penalty."""
+    """The experts and the gates, which return `[rows, tasks, units]`.
+
+    From this layer on, the bypass has a term of the logit for each task, followed by the penalty.
+    """
 
     def __init__(self, inputs: int, dim: int, units: int, experts: int, tasks: int, dropout: float) -> None:
         super().__init__()
-        self.experts, self.gates = nn.Linear(inputs, experts * units), nn.Linear(inputs, tasks * experts)
+        self.experts = nn.Linear(inputs, experts * units)
+        self.gates = nn.Linear(inputs, tasks * experts)
         self.of_pairs = nn.Parameter(torch.ones(dim, tasks))
-        self.count, self.drop = experts, nn.Dropout(dropout)
+        self.count = experts
+        self.drop = nn.Dropout(dropout)
 
     def forward(self, inputs: Pair) -> Pair:
         hidden, bypass = inputs
@@ -80,11 +89,11 @@ class _Mixture(nn.Module):
 
 
 class _ByTask(nn.Module):
-    """A linear layer for each task, on `[rows, tasks, inputs]`."""
+    """A separate linear layer for each task, applied to `[rows, tasks, inputs]`."""
 
     def __init__(self, tasks: int, inputs: int, units: int) -> None:
         super().__init__()
-        bound = inputs**-0.5  # as nn.Linear starts
+        bound = inputs**-0.5  # nn.Linear starts in the same range.
         self.weight = nn.Parameter(torch.empty(tasks, inputs, units).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.zeros(tasks, units))
 
@@ -97,14 +106,15 @@ class _Tower(nn.Module):
 
     def __init__(self, tasks: int, inputs: int, units: int, dropout: float) -> None:
         super().__init__()
-        self.linear, self.drop = _ByTask(tasks, inputs, units), nn.Dropout(dropout)
+        self.linear = _ByTask(tasks, inputs, units)
+        self.drop = nn.Dropout(dropout)
 
     def forward(self, inputs: Pair) -> Pair:
         return self.drop(self.linear(inputs[0]).relu()), inputs[1]
 
 
 class _Logits(nn.Module):
-    """The last layer: each row's logits, and its penalty."""
+    """The last layer, which returns each row's logits and its L2 penalty."""
 
     def __init__(self, tasks: int, inputs: int) -> None:
         super().__init__()
@@ -113,4 +123,6 @@ class _Logits(nn.Module):
     def forward(self, inputs: Pair) -> Pair:
         hidden, bypass = inputs
         logits = self.linear(hidden)[:, :, 0] + bypass[:, :-1]
-        return logits if logits.shape[1] > 1 else logits[:, 0], bypass[:, -1].contiguous()
+        if logits.shape[1] == 1:
+            logits = logits[:, 0]
+        return logits, bypass[:, -1].contiguous()

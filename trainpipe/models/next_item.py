@@ -1,4 +1,9 @@
-"""What next-item models share: a table of items, a query for each event, and a softmax over the items."""
+"""`NextItemModel`, the base class of the models that rank the items which a user may take next.
+
+Such a model has a table of item vectors. From a user's events so far it computes a query vector, whose dot
+product with an item's vector is that item's score. This module has the table, the loss and the output, and a
+subclass supplies the queries.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +18,18 @@ from trainpipe.models.tables import table, table_device
 from trainpipe.tables.modules import Embeddings
 
 if TYPE_CHECKING:
-    from batches.eventlog.sequences import SequenceBatch
+    from batches.eventlog.batch import SequenceBatch
 
-ITEMS = "item"  # the table, and the feature that reads it
+ITEMS = "item"  # This names both the table of items and the feature that reads it.
 
 
 class NextItemOutput(NamedTuple):
-    """In evaluation, each query's vector, whose dot product with an item's vector is that item's score.
+    """What a next-item model returns in evaluation. `vectors` has each query's vector.
 
-    `held_out`, `seen` and `repeats` are `[2, pairs]` of a query's number and an item's row. `seen` has each
-    query's history, oldest first. A model that recommends repeats scores them itself, in `repeat_scores`.
+    `held_out`, `seen` and `repeats` have the shape `[2, pairs]`, and pair a query's number with an item's
+    row. `held_out` has the items to find, and `seen` each query's history, oldest first. A model that
+    recommends repeats scores those itself, in `repeat_scores`. `next_visit` marks each user's first held-out
+    query.
     """
 
     vectors: Tensor
@@ -34,34 +41,43 @@ class NextItemOutput(NamedTuple):
 
 
 class NextItemModel(nn.Module):
-    """`forward(batch)` takes a SequenceBatch, and gives `(loss, None)` or `(None, NextItemOutput)`.
+    """A model whose `forward` takes a SequenceBatch, and returns `(loss, None)` or `(None, NextItemOutput)`.
 
-    Subclasses give `queries`, and may add to the vectors of items and users. With `repeats`, the model also
-    scores the items in a user's history, and needs loaders that were made with `repeats` too.
+    A subclass defines `queries`, and may add to the vectors of items and users. With `repeats`, the model
+    also scores the items in a user's history, and needs loaders that were made with `repeats` too.
     """
 
-    scores_by_table = True  # an item's vector is its row of the table, as it is
+    scores_by_table = True  # An item's vector is its row of the table, so the table itself can be searched.
 
     def __init__(self, items: int, dim: int, repeats: bool = False) -> None:
         super().__init__()
         self.dim = dim
         self.items = Embeddings([table(ITEMS, items, dim)], table_device())
-        self.repeats = RepeatScorer(dim) if repeats else None
+        self.repeats = None
+        if repeats:
+            self.repeats = RepeatScorer(dim)
 
     def item_vectors(self, batch: SequenceBatch) -> Tensor:
+        """Return a vector for each of the batch's items."""
         return self.items(batch.items)[ITEMS].values()
 
     def user_vectors(self, batch: SequenceBatch) -> Tensor | None:
+        """Return a vector for each of the batch's users, or None if the model reads no user columns."""
         return None
 
     def queries(self, history: Tensor, users: Tensor, profiles: Tensor | None) -> Tensor:
-        """A query for each event, `[rows, length, dim]`, from its user's events so far and profile."""
+        """Return a query after each event, `[rows, length, dim]`, from its user's events and vector."""
         raise NotImplementedError
 
     def forward(self, batch: SequenceBatch) -> tuple[Tensor | None, NextItemOutput | None]:
-        vectors, profiles = self.item_vectors(batch), self.user_vectors(batch)
+        vectors = self.item_vectors(batch)
+        profiles = self.user_vectors(batch)
         if not len(batch.history):
-            return (None if batch.targets is None else vectors.sum() * 0), NextItemOutput(vectors.detach())
+            # The batch only asks for item vectors, or this rank has no rows in this training step.
+            loss = None
+            if batch.targets is not None:
+                loss = vectors.sum() * 0
+            return loss, NextItemOutput(vectors.detach())
         history = nn.functional.embedding(batch.history, vectors)
         if profiles is not None:
             profiles = nn.functional.embedding(batch.users.clamp(min=0), profiles)
@@ -72,7 +88,10 @@ class NextItemModel(nn.Module):
             return self._loss(queries.flatten(0, 1).float(), vectors.float(), batch), None
 
     def _output(self, queries: Tensor, vectors: Tensor, batch: SequenceBatch) -> NextItemOutput:
-        seen = None if batch.seen is None else batch.seen[:2]
+        if batch.seen is None:
+            seen = None
+        else:
+            seen = batch.seen[:2]
         output = NextItemOutput(queries, batch.held_out, seen, next_visit=batch.next_visit)
         if self.repeats is None:
             return output
@@ -133,7 +152,10 @@ def _logsumexp_by(groups: Tensor, values: Tensor, count: int) -> Tensor:
 
 
 def recency_bias(users: Tensor, slopes: Tensor) -> Tensor:
-    """`[rows, slopes, length, length]`: minus slope times distance to an event's own past; else -inf."""
+    """Return the attention bias of each slope, with the shape `[rows, slopes, length, length]`.
+
+    It is minus the slope times the distance for the same user's events so far, and -inf for all others.
+    """
     places = torch.arange(users.shape[1], device=users.device)
     distance = places[:, None] - places
     by_distance = torch.where(distance >= 0, -slopes[:, None, None] * distance, -torch.inf)

@@ -1,4 +1,8 @@
-"""The part of a next-item model that scores the items which a user has had before."""
+"""The part of a next-item model that scores the items which a user has had before.
+
+In a shop, how often and how lately a user has bought an item says more than its vector does.
+`batches.eventlog.repeats` computes those features, and `RepeatScorer` learns what they are worth.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,11 @@ _TURNED = 0.3
 
 
 class RepeatScorer(nn.Module):
-    """A repeat's score is `query(q)` times the item's vector, plus `eagerness(q)`, plus `habit(features)`.
+    """Scores a repeat as `query(q)` times the item's vector, plus `eagerness(q)`, plus `habit(features)`.
 
     The first term says which items people come back to, the second how much this user does so now, and the
-    third how often and how lately the user has had the item. It starts as the usual rule does: with the
-    user's most frequent items first, and the popular ones among equals.
+    third how often and how lately the user has had the item. Before training, it ranks as the usual rule
+    does: the user's most frequent items first, and the popular ones first among equals.
     """
 
     def __init__(self, dim: int) -> None:
@@ -38,10 +42,13 @@ class RepeatScorer(nn.Module):
             self.direct.weight[0, len(FADING)] = 0.5 / _GAIN
 
     def query(self, queries: Tensor) -> Tensor:
+        """Return the vectors whose dot products with the repeated items' vectors are part of their scores."""
         return _KEPT * queries + _TURNED * self.turn(queries)
 
     def eagerness(self, queries: Tensor) -> Tensor:
+        """Return, for each query, the amount that is added to the scores of all its repeats."""
         return self.of_query(queries).squeeze(-1)
 
     def habit(self, features: Tensor) -> Tensor:
+        """Return the part of each repeat's score that follows from its counts and its popularity."""
         return (self.direct(features) + self.hidden(features)).squeeze(-1) * _GAIN

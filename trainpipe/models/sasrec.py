@@ -1,4 +1,4 @@
-"""SASRec (Kang and McAuley 2018): a causal transformer over a user's items."""
+"""SASRec (Kang and McAuley 2018), the default next-item model: a causal transformer over a user's items."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from trainpipe.models.next_item import NextItemModel, recency_bias
 
 
 class SASRec(NextItemModel):
-    """Positions are relative, as in ALiBi (Press et al. 2022): the past fades for each head at its own rate.
+    """A next-item model whose queries come from self-attention over the user's items so far.
 
-    So a row can hold several users end to end, and a history can have any length.
+    Positions are relative, as in ALiBi (Press et al. 2022): for each head, attention fades with distance at
+    its own rate. So a row can hold several users end to end, and a history can have any length.
     """
 
     slopes: Tensor
@@ -29,7 +30,8 @@ class SASRec(NextItemModel):
             raise ValueError(f"{heads} heads cannot divide a dim of {dim}")
         super().__init__(items, dim, repeats)
         self.dropout = dropout
-        self.first_norm, self.last_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
+        self.first_norm = nn.LayerNorm(dim)
+        self.last_norm = nn.LayerNorm(dim)
         self.blocks = nn.ModuleList(_Block(dim, heads, dropout) for _ in range(blocks))
         self.register_buffer("slopes", torch.logspace(-1, -5, heads, base=2, device="cpu"))
 
@@ -42,11 +44,12 @@ class SASRec(NextItemModel):
 
 
 class _Block(nn.Module):
-    """Self-attention, then a feed-forward layer, each normalised before and added to what came in."""
+    """A pre-norm transformer block of self-attention and a feed-forward layer."""
 
     def __init__(self, dim: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
+        self.heads = heads
+        self.dropout = dropout
         self.project = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * dim))
         self.merge = nn.Linear(dim, dim)
         self.feed_forward = nn.Sequential(
@@ -62,7 +65,10 @@ class _Block(nn.Module):
 
 
 def _dropped(values: Tensor, share: float, training: bool) -> Tensor:
-    """Dropout. On a CPU, torch's own spends longer on drawing its mask than the layer does on its work."""
+    """Apply dropout.
+
+    On a CPU this draws the mask itself, as torch's takes longer than the rest of the layer.
+    """
     if not (training and share):
         return values
     if not values.is_cpu:

@@ -1,4 +1,8 @@
-"""The softmax loss over a catalogue, without ever holding all its logits."""
+"""The softmax loss of next-item models over many items, computed a block of queries at a time.
+
+The logits of all queries and items would take much memory and leave the CPU's cache, so they never exist at
+once.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_LOGITS_AT_A_TIME = {"cpu": 2**18}  # they stay in a core's cache
+_LOGITS_AT_A_TIME = {"cpu": 2**18}  # This many logits fit in a core's cache.
 _LOGITS_ON_A_DEVICE = 2**25
 
 
 class Seen(NamedTuple):
-    """A negative does not count against a query whose user has met it by then, as its target or before."""
+    """Says which negatives each query's softmax leaves out: those that its user has had by then."""
 
-    first: Tensor  # [users, negatives]: the position at which each user first meets each negative
-    users: Tensor  # [queries]
-    positions: Tensor  # [queries], of their targets
+    first: Tensor  # [users, negatives]: the position at which each user first has each negative
+    users: Tensor  # [queries]: each query's user
+    positions: Tensor  # [queries]: the position of each query's last target
 
 
 def softmax_loss(
@@ -31,7 +35,7 @@ def softmax_loss(
 
 
 class _SoftmaxLoss(torch.autograd.Function):
-    """The gradients are made in the forward, while each block of logits is at hand."""
+    """Computes the loss and its gradients together in the forward, while each block of logits is at hand."""
 
     @staticmethod
     def forward(
@@ -43,13 +47,15 @@ class _SoftmaxLoss(torch.autograd.Function):
         log_q: Tensor,
         seen: Seen,
     ) -> Tensor:
-        losses, of_queries = torch.empty_like(right), torch.empty_like(queries)
-        of_negatives, bias = torch.zeros_like(negatives), -log_q
+        losses = torch.empty_like(right)
+        of_queries = torch.empty_like(queries)
+        of_negatives = torch.zeros_like(negatives)
+        bias = -log_q
         size = max(_LOGITS_AT_A_TIME.get(queries.device.type, _LOGITS_ON_A_DEVICE) // len(negatives), 64)
         for start in range(0, len(queries), size):
             part = slice(start, start + size)
             logits = torch.addmm(bias, queries[part], negatives.T)
-            # Left out after the exponential, which is many times slower on -inf.
+            # Seen items are masked after the exponential, because that is many times slower on -inf.
             largest = torch.maximum(logits.amax(1), right[part])
             odds = logits.sub_(largest[:, None]).clamp_(min=-80.0).exp_()
             unseen = (

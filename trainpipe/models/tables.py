@@ -1,4 +1,8 @@
-"""The one place where the tables of the models that are built from data are declared."""
+"""Declares the embedding tables of the ready-made models.
+
+All of those models get their tables from here, so a job can choose the dtype, the device and the admission of
+ids once, with `declaring`, and no model needs arguments for them.
+"""
 
 from __future__ import annotations
 
@@ -14,27 +18,25 @@ from trainpipe.tables.modules import Table
 if TYPE_CHECKING:
     from batches import Schema
 
-# Not torchrec's rows ** -0.5, under which a small table's vectors start far larger than the rest.
+# torchrec's default range is rows ** -0.5, under which a small table's vectors start far larger than the
+# rest.
 _INIT_RANGE = 0.05
 
 
 class Declared(NamedTuple):
-    """What all the tables of a model have in common."""
+    """The options that all the tables of a model have in common."""
 
     dtype: torch.dtype = torch.float32
-    min_count: int = 1  # of those that map their ids
+    min_count: int = 1  # A table that maps its ids gives an id a row once it has been seen this often.
     device: str | None = None
 
 
-_declared = ContextVar("declared", default=Declared())  # noqa: B039  (a tuple)
+_declared = ContextVar("declared", default=Declared())  # noqa: B039  (A tuple is immutable.)
 
 
 @contextmanager
 def declaring(common: Declared) -> Iterator[None]:
-    """For the models that are built inside the block.
-
-    It spares each of them, and their parts, the arguments.
-    """
+    """Apply these options to the tables of every model that is built inside the block."""
     token = _declared.set(common)
     try:
         yield
@@ -43,29 +45,41 @@ def declaring(common: Declared) -> Iterator[None]:
 
 
 def table_device() -> str | None:
+    """Return the device on which new tables are to be created, or None for the default."""
     return _declared.get().device
 
 
 def table(
     name: str, rows: int, dim: int, features: Sequence[str] = (), pooling: str = "sum", mapped: bool = False
 ) -> Table:
+    """Describe one table, with the options that `declaring` has set. A `mapped` one takes raw ids."""
     common = _declared.get()
-    ids, min_count = ("map", common.min_count) if mapped else ("index", 1)
+    ids = "index"
+    min_count = 1
+    if mapped:
+        ids = "map"
+        min_count = common.min_count
     return Table(
         name, rows, dim, features, pooling, _INIT_RANGE, dtype=common.dtype, ids=ids, min_count=min_count
     )
 
 
 def tables_of(schema: Schema, dim: int, prefix: str = "") -> list[Table]:
-    """A table for each feature, but a history reads its item's. `prefix` goes before every name."""
-    histories, found = schema.histories, []
+    """Describe a table for each feature of the schema, except that a history reads its item's table.
+
+    `prefix` goes before the name of every table and feature.
+    """
+    histories = schema.histories
+    found = []
     # A column's first table is that of its ids.
     mapped = {f.column: f.key for f in reversed(schema.features) if schema[f.column].mapped}.values()
     for feature in schema.features:
         if feature.key not in histories:
             readers = [feature.key, *(key for key, item in histories.items() if item == feature.key)]
             # Weighted tables only sum; the loader's weights then make the mean of a plain list.
-            pooling = "mean" if feature.multi and not schema.weighted_ids else "sum"
+            pooling = "sum"
+            if feature.multi and not schema.weighted_ids:
+                pooling = "mean"
             keys = [prefix + key for key in readers]
             found.append(table(prefix + feature.key, feature.rows, dim, keys, pooling, feature.key in mapped))
     return found

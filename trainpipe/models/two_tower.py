@@ -1,4 +1,4 @@
-"""A two-tower model (Yi et al. 2019): users and items meet only in one dot product."""
+"""A two-tower model (Yi et al. 2019), the next-item model that also reads users' and items' columns."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from trainpipe.tables.modules import EmbeddingBags
 
 if TYPE_CHECKING:
     from batches import ClickBatch, Schema
-    from batches.eventlog.sequences import SequenceBatch
+    from batches.eventlog.batch import SequenceBatch
 
 
 class TwoTower(NextItemModel):
-    """An item is its id and its columns. A user is its columns, and means of its items that fade with age.
+    """A next-item model that computes a user's and an item's vector apart, and scores their dot product.
 
-    No table holds user ids, so a new user is served like any other. The schemas are those of the events'
-    `user_columns` and `item_columns`.
+    An item's vector comes from its id and its columns. A user's comes from the user's columns, and from three
+    means of the user's items that fade with age at different rates. No table has user ids, so a new user is
+    served like any other. The schemas are those of the events' `user_columns` and `item_columns`.
     """
 
     slopes: Tensor
@@ -35,13 +36,19 @@ class TwoTower(NextItemModel):
         repeats: bool = False,
     ) -> None:
         super().__init__(items, dim, repeats)
-        self.user_columns = None if user_schema is None else Columns(user_schema, "user", dim, dropout)
-        self.item_columns = None if item_schema is None else Columns(item_schema, "item", dim, dropout)
+        self.user_columns = None
+        if user_schema is not None:
+            self.user_columns = Columns(user_schema, "user", dim, dropout)
+        self.item_columns = None
+        if item_schema is not None:
+            self.item_columns = Columns(item_schema, "item", dim, dropout)
         self.scores_by_table = item_schema is None
         self.register_buffer("slopes", torch.tensor([1.0, 0.2, 0.02], device="cpu"))
         width = dim * (len(self.slopes) + (user_schema is not None))
-        self.item_norm, self.last_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
-        self.drop, self.direct = nn.Dropout(dropout), nn.Linear(width, dim)
+        self.item_norm = nn.LayerNorm(dim)
+        self.last_norm = nn.LayerNorm(dim)
+        self.drop = nn.Dropout(dropout)
+        self.direct = nn.Linear(width, dim)
         self.hidden = nn.Sequential(
             nn.Linear(width, 2 * dim), nn.ReLU(), nn.Dropout(dropout), nn.Linear(2 * dim, dim)
         )
@@ -64,24 +71,33 @@ class TwoTower(NextItemModel):
         bias = recency_bias(users, self.slopes)
         shares = bias.masked_fill(bias < -30, -torch.inf).softmax(3)
         means = shares @ self.drop(self.item_norm(history))[:, None]
-        inputs = torch.cat([*means.unbind(1), *([] if profiles is None else [profiles])], dim=2)
+        parts = list(means.unbind(1))
+        if profiles is not None:
+            parts.append(profiles)
+        inputs = torch.cat(parts, dim=2)
         return self.last_norm(self.direct(inputs) + self.hidden(inputs))
 
 
 class Columns(nn.Module):
-    """One side's columns, as one vector."""
+    """Turns the columns of a user, or those of an item, into one vector."""
 
     def __init__(self, schema: Schema, side: str, dim: int, dropout: float) -> None:
         super().__init__()
         tables = tables_of(schema, dim, f"{side}_")
-        self.tables = EmbeddingBags(tables, schema.weighted_ids, table_device()) if tables else None
+        self.tables = None
+        if tables:
+            self.tables = EmbeddingBags(tables, schema.weighted_ids, table_device())
         self.drop = nn.Dropout(dropout)
         self.linear = nn.Linear(len(schema.dense) + dim * len(tables), dim, bias=False)
 
     def forward(self, batch: ClickBatch) -> Tensor:
-        vectors = batch.dense[:, :0] if self.tables is None else self.tables(batch.sparse).values()
+        if self.tables is None:
+            vectors = batch.dense[:, :0]
+        else:
+            vectors = self.tables(batch.sparse).values()
         return self.combine(batch.dense, vectors)
 
     def combine(self, numbers: Tensor, vectors: Tensor) -> Tensor:
+        """Project the numbers and the looked-up vectors to one vector. Exported models call this too."""
         # Standardised numbers are some 20 times as large as the tables' vectors at the start.
         return self.linear(self.drop(torch.cat([numbers * 0.05, vectors], dim=1)))

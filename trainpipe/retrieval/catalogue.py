@@ -1,8 +1,10 @@
-"""Scoring every row of a table where it lies. Queries travel to the rows, and only the results come back.
+"""Exact top-k search by dot product over the rows of a table, which may be sharded.
 
-each round    every rank's next queries go to all ranks
-              a rank scores its own rows, a slab at a time, and keeps the best or counts the better
-              the partial results go to all ranks, and each merges those of its own queries
+The table is never gathered. The queries travel to the ranks that own the rows, in rounds of three steps:
+
+    1. Every rank sends its next queries to all ranks.
+    2. Each rank scores its own rows, a slab of them at a time, and keeps the best for each query.
+    3. The ranks exchange these partial results, and each merges those of its own queries.
 """
 
 from __future__ import annotations
@@ -23,36 +25,41 @@ from trainpipe.tables.store.rows import WEIGHT, Rows, as_tensor
 from trainpipe.tables.table import table_of
 from trainpipe.tables.weight import rows_of
 
-_ROUND_QUERIES = 512  # over all ranks
-_SLAB_ROWS = 16_384  # with the above, 32 MiB of scores at a time
+# A round has this many queries over all ranks, and a slab this many rows. Their scores take 32 MiB.
+_ROUND_QUERIES = 512
+_SLAB_ROWS = 16_384
 
 
 class TopK(NamedTuple):
-    """`[queries, k]` each, best first and on the CPU. Where fewer rows are left: -inf, and the id -1."""
+    """The scores and ids of each query's best rows, best first. Both are `[queries, k]` and on the CPU.
+
+    Where fewer than k rows are left, the score is -inf and the id is -1.
+    """
 
     scores: Tensor
     ids: Tensor
 
 
 class _Queries(NamedTuple):
-    """Vectors, pairs of a query's number and a row that it excludes, and each query's target."""
+    """Some queries' vectors, the rows that they exclude as pairs of a query and a row, and their targets."""
 
     vectors: Tensor
     excluded: Tensor
     targets: Tensor
 
     def part(self, start: int, stop: int) -> _Queries:
-        """Copies, as a view would be pickled with all that it is a view of."""
+        """Return a copy of these queries. A view would be pickled with the whole tensor behind it."""
         pairs = self.excluded[:, (self.excluded[0] >= start) & (self.excluded[0] < stop)]
         pairs[0] -= start
         return _Queries(self.vectors[start:stop].clone(), pairs, self.targets[start:stop].clone())
 
 
 class Catalogue:
-    """Vectors to search, of which this rank holds some `blocks`: `((first row, first column), tensor)`.
+    """Vectors to search, which may be divided among the ranks of `group`.
 
-    Every rank of `group` makes the same calls, each with any number of queries of its own. With no group, or
-    if every rank holds every row, nothing travels. Scores are float32, whatever the rows' dtype.
+    `held` lists this rank's blocks of the matrix, each as `((first row, first column), tensor)`. Every rank
+    of the group makes the same calls, each with any number of queries of its own. With no group, or if every
+    rank has every row, the ranks do not communicate. Scores are float32, whatever the rows' dtype.
     """
 
     def __init__(
@@ -72,6 +79,7 @@ class Catalogue:
             )
 
     def _start(self, rows_now: Callable[[], Rows], group: dist.ProcessGroup | None) -> None:
+        """Set the catalogue up over `rows_now`, a function that returns this rank's current rows."""
         self._rows_now = rows_now
         self.rows, self.dim = rows_now().shape
         self._group = group
@@ -86,7 +94,7 @@ class Catalogue:
         """Return a live view of the table of this name, or of this key in the state dict."""
         state = weights.live_state(model)
         endings = (f".embeddings.{table}.weight", f".embedding_bags.{table}.weight")
-        keys = [key for key in (table, f"{table}.weight") if key in state]  # the latter, of a plain embedding
+        keys = [key for key in (table, f"{table}.weight") if key in state]  # An nn.Embedding has the latter.
         found = keys or [name for name in state if f".{name}".endswith(endings)]
         if len(found) != 1:
             known = found or [name for name in state if "embedding" in name]
@@ -100,7 +108,9 @@ class Catalogue:
         return catalogue
 
     def top_k(self, queries: Tensor, k: int, exclude: Any = None) -> TopK:
-        """The `k` rows with the largest dot products; of equal ones, the lower row first.
+        """Return each query's `k` rows with the largest dot products.
+
+        Of equal ones, the lower row comes first.
 
         `exclude` has rows to leave out for each query: a list of lists, a jagged tensor, or a `[2, pairs]`
         tensor of queries' numbers and rows.
@@ -114,10 +124,14 @@ class Catalogue:
         return TopK(*map(torch.cat, zip(*found, strict=True)))
 
     def ranks(self, queries: Tensor, targets: Tensor, exclude: Any = None) -> Tensor:
-        """The place of each query's target, from 1, behind all that it ties with. inf if it is excluded."""
+        """Return the place of each query's target among all rows, counted from 1.
+
+        A target stands behind all the rows that it ties with. An excluded one has the place inf.
+        """
         found = [torch.zeros(0, dtype=torch.float64)]
         for everyones, own in self._rounds(lambda: self._checked(queries, exclude, targets, 1), None):
-            # From the very product that scores the other rows: another would round otherwise, and undo ties.
+            # The target's score is taken from the same matrix product as the others. A separate product would
+            # round differently, and break ties.
             to_beat = torch.full((len(everyones.vectors),), -torch.inf)
             for ids, scores in self._scores(everyones):
                 here, columns = _find(everyones.targets, ids)
@@ -131,11 +145,13 @@ class Catalogue:
         return torch.cat(found)
 
     def _checked(self, queries: Tensor, exclude: Any, targets: Tensor | None, k: int) -> _Queries:
+        """Return this rank's queries on the CPU, or raise a ValueError that says what is wrong with them."""
         if k < 1:
             raise ValueError(f"k must be at least 1, not {k}")
         if queries.dim() != 2 or queries.shape[1] != self.dim:
             raise ValueError(f"queries must have the shape [count, {self.dim}], not {list(queries.shape)}")
-        targets = torch.zeros(len(queries)) if targets is None else targets
+        if targets is None:
+            targets = torch.zeros(len(queries))
         own = _Queries(queries.detach().float().cpu(), _as_pairs(exclude, len(queries)), targets.long().cpu())
         if own.targets.shape != (len(queries),) or not self._rows_now().are_ids(own.targets).all():
             raise ValueError(
@@ -146,12 +162,20 @@ class Catalogue:
         return own
 
     def _rounds(self, check: Callable[[], _Queries], k: int | None) -> Iterator[tuple[_Queries, slice]]:
-        """All ranks' next queries, and where this rank's stand among them. A refusal reaches every rank."""
+        """Yield each round's queries of all ranks, and the slice of them that is this rank's.
+
+        If `check` raises on any rank, every rank raises that error, so that none is left waiting.
+        """
         try:
-            own, problem = check(), None
+            own = check()
+            problem = None
         except (ValueError, TypeError) as error:
-            own, problem = None, str(error)
-        reports = self._gather((problem, 0 if own is None else len(own.vectors), k))
+            own = None
+            problem = str(error)
+        count = 0
+        if own is not None:
+            count = len(own.vectors)
+        reports = self._gather((problem, count, k))
         if problem := next(filter(None, (report[0] for report in reports)), None):
             raise ValueError(problem)
         if len({report[2] for report in reports}) > 1:
@@ -159,9 +183,13 @@ class Catalogue:
                 f"every rank needs the same k, but they have {[report[2] for report in reports]}"
             )
         assert own is not None
-        rank, size = 0 if self._group is None else self._group.rank(), max(_ROUND_QUERIES // len(reports), 1)
+        rank = 0
+        if self._group is not None:
+            rank = self._group.rank()
+        size = max(_ROUND_QUERIES // len(reports), 1)
         for start in range(0, max(report[1] for report in reports), size):
-            parts, firsts = self._gather(own.part(start, start + size)), [0]
+            parts = self._gather(own.part(start, start + size))
+            firsts = [0]
             for part in parts:
                 part.excluded[0] += firsts[-1]
                 firsts.append(firsts[-1] + len(part.vectors))
@@ -170,7 +198,7 @@ class Catalogue:
             yield everyones, slice(firsts[rank], firsts[rank + 1])
 
     def _scores(self, queries: _Queries) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the ids of each slab of this rank's, and its scores, with -inf for NaN and the excluded."""
+        """Yield the ids and the scores of each of this rank's slabs. NaN and excluded rows score -inf."""
         for ids, slab in self._slabs():
             with torch.autocast(slab.device.type, enabled=False):
                 scores = queries.vectors.to(slab.device) @ slab.float().T
@@ -181,7 +209,7 @@ class Catalogue:
             yield ids, scores
 
     def _slabs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield some ids in ascending order, and their rows."""
+        """Yield the rows that this rank scores, a slab at a time, as ascending ids and their vectors."""
         rows = self._rows_now()
         if self._whole_rows:
             for ids in rows.own_ids():
@@ -189,7 +217,7 @@ class Catalogue:
                     (block,) = rows.read([WEIGHT], ids[start : start + _SLAB_ROWS])
                     yield as_tensor(block.ids), block.values[WEIGHT]
             return
-        # Column-wise shards: the ranks put one slab together at a time, and take turns to score it.
+        # The table is sharded by columns, so the ranks put each slab together and take turns to score it.
         for turn, first in enumerate(range(0, self.rows, _SLAB_ROWS)):
             ids = range(first, min(first + _SLAB_ROWS, self.rows))
             pieces = []
@@ -204,15 +232,21 @@ class Catalogue:
                 yield as_tensor(ids), slab
 
     def _gather(self, value: Any) -> list[Any]:
-        return [value] if self._group is None else ranks.gather(value, self._group)
+        if self._group is None:
+            return [value]
+        return ranks.gather(value, self._group)
 
 
 def top_k(model: nn.Module, table: str, queries: Tensor, k: int, exclude: Any = None) -> TopK:
-    """`Catalogue.top_k` over a model's table. Every rank calls it, outside the model's forward."""
+    """Search a model's table as `Catalogue.top_k` does.
+
+    Every rank must call it, outside the model's forward.
+    """
     return Catalogue.of_table(model, table).top_k(queries, k, exclude)
 
 
 def _as_pairs(exclude: Any, queries: int) -> Tensor:
+    """Convert any form of `exclude` to a `[2, pairs]` tensor of queries' numbers and rows."""
     if exclude is None:
         return torch.zeros(2, 0, dtype=torch.int64)
     if isinstance(exclude, Tensor):
@@ -220,7 +254,8 @@ def _as_pairs(exclude: Any, queries: int) -> Tensor:
             raise ValueError("as a tensor, exclude must be [2, pairs]: numbers of queries, and rows")
         return exclude.long().cpu()
     if hasattr(exclude, "lengths"):
-        rows, lengths = exclude.values().long().cpu(), exclude.lengths().long().cpu()
+        rows = exclude.values().long().cpu()
+        lengths = exclude.lengths().long().cpu()
     else:
         rows = torch.tensor([int(row) for own in exclude for row in own], dtype=torch.int64)
         lengths = torch.tensor([len(own) for own in exclude], dtype=torch.int64)
@@ -237,10 +272,12 @@ def _find(wanted: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _nothing(queries: int, k: int) -> TopK:
+    """Return a result in which no query has found any row."""
     return TopK(torch.full((queries, k), -torch.inf), torch.full((queries, k), -1))
 
 
 def _best_of(scores: Tensor, ids: Tensor, k: int) -> TopK:
+    """Return each query's `k` best rows of one slab."""
     values, places = scores.topk(min(k + 1, scores.shape[1]))
     if values.shape[1] > k and (tied := values[:, k] == values[:, k - 1]).any():
         # topk picks any of equal scores. Only where they straddle the cut does that take a whole sort.
@@ -249,8 +286,10 @@ def _best_of(scores: Tensor, ids: Tensor, k: int) -> TopK:
 
 
 def _merged(parts: list[TopK], k: int) -> TopK:
+    """Return each query's `k` best rows of several partial results. Of equal scores, the lower id wins."""
     scores, ids = (torch.cat(column, dim=1) for column in zip(*parts, strict=True))
     ids, by_id = ids.sort(dim=1)
     scores, by_score = scores.gather(1, by_id).sort(dim=1, descending=True, stable=True)
-    scores, ids = scores[:, :k], ids.gather(1, by_score[:, :k])
+    scores = scores[:, :k]
+    ids = ids.gather(1, by_score[:, :k])
     return TopK(scores.clone(), ids.where(scores > -torch.inf, -1))

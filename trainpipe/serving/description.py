@@ -1,4 +1,7 @@
-"""What `inputs.py` needs to know of a model: its columns, side tables and inputs, as plain values."""
+"""Describes a model's columns, side tables and inputs as plain values.
+
+`inputs.py` encodes requests by this description. An export stores it as `model.inputs.json`.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +24,11 @@ _FIELDS = (
 
 
 def input_dtypes(schema: Schema) -> dict[str, str]:
-    """A model's inputs, in order. One that would have no column is left out."""
-    inputs = {"dense": "float32"} if schema.dense else {}
+    """Return the name and the dtype of each of a model's inputs, in order. Empty inputs are left out."""
+    if schema.dense:
+        inputs = {"dense": "float32"}
+    else:
+        inputs = {}
     if any(not feature.multi for feature in schema.features):
         inputs["ids"] = "int64"
     for feature in schema.features:
@@ -34,7 +40,7 @@ def input_dtypes(schema: Schema) -> dict[str, str]:
 
 
 def describe(schema: Schema, sides: Sequence[SideTable]) -> dict[str, Any]:
-    """Arrays and side tables stay as they are; `plain` makes JSON values of them."""
+    """Return the description. It still has arrays and side tables, which `plain` converts for JSON."""
     keys = {feature.column: feature.key for feature in schema.features if feature.multi}
 
     def described(column: Column) -> dict[str, Any]:
@@ -51,17 +57,20 @@ def describe(schema: Schema, sides: Sequence[SideTable]) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """For the `default` of json.dump."""
+    """Convert an array, a side table or a date to JSON values. Pass this as `default` to json.dump."""
     if isinstance(value, np.ndarray):
         return value.tolist()
-    return value.whole() if isinstance(value, _SideRows) else value.isoformat()
+    if isinstance(value, _SideRows):
+        return value.whole()
+    return value.isoformat()
 
 
 class _SideRows(Mapping[str, list[Any]]):
-    """A side table's values by the text of its key, read from its arrays as they are asked for."""
+    """A mapping from the text of a side table's key to that row's values, which are read on demand."""
 
     def __init__(self, side: SideTable, columns: list[str]) -> None:
-        self._side, self._arrays = side, [side.values[name] for name in columns]
+        self._side = side
+        self._arrays = [side.values[name] for name in columns]
 
     def __getitem__(self, key: str) -> list[Any]:
         if (row := int(self._side.rows_of(np.array([hash_text(key)], np.uint64))[0])) < 0:
@@ -76,5 +85,6 @@ class _SideRows(Mapping[str, list[Any]]):
         return len(self._side.rows)
 
     def whole(self) -> dict[str, Any]:
+        """Return all the rows as a dict, much faster than by looking up each key."""
         rows = zip(*(array.take(self._side.rows).to_pylist() for array in self._arrays), strict=True)
         return dict(zip(self, rows, strict=True))

@@ -1,4 +1,7 @@
-"""A graph as a file of torch.export or of ONNX, for any number of rows and any length of each list."""
+"""Writes a model from `graphs.py` as a torch.export or an ONNX file.
+
+The file takes any number of rows, and lists of any length.
+"""
 
 from __future__ import annotations
 
@@ -18,24 +21,34 @@ from trainpipe.serving.graphs import RankingGraph, ScoringGraph
 
 SUFFIXES = (".pt2", ".onnx")
 _VERSION = 1
-_ONE_FILE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
+_ONE_FILE_BYTES = 2**31 - 2**26  # This is protobuf's limit on a file, less some room for the graph.
 
 
 def write_graph(graph: ScoringGraph | RankingGraph, example: Mapping[str, np.ndarray], path: Path) -> None:
-    """`example` needs two rows or more, and as many ids in a list: a size of 1 would be taken for fixed."""
+    """Trace the graph on the `example` inputs, and write it in the format that the path's suffix names.
+
+    The example needs at least two rows and two ids in each list, because the tracer takes a size of 1 to be
+    fixed.
+    """
     if path.suffix.lower() == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ImportError("ONNX needs two more packages: pip install onnx onnxscript")
-    tensors, rows = tuple(torch.from_numpy(example[name]) for name in graph.inputs), torch.export.Dim("rows")
+    tensors = tuple(torch.from_numpy(example[name]) for name in graph.inputs)
+    rows = torch.export.Dim("rows")
     lengths = {name: torch.export.Dim(f"length_{index}") for index, name in enumerate(graph.inputs)}
     shapes = []
     for name, dtype in graph.inputs.items():
-        of_list = name.removesuffix("_weights") if dtype == "float32" else name  # weights go with their ids
-        shapes.append({0: rows} if name in ("dense", "ids") else {0: rows, 1: lengths[of_list]})
-    graph.requires_grad_(False)  # or whoever loads the file would build a graph for the backward on each call
+        if name in ("dense", "ids"):
+            shapes.append({0: rows})
+        elif dtype == "float32":  # A list's weights have the length of its ids.
+            shapes.append({0: rows, 1: lengths[name.removesuffix("_weights")]})
+        else:
+            shapes.append({0: rows, 1: lengths[name]})
+    # Otherwise each call of the loaded model would record a graph for the backward.
+    graph.requires_grad_(False)
     with _quietly():
         program = torch.export.export(graph, tensors, dynamic_shapes=(tuple(shapes),))
         for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # it names paths of this machine
+            node.meta.pop("stack_trace", None)  # A stack trace would reveal paths of this machine.
         if path.suffix.lower() == ".pt2":
             torch.export.save(
                 program, path, extra_files={"trainpipe.json": json.dumps({"version": _VERSION})}
@@ -54,7 +67,7 @@ def _write_onnx(program: Any, graph: ScoringGraph | RankingGraph, path: Path) ->
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters warn about their own insides, which our caller can do nothing about."""
+    """Silence the exporters' warnings, which concern their internals and are of no use to our caller."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

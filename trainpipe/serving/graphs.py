@@ -1,6 +1,7 @@
-"""Trained models with padded tensors in place of batches, so that they can be traced and exported.
+"""Wraps trained models to take padded tensors in place of batches, so that they can be traced and exported.
 
-They copy the model's dense layers and, unless quantised, share its tables. Only the lookup is written anew.
+A wrapper copies the model's dense layers and shares its tables, unless it quantises them. Only the lookup is
+written anew here.
 """
 
 from __future__ import annotations
@@ -20,18 +21,22 @@ from trainpipe.models.next_item import NextItemModel
 from trainpipe.serving.description import input_dtypes
 from trainpipe.tables.modules import EmbeddingBags, Embeddings
 
-_QUANTISED_ROWS = 2**16  # at a time
+_QUANTISED_ROWS = 2**16  # Quantising this many rows at a time avoids a float32 copy of the whole table.
 
 
 class Rows(nn.Module):
-    """A table. With `int8`, each row is whole numbers from -127 to 127 and one float32 scale."""
+    """An embedding table.
+
+    With `int8`, each row is stored as integers from -127 to 127 and a float32 scale.
+    """
 
     weight: Tensor
     scales: Tensor | None
 
     def __init__(self, weight: Tensor, int8: bool) -> None:
         super().__init__()
-        weight, scales = weight.detach(), None
+        weight = weight.detach()
+        scales = None
         if int8:
             parts = [_quantised(part.float()) for part in weight.split(_QUANTISED_ROWS)]
             weight, scales = map(torch.cat, zip(*parts, strict=True))
@@ -39,14 +44,20 @@ class Rows(nn.Module):
         self.register_buffer("scales", scales)
 
     def take(self, ids: Tensor) -> Tensor:
+        """Return the rows of these ids in float32."""
         rows = torch.embedding(self.weight, ids)
         if self.scales is not None:
             return rows.float() * torch.embedding(self.scales, ids)
-        return rows if rows.dtype == torch.float32 else rows.float()
+        if rows.dtype == torch.float32:
+            return rows
+        return rows.float()
 
     def score(self, queries: Tensor) -> Tensor:
+        """Return the dot product of each query with every row."""
         scores = queries @ self.weight.float().T
-        return scores if self.scales is None else scores * self.scales.T
+        if self.scales is None:
+            return scores
+        return scores * self.scales.T
 
 
 def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,23 +66,27 @@ def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def tables_in(module: nn.Module) -> dict[str, Tensor]:
-    """By the table's name."""
+    """Return the weight of each of the module's tables, by the table's name."""
     paths = ((name.split("."), weight) for name, weight in module.state_dict().items())
     return {path[-2]: weight for path, weight in paths if {"embeddings", "embedding_bags"} & set(path[-3:-2])}
 
 
 class Features(nn.Module):
-    """From the named inputs to what a model's Front gives. `prefix` is that of the tables' names."""
+    """Looks up the named inputs, and returns what a model's `Front` does.
+
+    `prefix` begins the tables' names.
+    """
 
     def __init__(self, schema: Schema, tables: Mapping[str, Tensor], int8: bool, prefix: str = "") -> None:
         super().__init__()
         histories = schema.histories
         own = [feature for feature in schema.features if feature.key not in histories]
         singles = [feature.key for feature in own if not feature.multi]
-        own.sort(key=lambda feature: feature.key in histories.values())  # candidates last, as in Front
+        own.sort(key=lambda feature: feature.key in histories.values())  # Front puts the candidates last.
         self.tables = nn.ModuleList(Rows(tables[prefix + feature.key], int8) for feature in own)
-        # For each table its feature's key, and its column in `ids` unless it is a list.
-        self.reads = [(feature.key, None if feature.multi else singles.index(feature.key)) for feature in own]
+        # For each table, this has its feature's key and its column in `ids`, which is None for a list.
+        columns = {key: column for column, key in enumerate(singles)}
+        self.reads = [(feature.key, columns.get(feature.key)) for feature in own]
         self.histories = [
             (key, place)
             for place, feature in enumerate(own)
@@ -80,48 +95,69 @@ class Features(nn.Module):
         ]
 
     def forward(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
-        ids = inputs["ids"].unbind(1) if "ids" in inputs else ()
-        tables, vectors = cast(list[Rows], list(self.tables)), []
+        if "ids" in inputs:
+            ids = inputs["ids"].unbind(1)
+        else:
+            ids = ()
+        tables = cast(list[Rows], list(self.tables))
+        vectors = []
         for rows, (key, column) in zip(tables, self.reads, strict=True):
             if column is None:
                 vectors.append(_pooled(rows, inputs[key], inputs.get(f"{key}_weights")))
             else:
                 vectors.append(rows.take(ids[column]))
-        joined = torch.cat(vectors, dim=1) if vectors else inputs["dense"][:, :0]
-        found = [inputs["dense"] if "dense" in inputs else joined[:, :0], joined]
+        if vectors:
+            joined = torch.cat(vectors, dim=1)
+        else:
+            joined = inputs["dense"][:, :0]
+        found = [inputs.get("dense", joined[:, :0]), joined]
         for key, place in self.histories:
             found += [tables[place].take(inputs[key].clamp(min=0)), inputs[key] >= 0]
         return tuple(found)
 
 
 def _pooled(rows: Rows, ids: Tensor, weights: Tensor | None) -> Tensor:
-    """The weighted sum, or else the mean, of the ids that are no padding."""
+    """Return the weighted sum of each list's vectors, or their mean if there are no weights.
+
+    -1 is padding.
+    """
     filled = (ids >= 0).float()
-    shares = filled / filled.sum(1, keepdim=True).clamp(min=1) if weights is None else filled * weights
+    if weights is None:
+        shares = filled / filled.sum(1, keepdim=True).clamp(min=1)
+    else:
+        shares = filled * weights
     return (rows.take(ids.clamp(min=0)) * shares[:, :, None]).sum(1)
 
 
 class ScoringGraph(nn.Module):
-    """The inputs, in the order of `inputs`, to scores: `[rows]`, or `[rows, labels]` for several."""
+    """A click or rating model that takes the tensors named in `inputs`, in that order, and returns scores.
+
+    The scores have the shape `[rows]`, or `[rows, labels]` for several labels.
+    """
 
     outputs = ("scores",)
 
     def __init__(self, model: ClickModel, schema: Schema, int8: bool = False) -> None:
         super().__init__()
-        self.inputs, self.head = input_dtypes(schema), Head(schema.targets)
-        self.features, self.layers = Features(schema, tables_in(model), int8), copy.deepcopy(model.layers)
+        self.inputs = input_dtypes(schema)
+        self.head = Head(schema.targets)
+        self.features = Features(schema, tables_in(model), int8)
+        self.layers = copy.deepcopy(model.layers)
         self.eval()
 
     def forward(self, *tensors: Tensor) -> Tensor:
         logits, _ = self.layers(self.features(dict(zip(self.inputs, tensors, strict=True))))
-        return self.head.scores(logits) if logits.dim() == 2 else self.head.scores(logits[:, None])[:, 0]
+        if logits.dim() == 2:
+            return self.head.scores(logits)
+        return self.head.scores(logits[:, None])[:, 0]
 
 
 class RankingGraph(nn.Module):
-    """`history`, latest first, and any columns of the user, to all items' `scores` and the user's `vector`.
+    """A next-item model that returns the `scores` of all items and the user's `vector`.
 
-    With an empty history the scores are the items' popularity. A model that recommends repeats reads the
-    latest `length` events for the vector, and scores the items of a longer history as repeats.
+    It takes `history`, latest first, and any columns of the user. With an empty history the scores are the
+    items' popularity. A model that recommends repeats reads the latest `length` events for the vector, and
+    scores the items of a longer history as repeats.
     """
 
     outputs = ("scores", "vector")
@@ -138,7 +174,8 @@ class RankingGraph(nn.Module):
     ) -> None:
         super().__init__()
         self.inputs = {"history": "int64"} | input_dtypes(user_schema)
-        self.items, self.features = Rows(items, int8), Features(user_schema, tables_in(model), int8, "user_")
+        self.items = Rows(items, int8)
+        self.features = Features(user_schema, tables_in(model), int8, "user_")
         self.register_buffer("popularity", popularity.float())
         self.dense = _without_tables(model)
         self.length = length
@@ -147,17 +184,18 @@ class RankingGraph(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         inputs = dict(zip(self.inputs, tensors, strict=True))
-        history, profiles = inputs["history"], None
+        history = inputs["history"]
+        profiles = None
         if self.dense.repeats is not None:
             history = _first_columns(history, self.length)
         history = history.flip(1)
         if isinstance(self.dense, TwoTower) and self.dense.user_columns is not None:
             profiles = self.dense.user_columns.combine(*self.features(inputs))
             profiles = profiles[:, None].expand(-1, history.shape[1], -1)
-        # As users, 0 is the one whose history it is, and -1 the padding before it.
-        vector = self.dense.queries(self.items.take(history.clamp(min=0)), history.clamp(max=0), profiles)[
-            :, -1
-        ]
+        # The model tells users in a row apart by number. Here the events get 0, and the padding keeps its -1.
+        users = history.clamp(max=0)
+        queries = self.dense.queries(self.items.take(history.clamp(min=0)), users, profiles)
+        vector = queries[:, -1]
         scores = self.items.score(vector)
         if self.dense.repeats is not None:
             scores = self._with_repeats(scores, vector, _first_columns(inputs["history"], MEMORY))
@@ -190,6 +228,6 @@ def _first_columns(history: Tensor, count: int) -> Tensor:
 
 
 def _without_tables(model: NextItemModel) -> NextItemModel:
-    """A copy, or the export would hold every table twice."""
+    """Return a copy of the model without its tables, which the export would otherwise store twice."""
     tables = [module for module in model.modules() if isinstance(module, (EmbeddingBags, Embeddings))]
     return copy.deepcopy(model, {id(module): None for module in tables})

@@ -1,4 +1,7 @@
-"""From requests to the inputs of an exported model. This file needs NumPy alone, and is copied beside it.
+"""Turns requests into the input arrays of an exported model.
+
+This file needs only NumPy, and `trainpipe export` copies it beside the model. It encodes each value as the
+readers of files did in training, so it repeats their rules for ids, numbers and times.
 
     inputs = Inputs.load("model.inputs.json")
     arrays = inputs({"user_id": 196, "genres": ["Comedy"], "price": None})    # or a list of requests
@@ -25,8 +28,10 @@ import numpy as np
 VERSION = 1
 PADDING = -1
 
-_GOLDEN, _BITS = 0x9E3779B97F4A7C15, 2**64 - 1
-_CLIP, _HEAVIEST_ITEM = 6.0, 100.0
+_GOLDEN = 0x9E3779B97F4A7C15
+_BITS = 2**64 - 1
+_CLIP = 6.0
+_HEAVIEST_ITEM = 100.0
 _FLOAT32 = struct.Struct("<f")
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _PLAIN_NUMBER = re.compile(_NUMBER, re.ASCII)
@@ -47,7 +52,11 @@ class NotPlain(RequestError):
 
 
 def hash_text(text: str) -> int:
-    """mix(length * G + the sum of mix(word + position * G) over the UTF-8's 8-byte little-endian words)."""
+    """Return the 64-bit hash by which a vocabulary stores an id.
+
+    It is `mix(length * G + sum(mix(word + position * G)))`, over the 8-byte little-endian words of the UTF-8
+    text. G is the golden ratio constant.
+    """
     data = text.encode()
     total = len(data) * _GOLDEN
     for position, start in enumerate(range(0, len(data) or 1, 8)):
@@ -56,7 +65,7 @@ def hash_text(text: str) -> int:
 
 
 def _mix(bits: int) -> int:
-    """SplitMix64's finaliser."""
+    """Scramble 64 bits with the finaliser of SplitMix64."""
     bits &= _BITS
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _BITS
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _BITS
@@ -64,7 +73,10 @@ def _mix(bits: int) -> int:
 
 
 def id_text(value: Any, form: str = "integer", null: str = "\\N") -> str:
-    """An id is its text. `form` names the spellings that mean one id: 7.0 and 7, or yes and true."""
+    """Return the text that identifies an id.
+
+    `form` says which spellings are one id: 7.0 and 7, or yes and true.
+    """
     text = _text(value)
     if text == null:
         return ""
@@ -80,17 +92,24 @@ def id_text(value: Any, form: str = "integer", null: str = "\\N") -> str:
 
 
 def _text(value: Any) -> str:
+    """Return a plain value as a file would spell it. A missing value is the empty text."""
     if isinstance(value, str):
         return value.strip()
     if value is None:
         return ""
     if isinstance(value, (bool, np.bool_)):
-        return "true" if value else "false"
+        if value:
+            return "true"
+        return "false"
     if isinstance(value, (int, np.integer)):
         return str(value)
     if isinstance(value, (float, np.floating)) and (math.isnan(value) or _is_whole(float(value))):
-        return "" if math.isnan(value) else str(int(value))
-    if isinstance(value, float) and 1e-4 <= abs(value) < 1e9:  # where all printers of floats agree
+        if math.isnan(value):
+            return ""
+        return str(int(value))
+    if (
+        isinstance(value, float) and 1e-4 <= abs(value) < 1e9
+    ):  # In this range, all programs print floats alike.
         return repr(float(value))
     raise NotPlain("is not text or a whole number")
 
@@ -110,14 +129,16 @@ def _number(value: Any) -> float:
 
 
 def _seconds(value: Any, form: str) -> float:
-    """Since 1970 in UTC. A time with no zone is taken as it is written."""
+    """Return a time as seconds since 1970 in UTC, or NaN. A time with no zone is taken as UTC."""
     if isinstance(value, datetime):
-        if value != value:  # pandas' missing time
+        if value != value:  # Only pandas' missing time differs from itself.
             return math.nan
         return float(math.floor(value.replace(tzinfo=value.tzinfo or UTC).timestamp()))
-    text = value.isoformat() if isinstance(value, date) else ""
-    if isinstance(value, (float, np.floating)) and math.isfinite(value):
-        value = math.floor(value) if value >= 1e8 else value
+    text = ""
+    if isinstance(value, date):
+        text = value.isoformat()
+    if isinstance(value, (float, np.floating)) and math.isfinite(value) and value >= 1e8:
+        value = math.floor(value)
     if not (text := text or _text(value)):
         return math.nan
     try:
@@ -125,7 +146,8 @@ def _seconds(value: Any, form: str) -> float:
             return _seconds(datetime.fromisoformat(text), form)
         if text.isdigit() and (spelling := _DIGIT_TIMES.get((form, len(text)))):
             return _seconds(datetime.strptime(text, spelling), form)
-        if text.isdigit() and len(text) <= 19 and (count := float(text)) >= 1e8:  # seconds to nanoseconds
+        if text.isdigit() and len(text) <= 19 and (count := float(text)) >= 1e8:
+            # The size of a Unix time tells its unit, from seconds to nanoseconds.
             return float(math.floor(count / 1000 ** bisect_left((1e11 - 1, 1e14 - 1, 1e17 - 16), count)))
     except ValueError:
         pass
@@ -144,10 +166,13 @@ def _signed_log(number: float) -> float:
 
 
 def _standardised(number: float, center: float, scale: float) -> float:
-    return 0.0 if math.isnan(number) else max(-_CLIP, min((number - center) / scale, _CLIP))
+    if math.isnan(number):
+        return 0.0
+    return max(-_CLIP, min((number - center) / scale, _CLIP))
 
 
 def _items(value: Any, separator: str) -> list[str]:
+    """Return the non-empty items of a list, or of text that is split at `separator`."""
     if not isinstance(value, (list, tuple, np.ndarray)):
         if (text := _text(value)).startswith("["):
             raise NotPlain("is a list printed as text; give the list itself")
@@ -156,7 +181,7 @@ def _items(value: Any, separator: str) -> list[str]:
 
 
 class _Row:
-    """One request's part of the arrays."""
+    """The values that one request adds to each of the arrays."""
 
     def __init__(self) -> None:
         self.dense: list[float] = []
@@ -165,48 +190,69 @@ class _Row:
 
 
 class _Column:
-    """One entry of the description's `columns`. It adds to a row in the order of the model's features."""
+    """Encodes the values of one of the description's `columns`."""
 
     def __init__(self, described: Mapping[str, Any]) -> None:
-        self.described, self.name, self.kind = described, described["name"], described["kind"]
+        self.described = described
+        self.name = described["name"]
+        self.kind = described["kind"]
         self._spelling = described["form"], described["null"]
         self._hashes = np.ascontiguousarray(described["vocabulary"], np.uint64).data
         self._rows = np.ascontiguousarray(described["vocabulary_rows"], np.int64).data
 
     def add(self, value: Any, row: _Row) -> None:
+        """Append the value's numbers and ids to the row, in the order of the model's features."""
         if self.kind == "categorical":
             row.ids.append(self._table_row(id_text(value, *self._spelling)))
             if self.described["amount"]:
                 amount = _AMOUNT.fullmatch(_text(value))
-                self._add_number(float(amount[0].replace(",", ".")) if amount else math.nan, row)
+                number = math.nan
+                if amount:
+                    number = float(amount[0].replace(",", "."))
+                self._add_number(number, row)
         elif self.kind == "numeric":
             self._add_number(_number(value), row)
         elif self.kind == "timestamp":
             seconds = self._add_number(_seconds(value, self._spelling[0]), row)
             # 1970 began on a Thursday.
-            hour, weekday = seconds // 3600 % 24, (seconds // 86_400 + 3) % 7
-            row.ids += [0, 0] if math.isnan(seconds) else [int(hour) + 1, int(weekday) + 1]
+            hour = seconds // 3600 % 24
+            weekday = (seconds // 86_400 + 3) % 7
+            if math.isnan(seconds):
+                row.ids += [0, 0]
+            else:
+                row.ids += [int(hour) + 1, int(weekday) + 1]
         elif self.kind == "vector":
             self._add_vector(value, row)
         else:
             self._add_list(value, row)
 
     def _table_row(self, text: str) -> int:
-        """Row 0 is for the ids that the vocabulary lacks."""
+        """Return an id's row in its table. Ids that are not in the vocabulary share row 0."""
         hashed = hash_text(text)
         if rows := self.described["hashed_rows"]:
             return int(hashed % rows)
         place = bisect_left(self._hashes, hashed)
-        return self._rows[place] if place < len(self._hashes) and self._hashes[place] == hashed else 0
+        if place < len(self._hashes) and self._hashes[place] == hashed:
+            return self._rows[place]
+        return 0
 
     def _add_number(self, number: float, row: _Row) -> float:
-        """As an amount, and as a bucket; bucket 0 is for a missing one. A time keeps all its digits."""
+        """Append a number's standardised value and its bucket, and return the number.
+
+        Bucket 0 is for a missing number. Numbers are rounded to float32 as in training, except for times.
+        """
         column = self.described
-        number = number if self.kind == "timestamp" else _as_float32(number)
-        amount = _signed_log(number) if column["log"] else number
+        if self.kind != "timestamp":
+            number = _as_float32(number)
+        if column["log"]:
+            amount = _signed_log(number)
+        else:
+            amount = number
         row.dense.append(_standardised(amount, column["center"], column["scale"]))
-        if column["edges"]:
-            row.ids.append(0 if math.isnan(number) else bisect_left(column["edges"], number) + 1)
+        if column["edges"] and math.isnan(number):
+            row.ids.append(0)
+        elif column["edges"]:
+            row.ids.append(bisect_left(column["edges"], number) + 1)
         return number
 
     def _add_vector(self, value: Any, row: _Row) -> None:
@@ -220,7 +266,8 @@ class _Column:
         row.ids.append(int(not all(map(math.isnan, numbers))))
 
     def _add_list(self, value: Any, row: _Row) -> None:
-        column, (form, null) = self.described, self._spelling
+        column = self.described
+        form, null = self._spelling
         items = [item for item in _items(value, column["separator"]) if item != null]
         if column["padded"]:
             items = [item for item in items if not re.fullmatch(r"0(?:\.0+)?", item)]
@@ -229,7 +276,9 @@ class _Column:
         pairs = [(column["weighted"] and _WEIGHTED.fullmatch(item)) or (item, item, "1") for item in items]
         row.lists[column["key"]] = [self._table_row(id_text(pair[1], form, "")) for pair in pairs]
         if column["weighted"] and not column["history_length"]:
-            weights = (_signed_log(float(pair[2])) if column["log"] else float(pair[2]) for pair in pairs)
+            weights = [float(pair[2]) for pair in pairs]
+            if column["log"]:
+                weights = [_signed_log(weight) for weight in weights]
             clipped = [max(-_HEAVIEST_ITEM, min(weight, _HEAVIEST_ITEM)) for weight in weights]
             row.lists[f"{column['key']}_weights"] = clipped
 
@@ -242,18 +291,23 @@ class Inputs:
             raise RequestError(
                 f"the description has version {version}, but this file reads version {VERSION}"
             )
-        self.description, self.names = description, list(description["inputs"])
+        self.description = description
+        self.names = list(description["inputs"])
         self._columns = [_Column(described) for described in description["columns"]]
         self._item_rows = {id_text(item): row for row, item in enumerate(description.get("items", ()))}
         self._wanted = [column.name for column in self._columns] + ["history"] * ("items" in description)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Inputs:
+        """Read the description from the `model.inputs.json` at this path."""
         with open(path, encoding="utf-8") as file:
             return cls(json.load(file))
 
     def __call__(self, requests: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
-        listed = [requests] if isinstance(requests, Mapping) else requests
+        if isinstance(requests, Mapping):
+            listed: Sequence[Mapping[str, Any]] = [requests]
+        else:
+            listed = requests
         if not listed:
             raise RequestError("there is no request")
         rows = [self._row(request, number) for number, request in enumerate(listed, 1)]
@@ -268,13 +322,14 @@ class Inputs:
         return arrays
 
     def _row(self, request: Mapping[str, Any], number: int) -> _Row:
-        values, row, name = self._completed(request, number), _Row(), "history"
+        values = self._completed(request, number)
+        row = _Row()
+        name = "history"
         try:
             if self._item_rows:
                 rows = (self._item_rows.get(id_text(item)) for item in _items(values[name], "|"))
-                row.lists[name] = [each for each in rows if each is not None][::-1][
-                    : self.description["length"]
-                ]
+                known = [each for each in rows if each is not None]
+                row.lists[name] = known[::-1][: self.description["length"]]
             for column in self._columns:
                 name = column.name
                 column.add(values[name], row)
@@ -283,7 +338,7 @@ class Inputs:
         return row
 
     def _completed(self, request: Mapping[str, Any], number: int) -> Mapping[str, Any]:
-        """With the columns of side tables that it lacks, and under the model's spelling of each name."""
+        """Return the request's values under the model's column names, with side tables filling the gaps."""
         if not isinstance(request, Mapping):
             raise RequestError(f"request {number} is a {type(request).__name__}, not a dict")
         if all(name in request for name in self._wanted):
@@ -298,15 +353,18 @@ class Inputs:
             keys = {name: join["key"] for join in self.description["joins"] for name in join["columns"]}
             lacking = ", ".join(map(repr, dict.fromkeys(keys.get(name, name) for name in missing)))
             raise RequestError(f"request {number} has no column {lacking}; give None for a missing value")
-        return {name: request[name] if name in request else values[_name_key(name)] for name in self._wanted}
+        return {name: request.get(name, values[_name_key(name)]) for name in self._wanted}
 
 
 def _name_key(name: str) -> str:
-    """`User ID` is `user_id`."""
+    """Return the form in which column names are compared, so that `User ID` matches `user_id`."""
     return re.sub(r"[\s_\-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _padded(lists: list[list[Any]], dtype: str) -> np.ndarray:
+    """Return the lists as one array. Ids are padded with -1, and weights with 0."""
     width = max(1, *map(len, lists))
-    filler = PADDING if dtype == "int64" else 0.0
+    filler = 0.0
+    if dtype == "int64":
+        filler = PADDING
     return np.array([own + [filler] * (width - len(own)) for own in lists], dtype)

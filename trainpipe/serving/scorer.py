@@ -1,7 +1,7 @@
-"""Scoring a few requests in a fraction of a millisecond.
+"""Scores a few requests in a fraction of a millisecond, for `predict` on dicts.
 
-So few rows cost nothing to compute, and all the time goes into calling operators. One of NumPy's costs a
-tenth of one of torch's. So NumPy does the lookups, the MLP and DeepFM's pairs, and torch any other layer.
+With so few rows, nearly all the time goes into calling operators, and a call to NumPy costs a tenth of one to
+torch. So NumPy does the lookups, the MLP and DeepFM's interaction, and torch runs any other layer.
 """
 
 from __future__ import annotations
@@ -19,17 +19,26 @@ from trainpipe.models.deepfm import Factorisation
 from trainpipe.models.heads import MOST_LOG_COUNT
 from trainpipe.serving.graphs import ScoringGraph
 
+_NO_IDS = np.zeros((0, 0), np.int64)
+
 
 class Scorer:
-    """Gives what `graph` gives, from the arrays of `Inputs`. It shares the graph's tables and layers."""
+    """Computes the same scores as `graph` from the arrays of `Inputs`, and shares that graph's weights."""
 
     def __init__(self, graph: ScoringGraph, device: torch.device) -> None:
-        self._graph, self._device = graph, device
-        self._reads, self._histories = graph.features.reads, graph.features.histories
+        self._graph = graph
+        self._device = device
+        self._reads = graph.features.reads
+        self._histories = graph.features.histories
         weights = [rows.get_buffer("weight") for rows in graph.features.tables]
         in_numpy = all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
-        self._tables = [weight.numpy() for weight in weights] if in_numpy else None
-        self._layers = [_in_numpy(layer) for layer in graph.layers] if in_numpy else []
+        self._tables = None
+        if in_numpy:
+            self._tables = [weight.numpy() for weight in weights]
+        if in_numpy:
+            self._layers = [_in_numpy(layer) for layer in graph.layers]
+        else:
+            self._layers = []
         self._targets = graph.head.targets
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -46,7 +55,9 @@ class Scorer:
         return np.stack([_scores(*each) for each in zip(self._targets, logits.T, strict=True)], axis=1)
 
     def _features(self, tables: list[np.ndarray], inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        ids, vectors = inputs["ids"].T if "ids" in inputs else (), []
+        """Look up and pool the inputs' vectors, as `graphs.Features` does in torch."""
+        ids = inputs.get("ids", _NO_IDS).T
+        vectors = []
         for table, (key, column) in zip(tables, self._reads, strict=True):
             if column is not None:
                 vectors.append(table.take(ids[column], axis=0))
@@ -64,17 +75,19 @@ class Scorer:
 
 
 def _scores(target: Target, logits: np.ndarray) -> np.ndarray:
-    """Return what `heads.scores_of` does."""
+    """Turn logits into scores, as `heads.scores_of` does in torch."""
     if target.kind == "count":
         return np.exp(np.minimum(logits, MOST_LOG_COUNT)) * target.mean
     if target.kind == "regression":
         numbers = logits * target.scale + target.mean
-        return np.maximum(numbers, 0) if target.never_negative else numbers
+        if target.never_negative:
+            return np.maximum(numbers, 0)
+        return numbers
     return np.exp(-np.logaddexp(0, -logits))
 
 
 def _in_numpy(layer: nn.Module) -> Callable[..., list[np.ndarray]]:
-    """What the layer does in evaluation, on views of its weights."""
+    """Return a function on arrays that does what the layer does in evaluation, on views of its weights."""
     if type(layer) is Factorisation:
         return partial(_factorisation, layer.shape, layer.damping)
     if type(layer) is Hidden or type(layer) is Logit:
@@ -88,6 +101,7 @@ def _in_numpy(layer: nn.Module) -> Callable[..., list[np.ndarray]]:
 def _factorisation(
     shape: tuple[int, int], damping: float, numbers: np.ndarray, vectors: np.ndarray
 ) -> list[np.ndarray]:
+    """Compute DeepFM's interaction, as `deepfm.Factorisation` does in torch."""
     fields = vectors.reshape(-1, *shape)
     total = fields.sum(1)
     pairs = 0.5 * (total * total - (fields * fields).sum(1))

@@ -10,8 +10,8 @@ import torch
 from batches import read_events
 from trainpipe.metrics import NextItemMetrics
 from trainpipe.metrics.lists import rules
+from trainpipe.metrics.lists.candidates import Candidates
 from trainpipe.metrics.lists.co_occurrence import CoOccurrence
-from trainpipe.metrics.lists.shelf import Shelf
 from trainpipe.models import NextItemOutput
 from trainpipe.retrieval import Catalogue
 
@@ -40,7 +40,7 @@ def test_the_model_and_the_rules_score_as_their_plain_lists_do(seed, repeats):
     draw = np.random.default_rng(seed)
     histories = [draw.integers(ITEMS, size=query % 7).tolist() for query in range(QUERIES)]
     baskets = [draw.integers(ITEMS, size=1 + query % 5).tolist() for query in range(QUERIES)]
-    shelf = sorted(draw.choice(ITEMS, 10, replace=False).tolist())
+    candidates = sorted(draw.choice(ITEMS, 10, replace=False).tolist())
     popularity = draw.permutation(ITEMS)
     vectors = torch.tensor(draw.normal(size=(ITEMS, 4)), dtype=torch.float32)
     queries = torch.tensor(draw.normal(size=(QUERIES, 4)), dtype=torch.float32)
@@ -52,16 +52,16 @@ def test_the_model_and_the_rules_score_as_their_plain_lists_do(seed, repeats):
         scores[own[0], own[1]] += 1
         output = output._replace(repeats=own, repeat_scores=scores[own[0], own[1]])
     metrics = NextItemMetrics(
-        lambda: Catalogue((10, 4), [((0, 0), vectors[shelf])]),
+        lambda: Catalogue((10, 4), [((0, 0), vectors[candidates])]),
         popularity,
         K,
-        items=shelf,
+        items=candidates,
         rules={"frequent": rules.most_frequent, "recent": rules.most_recent},
     )
     metrics.update(output)
     found = metrics.compute()
 
-    popular = sorted(shelf, key=lambda item: -popularity[item])
+    popular = sorted(candidates, key=lambda item: -popularity[item])
     lists = {"model": [], "popularity": [], "frequent": [], "recent": []}
     for own_scores, history in zip(scores, histories, strict=True):
         allowed = [item for item in popular if repeats or item not in history]
@@ -73,13 +73,13 @@ def test_the_model_and_the_rules_score_as_their_plain_lists_do(seed, repeats):
     for name, own in lists.items():
         expected = plain_metrics(own, baskets)
         assert {key: found.get(name, found)[key] for key in expected} == pytest.approx(expected), name
-    assert found["unknown"] == sum(len(set(basket) - set(shelf)) for basket in baskets)
+    assert found["unknown"] == sum(len(set(basket) - set(candidates)) for basket in baskets)
     assert found["with_history"]["rows"] == sum(map(bool, histories))
     assert found["coverage"] == len({item for own in lists["model"] for item in own[:K]}) / 10
 
 
 def test_co_occurrence_prefers_what_follows_closely():
     events = read_events({"u": list("aaaabb"), "i": [0, 1, 2, 3, 4, 5]}, "u", "i")
-    shelf = Shelf(Catalogue((6, 1), [((0, 0), torch.zeros(6, 1))]), popularity=[0, 0, 0, 0, 1, 2])
-    found = rules.best_by(CoOccurrence(events), shelf, pairs([[1], [4]]), 2, 6, repeats=False)
+    candidates = Candidates(Catalogue((6, 1), [((0, 0), torch.zeros(6, 1))]), popularity=[0, 0, 0, 0, 1, 2])
+    found = rules.best_by(CoOccurrence(events), candidates, pairs([[1], [4]]), 2, 6, repeats=False)
     assert found.tolist() == [[2, 0, 3, 5, 4, -1], [5, 0, 1, 2, 3, -1]]

@@ -10,7 +10,7 @@ from sklearn import metrics as reference
 
 import trainpipe
 from batches import ClickLoader, HeldOutLoader, SequenceLoader, infer_schema, join, read_events
-from batches.eventlog.sequences import histories
+from batches.eventlog.evaluation import histories
 from batches.loading.readers import Readers
 from tests import oracle, shop
 from trainpipe.job.inputs.event_data import read_event_data

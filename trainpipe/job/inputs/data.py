@@ -1,4 +1,8 @@
-"""A job's data: its files, and which rows train, validate and test."""
+"""Opens the files of a job that predicts a label, and decides which rows train, validate and test.
+
+`open_files` turns the settings into sources with their side tables joined, and `split_data` divides their
+rows. No row is copied: each part is a source together with a function that chooses its rows by their numbers.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from batches.columns import names
 from batches.columns.labels import find_targets
 from batches.columns.schema import Column
 from batches.errors import listed, shown
-from batches.eventlog.times import time_columns
+from batches.eventlog.times import as_time, time_columns
 from batches.files.joins import SideTable, completed, side_tables
 from batches.files.location import Location
 from batches.loading.readers import Readers
@@ -30,7 +34,7 @@ _FINGERPRINT_BYTES = 2**22
 
 
 class Selection(NamedTuple):
-    """A source, and which of its rows count. None: all."""
+    """A source, and a function from its row numbers to a mask of the rows to use. None uses them all."""
 
     source: Source
     chosen: Callable[[np.ndarray], np.ndarray] | None = None
@@ -38,26 +42,34 @@ class Selection(NamedTuple):
 
 @dataclass(frozen=True)
 class Files:
-    """The files that the settings name."""
+    """The sources that the settings name. A validation or test source exists only if it has its own files."""
 
     training: Source
     validation: Source | None
     test: Source | None
 
     def doubled(self) -> list[Location]:
-        """The training files that are also held out."""
+        """Return the training files that are also named as validation or test files."""
         held_out = {
             file.identity for source in (self.validation, self.test) if source for file in source.locations
         }
         return [file for file in self.training.locations if file.identity in held_out]
 
     def apart(self) -> Files:
+        """Return these sources with the validation and test files removed from the training files."""
         return replace(self, training=self.training.without(self.doubled()))
 
     def fingerprint(self) -> str:
-        """Sizes and both ends of the files: cheap at any size, and unlike a time stamp it survives a copy."""
+        """Return a hash of the data, by which a resumed run notices that its files have changed.
+
+        It covers each file's size, start and end. That is cheap for any size, and unlike a modification time
+        it stays the same when a file is copied.
+        """
         digest = hashlib.sha256()
-        for file in [*self.training.locations, *(self.validation.locations if self.validation else [])]:
+        files = list(self.training.locations)
+        if self.validation:
+            files += self.validation.locations
+        for file in files:
             digest.update(b"%d:" % file.size + file.read(0, _FINGERPRINT_BYTES))
             digest.update(file.read(max(file.size - _FINGERPRINT_BYTES, 0), _FINGERPRINT_BYTES))
         return digest.hexdigest()
@@ -65,7 +77,7 @@ class Files:
 
 @dataclass(frozen=True)
 class Data:
-    """The three parts of a job's rows. `tested_on` describes the test, as in "the latest rows".
+    """The training, validation and test rows of a job. `tested_on` describes the test for the report.
 
     If it `refits`, the model trains on the validation rows too before it is tested.
     """
@@ -86,18 +98,24 @@ class Data:
 
 
 def readers_of(settings: Settings) -> Readers:
-    """Before the ranks that we start exist, a thread stands in for each."""
+    """Return the threads and ranks that share a pass over the data.
+
+    The job plans before it starts the ranks of `--ranks`, so until then one thread stands in for each of
+    them.
+    """
     stand_ins = settings.ranks // ranks.world_size()
-    workers = settings.workers if stand_ins == 1 else stand_ins * max(settings.workers, 1)
-    return Readers(workers, across_ranks=True)
+    if stand_ins == 1:
+        return Readers(settings.workers, across_ranks=True)
+    return Readers(stand_ins * max(settings.workers, 1), across_ranks=True)
 
 
 def open_log(settings: Settings) -> Source:
+    """Open the training files, or synthetic clicks if the settings name none."""
     return Source(settings.data or synthetic_clicks(), **settings.reading)
 
 
 def with_joins(source: Source, joins: Sequence[str], reading: dict[str, Any]) -> Source:
-    """Each is `FILE` or `FILE:COLUMN`."""
+    """Join side tables to the source. Each of `joins` is written `FILE` or `FILE:COLUMN`."""
     for text in joins:
         file, key = file_and_key(text)
         # A log's separator, if it had to be given, says little about a table that comes from elsewhere.
@@ -115,38 +133,58 @@ def tables_to_join(joins: Sequence[str], columns: Sequence[str], reading: dict[s
 
 
 def file_and_key(text: str) -> tuple[str, str | None]:
+    """Split `FILE:COLUMN` into its parts. The column is None if the colon belongs to a path or a URL."""
     file, colon, key = text.rpartition(":")
     names_a_key = colon and file and "/" not in key and not os.path.exists(text)
-    return (file, key) if names_a_key else (text, None)
+    if names_a_key:
+        return file, key
+    return text, None
 
 
 def open_files(settings: Settings, stored: Sequence[SideTable] = (), needed: Sequence[str] = ()) -> Files:
-    """An earlier run's `stored` side tables give those of the `needed` columns that are still lacking."""
+    """Open the training, validation and test files, each with the side tables joined.
+
+    `stored` are the side tables of an earlier run. They supply those of the `needed` columns that the files
+    lack.
+    """
     training = completed(with_joins(open_log(settings), settings.join, settings.reading), stored, needed)
     sides = side_tables(training)
     added = [name for side in sides for name in side.columns]
-    validation, test = (
-        None if name is None else completed(Source(name, **settings.reading), sides, added)
-        for name in (settings.validation_file, settings.test)
-    )
-    return Files(training, validation, test)
+
+    def held_out(name: str | None) -> Source | None:
+        if name is None:
+            return None
+        return completed(Source(name, **settings.reading), sides, added)
+
+    return Files(training, held_out(settings.validation_file), held_out(settings.test))
 
 
 def split_data(settings: Settings, files: Files) -> Data:
+    """Divide the rows as `--split` says. A validation or test file replaces that part of the split."""
     split, tested_on = _split(settings, files.training)
-    validation = Selection(files.training, split.validate) if settings.validation_share else None
-    return Data(
-        train=Selection(files.training, split.train),
-        validation=validation if files.validation is None else Selection(files.validation),
-        test=Selection(files.training, split.test) if files.test is None else Selection(files.test),
-        tested_on=tested_on if files.test is None else files.test.name.rstrip("/").rpartition("/")[2],
-        refits=settings.refit and settings.split == "time" and validation is not None,
-    )
+    validation = None
+    refits = False
+    if settings.validation_share:
+        validation = Selection(files.training, split.validate)
+        refits = settings.refit and settings.split == "time"
+    if files.validation is not None:
+        validation = Selection(files.validation)
+
+    test = Selection(files.training, split.test)
+    if files.test is not None:
+        test = Selection(files.test)
+        tested_on = files.test.name.rstrip("/").rpartition("/")[2]
+    return Data(Selection(files.training, split.train), validation, test, tested_on, refits)
 
 
 def _split(settings: Settings, source: Source) -> tuple[Split | MarkedSplit, str]:
-    test_every = _TEST_EVERY if settings.test is None else 0
-    test, validation = (1 / test_every if test_every else 0.0), settings.validation_share
+    """Return the split that the settings ask for, and a description of its test rows."""
+    test_every = 0
+    test = 0.0
+    if settings.test is None:
+        test_every = _TEST_EVERY
+        test = 1 / _TEST_EVERY
+    validation = settings.validation_share
     if settings.split == "tenth":
         return Split(test_every, validation), "every tenth row"
     if settings.split == "random":
@@ -174,14 +212,12 @@ def with_counted_time(settings: Settings, source: Source) -> Settings:
 
 
 def _time_columns(settings: Settings, source: Source) -> list[Column]:
+    """Return the columns that `--time` names, or else the log's one column of dates, if it has one."""
     # A time may order the rows and yet be kept from the model.
     schema = guess_columns(settings, source, readers_of(settings), honour_ignore=False).schema
     if settings.time:
-        asked = [
-            schema[name]
-            for name in names.match(split_names(settings.time, source), source.names, source.name)
-        ]
-        return [column if column.kind == "timestamp" else Column(column.name, "numeric") for column in asked]
+        asked = names.match(split_names(settings.time, source), source.names, source.name)
+        return [as_time(schema[name]) for name in asked]
     # A side table's times, such as a film's release, are not those of the rows.
     own = [column for column in schema.columns if column.name in source.parts[0].names]
     times = [column for column in own if column.kind == "timestamp"]

@@ -1,4 +1,9 @@
-"""A next-item job's data: each user's events, and for two towers the columns that describe either side."""
+"""Reads the data of a next-item job, and decides which events train, validate and test.
+
+`read_event_data` turns the log into each user's sequence of events, merged with those of an earlier run under
+`--init`. The settings whose defaults depend on the log, such as whether to recommend repeats, are also chosen
+here.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +40,7 @@ _TESTED_ON = {
 
 @dataclass(frozen=True)
 class EventData:
-    """A log's events, and where each user's are cut. `split` is "time" or "last"."""
+    """A log's events, and where each user's validation and test begin. `split` is "time" or "last"."""
 
     events: Events
     periods: Periods
@@ -43,22 +48,21 @@ class EventData:
 
     @classmethod
     def of(cls, events: Events, settings: Settings) -> EventData:
-        """Raise a JobError if that leaves nothing to train on."""
-        split = settings.split
-        if split == "auto":
-            split = "time" if events.timed.any() else "last"
-        if split == "time":
-            return cls(events, _periods_by_time(events, settings), split)
+        """Split the events as the settings say. Raise a JobError if that leaves nothing to train on."""
+        by_time = settings.split == "time" or (settings.split == "auto" and events.timed.any())
+        if by_time:
+            return cls(events, _periods_by_time(events, settings), "time")
         periods = last_baskets(events, validates=settings.validation_share > 0)
         if not events.earlier.any() and not learnable(events, periods.validation).any():
             raise JobError(
                 f"no user has two events to train on; is {settings.user!r} the user, and is there a row for "
                 "each event?"
             )
-        return cls(events, periods, split)
+        return cls(events, periods, "last")
 
     @property
     def tested_on(self) -> str:
+        """A description of the test's baskets, for the report."""
         return _TESTED_ON[self.split]
 
     def known_up_to(self, ends: np.ndarray) -> Events:
@@ -68,10 +72,12 @@ class EventData:
         all the items of the log.
         """
         events = self.events.learned_up_to(ends)
-        return events if self.split == "time" else replace(events, cold=self.events.learned_up_to().cold)
+        if self.split == "time":
+            return events
+        return replace(events, cold=self.events.learned_up_to().cold)
 
     def settled(self, settings: Settings) -> Settings:
-        """Return the settings with those filled in that the events before the test decide."""
+        """Return the settings with the unset defaults filled in from the events before the test."""
         known = self.events.only(self.events.before(self.periods.test) | self.events.earlier)
         defaults = _defaults_for(known)
         unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
@@ -93,6 +99,7 @@ def _defaults_for(events: Events) -> dict[str, Any]:
 
 
 def _periods_by_time(events: Events, settings: Settings) -> Periods:
+    """Cut all users' events at the same two times. Raise a JobError if none would be left to train on."""
     if not events.timed.any():
         raise JobError("--split time needs a column of times; name it with --time, or use --split last")
     # A log of few moments may have something to learn only if none of them is kept for validation.
@@ -102,14 +109,19 @@ def _periods_by_time(events: Events, settings: Settings) -> Periods:
             return periods
     raise JobError(
         f"no user has two events before the last tenth of the log's times; is {settings.user!r} the user? "
-        "If the times do not order the events, leave their column out with --ignore"
+        "If another column orders the events of one time, name both, as in --time day,second. If the times "
+        "do not order the events, leave their column out with --ignore"
     )
 
 
 def read_event_data(
     settings: Settings, source: Source, readers: Readers, earlier: tuple[Schema, Events] | None
 ) -> tuple[Schema, EventData]:
-    """With the `earlier` run of --init, the events are merged with its own."""
+    """Read the log, and return its schema and its split events.
+
+    `earlier` is the schema and the events of the run that `--init` names. The log's events are merged with
+    those.
+    """
     assert settings.user is not None and settings.item is not None
     user, item = names.match([settings.user, settings.item], source.names, source.name)
     if user == item:
@@ -161,6 +173,11 @@ def _after_earlier_run(run: Events, file: Events, schema: Schema, name: str) -> 
 def _find_schema(
     settings: Settings, source: Source, readers: Readers, log: EventLog, roles: dict[str, str]
 ) -> Schema:
+    """Return the schema of a log of events. `roles` names its user, item and time columns.
+
+    A two-tower model also reads each column that has one value for each item, or one for each user. All other
+    columns are ignored.
+    """
     guess = guess_columns(settings, source, readers)
     schema = guess.schema
     schema.targets = []
@@ -178,12 +195,17 @@ def _find_schema(
         if column.side:
             column.reason += f"; of the {column.side}"
         elif settings.model == "two-tower":
-            column.kind, column.reason = "ignored", "it differs among the events of a user, and of an item"
+            column.kind = "ignored"
+            column.reason = "it differs among the events of a user, and of an item"
         else:
-            column.kind, column.reason = "ignored", "only --model two-tower reads other columns"
+            column.kind = "ignored"
+            column.reason = "only --model two-tower reads other columns"
     for index, column in enumerate(schema.columns):
-        if role := roles.get(column.name):
-            schema.columns[index] = Column(
-                column.name, role, "orders the events" if role == "time" else "as asked"
-            )
-    return guess.fit(None, encoding_of(settings)) if sides else schema
+        role = roles.get(column.name)
+        if role == "time":
+            schema.columns[index] = Column(column.name, role, "orders the events")
+        elif role:
+            schema.columns[index] = Column(column.name, role, "as asked")
+    if not sides:
+        return schema
+    return guess.fit(None, encoding_of(settings))

@@ -1,4 +1,9 @@
-"""Which labelled rows a run has trained on, so that a later `--init` never holds them out."""
+"""Remembers the labelled rows that a run has trained on, so that a later `--init` never tests on them.
+
+Daily exports often overlap, and a model that is tested on rows it has trained on looks better than it is. So
+a run stores a hash of each row that it trains on, and the next run takes those rows out of its validation and
+its test.
+"""
 
 from __future__ import annotations
 
@@ -33,9 +38,10 @@ def _no_hashes() -> np.ndarray:
 
 @dataclass(frozen=True)
 class KnownRows:
-    """Hashes of rows' features and labels, oldest first: those that trained earlier runs, and this one.
+    """Hashes of the features and labels of the rows that have been trained on, oldest first.
 
-    `complete` is whether none has been forgotten.
+    `earlier` has those of earlier runs, and `own` those of this run. `complete` is False once the record
+    lacks any row, as it does beyond `MOST_ROWS`.
     """
 
     earlier: np.ndarray = field(default_factory=_no_hashes)
@@ -47,7 +53,7 @@ class KnownRows:
 
     @classmethod
     def load(cls, path: Path) -> KnownRows:
-        """A run of a release that kept no such record has no file."""
+        """Read the record. A run of a release that kept none gives an empty, incomplete one."""
         if not path.exists():
             return cls(complete=False)
         try:
@@ -60,6 +66,7 @@ class KnownRows:
         return known
 
     def for_the_next_run(self) -> KnownRows:
+        """Return the record that a later run starts with, in which all of these rows count as earlier."""
         hashes = np.concatenate([self.earlier, self.own])
         return KnownRows(hashes[-MOST_ROWS:], complete=self.complete and len(hashes) <= MOST_ROWS)
 
@@ -75,9 +82,9 @@ class KnownRows:
         return replace(self, own=own, complete=self.complete and first <= 0)
 
     def held_out_without_them(self, data: Data, schema: Schema, readers: Readers) -> tuple[Data, int]:
-        """Return the data with no earlier row in its validation or its test, and how many that were.
+        """Remove earlier runs' rows from the validation and the test. Return the data and their count.
 
-        Those of the training files train instead.
+        Those among them that come from the training files are trained on instead.
         """
         if not len(self.earlier):
             return data, 0
@@ -110,14 +117,16 @@ class KnownRows:
 
 @dataclass(frozen=True, eq=False)
 class _Changed:
-    """A choice of rows, in which these `rows` are all chosen, or all not."""
+    """A choice of rows that follows `chosen`, except that the sorted `rows` all get the answer `value`."""
 
     chosen: Chooser | None
     rows: np.ndarray
     value: bool
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        before = np.ones(len(rows), bool) if self.chosen is None else self.chosen(rows)
+        before = np.ones(len(rows), bool)
+        if self.chosen is not None:
+            before = self.chosen(rows)
         places = np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)
         return np.where(self.rows[places] == rows, self.value, before)
 
@@ -142,7 +151,7 @@ def _hashes(
 
 
 class _Hashes:
-    """A hash of each row that it is given, with the row's number."""
+    """A summary for `Readers.summarise` that collects the number and the hash of every row."""
 
     def __init__(self, targets: list[Target], columns: list[Column]) -> None:
         self._targets = targets
@@ -151,7 +160,7 @@ class _Hashes:
         self.hashes = [_no_hashes()]
 
     def __getstate__(self) -> dict[str, object]:
-        """Merging needs only these."""
+        """Send only the results to other ranks, because `merge` needs nothing else."""
         return {"rows": self.rows, "hashes": self.hashes}
 
     def add(self, chunk: Chunk) -> None:

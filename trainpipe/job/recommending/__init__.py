@@ -1,4 +1,4 @@
-"""What `trainpipe recommend` does around a model.
+"""The steps of `trainpipe recommend` before and after the model scores the items.
 
 audience.py   finds the users to recommend for, with their events
 stock.py      adds the items that a side table has and the log has not

@@ -1,4 +1,8 @@
-"""Whom to recommend for: a file's users, with the events that a run knows and those that the file adds."""
+"""Finds the users that a next-item run is asked to recommend or evaluate for, and their histories.
+
+A file or a request names the users, and may have new events for them. Those are merged with the events that
+the run has stored, so that the model sees each user's whole history.
+"""
 
 from __future__ import annotations
 
@@ -34,9 +38,12 @@ _TEXTS = {
 
 
 class Audience(NamedTuple):
-    """`events` has the file's users, in the order in which it first names them.
+    """The users to recommend for, with their events and what there is to warn about.
 
-    Its items are the run's, and then any that only the file has. The run's events are marked as `earlier`.
+    `events` has the users in the order in which the file first names them. Its items are the run's, followed
+    by any that only the file has, and the run's events are marked as `earlier`. `counts` counts the rows,
+    events and users that were skipped or unknown, and `changes` has the warnings about ids in another
+    spelling.
     """
 
     events: Events
@@ -44,22 +51,30 @@ class Audience(NamedTuple):
     changes: Sequence[str] = ()
 
     def warnings(self) -> list[str]:
+        """Return the warnings about this file, as text for the user."""
         counted = [f"{self.counts[name]:,} {text}" for name, text in _TEXTS.items() if self.counts[name]]
         return [*self.changes, *counted]
 
 
 def source_of_users(users: Any, user: str) -> Source:
-    """Take a list of ids, one request or a list of them, or whatever Source takes."""
+    """Return a Source for a list of ids, one request, a list of requests, or anything that Source takes."""
     if isinstance(users, Mapping) and not isinstance(users.get(user), (list, np.ndarray)):
         users = [users]
     if isinstance(users, (list, tuple, np.ndarray)):
-        requests = [each if isinstance(each, Mapping) else {user: str(each)} for each in users]
+        requests = [_as_request(each, user) for each in users]
         columns = dict.fromkeys(name for request in requests for name in request) or [user]
         users = {name: [request.get(name) for request in requests] for name in columns}
     return as_source(users)
 
 
+def _as_request(request_or_id: Any, user: str) -> Mapping[str, Any]:
+    if isinstance(request_or_id, Mapping):
+        return request_or_id
+    return {user: str(request_or_id)}
+
+
 def audience_of(source: Source, run: Events, schema: Schema) -> Audience:
+    """Read the users and any events of `source`, and merge them with the events of the `run`."""
     file, user_rows, guests = _read(source, schema)
     stored = numbers_of(file.users, run.users)
     events, known = merged(_of_users(run, stored, file.users), file)
@@ -86,7 +101,7 @@ def audience_of(source: Source, run: Events, schema: Schema) -> Audience:
 
 
 def _of_users(run: Events, stored: np.ndarray, ids: pa.Array) -> Events:
-    """Return the events of the run's users `stored`, under these ids. The user -1 has none."""
+    """Return the run's events of the users numbered `stored`, under these ids. A user of -1 has none."""
     lengths = np.where(stored >= 0, run.lengths[stored], 0)
     at = spans(run.starts[stored], lengths)
     starts = np.concatenate([[0], np.cumsum(lengths)])
@@ -108,7 +123,9 @@ def _read(source: Source, schema: Schema) -> tuple[Events, np.ndarray, int]:
     item: str | None = str(schema.column_of_kind("item"))
     time: list[Column] = []
     if names.key(str(item)) not in present:
-        item = "history" if "history" in present else None
+        item = None
+        if "history" in present:
+            item = "history"
     elif schema.time_order and present.issuperset(map(names.key, schema.time_order)):
         time = time_columns(source, schema.time_order)
     in_lists = item != schema.column_of_kind("item")

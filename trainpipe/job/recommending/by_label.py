@@ -1,4 +1,8 @@
-"""Each user's best items by a model of ratings or clicks, which scores every pair of a user and an item."""
+"""Finds each user's best items with a model of ratings or clicks.
+
+Such a model has no vectors to search. So `LabelRanker` builds a row for every pair of a user and an item,
+from the columns that each had in the log, and lets the model score them all.
+"""
 
 from __future__ import annotations
 
@@ -27,15 +31,17 @@ from trainpipe.job.recommending.filters import ItemFilter
 from trainpipe.job.recommending.listing import USERS_A_TABLE, Listing
 
 _USER_WORDS = ("user", "customer", "client", "member", "visitor", "shopper", "reader", "uid")
-_CLEARLY_MORE = 0.25  # of the events
+# A column counts as the item's if it follows the item in this much larger a share of the rows than it follows
+# the user.
+_CLEARLY_MORE = 0.25
 
 
 class LabelRanker:
-    """The users, the items and their columns come from `log`, which has the columns of the training rows.
+    """Ranks the items of `log` for its users. The log has the columns of the training rows.
 
-    A column that follows the item, as a price does, is as in the item's latest row. Any other, be it the
-    user's own or one of the occasion, such as the device or the time, is as in the user's latest row.
-    `score` takes encoded rows.
+    A column that follows the item, as a price does, takes its value from the item's latest row. Any other
+    column, whether it describes the user or the context, such as the device or the time, takes it from the
+    user's latest row. `score` is the model, as a function from encoded rows to scores.
     """
 
     def __init__(
@@ -58,7 +64,10 @@ class LabelRanker:
 
         times = [column.name for column in schema.inputs if column.kind == "timestamp"]
         own_times = [name for name in times if names.key(name) in map(names.key, log.parts[0].names)]
-        rows = EventLog.read(log, self.user, self.item, time_columns(log, own_times) if own_times else [])
+        time = []
+        if own_times:
+            time = time_columns(log, own_times)
+        rows = EventLog.read(log, self.user, self.item, time)
         self._events = rows.events(log)
         self._item_columns: list[str] = []
         self._occasions: list[str] = []
@@ -119,6 +128,7 @@ class LabelRanker:
             yield listing.table(numbers, items, scores)
 
     def _scores(self, profiles: Rows, profile: int, candidates: Rows) -> np.ndarray:
+        """Return the score of each candidate item for the user whose row is `profiles[profile]`."""
         pairs = profiles.take(np.full(len(candidates), profile))
         for name in self._item_columns:
             pairs = self._encoder.with_column_of(pairs, candidates, name)
@@ -127,7 +137,7 @@ class LabelRanker:
     def _audience(self, users: Any) -> tuple[pa.Array, Rows, np.ndarray]:
         """Return the users' ids, some encoded rows, and each user's row among those, or -1 for none.
 
-        The columns that `users` has replace those of the log. A stranger needs all of them.
+        The columns that `users` has replace those of the log. A user who is not in the log needs all of them.
         """
         ids = self._events.users
         profiles = self._users
@@ -185,7 +195,7 @@ def _users_of(source: Source, user: str) -> tuple[pa.Array, np.ndarray]:
 
 
 def _column_of(log: Source, role: str, asked: str | None, words: Sequence[str]) -> str:
-    """Return the `asked` column, or else the one whose name is that of such an id."""
+    """Return the `asked` column, or else the one that is named like an id of this role, such as `user_id`."""
     if asked is not None:
         return names.match([asked], log.names, log.name)[0]
     usual = {word + ending for word in words for ending in ("", "id")}

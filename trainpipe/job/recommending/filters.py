@@ -1,4 +1,7 @@
-"""Which items may be recommended: lists of allowed and blocked ones, and conditions on their columns."""
+"""Decides which items `recommend` may list, from `--allow`, `--block` and `--where`.
+
+The filter runs before the ranking, so each user still gets k items if that many pass.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,11 @@ from trainpipe.job.runs.folder import RunFolder
 
 @dataclass
 class ItemFilter:
-    """`allow` and `block` are lists of ids, or whatever Source takes. An item must meet all of `where`."""
+    """The lists and conditions that an item must pass.
+
+    `allow` and `block` are lists of ids, or anything that Source takes. An item must meet all the conditions
+    of `where`. `warnings` collects what `passed` has noticed.
+    """
 
     allow: Any = None
     block: Any = None
@@ -44,13 +51,17 @@ class ItemFilter:
             passes &= self._among(self.allow, "allowed", items, item)
         if self.block is not None:
             passes &= ~self._among(self.block, "blocked", items, item)
-        for condition in [self.where] if isinstance(self.where, str) else self.where:
+        conditions = self.where
+        if isinstance(conditions, str):
+            conditions = [conditions]
+        for condition in conditions:
             passes &= _meets(condition, items, item, sides)
         if not passes.any():
             raise JobError(f"none of the {len(items):,} items passes --allow, --block and --where")
         return np.flatnonzero(passes)
 
     def _among(self, data: Any, role: str, items: pa.Array, item: str) -> np.ndarray:
+        """Return whether each item is in the list `data`, and warn of its ids that are no items."""
         ids = _ids_in(data, item, items)
         unknown = ids.filter(numbers_of(ids, items) < 0)
         if len(unknown):
@@ -66,7 +77,7 @@ def fresher_tables(run: Path, joins: Sequence[str], reading: dict[str, Any]) -> 
     if not joins:
         return []
     folder = RunFolder(run)
-    folder.read_settings()  # It says so if the folder is no run.
+    folder.read_settings()  # This raises a clear error if the folder is no run.
     joined = {name for side in folder.side_tables() for name in side.columns}
     columns = [column.name for column in Schema.load(run).columns if column.name not in joined]
     return tables_to_join(joins, columns, reading)
@@ -85,7 +96,10 @@ def _ids_in(data: Any, item: str, items: pa.Array) -> pa.Array:
     elif isinstance(data, (str, os.PathLike)) and os.path.isfile(data) and not os.path.getsize(data):
         return pa.array([], pa.string())
     source = as_source(data)
-    column = source.names[0] if len(source.names) == 1 else item
+    if len(source.names) == 1:
+        column = source.names[0]
+    else:
+        column = item
     found = [_first_line(source, items)]
     for chunk in source.chunks([column]):
         found.append(chunk.parse(column, lambda values: id_text(values, "integer", HIVE_NULL)))
@@ -94,15 +108,23 @@ def _ids_in(data: Any, item: str, items: pa.Array) -> pa.Array:
 
 
 def _first_line(source: Source, items: pa.Array) -> pa.Array:
-    """A bare list of words reads as if its first were a header. Return that one if it is an item."""
+    """Return the id on the first line of a file that is a bare list, if the reader took it for a header.
+
+    It counts as an id only if it is one of the `items`.
+    """
     part = source.parts[0]
     is_bare_list = isinstance(part, TextFile) and part.dialect.headed and len(part.names) == 1
-    ids = id_text(pa.array(part.names if is_bare_list else [], pa.string()), "integer")
+    if not is_bare_list:
+        return pa.array([], pa.string())
+    ids = id_text(pa.array(part.names, pa.string()), "integer")
     return ids.filter(numbers_of(ids, items) >= 0)
 
 
 def _meets(condition: str, items: pa.Array, item: str, sides: Sequence[SideTable]) -> np.ndarray:
-    """The condition is written as a label is. An item with no value in its column does not meet it."""
+    """Return whether each item meets a condition, which is written as a label is, such as `price<20`.
+
+    An item with no value in the condition's column does not meet it.
+    """
     columns = [item]
     for side in sides:
         if names.key(side.key) in map(names.key, columns):

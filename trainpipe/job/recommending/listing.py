@@ -1,4 +1,4 @@
-"""The rows that `recommend` writes."""
+"""Turns users' best items into the rows that `recommend` writes, one for each user and rank."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _OUR_COLUMNS = ("rank", "score", "source")
 
 
 class Listing(NamedTuple):
-    """The names of the user's and the item's columns, and the ids that their numbers stand for."""
+    """The names of the user and item columns, and the ids that the users' and items' numbers stand for."""
 
     user: str
     item: str
@@ -20,7 +20,10 @@ class Listing(NamedTuple):
     items: pa.Array
 
     def table(self, users: np.ndarray, items: np.ndarray, scores: np.ndarray) -> pa.Table:
-        """`items` and `scores` are `[users, k]`. The item -1 is none, and the score NaN means popularity."""
+        """Return the rows of these users. `items` and `scores` have the shape `[users, k]`.
+
+        An item of -1 gives no row. A score of NaN means that the item was chosen by popularity.
+        """
         place, rank = np.nonzero(items >= 0)
         scores = scores[place, rank]
         columns = {
@@ -34,4 +37,7 @@ class Listing(NamedTuple):
 
 
 def _free(name: str) -> str:
-    return f"{name}_id" if name in _OUR_COLUMNS else name
+    """Return a name for the user or item column that does not clash with `rank`, `score` or `source`."""
+    if name in _OUR_COLUMNS:
+        return f"{name}_id"
+    return name

@@ -1,4 +1,7 @@
-"""The items that only a side table knows. A two-tower model can rank them by their columns."""
+"""Adds the items that are in a side table, but have no event in the log, to a run's catalogue.
+
+A two-tower model can rank such cold-start items by their columns alone.
+"""
 
 from __future__ import annotations
 

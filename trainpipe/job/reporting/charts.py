@@ -1,4 +1,7 @@
-"""Where the report's lines, ticks and bars go. The template draws them as SVG."""
+"""Computes the positions of the lines, ticks and bars in the report's charts.
+
+The template, report.html, draws them as SVG, so the report needs no script.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +14,31 @@ from trainpipe.timeline import lanes
 
 Points = Sequence[Sequence[float]]
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 350, 10, 190
-_LANE_LEFT, _LANE_WIDTH = 130, 960
+# These are the edges of a line chart's plot, and of the timeline's lanes, in SVG units.
+_LEFT = 48
+_RIGHT = 350
+_TOP = 10
+_BOTTOM = 190
+_LANE_LEFT = 130
+_LANE_WIDTH = 960
 _TIMELINE_BATCHES = 8
 
 
 def line_chart(series: dict[str, Points], square: bool = False) -> dict[str, Any] | None:
-    """`square` gives both axes one range and draws the diagonal."""
+    """Lay out a line for each named series, or return None if there are no points.
+
+    With `square`, both axes have the same range and the diagonal is drawn.
+    """
     if not (points := [point for line in series.values() for point in line]):
         return None
-    xs, ys = [point[0] for point in points], [point[1] for point in points]
-    x_ticks = _ticks(0, max(xs + ys) if square else max(xs))
-    y_ticks = x_ticks if square else _ticks(min(ys), max(ys))
+    xs = [point[0] for point in points]
+    ys = [point[1] for point in points]
+    if square:
+        x_ticks = _ticks(0, max(xs + ys))
+        y_ticks = x_ticks
+    else:
+        x_ticks = _ticks(0, max(xs))
+        y_ticks = _ticks(min(ys), max(ys))
 
     def x(value: float) -> float:
         return round(_LEFT + (value - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]) * (_RIGHT - _LEFT), 1)
@@ -42,16 +58,17 @@ def line_chart(series: dict[str, Points], square: bool = False) -> dict[str, Any
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """About five round numbers that enclose the range."""
+    """Return about five evenly spaced round numbers that enclose the range."""
     if high - low < 1e-4:
-        low, high = low - 0.01 * bool(low), high + 0.01
+        low -= 0.01 * bool(low)
+        high += 0.01
     unit = 10 ** math.floor(math.log10((high - low) / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5.001)
     return [round(step * i, 10) for i in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
 def timeline_chart(spans: Sequence[Span]) -> dict[str, Any] | None:
-    """A few batches, past the first ones, which are slow and untypical."""
+    """Lay out the phases of a few batches as bars. The first batches are untypical, and are skipped."""
     starts: dict[int, float] = {}
     for span in spans:
         if span.phase == "dense":
@@ -60,7 +77,8 @@ def timeline_chart(spans: Sequence[Span]) -> dict[str, Any] | None:
         return None
     moments = [*sorted(starts.values()), max(span.end for span in spans)]
     first = min(_TIMELINE_BATCHES // 2, max(0, len(moments) - 1 - _TIMELINE_BATCHES))
-    start, end = moments[first], moments[min(first + _TIMELINE_BATCHES, len(moments) - 1)]
+    start = moments[first]
+    end = moments[min(first + _TIMELINE_BATCHES, len(moments) - 1)]
 
     def x(moment: float) -> float:
         return round(_LANE_LEFT + (min(max(moment, start), end) - start) / (end - start) * _LANE_WIDTH, 1)

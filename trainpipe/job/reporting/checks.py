@@ -1,4 +1,8 @@
-"""Reasons to doubt a score. A warning says that it may mislead; a note, how it came about."""
+"""Looks for reasons to doubt a score, and words them for the terminal and the report.
+
+A warning says that the score may mislead, and a note says how it came about. The checks of held-out files and
+of joins run before training, and `score_warnings` runs after the test.
+"""
 
 from __future__ import annotations
 
@@ -19,17 +23,19 @@ from trainpipe.job.reporting.describe import RULES
 _FEWEST_OF_A_CLASS = 50
 _FEWEST_BASKETS = 100
 _WIDEST_INTERVAL = 0.1
-_WORTH_A_WARNING = 0.05  # of the held-out events
+_WORTH_A_WARNING = 0.05  # New items get a warning from this share of the held-out events on.
 
 
 def score_warnings(results: dict[str, Any]) -> list[str]:
-    """Takes the results of any of our metrics."""
+    """Return the warnings for a test's results on clicks, numbers, rankings or several tasks."""
     if "tasks" in results:
         tasks = results["tasks"].items()
         return [f"for {shown(name)}, {text}" for name, own in tasks for text in score_warnings(own)]
     if "rmse" in results:
         return _error_warnings(results)
-    return _ranking_warnings(results) if "mrr" in results else _click_warnings(results)
+    if "mrr" in results:
+        return _ranking_warnings(results)
+    return _click_warnings(results)
 
 
 def _error_warnings(results: dict[str, Any]) -> list[str]:
@@ -93,7 +99,7 @@ def _click_warnings(results: dict[str, Any]) -> list[str]:
 
 
 def split_notes(settings: Settings, schema: Schema, own: list[str]) -> list[str]:
-    """`own` are the log's columns, without those of side tables."""
+    """Return a note if a log with times was split at random. `own` names the log's own columns."""
     times = [column.name for column in schema.columns if column.kind == "timestamp" and column.name in own]
     if not times or settings.test is not None or settings.split not in ("random", "tenth"):
         return []
@@ -104,7 +110,10 @@ def split_notes(settings: Settings, schema: Schema, own: list[str]) -> list[str]
 
 
 def check_held_out(source: Source, schema: Schema, readers: Readers) -> list[str]:
-    """Reads a held-out file now, so that a bad value in it costs no training. Returns how it has changed."""
+    """Read a held-out file, and return warnings of how it differs from the training data.
+
+    This runs before training, so that a bad value in the file is found before any time is spent.
+    """
     encoder = Encoder(schema, labelled=True)
     found = readers.summarise(source, encoder.columns, lambda: _HeldOut(encoder))
     if not found.rows:
@@ -113,7 +122,7 @@ def check_held_out(source: Source, schema: Schema, readers: Readers) -> list[str
 
 
 def count_matches(source: Source, readers: Readers) -> list[dict[str, Any]]:
-    """For each side table, how many rows of the log have no match in it."""
+    """Count the log's rows that have no match in each side table. Raise a JobError if no row has one."""
     if not (sides := side_tables(source)):
         return []
     found = readers.summarise(source, [name for side in sides for name in side.columns], _Matches)
@@ -144,10 +153,12 @@ class _Matches:
 
 
 class _HeldOut:
-    """What encoding a held-out file shows."""
+    """A summary that encodes a held-out file, to count its rows and compare it with the training data."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder, self.drift, self.rows = encoder, Drift(), 0
+        self._encoder = encoder
+        self.drift = Drift()
+        self.rows = 0
 
     def add(self, chunk: Chunk) -> None:
         self.rows += len(self._encoder.encode(chunk, self.drift))

@@ -1,4 +1,4 @@
-"""A schema in words, for the terminal and the report."""
+"""Puts a schema and a test's metrics into words, so that the terminal and the report show the same text."""
 
 from __future__ import annotations
 
@@ -38,48 +38,63 @@ PARTS = {
 
 
 def schema_rows(schema: Schema, settings: Settings) -> list[tuple[str, ...]]:
+    """Return a row of text for each column, under `HEADINGS`."""
     rows: list[tuple[str, ...]] = []
     for column in schema.columns:
         table_rows = table_rows_of(column)
-        counted = column.distinct or column.missing
-        missing = f"{column.missing / max(schema.fitted_rows, 1):.1%}" if counted else ""
-        sizes = (f"{table_rows:,}", size(table_rows * settings.dim * 4)) if table_rows else ("", "")
-        distinct = f"{column.distinct:,}" if counted else ""
+        missing = distinct = ""
+        if column.distinct or column.missing:
+            missing = f"{column.missing / max(schema.fitted_rows, 1):.1%}"
+            distinct = f"{column.distinct:,}"
+        sizes = ("", "")
+        if table_rows:
+            sizes = (f"{table_rows:,}", size(table_rows * settings.dim * 4))
         rows.append((column.name, column.kind, missing, distinct, _encoding(column), *sizes, column.reason))
     return rows
 
 
 def table_rows_of(column: Column) -> int:
-    """Of its own: a history has none."""
+    """Return the number of rows in a column's own tables. A history shares the item's, and has none."""
     if column.kind == "item":
         return column.distinct
-    return sum(column.table_rows().values()) if column.kind in FEATURE_KINDS and not column.history_of else 0
+    if column.kind not in FEATURE_KINDS or column.history_of:
+        return 0
+    return sum(column.table_rows().values())
 
 
 def _encoding(column: Column) -> str:
+    """Describe in a few words how a column's values reach the model."""
     if column.history_of:
         return f"the last {column.history_length}, in order"
     if column.holds_ids:
         extras = {"amount": column.amount, "weights": column.weighted, "0 pads": column.padded}
-        return ", ".join(
-            [
-                "map" if column.mapped else "hash" if column.hashed_rows else "vocabulary",
-                *filter(extras.get, extras),
-            ]
-        )
+        lookup = "vocabulary"
+        if column.mapped:
+            lookup = "map"
+        elif column.hashed_rows:
+            lookup = "hash"
+        return ", ".join([lookup, *filter(extras.get, extras)])
     if column.kind == "vector":
         return f"{column.width} numbers, scaled"
     if column.kind == "timestamp":
         return "hour, weekday, time"
     if column.kind == "numeric":
-        return ("log" if column.log else "scaled") + (", buckets" if column.edges else "")
+        scale = "scaled"
+        if column.log:
+            scale = "log"
+        if column.edges:
+            return f"{scale}, buckets"
+        return scale
     return ""
 
 
 def totals(schema: Schema, settings: Settings) -> str:
+    """Return one line with the number of rows, the share of positives and the size of the tables."""
     rows = sum(map(table_rows_of, schema.columns))
     tables = len(schema.features) - len(schema.histories) + (schema.column_of_kind("item") is not None)
-    rate = "" if schema.positive_rate is None else f", {schema.positive_rate:.1%} positive"
+    rate = ""
+    if schema.positive_rate is not None:
+        rate = f", {schema.positive_rate:.1%} positive"
     memory = f"{tables} tables of dimension {settings.dim} take {size(rows * settings.dim * 4)}"
     return f"{schema.rows:,} rows{rate}; {memory}"
 
@@ -94,18 +109,22 @@ def _target(target: Target) -> str:
 
 
 def remarks(schema: Schema) -> list[str]:
+    """Return the lines under the schema, which describe the labels, the ignored columns and any notes."""
+    labels = []
+    if not schema.one_binary_label:
+        labels = [_target(target) for target in schema.targets]
     ignored = [
         column for column in schema.columns if column.kind == "ignored" and column.reason != "as asked"
     ]
     return [
-        *map(_target, [] if schema.one_binary_label else schema.targets),
+        *labels,
         *(f"column {shown(column.name)} is left out: {column.reason}" for column in ignored),
         *schema.notes,
     ]
 
 
 def figures(results: dict[str, Any]) -> list[tuple[str, float | None]]:
-    """The metrics worth showing, by name. The last is the one to go by."""
+    """Return the name and the value of each metric worth showing. The most important one comes last."""
     if "tasks" in results:
         return [
             (f"{task}: {name}", value)
@@ -116,8 +135,11 @@ def figures(results: dict[str, Any]) -> list[tuple[str, float | None]]:
 
 
 def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+    """Format a number of bytes, as in "1.5 MB"."""
+    if count < 1000:
+        return f"{count:.0f} B"
+    for unit in ("kB", "MB", "GB"):
         count /= 1000
-    return f"{count:.1f} TB"
+        if count < 1000:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1000:.1f} TB"

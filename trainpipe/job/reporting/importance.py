@@ -1,4 +1,8 @@
-"""What the model uses: how much worse it scores validation rows once one column is shuffled among them."""
+"""Measures how much the model relies on each column, for the terminal and the report.
+
+This is permutation importance: it shuffles one column among a sample of the validation rows, and sees how
+much worse the model scores them.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +19,19 @@ from trainpipe.job.inputs.data import Selection, readers_of
 from trainpipe.job.planning.plan import Plan
 from trainpipe.trainer import Trainer
 
-_MOST_ROWS, _FEWEST_ROWS = 8192, 512
-_LOOKUPS = 2**24  # in all: each column costs a pass, and a pass costs more with every column
+_MOST_ROWS = 8192
+_FEWEST_ROWS = 512
+# The sample is sized to stay within this many lookups. Each column costs a pass, and makes every pass dearer.
+_LOOKUPS = 2**24
 _BATCH_ROWS = 4096
 
 
 def column_importance(
     trainer: Trainer, plan: Plan, validation: Selection | None, validation_rows: int
 ) -> list[dict[str, Any]]:
-    """For each column the rise in `loss`, largest first. All ranks call it.
+    """Return the rise in `loss` when each column is shuffled, largest first. Every rank must call it.
 
-    A click model has the rise in `logloss` and the fall in `auc` instead.
+    For a click model, the entries have the rise in `logloss` and the fall in `auc` instead.
     """
     encoder = Encoder(plan.schema, labelled=True)
     if (rows := _sample(plan, validation, encoder, validation_rows)) is None:
@@ -37,9 +43,13 @@ def column_importance(
         parts = (own[first : first + _BATCH_ROWS] for first in range(0, len(own), _BATCH_ROWS))
         return trainer.evaluate([encoder.batch(variant.take(part)) for part in parts])
 
-    clicks, base = plan.schema.one_binary_label, score(rows)
-    loss = "logloss" if clicks else "loss"
-    if base["auc" if clicks else loss] is None:
+    clicks = plan.schema.one_binary_label
+    base = score(rows)
+    loss = required = "loss"
+    if clicks:
+        loss = "logloss"
+        required = "auc"
+    if base[required] is None:
         return []
     shuffled = rows.take(np.argsort(row_keys(rows.fields["rows"], plan.settings.seed, 9)))
     found = []
@@ -52,7 +62,7 @@ def column_importance(
 
 
 def _sample(plan: Plan, validation: Selection | None, encoder: Encoder, validation_rows: int) -> Rows | None:
-    """The same rows on every rank, whatever their number."""
+    """Return an encoded sample of the validation rows, which is the same for any rank and world size."""
     if validation is None or not validation_rows:
         return None
     source, chosen = validation
@@ -60,7 +70,9 @@ def _sample(plan: Plan, validation: Selection | None, encoder: Encoder, validati
 
     def sampled(rows: np.ndarray) -> np.ndarray:
         drawn = row_keys(rows, 10) < share * 2.0**64
-        return drawn if chosen is None else drawn & chosen(rows)
+        if chosen is None:
+            return drawn
+        return drawn & chosen(rows)
 
     readers = readers_of(plan.settings)
     parts = readers.summarise(source, encoder.columns, lambda: _Encoded(encoder), sampled).parts
@@ -71,12 +83,13 @@ def _sample(plan: Plan, validation: Selection | None, encoder: Encoder, validati
 
 
 def _affordable_rows(schema: Schema) -> int:
+    """Return the size of the sample, which is smaller for a schema with more columns."""
     rows = _LOOKUPS // (len(schema.inputs) * len(schema.features))
     return min(max(rows, _FEWEST_ROWS), _MOST_ROWS)
 
 
 class _Encoded:
-    """All the rows that it is given."""
+    """A summary for `Readers.summarise` that encodes and keeps every row that it is given."""
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder

@@ -1,4 +1,4 @@
-"""What a training job leaves for the terminal and the report."""
+"""`Outcome`, the results that a finished training job hands to the terminal and the report."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Outcome:
-    """The quality and the speed of a finished run, and where its tables lived."""
+    """The quality and the speed of a finished run, and how its tables were placed on the ranks."""
 
-    metrics: dict[str, Any]  # metrics.json: no timings, so that one seed gives one file
+    metrics: dict[
+        str, Any
+    ]  # This is metrics.json. It has no timings, so that one seed always gives one file.
     samples_per_second: float
     timings: str
     bottleneck: str

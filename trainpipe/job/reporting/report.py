@@ -1,4 +1,7 @@
-"""report.html: one file with no script and no outside resource."""
+"""Writes a run's report.html, by filling the template of that name with the run's results.
+
+The report is one file with no script and no outside resource, so it can be mailed and opened offline.
+"""
 
 from __future__ import annotations
 
@@ -30,8 +33,10 @@ _EXAMPLE_EVENTS = 15
 
 
 def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Span]) -> None:
+    """Write the report into the run's folder, which must already hold the saved model."""
     assert plan.folder is not None
-    settings, test = plan.settings, outcome.metrics["test"]
+    settings = plan.settings
+    test = outcome.metrics["test"]
     # Column names come from the user's file: autoescape keeps them text.
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(
@@ -43,6 +48,12 @@ def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Spa
         chosen.pop(name, None)
     if settings.validation_file is not None:
         chosen["validation"] = Path(without_secrets(settings.validation_file)).name
+    figures = []
+    if "auc" not in test:  # The template has a section of its own for the metrics of clicks.
+        figures = describe.figures(test)[::-1]
+    examples = []
+    if settings.next_item:
+        examples = _examples(plan.folder.path)
     page = template.render(
         version=VERSION,
         model=TITLES[settings.model],
@@ -52,10 +63,10 @@ def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Spa
         outcome=outcome,
         test=test,
         best=outcome.metrics["validation"],
-        figures=[] if "auc" in test else describe.figures(test)[::-1],
+        figures=figures,
         ranking=_ranking(test),
         ranking_headings=[describe.METRICS[key] for key in describe.RANKING_METRICS],
-        examples=_examples(plan.folder.path) if settings.next_item else [],
+        examples=examples,
         charts=_charts(state, test),
         timeline=timeline_chart(spans),
         headings=describe.HEADINGS,
@@ -83,9 +94,10 @@ def _ranking(test: dict[str, Any]) -> list[tuple[str, int, list[float]]]:
 
 
 def _examples(run: Path) -> list[tuple[int, list[str], list[tuple[str, bool]]]]:
-    """For users from short histories to long: their events, the latest items, and the saved model's top 10.
+    """Return, for a few users with short to long histories, their event count, latest items and top 10.
 
-    Each of the ten comes with whether the user has had it. The users' ids stay out, as reports get passed on.
+    Each of the ten comes with whether the user has had it. The users' ids are left out, because reports get
+    passed on.
     """
     model = load(run)
     events = model.events
@@ -102,14 +114,18 @@ def _examples(run: Path) -> list[tuple[int, list[str], list[tuple[str, bool]]]]:
 
 
 def _charts(state: State, test: dict[str, Any]) -> list[tuple[str, Any, str]]:
-    """Each with its title and what its x axis shows."""
-    training = "training" if "mrr" in test else "training, with penalty"
+    """Return the title, the layout and the name of the x axis of each chart."""
+    training = "training, with penalty"
+    if "mrr" in test:
+        training = "training"
     charts = [("Loss", line_chart({training: state.losses, "validation": _curve(state, "loss")}), "step")]
     for key in ("auc", "rmse", "hr@10", "ndcg@10"):
         if key in test:
             charts.append((describe.METRICS[key], line_chart({"validation": _curve(state, key)}), "step"))
     for task, own in test.get("tasks", {}).items():
-        key = "auc" if "auc" in own else "rmse"
+        key = "rmse"
+        if "auc" in own:
+            key = "auc"
         points = [[found["step"], found["tasks"][task][key]] for found in state.evaluations]
         line = line_chart({"validation": [point for point in points if point[1] is not None]})
         charts.append((f"{task}: {describe.METRICS[key]}", line, "step"))
@@ -120,7 +136,7 @@ def _charts(state: State, test: dict[str, Any]) -> list[tuple[str, Any, str]]:
 
 
 def _tables(schema: Schema, placement: dict[str, str]) -> list[tuple[str, str, int, str]]:
-    """Each table's name, column, rows and place."""
+    """Return each table's name, column, number of rows and placement."""
     tables = [(feature.key, feature.column, feature.rows) for feature in schema.features]
     if (item := schema.column_of_kind("item")) is not None:
         tables = [(ITEMS, item, schema[item].distinct)]
@@ -132,4 +148,5 @@ def _tables(schema: Schema, placement: dict[str, str]) -> list[tuple[str, str, i
 
 
 def _curve(state: State, metric: str) -> list[list[Any]]:
+    """Return the step and the value of a metric at each validation."""
     return [[found["step"], found[metric]] for found in state.evaluations if found.get(metric) is not None]

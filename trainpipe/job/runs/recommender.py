@@ -15,8 +15,8 @@ from torch import Tensor
 from batches import Events, HeldOutLoader, Schema
 from batches.containers import tree
 from batches.eventlog.attributes import side_of
+from batches.eventlog.evaluation import histories, of_items
 from batches.eventlog.repeats import MEMORY
-from batches.eventlog.sequences import histories, of_items
 from batches.files.joins import SideTable, completed
 from trainpipe.job.planning.settings import JobError
 from trainpipe.job.recommending.audience import Audience, audience_of, source_of_users
@@ -24,8 +24,8 @@ from trainpipe.job.recommending.filters import ItemFilter, warn
 from trainpipe.job.recommending.listing import USERS_A_TABLE, Listing
 from trainpipe.job.reporting.checks import score_warnings
 from trainpipe.metrics import NextItemMetrics
+from trainpipe.metrics.lists.candidates import Candidates
 from trainpipe.metrics.lists.co_occurrence import rules_for
-from trainpipe.metrics.lists.shelf import Shelf
 from trainpipe.models.next_item import ITEMS, NextItemModel, NextItemOutput
 from trainpipe.retrieval import Catalogue
 from trainpipe.serving.description import describe
@@ -104,7 +104,7 @@ class Recommender:
         if k < 1:
             raise JobError(f"k must be at least 1, not {k}")
         passed = (wanted or ItemFilter()).passed(self.events.items, self.item, self.sides)
-        shelf = Shelf(self._catalogue(passed), passed, self.events.popularity)
+        candidates = Candidates(self._catalogue(passed), passed, self.events.popularity)
         k = min(k, len(passed))
         repeats = self._repeats if repeats is None else repeats
         events = audience.events.only(audience.events.rankable[audience.events.sequence])
@@ -117,7 +117,7 @@ class Recommender:
             by_length = users[np.argsort(events.lengths[users], kind="stable")]
             for start in range(0, len(users), _BATCH_USERS):
                 own = by_length[start : start + _BATCH_USERS]
-                best = shelf.best(self._queries(events, own, repeats), k)
+                best = candidates.best(self._queries(events, own, repeats), k)
                 items[own - first] = best.ids.numpy()
                 scores[own - first] = best.scores.numpy()
             yield listing.table(users, items, scores)

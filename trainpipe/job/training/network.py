@@ -1,4 +1,8 @@
-"""A job's model: built from the schema and the settings, and stored unsharded as safetensors."""
+"""Builds a job's model from the schema and the settings, and saves and loads its weights.
+
+The weights are stored unsharded in one safetensors file, so a model that trained on any number of ranks can
+be loaded in one process.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ from trainpipe.models.next_item import NextItemModel
 from trainpipe.models.tables import declaring
 from trainpipe.tables.adapters.wrappers import process_group
 
-_VERSION = 2  # a file with no mapped table is written as version 1, which it still is
+_VERSION = 2  # Version 2 added mapped tables. A file without any is still written as version 1.
 _FOR_IDS = {"lr": 0.001, "l2": 0.01}
 _FOR_AMOUNTS = {"lr": 0.003, "l2": 0.05}
 _FEW_IDS = 100
@@ -40,7 +44,7 @@ Model = ClickModel | NextItemModel
 
 
 def with_defaults_for(schema: Schema, settings: Settings) -> Settings:
-    """Fills in the settings whose defaults depend on the data.
+    """Return the settings with the learning rate and the L2 penalty filled in to suit the columns.
 
     On a log of ids the tables learn, and the dense layers follow. On a table of amounts it is the other way
     round, and the buckets' vectors only fit noise unless they are held back.
@@ -48,7 +52,9 @@ def with_defaults_for(schema: Schema, settings: Settings) -> Settings:
     amounts = sum(column.kind in ("numeric", "vector") for column in schema.inputs)
     many_ids = any(column.holds_ids and column.distinct > _FEW_IDS for column in schema.inputs)
     of_amounts = amounts > len(schema.inputs) / 2 and not many_ids
-    defaults = _FOR_AMOUNTS if of_amounts else _FOR_IDS
+    defaults = _FOR_IDS
+    if of_amounts:
+        defaults = _FOR_AMOUNTS
     unset: dict[str, Any] = {
         name: value for name, value in defaults.items() if getattr(settings, name) is None
     }
@@ -56,7 +62,7 @@ def with_defaults_for(schema: Schema, settings: Settings) -> Settings:
 
 
 def build_model(schema: Schema, settings: Settings) -> Model:
-    """The seed alone sets the weights, so every rank builds the same ones."""
+    """Build the untrained model. Its weights depend on the seed alone, so every rank builds the same ones."""
     with torch.random.fork_rng(devices=[]), declaring(tables.declared(schema, settings)):
         torch.default_generator.manual_seed(settings.seed)
         if settings.next_item:
@@ -74,28 +80,49 @@ def _next_item_model(schema: Schema, settings: Settings) -> NextItemModel:
         return SASRec(
             items, settings.dim, settings.blocks, settings.heads, settings.dropout, settings.repeats
         )
-    of_user, of_item = (own if (own := side_of(schema, side)).columns else None for side in ("user", "item"))
-    return TwoTower(items, settings.dim, of_user, of_item, settings.dropout, settings.repeats)
+    of_user = side_of(schema, "user")
+    of_item = side_of(schema, "item")
+    return TwoTower(
+        items, settings.dim, _if_used(of_user), _if_used(of_item), settings.dropout, settings.repeats
+    )
+
+
+def _if_used(side: Schema) -> Schema | None:
+    """Return the schema of the users or the items, or None if it has no column."""
+    if not side.columns:
+        return None
+    return side
 
 
 def plain_name(name: str) -> str:
-    """A staged model names its layers by their numbers alone."""
-    return f"layers.{name}" if name[0].isdigit() else name
+    """Return a weight's name in the unstaged model. A staged model names its layers by number alone."""
+    if name[0].isdigit():
+        return f"layers.{name}"
+    return name
 
 
 def save_weights(model: nn.Module, path: Path) -> None:
-    """Every rank calls it. A mapped table gets a row of zeros before its own, for the ids that have none."""
+    """Write the model's weights, unsharded, to one file. Every rank must call it.
+
+    A mapped table gets a row of zeros before its own rows, for the ids that it has not admitted.
+    """
     tensors = {plain_name(name): value for name, value in streaming.streamed(model).items()}
     mapped = [name.removesuffix("header") + "weight" for name in tensors if name.endswith(".header")]
     for name in mapped:
         (rows, width), dtype, blocks = tensors[name]
         zeros = torch.zeros(1, width, dtype=dtype)
         tensors[name] = Streamed((rows + 1, width), dtype, itertools.chain([zeros], blocks))
-    streaming.write_together(tensors, path, {"version": str(_VERSION if mapped else 1)}, process_group(model))
+    version = 1
+    if mapped:
+        version = _VERSION
+    streaming.write_together(tensors, path, {"version": str(version)}, process_group(model))
 
 
 def mapped_weights(path: Path) -> dict[str, Tensor]:
-    """Views of the file, which is read only where they are used. Writing to one leaves the file as it is."""
+    """Return the file's tensors, memory-mapped so that only the parts in use are read.
+
+    Writing to one of them does not change the file.
+    """
     if not path.exists():
         raise JobError(
             f"{path.parent}: the run has not finished; continue it with `trainpipe train --resume`"
@@ -106,9 +133,9 @@ def mapped_weights(path: Path) -> dict[str, Tensor]:
 
 
 def load_model(schema: Schema, settings: Settings, path: Path) -> Model:
-    """No table is allocated: the model is built without memory, and takes the mapped weights as its own.
+    """Return the trained model, which uses the memory-mapped weights as its own and allocates no table.
 
-    The schema's mapped columns get the ids that were admitted as their vocabularies.
+    This also changes the schema: each column with a mapped table gets the admitted ids as its vocabulary.
     """
     weights = mapped_weights(path)
     tables.as_vocabularies(schema, weights)
@@ -121,6 +148,7 @@ def load_model(schema: Schema, settings: Settings, path: Path) -> Model:
 
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
+    """Turn an error from reading the weights into a JobError that names the file."""
     try:
         yield
     except (SafetensorError, RuntimeError) as error:

@@ -1,4 +1,7 @@
-"""One rank's part in a training job."""
+"""Runs one rank's part of a training job: it builds the model, fits it, tests it and saves it.
+
+`launch.py` calls `train` on every rank with the same plan. Rank 0 also writes the metrics and the report.
+"""
 
 from __future__ import annotations
 
@@ -30,16 +33,17 @@ from trainpipe.trainer import Callback, Checkpoints, TensorBoard, Trainer
 
 
 def train(plan: Plan) -> Outcome:
+    """Run the planned job on this rank, and return its results. Every rank must call it."""
     settings = plan.settings
     device = trainpipe.init_distributed(settings.device)
     with _pipeline(plan, device) as pipeline:
         # The same draws on every rank would drop the same units in each part of a batch.
         torch.manual_seed(settings.seed + ranks.rank())
-        if settings.init is not None and not (
-            plan.resume and plan.folder and checkpoint.latest(plan.folder.checkpoints)
-        ):
+        resumes = plan.resume and plan.folder and checkpoint.latest(plan.folder.checkpoints)
+        if settings.init is not None and not resumes:
             warm_start(pipeline, RunFolder(settings.init))
-        task, timings = task_of(plan, pipeline), _Timings(plan)
+        task = task_of(plan, pipeline)
+        timings = _Timings(plan)
         training, validation = task.loaders
         trainer = Trainer(
             pipeline, [task.stopping, *task.callbacks, timings, *_writers(plan)], metrics=task.metrics
@@ -56,12 +60,13 @@ def train(plan: Plan) -> Outcome:
             "tested_on": plan.data.tested_on,
             "rows": plan.schema.rows,
             "train_rows": facts["train_rows"],
-            **({"joins": plan.matches} if plan.matches else {}),
             "steps": state.step,
             "validation": task.stopping.best,
             "test": results,
             "importance": facts["importance"],
         }
+        if plan.matches:
+            metrics["joins"] = plan.matches
         where = placement(pipeline.model)
         outcome = Outcome(metrics, state.samples_per_second, timings.table, timings.bottleneck, where)
         spans = ranks.gather(timings.spans)
@@ -76,9 +81,10 @@ def train(plan: Plan) -> Outcome:
 
 
 def _pipeline(plan: Plan, device: torch.device) -> Pipeline:
+    """Build and shard the model, and return the pipeline that trains it, in stages if the settings ask."""
     settings = plan.settings
     model = build_model(plan.schema, settings)
-    assert settings.lr is not None  # the plan has filled it in
+    assert settings.lr is not None  # The plan has filled it in.
     adam = partial(torch.optim.Adam, lr=settings.lr, fused=True)
     options: dict[str, Any] = {"enable_amp": settings.amp, "grad_accum": settings.grad_accum}
     options |= {"staleness": settings.staleness, "compile": settings.compile}
@@ -106,6 +112,7 @@ def _pipeline(plan: Plan, device: torch.device) -> Pipeline:
 
 
 def _writers(plan: Plan) -> list[Callback]:
+    """Return the callbacks that write curves and checkpoints into the run's folder, if it has one."""
     if plan.folder is None:
         return []
     checkpoints = Checkpoints(plan.folder.checkpoints, plan.settings.checkpoint_every, resume=plan.resume)
@@ -116,10 +123,15 @@ _FLAGS = {"workers": "--workers", "grad_accum": "--grad-accum", "enable_amp": "-
 
 
 class _Timings(Callback):
-    """The pipeline's account of its time, taken before the test rows add to it."""
+    """A callback that keeps the pipeline's timings at the end of the fit, before the test adds to them.
+
+    It also stops the job when the loss is no longer finite.
+    """
 
     def __init__(self, plan: Plan) -> None:
-        self._limit = 2_000 if plan.trace is None else 200_000
+        self._limit = 2_000
+        if plan.trace is not None:
+            self._limit = 200_000
 
     def on_fit_start(self, trainer: Trainer) -> None:
         trainer.pipeline.stats.record_spans(self._limit)
@@ -130,4 +142,6 @@ class _Timings(Callback):
 
     def on_fit_end(self, trainer: Trainer) -> None:
         stats = trainer.pipeline.stats
-        self.table, self.bottleneck, self.spans = str(stats), stats.bottleneck(_FLAGS), list(stats.spans)
+        self.table = str(stats)
+        self.bottleneck = stats.bottleneck(_FLAGS)
+        self.spans = list(stats.spans)

@@ -1,4 +1,9 @@
-"""Training on rows that were held out, once they have done their job. They are the newest that there are."""
+"""Trains a fitted model further on the rows that were held out, once they have been measured.
+
+Under a split by time, the held-out rows are the newest, and so the most like those that the model will meet.
+`rank.train` refits with the validation rows before the test, and a next-item model also with the test rows
+before it is saved.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,10 @@ _FEWEST_STEPS = 50  # A pass over a small log has too few steps to learn a new i
 
 
 class Refit(NamedTuple):
-    """A loader of the old rows and the new, and perhaps one of the new alone, which has the last pass."""
+    """The loaders of a refit. `together` has the old rows and the new, and `newest` the new rows alone.
+
+    If there is a `newest`, the refit ends with one pass over it.
+    """
 
     together: Any
     newest: Any = None
@@ -28,7 +36,9 @@ class Refit(NamedTuple):
 
 def passes_after(fit: State, best: dict[str, Any] | None) -> int:
     """Return how many passes a refit takes: a part of the epochs that it took to reach the `best` weights."""
-    epochs = fit.epoch if best is None else best["epoch"]
+    epochs = fit.epoch
+    if best is not None:
+        epochs = best["epoch"]
     steps_a_pass = fit.step / max(fit.epoch, 1)
     passes = min(math.ceil(_SHARE_OF_THE_EPOCHS * epochs), _MOST_PASSES)
     return max(passes, math.ceil(_FEWEST_STEPS / steps_a_pass))

@@ -1,4 +1,8 @@
-"""What differs from one kind of job to another: its batches, its metrics, and what it stops on."""
+"""The parts of training that differ between a job that predicts labels and one that ranks the next item.
+
+`rank.train` runs the same steps for both, and asks a `Task` for the batches, the metrics and the rule by
+which to stop.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from batches import ClickLoader, HeldOutLoader, SequenceLoader
-from batches.eventlog.sequences import learnable, of_items
+from batches.eventlog.evaluation import of_items
+from batches.eventlog.sequences import learnable
 from trainpipe.comm import ranks
 from trainpipe.job.inputs.data import Data, Selection
 from trainpipe.job.inputs.event_data import EventData
@@ -27,7 +32,7 @@ from trainpipe.tables.adapters.wrappers import process_group, unwrap
 from trainpipe.trainer import Callback, EarlyStopping, ReduceOnPlateau, Trainer
 
 _EVALUATION_ROWS = 4096
-_MOST_VALIDATION_BASKETS = 10_000  # or a large log would spend its time validating
+_MOST_VALIDATION_BASKETS = 10_000  # Without a limit, a large log would spend most of its time validating.
 _MOST_TEST_BASKETS = 100_000
 _RANKED_BY = "ndcg@10"
 
@@ -40,7 +45,7 @@ class Loaders(NamedTuple):
 
 
 class Task(Protocol):
-    """The part of a job that `training.train` leaves open. Its methods are called in this order."""
+    """What `rank.train` needs to know about one kind of job. It calls the methods in this order."""
 
     loaders: Loaders
     epochs: int
@@ -64,16 +69,19 @@ class Task(Protocol):
 
 
 def task_of(plan: Plan, pipeline: Pipeline) -> Task:
+    """Return the task that suits the plan's data."""
     if isinstance(plan.data, EventData):
         return NextItemTask(plan, plan.data, pipeline)
     return LabelTask(plan, plan.data)
 
 
 class LabelTask:
-    """Rows with one label or several."""
+    """The task of predicting one label or several for each row, such as a click or a rating."""
 
     def __init__(self, plan: Plan, data: Data) -> None:
-        self._plan, self._data, settings = plan, data, plan.settings
+        settings = plan.settings
+        self._plan = plan
+        self._data = data
         training = self._training(data.train)
         self.loaders = Loaders(training, data.validation and self._loader(data.validation))
         self.epochs = settings.epochs
@@ -88,14 +96,18 @@ class LabelTask:
     def _loader(
         self, selection: Selection, batch_size: int = _EVALUATION_ROWS, shuffle: bool = False
     ) -> ClickLoader:
-        settings, (replica, replicas) = self._plan.settings, self._plan.replica()
+        settings = self._plan.settings
+        replica, replicas = self._plan.replica()
+        seed = 0
+        if shuffle:
+            seed = settings.seed
         return ClickLoader(
             selection.source,
             self._plan.schema,
             batch_size,
             rows=selection.chosen,
             shuffle=shuffle,
-            seed=settings.seed if shuffle else 0,
+            seed=seed,
             rank=replica,
             world_size=replicas,
             workers=settings.workers,
@@ -104,10 +116,14 @@ class LabelTask:
 
     def metrics(self) -> TaskMetrics | None:
         schema = self._plan.schema
-        return None if schema.one_binary_label else TaskMetrics(schema.targets)
+        if schema.one_binary_label:
+            return None
+        return TaskMetrics(schema.targets)
 
     def facts(self, trainer: Trainer) -> dict[str, Any]:
-        rows = self.stopping.best["rows"] if self.stopping.best else 0
+        rows = 0
+        if self.stopping.best:
+            rows = self.stopping.best["rows"]
         importance = column_importance(trainer, self._plan, self._data.validation, rows)
         return {"train_rows": self._plan.schema.fitted_rows, "importance": importance}
 
@@ -125,7 +141,11 @@ class LabelTask:
 
 
 class NextItemTask:
-    """Each user's events, in order. The model trains up to the validation, then the test, then the end."""
+    """The task of ranking the items that each user takes next.
+
+    The model learns the events in three steps: those before the validation, then those before the test, and
+    then all of them.
+    """
 
     def __init__(self, plan: Plan, data: EventData, pipeline: Pipeline) -> None:
         settings = plan.settings
@@ -148,7 +168,7 @@ class NextItemTask:
         self.callbacks: list[Callback] = [ReduceOnPlateau(self.stopping)]
 
     def _move_to(self, ends: np.ndarray) -> None:
-        """From now on the model knows each user's first `ends` events, and the items among them."""
+        """Let the model know the first `ends[u]` events of each user `u`, and the items among them."""
         self._ends = ends
         self._events = self._data.known_up_to(ends)
 
@@ -183,6 +203,7 @@ class NextItemTask:
         return NextItemMetrics(lambda: self._catalogue(items), popularity, items=items, rules=self._rules)
 
     def _catalogue(self, items: np.ndarray) -> Catalogue:
+        """Return the current vectors of these items, divided among the ranks, for a top-k search."""
         model = self._pipeline.model
         inner = unwrap(model)
         assert isinstance(inner, NextItemModel)
@@ -192,8 +213,8 @@ class NextItemTask:
         firsts = range(ranks.rank() * _EVALUATION_ROWS, len(items), ranks.world_size() * _EVALUATION_ROWS)
         parts = (items[first : first + _EVALUATION_ROWS] for first in firsts)
         outputs = Trainer(self._pipeline).predict(of_items(self._events, part) for part in parts)
-        held = [((first, 0), output.vectors) for first, output in zip(firsts, outputs, strict=True)]
-        return Catalogue((len(items), inner.dim), held, process_group(model))
+        blocks = [((first, 0), output.vectors) for first, output in zip(firsts, outputs, strict=True)]
+        return Catalogue((len(items), inner.dim), blocks, process_group(model))
 
     def facts(self, trainer: Trainer) -> dict[str, Any]:
         return {"train_rows": self._train_rows, "importance": []}
@@ -215,4 +236,6 @@ class NextItemTask:
             return None
         new = learnable(self._events, ends) & ~self._events.before(self._ends)
         self._move_to(ends)
-        return Refit(self._training()) if new.any() else None
+        if not new.any():
+            return None
+        return Refit(self._training())

@@ -1,4 +1,8 @@
-"""`--init`: an earlier run's weights and optimizer state, in a model whose tables may have grown."""
+"""Loads an earlier run's weights and optimizer state for `--init`.
+
+The new data may have ids that the earlier run had not seen, so the tables may have more rows than the saved
+ones. The functions here fill those rows.
+"""
 
 from __future__ import annotations
 
@@ -22,9 +26,10 @@ from trainpipe.trainer.resume import outline_of
 
 
 def warm_start(pipeline: Pipeline, earlier: RunFolder) -> None:
-    """The weights are those that the run kept, and the optimizer state that of its last checkpoint.
+    """Load the earlier run's final weights, and the optimizer state of its last checkpoint.
 
-    The rates are today's. Each rank takes the rows that it holds, so the runs' ranks need not be the same.
+    The learning rates stay those of the new run. Each rank loads the rows that it owns, so the two runs may
+    have different numbers of ranks.
     """
     state = pipeline.state_dict()
     weights = mapped_weights(earlier.model)
@@ -47,9 +52,12 @@ def warm_start(pipeline: Pipeline, earlier: RunFolder) -> None:
 
 
 def _weights(name: str, live: Any, saved: dict[str, Tensor]) -> Any:
-    """A new id starts from the row of unknown ids, which is what the earlier model gave it."""
+    """Return the saved weights of this name, extended to the shape of the `live` ones.
+
+    A new id starts from the row of unknown ids, which is the row that the earlier model gave it.
+    """
     prefix = name.removesuffix("weight")
-    if f"{prefix}ids" in saved:  # a mapped table, which admits its new ids itself
+    if f"{prefix}ids" in saved:  # This is a mapped table, which admits its new ids itself.
         part = {key.removeprefix(prefix): value for key, value in saved.items() if key.startswith(prefix)}
         return {"shape": live["shape"], "unused": "zeros", "part 0": part | {"weight": saved[name][1:]}}
     shape = matrices.shape_of(live)
@@ -65,7 +73,10 @@ def _weights(name: str, live: Any, saved: dict[str, Tensor]) -> Any:
 
 
 def _state(saved: Any, live: Any) -> Any:
-    """New rows get zeros. The dense layers' Adam has no live state before its first step."""
+    """Return the saved optimizer state, extended with zeros to the shape of the `live` state.
+
+    The dense layers' Adam has no live state before its first step, and takes the saved one as it is.
+    """
     if not matrices.is_array(live) or matrices.shape_of(live) == matrices.shape_of(saved):
         return saved
     shape = matrices.shape_of(live)
@@ -75,5 +86,7 @@ def _state(saved: Any, live: Any) -> Any:
 def _grown(known: SavedRows, shape: tuple[int, ...], row: Tensor) -> SavedRows:
     """Fill the rows up to this shape with copies of `row`, unless they have an initializer for that."""
     new = range(known.shape[0], shape[0])
-    added = [RowBlock(new, {WEIGHT: row.expand(len(new), -1)})] if known.initializer is None else []
+    added = []
+    if known.initializer is None:
+        added = [RowBlock(new, {WEIGHT: row.expand(len(new), -1)})]
     return known._replace(shape=shape, blocks=known.blocks + added)

@@ -1,4 +1,7 @@
-"""The one simple rule that learns from the log. It has a module of its own, as the metrics need no NumPy."""
+"""Item-to-item co-occurrence, the one baseline for next-item models that learns from the log.
+
+It is apart from `rules.py` because it needs NumPy, and importing the metrics must not.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,8 @@ class CoOccurrence:
         if stride > 1:
             events = events.only(events.owners % stride == 0)
         sequence = events.sequence.astype(np.int64)
-        keys, weights = [], []
+        keys = []
+        weights = []
         for distance in range(1, _WINDOW + 1):
             later = np.flatnonzero(events.positions >= distance)
             later = later[sequence[later] != sequence[later - distance]]

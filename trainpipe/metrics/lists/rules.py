@@ -1,4 +1,8 @@
-"""The simple rules that a next-item model must beat. They see the same histories as the model does."""
+"""The simple rules that serve as baselines for a next-item model.
+
+A rule sees the same histories as the model and votes for items. `best_by` turns its votes into lists, which
+the metrics score as they do the model's.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainpipe.metrics.lists.shelf import Shelf
+from trainpipe.metrics.lists.candidates import Candidates
 
 
 class Votes(NamedTuple):
@@ -35,13 +39,15 @@ def most_frequent(queries: Tensor, items: Tensor, ages: Tensor) -> Votes:
 
 def most_recent(queries: Tensor, items: Tensor, ages: Tensor) -> Votes:
     """Rank the user's own items by how lately the user has had them."""
-    width = int(items.max()) + 1 if len(items) else 1
+    width = 1
+    if len(items):
+        width = int(items.max()) + 1
     pairs, pair = (queries * width + items).unique(return_inverse=True)
     youngest = torch.zeros_like(pairs).scatter_reduce_(0, pair, ages, "amin", include_self=False)
     return Votes(pairs // width, pairs % width, 1 / (youngest + 1))
 
 
-def best_by(rule: Rule, shelf: Shelf, seen: Tensor, count: int, k: int, repeats: bool) -> Tensor:
+def best_by(rule: Rule, candidates: Candidates, seen: Tensor, count: int, k: int, repeats: bool) -> Tensor:
     """Return the `k` best items of each of `count` queries, or -1. Popularity breaks ties and fills lists.
 
     Without `repeats`, seen items are left out, except by the two rules that rank nothing else.
@@ -50,12 +56,12 @@ def best_by(rule: Rule, shelf: Shelf, seen: Tensor, count: int, k: int, repeats:
     lengths = torch.bincount(queries, minlength=count)
     ages = lengths.cumsum(0)[queries] - 1 - torch.arange(len(queries))
     votes = rule(queries, items, ages)
-    voted = shelf.holds(votes.items)
+    voted = candidates.contains(votes.items)
 
     # Only the items with a vote and the most popular ones can be listed. They are the columns of `scores`.
-    wanted = torch.isin(shelf.by_popularity, votes.items)
+    wanted = torch.isin(candidates.by_popularity, votes.items)
     wanted[: k + int(lengths.max())] = True
-    columns = shelf.by_popularity[wanted]
+    columns = candidates.by_popularity[wanted]
     sorted_columns, places = columns.sort()
 
     def column_of(some: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""A next-item model's best items. `recommend` writes these lists, and the metrics score the very same."""
+"""Turns a next-item model's output into each query's list of best items.
+
+`recommend` writes these lists and the metrics score them, so a score describes what users really get.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +13,26 @@ from torch import Tensor, nn
 from trainpipe.retrieval import Catalogue, TopK
 
 
-class Shelf:
-    """The items that may be recommended.
+class Candidates:
+    """The items that may be recommended, with their vectors and their popularity.
 
-    Row `r` of the catalogue is the item `items[r]`, and `items` rise. Without them, it is the item `r`.
-    `popularity` has a count for each item of the log, and ranks for a user who has no history.
+    Row `r` of the catalogue is the item `items[r]`, and `items` must be sorted. Without `items`, it is the
+    item `r`. `popularity` has a count for each item of the log, and ranks for a user who has no history.
     """
 
     def __init__(self, catalogue: Catalogue, items: Any = None, popularity: Any = None) -> None:
         self.catalogue = catalogue
-        self.items = torch.arange(catalogue.rows) if items is None else torch.as_tensor(items)
+        if items is None:
+            self.items = torch.arange(catalogue.rows)
+        else:
+            self.items = torch.as_tensor(items)
         self.by_popularity = self.items
         if popularity is not None:
             counts = torch.as_tensor(popularity)[self.items]
             self.by_popularity = self.items[counts.argsort(descending=True, stable=True)]
 
-    def holds(self, items: Tensor) -> Tensor:
-        """Return whether each of these items is on the shelf."""
+    def contains(self, items: Tensor) -> Tensor:
+        """Return whether each of these items is a candidate."""
         rows = torch.searchsorted(self.items, items.contiguous())
         return self.items[rows.clamp(max=len(self.items) - 1)] == items
 
@@ -36,7 +42,7 @@ class Shelf:
         Seen items come only by the output's `repeats`. Where fewer than `k` are left, the item is -1. A query
         with no history gets the most popular items, with NaN as their scores.
         """
-        query, item = output.seen[:, self.holds(output.seen[1])]
+        query, item = output.seen[:, self.contains(output.seen[1])]
         excluded = torch.stack([query, torch.searchsorted(self.items, item)])
         scores, rows = self.catalogue.top_k(output.vectors, k, excluded)
         items = self.items[rows].where(rows >= 0, -1)
@@ -50,12 +56,13 @@ class Shelf:
         return TopK(scores, items)
 
     def _with_repeats(self, scores: Tensor, items: Tensor, output: Any) -> TopK:
+        """Merge the output's scored repeats into each query's list of unseen items."""
         # The pairs are sorted by query, so each query's are laid out in a row of their own.
         query, item = output.repeats.contiguous()
         column = torch.arange(len(query)) - torch.searchsorted(query, query)
         shape = (len(items), int(column.max()) + 1)
         repeat_scores = torch.full(shape, -torch.inf)
-        repeat_scores[query, column] = output.repeat_scores.where(self.holds(item), -torch.inf)
+        repeat_scores[query, column] = output.repeat_scores.where(self.contains(item), -torch.inf)
         repeat_items = torch.full(shape, -1)
         repeat_items[query, column] = item
 
