@@ -140,7 +140,7 @@ def test_any_segments_are_divided_evenly(sizes, readers, share):
         return row_keys(rows, 1) < share * 2.0**64
 
     held = [
-        shares.Share(ranges).holds(everything) & chosen(everything)
+        shares.Share(ranges).contains(everything) & chosen(everything)
         for ranges in shares.divide(segments, chosen, readers)
     ]
     assert (np.sum(held, axis=0) == chosen(everything)).all()

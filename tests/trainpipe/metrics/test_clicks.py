@@ -121,7 +121,7 @@ def test_grouped_auc_stays_within_its_limit(groups):
     metrics = ClickMetrics(group_limit=8000)
     for part in zip(*(column.split(1000) for column in columns), strict=True):
         metrics.update(*part)
-        assert metrics._grouped._held <= 8000
+        assert metrics._grouped._entries <= 8000
     results = metrics.compute()
     assert (results["share_of_groups"] == 1) == (groups == 3)
     assert results["grouped_auc"] == pytest.approx(measure(*columns)["grouped_auc"], abs=0.02)
