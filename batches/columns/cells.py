@@ -16,7 +16,8 @@ from batches.files.chunk import Chunk
 from batches.values.ids import id_text, mix, to_ids
 from batches.values.lists import Bags, bag_items, to_bags, to_vectors
 from batches.values.numbers import Decimal, to_numbers, to_weights, to_whole_numbers
-from batches.values.times import to_seconds
+from batches.values.text import holds, is_text, to_text
+from batches.values.times import seconds_of_day, to_seconds
 
 
 def read_numbers(chunk: Chunk, column: Column, exact: bool = False) -> np.ndarray:
@@ -39,6 +40,15 @@ def read_numbers(chunk: Chunk, column: Column, exact: bool = False) -> np.ndarra
     # A float32 in a Parquet file and its text in a CSV file must fall into the same bucket.
     with np.errstate(over="ignore"):  # A number too large for float32 becomes infinite.
         return numbers.astype(np.float32).astype(np.float64)
+
+
+def read_order(chunk: Chunk, column: Column) -> np.ndarray:
+    """Return the numbers by which a column orders the rows. It holds dates, times of day or any numbers."""
+    values = chunk.column(column.name)
+    has_colons = is_text(values.type) and holds(to_text(values), b":")
+    if column.kind != "timestamp" and (has_colons or pa.types.is_time(values.type)):
+        return chunk.parse(column.name, seconds_of_day)
+    return read_numbers(chunk, column, exact=True)
 
 
 def read_ids(chunk: Chunk, column: Column) -> Bags:

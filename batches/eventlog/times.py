@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batches.columns import kinds, names
-from batches.columns.cells import read_numbers
+from batches.columns.cells import read_order
 from batches.columns.infer import first_values
 from batches.columns.schema import Column
 from batches.errors import DataError, listed
@@ -17,8 +17,8 @@ from batches.eventlog.events import no_times
 from batches.files.chunk import Chunk
 from batches.files.source import Source
 from batches.values.numbers import looks_numeric
-from batches.values.text import is_missing, to_text
-from batches.values.times import fractions_of_seconds
+from batches.values.text import is_missing, mostly, to_text
+from batches.values.times import fractions_of_seconds, looks_like_time_of_day
 
 # A name is that of a time if it has one of the first words, and none but those of either set. So
 # `event_time` is one, and `watch_time` and `days_since` are not.
@@ -28,9 +28,10 @@ _WEEKS_A_YEAR = 53
 
 
 def time_columns(source: Source, asked: Sequence[str] = (), others: Sequence[str] = ()) -> list[Column]:
-    """Return the `asked` columns, whatever numbers they hold, or else the log's one column of times.
+    """Return the `asked` columns, whatever numbers they hold, or else the log's own column of times.
 
-    That one is not looked for among `others`. It holds dates, or numbers under a name such as `timestamp`.
+    That one is not looked for among `others`. It holds dates, or numbers under a name such as `timestamp`. If
+    the time of day has a column of its own, that follows it.
     """
     sample = first_values(source)
 
@@ -47,6 +48,9 @@ def time_columns(source: Source, asked: Sequence[str] = (), others: Sequence[str
     if len(times) > 1:
         found = listed([column.name for column in times])
         raise DataError(f"{source.name}: {found} all hold times; name those to order by with --time")
+    clocks = [column for column in columns if _is_time_of_day(column.name, sample[column.name])]
+    if times and len(clocks) == 1:
+        return times + clocks
     return times
 
 
@@ -57,17 +61,28 @@ def as_time(column: Column) -> Column:
     return Column(column.name, "numeric")
 
 
-def _counts_time(name: str, values: pa.Array) -> bool:
-    """Return whether the column holds plain numbers under the name of a time."""
+def _values_if_named_as_time(name: str, values: pa.Array) -> pa.Array:
+    """Return a column's filled values as text if it has the name of a time, and otherwise no values."""
     words = set(names.words(name))
     if not words & _TIME_WORDS or words - _TIME_WORDS - _FILLER_WORDS or pa.types.is_nested(values.type):
-        return False
+        return pa.array([], pa.string())
     text = to_text(values)
-    text = text.filter(~is_missing(text))
-    if not len(text) or not looks_numeric(text).all():
+    return text.filter(~is_missing(text))
+
+
+def _is_time_of_day(name: str, values: pa.Array) -> bool:
+    """Return whether the column holds times of day under the name of a time."""
+    return mostly(looks_like_time_of_day(_values_if_named_as_time(name, values)))
+
+
+def _counts_time(name: str, values: pa.Array) -> bool:
+    """Return whether the column holds plain numbers under the name of a time."""
+    text = _values_if_named_as_time(name, values)
+    # A few bad values must not hide the column. Reading it reports them.
+    if not mostly(looks_numeric(text)):
         return False
     # A few days or weeks may be those of a calendar, which start again and so order nothing.
-    return not words & {"day", "week"} or len(pc.unique(text)) > _WEEKS_A_YEAR
+    return not {"day", "week"}.intersection(names.words(name)) or len(pc.unique(text)) > _WEEKS_A_YEAR
 
 
 def read_times(chunk: Chunk, columns: Sequence[Column]) -> np.ndarray:
@@ -85,7 +100,7 @@ def _read(chunk: Chunk, column: Column) -> np.ndarray:
 
     A date becomes seconds since 1970, so that two files' times can be compared.
     """
-    numbers = read_numbers(chunk, column, exact=True)
+    numbers = read_order(chunk, column)
     if column.kind != "timestamp":
         return numbers
     return numbers + chunk.parse(column.name, fractions_of_seconds).round(6)

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from batches.columns.cells import read_groups, read_numbers
+from batches.columns.cells import read_groups, read_order
 from batches.columns.schema import Column
 from batches.errors import DataError, listed, shown
 from batches.files.chunk import Chunk
@@ -98,7 +98,7 @@ def _times(chunk: Chunk, columns: Sequence[Column]) -> np.ndarray:
     """
     if not columns:
         return chunk.rows.astype(np.float64)[:, None]
-    times = np.stack([read_numbers(chunk, column, exact=True) for column in columns], axis=1)
+    times = np.stack([read_order(chunk, column) for column in columns], axis=1)
     finer = times[:, 1:]
     finer[np.isnan(finer)] = -np.inf
     return times

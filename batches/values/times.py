@@ -115,6 +115,24 @@ def to_seconds(values: pa.Array, date_order: Callable[[], str | None], form: str
     return seconds[rows]
 
 
+def looks_like_time_of_day(text: pa.Array) -> np.ndarray:
+    """Return a mask of the values that are a time of day with no date, such as 14:05 or 2:05:30 PM."""
+    return matches(pc.ascii_lower(_on_first_day(text)), f"1970-01-01{_CLOCK}")
+
+
+def seconds_of_day(values: pa.Array) -> np.ndarray:
+    """Return times of day as float64 seconds since midnight, with NaN for a missing one."""
+    text = to_text(values)
+    missing = is_missing(text)
+    refuse(~(missing | looks_like_time_of_day(text)), "is not a time of day; write it as 13:45:00")
+    dated = pc.if_else(missing, "", _on_first_day(text))
+    return to_seconds(dated, lambda: None) + fractions_of_seconds(dated).round(6)
+
+
+def _on_first_day(text: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise("1970-01-01", text, " ")
+
+
 def fractions_of_seconds(values: pa.Array) -> np.ndarray:
     """Return the part of a second that `to_seconds` drops from each time."""
     if pa.types.is_timestamp(values.type):

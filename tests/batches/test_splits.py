@@ -51,6 +51,16 @@ def test_a_split_by_time_tests_on_the_future_of_unsorted_rows(workers):
     assert (test.mean(), validation.mean()) == pytest.approx((0.098, 0.088), abs=0.005)
 
 
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_time_of_day_orders_the_rows_of_one_day(typed):
+    seconds = np.random.default_rng(0).permutation(len(ROWS)) * 17
+    clock = pa.array(seconds.astype(np.int32)).cast(pa.time32("s"))
+    table = pa.table({"at": ["2024-01-31"] * len(ROWS), "clock": clock if typed else clock.cast(pa.string())})
+    columns = [TIME, Column("clock", "numeric")]
+    train, validation, test = parts_of(split_by_time(Source(table), columns, 0.1, 0.1, Readers()))
+    assert seconds[train].max() < seconds[validation].min() < seconds[test].min() and test.sum() == 500
+
+
 def test_without_a_time_the_last_rows_test():
     _, validation, test = parts_of(split_by_time(Source(pa.table({"x": ROWS})), [], 0.1, 0.1, Readers()))
     assert ROWS[test].tolist() == list(range(4500, 5000)) and ROWS[validation].tolist() == list(

@@ -165,14 +165,28 @@ def test_by_time_tomorrows_items_are_misses_and_the_reason_is_given():
             ["--time", "day,offset_ms"],
         ),
         ({"timestamp": WALK.time.dt.minute + 1, "watch_time": 7 - WALK.time.dt.minute}, []),
+        ({"Date": WALK.time.dt.date, "Time": WALK.time.dt.strftime("%I:%M %p")}, []),
     ],
-    ids=["two columns", "small numbers"],
+    ids=["two columns", "small numbers", "a date and a time of day"],
 )
 def test_other_times_order_the_events_as_dates_do(columns, flags):
     log = WALK.drop(columns="time").assign(**columns)[::-1]
     _, found = trained(log, *flags)
     assert found == metrics(Path("walk"))["test"] and found["ndcg@10"] > 0.95
     assert "1,200 events were known" in succeeds("evaluate", "run", "log.csv").err
+
+
+@pytest.mark.parametrize(
+    ("columns", "problem"),
+    [
+        ({"timestamp": WALK.time.dt.minute}, "is not a number"),
+        ({"date": WALK.time.dt.date, "time": WALK.time.dt.time}, "is not a time of day"),
+    ],
+)
+def test_one_bad_time_is_reported_and_does_not_hide_its_column(columns, problem):
+    log = WALK.drop(columns="time").assign(**columns).astype(str)
+    log.iloc[7, -1] = "#DIV/0!"
+    assert f"line 9, column '{log.columns[-1]}': '#DIV/0!' {problem}" in fails("train", saved(log), *UI)
 
 
 @pytest.mark.parametrize("nobody", ["", "NA", "NULL"])
