@@ -1,4 +1,7 @@
-"""What a process's pipelines share in order to reach the other ranks: groups, transport and watchdog."""
+"""`Connection`, the process groups, transport and watchdog by which a process reaches the other ranks.
+
+All pipelines over the same ranks share one, and each uses it through its own `Peers`.
+"""
 
 from __future__ import annotations
 
@@ -46,11 +49,12 @@ class Connection:
 
     @property
     def has_mailbox(self) -> bool:
+        """Whether headers travel by the mailbox, which is so for a few ranks without shared memory."""
         return self.why_not_shared is not None and self.control.size() <= mailbox.MOST_RANKS
 
     @functools.cached_property
     def mailbox(self) -> mailbox.Mailbox:
-        """It costs a thread, so it is made only if headers travel over gloo."""
+        """The mailbox for headers. It costs a thread, so it is made on first use."""
         return mailbox.Mailbox(self.control)
 
 

@@ -1,4 +1,4 @@
-"""Flat buffers, as collectives want them."""
+"""Joins, splits and sums the flat buffers that collectives send, with as few calls into torch as possible."""
 
 from __future__ import annotations
 
@@ -9,17 +9,21 @@ from torch import Tensor
 
 
 def concat(tensors: Sequence[Tensor]) -> Tensor:
-    """torch.cat, without the copy where there is one tensor."""
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+    """Concatenate the tensors. A single one is returned as it is, without a copy."""
+    if len(tensors) == 1:
+        return tensors[0]
+    return torch.cat(list(tensors))
 
 
 def split(tensor: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
-    """Into views of so many rows. One piece is the tensor itself, which saves a call into torch."""
-    return [tensor] if len(sizes) == 1 else tensor.split_with_sizes(sizes)
+    """Split the tensor into views of these many rows. A single piece is the tensor itself."""
+    if len(sizes) == 1:
+        return [tensor]
+    return tensor.split_with_sizes(sizes)
 
 
 def sum_in_order(tensors: Sequence[Tensor]) -> Tensor:
-    """Of two tensors or more. Ranks that add the same tensors in the same order get the same bits."""
+    """Add two or more tensors from first to last, so that every rank that adds them gets the same bits."""
     total = tensors[0] + tensors[1]
     for tensor in tensors[2:]:
         total += tensor

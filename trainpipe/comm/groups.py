@@ -1,4 +1,4 @@
-"""Making the pipeline's own process groups, with a deadline.
+"""Makes the pipeline's own process groups, with a deadline.
 
 `dist.new_group` waits for the other ranks for as long as the group's collectives may take, and it does not
 say which rank is missing. So the ranks first meet in the rendezvous store, and only then make the group.
@@ -24,9 +24,8 @@ T = TypeVar("T")
 
 OWN_GROUPS = "trainpipe"  # This is the description of the process groups that are made here.
 
-_LEAST_SECONDS_TO_CONNECT = (
-    20.0  # Connecting many ranks takes this long, however short the user's timeout is.
-)
+# Connecting many ranks may take this long, however short the user's timeout is.
+_LEAST_SECONDS_TO_CONNECT = 20.0
 _NCCL_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 # How often the ranks of each of the user's groups have met, so that each meeting has keys of its own.
@@ -49,8 +48,10 @@ def meet(parent: dist.ProcessGroup, timeout: float) -> None:
         if not keys:
             break
         if waited > timeout:
-            late = f"{rank_names(list(keys))} did not build a pipeline within the timeout of {timeout:g} s"
-            raise RankError(SILENT_STORE if store.is_silent or parent.rank() in keys else late)
+            if store.is_silent or parent.rank() in keys:
+                raise RankError(SILENT_STORE)
+            late = rank_names(list(keys))
+            raise RankError(f"{late} did not build a pipeline within the timeout of {timeout:g} s")
         time.sleep(min(0.5, 0.001 + waited / 10))
     _meetings[parent] = number + 1
 
@@ -95,7 +96,7 @@ def connect(make: Callable[[], T], timeout: float) -> T:
 
 @contextmanager
 def _without_torchs_error_handling() -> Iterator[None]:
-    """torch would abort a failed NCCL group by itself, or end the process. The watchdog does that for ours.
+    """Keep torch from aborting the NCCL groups that are made in this block, as the watchdog does that.
 
     A group reads the variable as it is made, so the user's groups keep their setting.
     """

@@ -1,4 +1,4 @@
-"""Joining the process group that a launcher has described in the environment."""
+"""`init_distributed`, which joins the ranks that torchrun or Slurm has described in the environment."""
 
 from __future__ import annotations
 
@@ -24,13 +24,16 @@ def init_distributed(device: torch.device | str | None = None, *, timeout: float
     That is the rank's GPU with NCCL where there is one, else the CPU with gloo. `device` overrides it.
     """
     rank, world_size, local_rank = _place()
-    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if not device and torch.cuda.is_available():
+        device = "cuda"
+    chosen = torch.device(device or "cpu")
     if chosen.type == "cuda":
         if chosen.index is None:
             if "SLURM_PROCID" in os.environ and "RANK" not in os.environ and torch.cuda.device_count() == 1:
                 # Slurm shows this task its own GPU only. To torchrec and to a second call it is then a host
                 # of its own.
-                local_rank, os.environ["LOCAL_WORLD_SIZE"] = 0, "1"
+                local_rank = 0
+                os.environ["LOCAL_WORLD_SIZE"] = "1"
             chosen = torch.device("cuda", local_rank)
         torch.cuda.set_device(resolve(chosen))
     chosen = resolve(chosen)
@@ -55,7 +58,7 @@ def _join(backend: str, rank: int, world_size: int, timeout: timedelta) -> None:
 
 
 def _store(rank: int, world_size: int, timeout: timedelta) -> dist.Store | None:
-    """None for the one that the environment describes."""
+    """Return the rendezvous store to use, or None to let torch open the one that the environment names."""
     if world_size == 1:
         return dist.HashStore()
     if (store := torchrun_store(timeout)) is None:
@@ -65,7 +68,7 @@ def _store(rank: int, world_size: int, timeout: timedelta) -> dist.Store | None:
 
 
 def torchrun_store(timeout: timedelta = timedelta(minutes=30)) -> dist.Store | None:
-    """The store that outlives the ranks which torchrun restarts; None under any other launcher."""
+    """Return torchrun's store, which outlives the ranks that it restarts, or None under another launcher."""
     if "TORCHELASTIC_RESTART_COUNT" not in os.environ or os.environ.get(_AGENT_HAS_STORE) != "True":
         return None
     rank, world_size, _ = _place()
@@ -74,15 +77,17 @@ def torchrun_store(timeout: timedelta = timedelta(minutes=30)) -> dist.Store | N
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> int:
-    """A number that no earlier attempt had. torchrun's count of restarts will not do: each host has its own.
+    """Return a number that all ranks of this attempt share, and that no earlier attempt had.
 
-    A rank cannot tell a new value in the store from a stale one, so it draws a ticket for rank 0 to answer.
+    torchrun's count of restarts cannot serve, because each host has its own. A rank cannot tell a new value
+    in the store from a stale one either, so it draws a ticket, which rank 0 answers.
     """
     if rank:
         attempt = int(store.get(f"answer {store.add('tickets', 1)}"))
         store.add(f"joined {attempt}", 1)
         return attempt
-    attempt, answered = store.add("attempts", 1), 0
+    attempt = store.add("attempts", 1)
+    answered = 0
     deadline = time.monotonic() + timeout.total_seconds()
     while (joined := 1 + store.add(f"joined {attempt}", 0)) < world_size:
         if time.monotonic() > deadline:
@@ -96,12 +101,14 @@ def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: ti
 
 
 def _place() -> tuple[int, int, int]:
-    """The rank, the world size and the rank on this machine."""
+    """Return the rank, the world size and the local rank, from the launcher's environment variables."""
     if "RANK" in os.environ or int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return _number("RANK"), _number("WORLD_SIZE"), int(os.environ.get("LOCAL_RANK", 0))
     # A batch script sees the job's task count too, but only srun starts the tasks and sets a step.
     if "SLURM_PROCID" in os.environ and ("SLURM_STEP_ID" in os.environ or "MASTER_ADDR" in os.environ):
-        tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
+        tasks = "SLURM_NTASKS"
+        if "SLURM_STEP_NUM_TASKS" in os.environ:
+            tasks = "SLURM_STEP_NUM_TASKS"
         return _number("SLURM_PROCID"), _number(tasks), int(os.environ.get("SLURM_LOCALID", 0))
     return 0, 1, 0
 
@@ -113,19 +120,20 @@ def _number(name: str) -> int:
 
 
 def _describe_slurm_job(rank: int, world_size: int, local_rank: int) -> None:
-    """Set what torchrun would have set: torch and torchrec read it."""
+    """Set the environment variables that torchrun would have set, because torch and torchrec read them."""
     env = os.environ
     env.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_RANK=str(local_rank))
     if per_node := re.match(r"\d+", env.get("SLURM_STEP_TASKS_PER_NODE", "")):
         env.setdefault("LOCAL_WORLD_SIZE", per_node.group())
     if "MASTER_ADDR" not in env:
         env["MASTER_ADDR"] = first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", ""))
-    job, step = int(env.get("SLURM_JOB_ID", 0)), int(env.get("SLURM_STEP_ID", 0))
+    job = int(env.get("SLURM_JOB_ID", 0))
+    step = int(env.get("SLURM_STEP_ID", 0))
     env.setdefault("MASTER_PORT", str(15000 + (job * 31 + step) % 15000))
 
 
 def first_host(nodes: str) -> str:
-    """The first name in a Slurm node list: "gpu[03-05,09],head" gives "gpu03"."""
+    """Return the first name in a Slurm node list. "gpu[03-05,09],head" gives "gpu03"."""
     if not (host := re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]):
         raise RuntimeError("Slurm gave no node list; set MASTER_ADDR to the first node's name")
     return host

@@ -1,4 +1,8 @@
-"""What a batch's loss is a mean over: one number, or one for each of several named losses."""
+"""The arithmetic of loss weights, by which the losses of many batches and ranks become one mean.
+
+A batch's loss is a mean over something, usually its rows, and its weight says how much of that it has. A
+model with several named losses may have a weight for each.
+"""
 
 from __future__ import annotations
 
@@ -39,11 +43,12 @@ class NamedWeights(float):
     def __mul__(self, other: float) -> NamedWeights:
         return NamedWeights({name: weight * weight_of(other, name) for name, weight in self.by_name.items()})
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
 
 def checked_weight(given: Any) -> float:
-    """From what `loss_weight` returned."""
+    """Return the result of the user's `loss_weight` as a weight. Refuse a negative or infinite one."""
     if isinstance(given, Mapping):
         return NamedWeights({name: checked_weight(float(weight)) for name, weight in given.items()})
     if not 0 <= (weight := float(given)) < math.inf:
@@ -52,18 +57,23 @@ def checked_weight(given: Any) -> float:
 
 
 def weight_of(weight: float, name: str) -> float:
-    """One number holds for all names."""
-    return weight.by_name.get(name, 0.0) if isinstance(weight, NamedWeights) else weight
+    """Return the weight of one named loss. A plain number applies to all names."""
+    if isinstance(weight, NamedWeights):
+        return weight.by_name.get(name, 0.0)
+    return weight
 
 
 def share(part: float, whole: float) -> float:
+    """Return `part / whole`, name by name, with 0 where the whole is 0."""
     if isinstance(part, NamedWeights):
         return NamedWeights({name: share(own, weight_of(whole, name)) for name, own in part.by_name.items()})
-    return part / whole if whole else 0.0
+    if whole:
+        return part / whole
+    return 0.0
 
 
 def in_proportion(first: float, second: float) -> bool:
-    """Whether one factor leads from one to the other, under every name."""
+    """Return whether one weight is the other times a single factor, the same for every name."""
     names = [name for each in (first, second) if isinstance(each, NamedWeights) for name in each.by_name]
     return all(
         math.isclose(weight_of(first, name) * float(second), weight_of(second, name) * float(first))
@@ -72,30 +82,44 @@ def in_proportion(first: float, second: float) -> bool:
 
 
 def as_losses(value: Any) -> Losses | None:
-    """A model's loss as scalars: a tensor of several numbers is summed. None if it is no loss."""
+    """Return a model's loss, or its named losses, summed to scalars. Return None if the value is no loss."""
     if isinstance(value, Tensor):
-        return value.sum() if value.dim() else value
+        return _as_scalar(value)
     if isinstance(value, Mapping) and value and all(isinstance(loss, Tensor) for loss in value.values()):
-        return {name: loss.sum() if loss.dim() else loss for name, loss in value.items()}
+        return {name: _as_scalar(loss) for name, loss in value.items()}
     return None
 
 
+def _as_scalar(loss: Tensor) -> Tensor:
+    if loss.dim():
+        return loss.sum()
+    return loss
+
+
 def counted(losses: Losses, weight: float) -> Losses:
-    """Without the named losses of no weight, which are means over nothing and may be NaN."""
+    """Return the losses without the named ones of weight 0, which are means over nothing and may be NaN."""
     if isinstance(losses, Tensor) or not isinstance(weight, NamedWeights):
         return losses
     return {name: loss for name, loss in losses.items() if weight_of(weight, name)}
 
 
 def weighted_sum(losses: Losses, weight: float) -> Tensor:
-    """What to differentiate. The weight must not be 0."""
+    """Return the sum of the losses times their weights, for the backward. The weight must not be 0."""
     if isinstance(weight, NamedWeights):
-        given = set() if isinstance(losses, Tensor) else set(losses)
+        if isinstance(losses, Tensor):
+            given = set()
+        else:
+            given = set(losses)
         if given - set(weight.by_name) or {name for name, own in weight.by_name.items() if own} - given:
-            found = f"the losses {sorted(given)}" if given else "one loss"
+            found = "one loss"
+            if given:
+                found = f"the losses {sorted(given)}"
             raise ValueError(f"loss_weight names {sorted(weight.by_name)}, but the model returned {found}")
     kept = counted(losses, weight)
-    terms = {"": kept} if isinstance(kept, Tensor) else kept
+    if isinstance(kept, Tensor):
+        terms = {"": kept}
+    else:
+        terms = kept
     scaled = [
         loss.to(torch.promote_types(loss.dtype, torch.float32)) * weight_of(weight, name)
         for name, loss in terms.items()
@@ -104,10 +128,16 @@ def weighted_sum(losses: Losses, weight: float) -> Tensor:
 
 
 def detached(losses: Losses) -> Losses:
-    return losses.detach() if isinstance(losses, Tensor) else {k: loss.detach() for k, loss in losses.items()}
+    """Return the losses without their autograd graph."""
+    if isinstance(losses, Tensor):
+        return losses.detach()
+    return {k: loss.detach() for k, loss in losses.items()}
 
 
 def total(losses: Losses | None) -> Tensor | None:
+    """Return the sum of the named losses, or a single loss as it is. Return None if there is none."""
     if losses is None or isinstance(losses, Tensor):
         return losses
-    return torch.stack([loss.float() for loss in losses.values()]).sum() if losses else None
+    if losses:
+        return torch.stack([loss.float() for loss in losses.values()]).sum()
+    return None

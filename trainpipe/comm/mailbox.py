@@ -1,7 +1,8 @@
-"""Short rows of numbers from every rank to every other, in one trip over the network.
+"""Sends short rows of numbers, such as headers, from every rank to every other in one trip over gloo.
 
-A collective on gloo takes two: nothing is sent until the receiver has said that it is ready, which it does
-only as it enters the collective. Here each rank has the receives for the next rows posted at all times.
+A collective on gloo takes two trips, because nothing is sent until the receiver has said that it is ready,
+which it does only as it enters the collective. Here each rank always has the receives for the next rows
+posted.
 """
 
 from __future__ import annotations
@@ -18,17 +19,17 @@ from torch import Tensor
 
 # A receive is posted before the length of its row is known, so all messages have room for this many numbers.
 LONGEST_ROW = 127
-# Each rank costs four calls from Python, where a collective takes one for all of them.
+# Beyond this many ranks a collective is cheaper, as the mailbox makes four calls from Python for each rank.
 MOST_RANKS = 16
 _TAG = 0
 
 
 class Delivery:
-    """The rows on their way. It can be waited for like the work of a collective."""
+    """One exchange of rows that is under way. It can be waited for like the work of a collective."""
 
     def __init__(self, outgoing: list[list[float]]) -> None:
         self.outgoing = outgoing
-        self.incoming: list[list[float]] = []  # after `wait`, the row of each rank
+        self.incoming: list[list[float]] = []  # After `wait`, this has the row that each rank sent.
         self.error: Exception | None = None
         self.done = threading.Event()
 
@@ -36,17 +37,21 @@ class Delivery:
         return self.done.is_set()
 
     def wait(self, timeout: timedelta | None = None) -> None:
-        if not self.done.wait(None if timeout is None else timeout.total_seconds()):
+        seconds = None
+        if timeout is not None:
+            seconds = timeout.total_seconds()
+        if not self.done.wait(seconds):
             raise RuntimeError("the rows have not arrived yet")
         if self.error is not None:
             raise self.error
 
 
 class Mailbox:
-    """For one gloo group, which has no other sends and receives. Every rank makes the same calls.
+    """Exchanges rows over a gloo group that has no other sends and receives. Every rank makes the same calls.
 
-    A thread does the work, in the order of the calls. On gloo, the wait for a receive cannot be interrupted,
-    and its timeout closes the connections; but the training thread has to heed the watchdog and Ctrl-C.
+    A thread does the work, in the order of the calls. The training thread cannot, because it has to heed the
+    watchdog and Ctrl-C: on gloo, the wait for a receive cannot be interrupted, and its timeout closes the
+    connections.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -64,15 +69,16 @@ class Mailbox:
 class _Posted(NamedTuple):
     """Receives that are waiting for a message from each other rank."""
 
-    messages: Tensor  # for each rank: the length of its row, and then the row
+    messages: Tensor  # Each rank's message is the length of its row, followed by the row.
     works: list[Any]
 
 
 class _Courier:
-    """The thread's side. It does not refer to the mailbox, so that it ends when that is no longer used."""
+    """Does the mailbox's work on its thread. It has no reference to the mailbox, so that can be collected."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._rank = group, group.rank()
+        self._group = group
+        self._rank = group.rank()
         self._others = [rank for rank in range(group.size()) if rank != self._rank]
         self._posted: _Posted | None = None
 
@@ -80,7 +86,7 @@ class _Courier:
         for delivery in iter(deliveries.get, None):
             try:
                 delivery.incoming = self._exchange(delivery.outgoing)
-            except Exception as error:  # as when a connection has been cut
+            except Exception as error:  # A connection has been cut, for example.
                 delivery.error = error
             delivery.done.set()
 
@@ -88,7 +94,8 @@ class _Courier:
         outgoing = self._empty_messages()
         outgoing[:, : 1 + len(rows[0])] = outgoing.new_tensor([[len(row), *row] for row in rows])
         # The next receives go first. Once a rank has our row, it may be done, and close its connections.
-        (incoming, receives), self._posted = self._posted or self._post(), self._post()
+        (incoming, receives) = self._posted or self._post()
+        self._posted = self._post()
         sends = [self._group.send([outgoing[rank]], rank, _TAG) for rank in self._others]
         incoming[self._rank] = outgoing[self._rank]
         for work in receives + sends:

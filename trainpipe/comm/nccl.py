@@ -1,7 +1,8 @@
-"""Watching collectives on NCCL, for which the training thread never waits itself.
+"""Watches the collectives on NCCL for the watchdog, as the training thread never waits for them itself.
 
-There `wait()` makes a stream wait, and the host blocks only at its next read from the device, wherever that
-is. NCCL reports no dead peer on the same host either. Only a thread that aborts the groups can free the rank.
+On NCCL, `wait()` only makes a stream wait, and the host blocks at its next read from the device, wherever
+that is. NCCL does not report a dead peer on the same host either. So only a thread that aborts the groups can
+free the rank.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 _POLL_SECONDS = 0.5
-_SUCCESS = 0  # The value of torch's WorkResult.SUCCESS.
+_SUCCESS = 0  # This is the value of torch's WorkResult.SUCCESS.
 
 
 def has_finished(work: Any) -> bool:
@@ -65,6 +66,7 @@ class NcclWatcher:
         _running.add(self)
 
     def watch(self, is_done: Callable[[], bool], number: int, timeout: float) -> None:
+        """Watch the collective of this number until `is_done` returns True."""
         self._issued.append(Issued(is_done, number, timeout, time.monotonic()))
         # Work holds its buffers, and many windows pass between two of the thread's looks.
         self._drop_finished()
@@ -77,14 +79,16 @@ class NcclWatcher:
                     self._issued.popleft()
             except RuntimeError as error:
                 self._error = error.with_traceback(None)
-            return self._issued[0] if self._issued else None
+            if self._issued:
+                return self._issued[0]
+            return None
 
     def _work(self) -> None:
         while not self._stopping.wait(_POLL_SECONDS) and self._look():
             pass
 
     def _look(self) -> bool:
-        """Return False once there is nothing more to watch over."""
+        """Check the oldest unfinished work once. Return False if the watchdog no longer exists."""
         on_delay = self._on_delay()
         on_error = self._on_error()
         if on_delay is None or on_error is None:
@@ -99,6 +103,7 @@ class NcclWatcher:
         return True
 
     def is_busy(self) -> bool:
+        """Return whether any watched work has not finished."""
         return self._drop_finished() is not None
 
     def stop(self) -> None:
@@ -111,7 +116,7 @@ class NcclWatcher:
 
 
 def abort_together(groups: Sequence[dist.ProcessGroup]) -> None:
-    """One after the other, each abort could wait for a collective of the next group."""
+    """Abort these NCCL groups at once. One by one, each abort could wait for a collective of the next."""
     backend: Any = groups[0]._get_backend(torch.device("cuda"))
     backend._group_start()
     try:
@@ -126,7 +131,7 @@ _running: weakref.WeakSet[NcclWatcher] = weakref.WeakSet()
 
 @atexit.register
 def _stop_all() -> None:
-    """A daemon thread that comes back from torch while Python shuts down aborts the process."""
+    """Stop all watchers at exit, as a daemon thread that returns from torch then would abort the process."""
     for watcher in list(_running):
         watcher.stop()
         watcher.join()

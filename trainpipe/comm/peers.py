@@ -1,6 +1,7 @@
-"""The pipeline's collectives. Only the training thread starts them, on process groups of their own.
+"""`Peers`, through which the pipeline issues all its collectives, over shared memory, gloo or NCCL.
 
-So they have one order on every rank, and cannot pair up with a collective of the user's.
+Only the training thread starts them, and on process groups of their own. So they have the same order on every
+rank, and cannot pair up with a collective of the user's.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from trainpipe.errors import RankError
 from trainpipe.streams import Streams
 
 T = TypeVar("T")
-Pending = Callable[[], T]  # call it to wait for the result
+Pending = Callable[[], T]  # A collective that is under way is a function, which waits for its result.
 
 # Up to this many bytes sent, one all-to-all beats the several hops of a ring.
 _DIRECT_SUM_BYTES = 1 << 20
@@ -57,18 +58,24 @@ class _MergedAllToAll:
 
 
 class Peers:
-    """The ranks of `group`; this process alone if that is None.
+    """The collectives among the ranks of `group`. If that is None, this process is alone.
 
-    `what` says in words what a collective is for. The watchdog quotes it if the ranks part ways.
+    Each method's `what` says in words what the collective is for. The watchdog quotes it if the ranks turn
+    out to be issuing different ones.
     """
 
     def __init__(self, group: dist.ProcessGroup | None, streams: Streams, timeout: float) -> None:
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        if group is None:
+            self.rank = 0
+            self.size = 1
+        else:
+            self.rank = group.rank()
+            self.size = group.size()
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         self.timeout = timeout
         self._streams = streams
         self._merging: dict[torch.dtype, _MergedAllToAll] | None = None
-        self._held_back: list[Callable[[], object]] = []  # the starts of all-reduces, while merging
+        self._deferred: list[Callable[[], object]] = []  # These start the all-reduces, once merging ends.
         if group is not None and self.others:
             self._connection = connection_over(group, streams.backend, timeout)
             self._control = self._connection.control
@@ -79,10 +86,14 @@ class Peers:
 
     @staticmethod
     def already_connected(group: dist.ProcessGroup | None) -> Peers | None:
-        """Those that were last made for these ranks, by default all, unless a failure has cut them."""
+        """Return the latest Peers of this group, or None if there are none or a failure has cut them."""
         parent = group or dist.group.WORLD
-        peers = None if parent is None else _latest.get(parent)
-        return None if peers is None or peers.watchdog.failure is not None else peers
+        peers = None
+        if parent is not None:
+            peers = _latest.get(parent)
+        if peers is None or peers.watchdog.failure is not None:
+            return None
+        return peers
 
     @property
     def transport(self) -> str:
@@ -91,7 +102,9 @@ class Peers:
             for_the_host = f"gloo ({self._connection.why_not_shared})"
         else:
             for_the_host = "shared memory"
-        return for_the_host if self._streams.on_host else f"NCCL, and for headers {for_the_host}"
+        if self._streams.on_host:
+            return for_the_host
+        return f"NCCL, and for headers {for_the_host}"
 
     @property
     def _shares_tensors(self) -> bool:
@@ -137,7 +150,7 @@ class Peers:
         return result
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value."""
+        """Return every rank's value, which may be anything that pickles."""
         if not self.others:
             return [value]
         own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
@@ -157,9 +170,10 @@ class Peers:
         dtype: torch.dtype,
         on_done: Callable[[float, float], None] | None = None,
     ) -> Pending[list[list[Tensor]]]:
-        """The tensors `outgoing[r]` go to rank r, which sends flat ones of the sizes `incoming[r]`.
+        """Start sending the tensors `outgoing[r]` to each rank r.
 
-        `on_done` gets the times at which the transfer began and ended.
+        That rank sends back flat tensors of the sizes `incoming[r]`. `on_done` gets the times at which the
+        transfer began and ended.
         """
         if self._merging is not None:
             return self._merging.setdefault(dtype, _MergedAllToAll(self.size)).add(outgoing, incoming)
@@ -168,7 +182,10 @@ class Peers:
         pieces = [tensor.reshape(-1) for tensors in outgoing for tensor in tensors]
         splits = [sum(sizes) for sizes in incoming], [sum(map(Tensor.numel, each)) for each in outgoing]
         received = self._streams.empty(sum(splits[0]), dtype)
-        sent = concat(pieces).to(dtype) if pieces else received.new_empty(0)
+        if pieces:
+            sent = concat(pieces).to(dtype)
+        else:
+            sent = received.new_empty(0)
         wait = self._start(what, dist.all_to_all_single, self._data, received, sent, *splits, on_done=on_done)
 
         def result() -> list[list[Tensor]]:
@@ -208,33 +225,39 @@ class Peers:
             raise RankError(self.watchdog.fail(out_of_step(doing)))
 
     def merging(self, what: str) -> AbstractContextManager[None]:
-        """The all-to-alls started in this block leave at its end, as one for each dtype.
+        """Return a context that collects its all-to-alls, and sends them at its end as one for each dtype.
 
-        Its all-reduces leave behind them. On NCCL a group's collectives run in turn, and so the work that
-        needs the all-to-alls runs beside the all-reduces.
+        Its all-reduces start after those. On NCCL a group's collectives run in turn, so the work that needs
+        the all-to-alls can then overlap the all-reduces.
         """
-        return self._merge(what) if self.others else nullcontext()
+        if self.others:
+            return self._merge(what)
+        return nullcontext()
 
     @contextmanager
     def _merge(self, what: str) -> Iterator[None]:
         merging: dict[torch.dtype, _MergedAllToAll] = {}
-        self._merging, self._held_back = merging, []
+        self._merging = merging
+        self._deferred = []
         try:
             yield
         finally:
             self._merging = None
         for dtype, merged in merging.items():
             merged.start(self, what, dtype)
-        while self._held_back:
-            self._held_back.pop(0)()
+        while self._deferred:
+            self._deferred.pop(0)()
 
     def sum(self, what: str, flat: Tensor, group: dist.ProcessGroup | None = None) -> Pending[Tensor]:
-        """The sum over all ranks, or over `group`, with the same bits on each. `flat` is used up."""
+        """Start summing `flat` over all ranks, or over `group`.
+
+        Each gets the same bits. `flat` is overwritten.
+        """
         if not self.others:
             return lambda: flat
         is_small = len(self.others) * flat.nbytes <= _DIRECT_SUM_BYTES
-        # Two numbers have one sum. More would be added in another order than on gloo's ring, and so the
-        # last bits would depend on the transport.
+        # Two numbers have the same sum in either order. More would be added in another order than on gloo's
+        # ring, and so the last bits would depend on the transport.
         if group is None and (is_small or (self.size == 2 and self._shares_tensors)):
             return self._sum_directly(what, flat)
 
@@ -245,7 +268,7 @@ class Peers:
         if self._merging is None:
             start()
         else:
-            self._held_back.append(start)
+            self._deferred.append(start)
 
         def result() -> Tensor:
             start()()
@@ -254,22 +277,25 @@ class Peers:
         return result
 
     def _sum_directly(self, what: str, flat: Tensor) -> Pending[Tensor]:
-        """Every rank sends every other its whole tensor, and adds them up itself."""
-        outgoing = [[] if rank == self.rank else [flat] for rank in range(self.size)]
-        incoming = [[] if rank == self.rank else [len(flat)] for rank in range(self.size)]
+        """Start a sum in which every rank sends its whole tensor to every other, and adds them up itself."""
+        outgoing = [[flat] for _ in range(self.size)]
+        incoming = [[len(flat)] for _ in range(self.size)]
+        outgoing[self.rank] = []
+        incoming[self.rank] = []
         arrived = self.all_to_all(what, outgoing, incoming, flat.dtype)
 
         @functools.cache
         def result() -> Tensor:
-            terms = [theirs[0] if theirs else flat for theirs in arrived()]
+            terms = [tensor for theirs in arrived() for tensor in theirs]
             if self.size == 2:
-                return flat.add_(terms[1 - self.rank])
+                return flat.add_(terms[0])
+            terms.insert(self.rank, flat)
             return sum_in_order(terms)
 
         return result
 
     def broadcast(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> None:
-        """From the first rank, of all or of `group`."""
+        """Overwrite the tensor with that of the first rank, of all ranks or of `group`."""
         if not self.others:
             return
         chosen = group or self._data
@@ -277,6 +303,7 @@ class Peers:
         self._start("copying weights", dist.broadcast, chosen, tensor, first, numbered=group is None)()
 
     def broadcast_on_host(self, tensor: Tensor, source: int) -> None:
+        """Overwrite a CPU tensor with that of the rank `source`."""
         first = dist.get_global_rank(self._control, source)
         self._start("gathering weights", dist.broadcast, self._control, tensor, first)()
 
@@ -294,24 +321,31 @@ class Peers:
         numbered: bool = True,
         on_done: Callable[[float, float], None] | None = None,
     ) -> Callable[..., None]:
-        """Returns the wait. Only a collective of all ranks is `numbered`, as only those have one order."""
+        """Start a collective under the watchdog, and return the function that waits for it.
+
+        Only a collective of all ranks is `numbered`, because only those have the same order on every rank.
+        """
         number = self._issuing(what, numbered)
         start = perf_counter()
         work = collective(*args, group=group, async_op=True)
         if group is not self._control and self._streams.backend == "nccl":
             self.watchdog.watch(functools.partial(nccl.has_finished, work), number, self.timeout)
-            return work.wait  # type: ignore[no-any-return]  # the stream waits; the host goes on
+            # This makes the stream wait, while the host goes on.
+            return work.wait  # type: ignore[no-any-return]
         if on_done is not None:
             work.get_future().add_done_callback(lambda _: on_done(start, perf_counter()))
         return self._watched(work, number)
 
     def _issuing(self, what: str, numbered: bool = True) -> int:
+        """Return the next collective's number, or raise RankError if a rank is known to have failed."""
         if self.watchdog.failure is not None:
             self.watchdog.check()
-        return self.watchdog.issuing(what) if numbered else 0
+        if numbered:
+            return self.watchdog.issuing(what)
+        return 0
 
     def _watched(self, work: Any, number: int) -> Callable[..., None]:
-        """The wait for work on gloo."""
+        """Return a function that waits for work on gloo under the watchdog."""
         shutdown.note_start(work)
 
         def wait(deadline: Deadline | None = None) -> None:

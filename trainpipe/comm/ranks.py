@@ -1,4 +1,7 @@
-"""This process among the others, for code that runs between `progress()` calls."""
+"""The rank, the world size and simple collectives, for code that runs between `progress()` calls.
+
+Metrics, checkpoints and the Trainer use these. They also work in a process that has no process group.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +18,28 @@ T = TypeVar("T")
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    """Return this process's rank, which is 0 without a process group."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    return 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    """Return the number of ranks, which is 1 without a process group."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return 1
 
 
 def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
-    """The value of every rank of `group`, by default of all ranks, on each of them.
+    """Return the value of every rank of `group`, by default of all ranks, on each of them.
 
     Once these ranks have a pipeline, its watchdog and its timeout cover the wait.
     """
-    values: list[Any] = [value] * (world_size() if group is None else group.size())
+    size = world_size()
+    if group is not None:
+        size = group.size()
+    values: list[Any] = [value] * size
     if len(values) == 1:
         return values
     if (peers := Peers.already_connected(group)) is not None:
@@ -37,11 +49,16 @@ def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
 
 
 def broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup) -> Tensor:
-    """The tensor of the rank `source` of `group`, on any device. The others give one like it."""
+    """Return the tensor of the rank `source` of `group`. The others pass one of the same shape and dtype.
+
+    The result is on whichever device the transport needs.
+    """
     peers = Peers.already_connected(group)
-    on_host = peers is not None or not uses_nccl(group)
-    tensor = tensor.to("cpu" if on_host else "cuda").contiguous()
-    as_bytes = tensor.view(-1).view(torch.uint8)  # no backend knows every dtype
+    device = "cpu"
+    if peers is None and uses_nccl(group):
+        device = "cuda"
+    tensor = tensor.to(device).contiguous()
+    as_bytes = tensor.view(-1).view(torch.uint8)  # No backend knows every dtype.
     if peers is None:
         dist.broadcast(as_bytes, dist.get_global_rank(group, source), group)
     else:
@@ -50,14 +67,16 @@ def broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup) -> Tensor:
 
 
 def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
-    """`dist.get_backend` cannot tell: it says "undefined" for a group that was made without naming one."""
+    """Return whether the group has NCCL. `dist.get_backend` says "undefined" if no backend was named."""
     return torch.cuda.is_available() and "nccl" in dist.get_backend_config(group)
 
 
 def users_collectives(size: int | None = None) -> int:
-    """How many this process has issued on process groups other than ours; of `size` ranks, if given."""
+    """Count this process's collectives on the user's process groups, or only on those of `size` ranks."""
+    if world_size() == 1:
+        return 0
     count = 0
-    for group in list(dist.distributed_c10d._world.pg_map) if world_size() > 1 else ():
+    for group in list(dist.distributed_c10d._world.pg_map):
         if (
             isinstance(group, dist.ProcessGroup)
             and group.group_desc != OWN_GROUPS

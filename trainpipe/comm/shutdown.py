@@ -1,4 +1,4 @@
-"""Letting gloo's threads finish before Python shuts down.
+"""Lets gloo's threads finish before Python shuts down.
 
 The thread that ran a collective frees its tensors a moment after the caller has got the result, and takes the
 GIL for that. If Python is shutting down by then, it ends the thread inside a C++ destructor, which aborts the
@@ -14,27 +14,32 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-_PATIENCE_SECONDS, _POLL_SECONDS = 5.0, 0.005
+_PATIENCE_SECONDS = 5.0
+_POLL_SECONDS = 0.005
 
-# Such as the next window's ids, when the user's loop ends in the middle of an epoch.
+# This is the work that nobody has waited for, such as the next window's ids when a loop ends early.
 _not_waited_for: set[Any] = set()
-os.register_at_fork(after_in_child=_not_waited_for.clear)  # a child has none of the threads
+os.register_at_fork(after_in_child=_not_waited_for.clear)  # A child process has none of the threads.
 
 
 def note_start(work: Any) -> None:
+    """Remember a collective that has started, so that the exit can wait for it."""
     _not_waited_for.difference_update([each for each in _not_waited_for if each.is_completed()])
     _not_waited_for.add(work)
 
 
 def note_end(work: Any) -> None:
-    """Holding it any longer would hold its buffers."""
+    """Forget a collective that has been waited for, so that its buffers can be freed."""
     _not_waited_for.discard(work)
 
 
 def _a_thread_is_awake() -> bool:
-    """Only Linux tells. Reading the files releases the GIL, which wakes a thread that waits for it."""
+    """Return whether one of gloo's threads is running. This can be seen only on Linux.
+
+    Reading the files releases the GIL, which wakes a thread that waits for it.
+    """
     for path in Path("/proc/self/task").glob("*/stat"):
-        with suppress(OSError):  # the thread has ended
+        with suppress(OSError):  # The thread has ended meanwhile.
             name, _, fields = path.read_text(errors="replace").rpartition(") ")
             if "pt_gloo" in name and not fields.startswith("S"):
                 return True
@@ -43,9 +48,13 @@ def _a_thread_is_awake() -> bool:
 
 @atexit.register
 def _wait_for_gloo() -> None:
-    deadline, quiet_polls = time.monotonic() + _PATIENCE_SECONDS, 0
-    # Twice in a row, as one thread may wake another that has been looked at already.
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    quiet_polls = 0
+    # It must be quiet twice in a row, because one thread may wake another that was looked at already.
     while quiet_polls < 2 and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         is_busy = not all(work.is_completed() for work in _not_waited_for) or _a_thread_is_awake()
-        quiet_polls = 0 if is_busy else quiet_polls + 1
+        if is_busy:
+            quiet_polls = 0
+        else:
+            quiet_polls += 1

@@ -1,4 +1,4 @@
-"""Waiting for other ranks without ever hanging, and finding out which of them is to blame.
+"""`Watchdog`, which keeps a wait for other ranks from ever hanging, and finds out which rank is to blame.
 
 A wait that drags on talks to the other ranks through the rendezvous store, which works when the
 collectives do not. The first rank to know of a failure posts it there and cuts its connections, so that
@@ -34,7 +34,7 @@ SILENT_STORE = (
 
 
 class Deadline(NamedTuple):
-    """For a rank that has failed: after so many seconds of waiting, stop every rank for this cause."""
+    """A limit on the wait of a rank that has failed. After `seconds`, it stops every rank with `cause`."""
 
     seconds: float
     cause: str
@@ -44,12 +44,13 @@ class Watchdog:
     """Watches the waits on a set of process groups. `failure` is the cause, once they have been cut."""
 
     def __init__(self, control: dist.ProcessGroup) -> None:
-        self._rank, self._size = control.rank(), control.size()
+        self._rank = control.rank()
+        self._size = control.size()
         self._store = BoundedStore(control.get_group_store())
         self._groups = [control]
         self._other_cuts: list[Callable[[], None]] = []
         self.failure: str | None = None
-        self.aborted = False  # NCCL was cut under unfinished work, whose results are garbage
+        self.aborted = False  # If NCCL was aborted during unfinished work, that work's results are garbage.
         self._watcher: NcclWatcher | None = None
         self._failing = threading.Lock()
         self._count = 0
@@ -64,13 +65,16 @@ class Watchdog:
         self._other_cuts.append(cut)
 
     def issuing(self, what: str) -> int:
-        """Number a collective. Ranks that give one number to different things have parted ways."""
+        """Give a collective the next number.
+
+        Ranks that give one number to different things are out of step.
+        """
         self._count += 1
         self._issued.append((self._count, what))
         return self._count
 
     def wait(self, work: Any, number: int, timeout: float, deadline: Deadline | None = None) -> None:
-        """For the collective of that number. Raises RankError if a rank fails, dies or does not come."""
+        """Wait for the collective of this number. Raise RankError if a rank fails, dies or does not come."""
         start = time.monotonic()
         while True:
             try:
@@ -90,13 +94,13 @@ class Watchdog:
             self.blame(error)
 
     def watch(self, is_done: Callable[[], bool], number: int, timeout: float) -> None:
-        """For work on NCCL. If it cannot finish, the groups are aborted and the next collective raises."""
+        """Watch work on NCCL. If it cannot finish, the groups are aborted and the next collective raises."""
         if self._watcher is None:
             self._watcher = NcclWatcher(self._on_nccl_delay, self._on_nccl_error)
         self._watcher.watch(is_done, number, timeout)
 
     def _on_nccl_delay(self, number: int, waited: float, timeout: float) -> None:
-        with suppress(RankError):  # the training thread will raise it
+        with suppress(RankError):  # The training thread will raise it.
             self._look_into_delay(number, waited, timeout)
 
     def _on_nccl_error(self, error: Exception) -> None:
@@ -104,6 +108,7 @@ class Watchdog:
             self.blame(error)
 
     def _look_into_delay(self, number: int, waited: float, timeout: float) -> None:
+        """Look for the cause of a long wait, and stop every rank if there is one or the time is up."""
         self.check()
         if self._store.read("roll call") is not None:
             self._store.write(f"alive/{self._rank}", "")
@@ -125,28 +130,31 @@ class Watchdog:
             self._stop(failure)
 
     def blame(self, error: BaseException) -> NoReturn:
-        """A connection broke. The ranks that still answer are not the cause."""
+        """Stop every rank after a connection has broken, and name those that miss a roll call."""
         self._store.write(f"alive/{self._rank}", "")
-        self._store.write("roll call", "")  # a rank whose own connections are whole would not know to answer
+        self._store.write("roll call", "")  # This asks the ranks whose own connections are whole to answer.
         start = time.monotonic()
         while True:
             self.check()
             silent = [rank for rank, sign in self._read_others("alive").items() if sign is None]
             # Ranks seldom die together, so among several that are silent, some are only busy.
-            patience = _ROLL_CALL_SECONDS if len(silent) == 1 else _LONG_ROLL_CALL_SECONDS
+            if len(silent) == 1:
+                patience = _ROLL_CALL_SECONDS
+            else:
+                patience = _LONG_ROLL_CALL_SECONDS
             store_is_gone = self._store.read("roll call") is None
             if not silent or store_is_gone or time.monotonic() - start > patience:
                 break
             time.sleep(0.05)
         if self._store.read(f"alive/{self._rank}") is None and self._rank != 0:
-            silent = [0]  # the store went with it
+            silent = [0]  # The store is gone, and it lived in rank 0's process.
         if silent:
             self._stop(f"{rank_names(silent)} died or exited", error)
         self._stop(f"a connection broke: {error}", error)
 
     def fail(self, cause: str) -> str:
-        """Stop every rank. Returns the cause that they report, which is the first one posted."""
-        with self._failing:  # the watcher's thread may get here too
+        """Stop every rank, and return the cause that they all report, which is the first one posted."""
+        with self._failing:  # The NCCL watcher's thread may get here too.
             if self.failure is None:
                 cause = self._store.write_first("failure", cause)
                 self.aborted = self._watcher is not None and self._watcher.is_busy()
@@ -170,7 +178,10 @@ class Watchdog:
             self._watcher.stop()
 
     def stop_others(self, cause: str, error: BaseException) -> None:
-        """This rank has raised `error`. Raises RankError if that only followed from another rank's end."""
+        """Stop the other ranks because this one has raised `error`.
+
+        Raise RankError if that error only followed from another rank's failure.
+        """
         if self.failure is not None:
             return
         if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
@@ -184,13 +195,13 @@ class Watchdog:
         raise RankError(self.fail(cause)) from error
 
     def _linger(self) -> None:
-        """The store may live in this process: let the others read the cause before it can exit."""
+        """Wait briefly until the others have read the cause, because the store may end with this process."""
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         while time.monotonic() < deadline and None in self._read_others("informed").values():
             time.sleep(0.05)
 
     def _check_order(self) -> dict[int, dict[int, str]]:
-        """Each other rank's latest collectives, by number. Stops all ranks if they differ from ours."""
+        """Return the other ranks' latest collectives by number. Stop all ranks if they differ from ours."""
         self._store.write(f"issued/{self._rank}", json.dumps(list(self._issued)))
         others = {rank: dict(json.loads(text or "[]")) for rank, text in self._read_others("issued").items()}
         for rank, theirs in others.items():
@@ -207,7 +218,10 @@ class Watchdog:
 
 
 def out_of_step(doing: dict[int, str]) -> str:
-    """Names the first rank that does each thing."""
+    """Return the message for ranks that are doing different things.
+
+    It names the first rank that does each.
+    """
     first_ranks: dict[str, int] = {}
     for rank, what in sorted(doing.items()):
         first_ranks.setdefault(what, rank)
@@ -218,10 +232,13 @@ def out_of_step(doing: dict[int, str]) -> str:
 def rank_names(ranks: list[int]) -> str:
     """Return the ranks as a message names them."""
     named = " and ".join(f"rank {rank}" for rank in ranks[:8])
-    return f"{named} and more" if len(ranks) > 8 else named
+    if len(ranks) > 8:
+        return f"{named} and more"
+    return named
 
 
 def _cut(group: dist.ProcessGroup) -> None:
+    """Close a gloo group's connections, so that every collective on it fails at once."""
     # gloo's abort() does nothing, but a receive that times out closes the group's connections.
     for peer in range(group.size()):
         if peer != group.rank():

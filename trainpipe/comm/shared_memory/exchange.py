@@ -130,7 +130,9 @@ class SharedMemory:
                     poller.register(link.socket, events)
             if not (exchange.missing or has_unsent):
                 return
-            milliseconds = None if seconds is None else 1000 * max(0, start + seconds - time.monotonic())
+            milliseconds = None
+            if seconds is not None:
+                milliseconds = 1000 * max(0, start + seconds - time.monotonic())
             if not (ready := poller.poll(milliseconds)):
                 raise RuntimeError("the other ranks' messages have not arrived yet")
             try:
