@@ -1,11 +1,12 @@
 """The loop of the seeded random runs: a pipeline and the plain loop side by side, interrupted at random."""
 
 import pytest
+import torch
 
 from tests.oracle import rank
 from trainpipe import checkpoint
 
-EVENTS = ["nothing", "nothing", "evaluate", "flush", "resume"]
+EVENTS = ["nothing", "nothing", "evaluate", "flush", "resume", "increment", "refresh"]
 
 
 def poison(draw, data, column):
@@ -16,10 +17,11 @@ def poison(draw, data, column):
     return {id(batch) for batch in chosen if column(batch).numel()}
 
 
-def run_beside(pipeline, plain, data, *, k, poisoned, draw, start, folder, evaluate, user_code=None):
+def run_beside(pipeline, plain, data, *, k, poisoned, draw, start, folder, evaluate, server, user_code=None):
     """Through all of `data`, with an event after every call. Returns the last pipeline.
 
-    `start()` builds the one that resumes. `evaluate` and `user_code` take a pipeline.
+    `start()` builds the one that resumes. `evaluate` and `user_code` take a pipeline. `server` is a plain
+    model, which is refreshed from the checkpoints.
     """
     events = EVENTS if user_code is None else ["nothing", *EVENTS, "user code"]
     calls, call, opened = max(map(len, data)), 0, 0
@@ -29,6 +31,18 @@ def run_beside(pipeline, plain, data, *, k, poisoned, draw, start, folder, evalu
         if window and poisoned.isdisjoint(map(id, window)):
             plain.step(window)
         return call
+
+    def save():
+        options = {"keep": draw.randint(1, 2), "background": draw.random() < 0.5}
+        checkpoint.save(pipeline, folder, incremental=draw.random() < 0.9, **options)
+
+    def refresh():
+        save()
+        checkpoint.wait(pipeline)
+        checkpoint.refresh(server, folder)
+        torch.testing.assert_close(
+            checkpoint.gather(server), checkpoint.gather(pipeline.model), atol=0, rtol=0
+        )
 
     while call < calls:
         assert (pipeline.progress(data[rank()]) is None) == (call >= len(data[rank()]))
@@ -46,9 +60,15 @@ def run_beside(pipeline, plain, data, *, k, poisoned, draw, start, folder, evalu
         elif event == "user code" and call == opened:
             user_code(pipeline)
         elif event == "resume":  # perhaps by another plan, from the start of the open window
-            checkpoint.save(pipeline, folder, keep=1)
+            save()
+            checkpoint.wait(pipeline)
             checkpoint.load(pipeline := start(), folder)
             call = opened
+        elif event == "increment":
+            save()
+        elif event == "refresh":
+            refresh()
     with pytest.raises(StopIteration):
         pipeline.progress(data[rank()])
+    refresh()
     return pipeline

@@ -115,7 +115,7 @@ class Pipeline:
         """All that a resumed run needs. Inside a window, that is the state before its first batch."""
         from trainpipe.checkpoint import state  # here, because torch's checkpointing takes a second to load
 
-        return state.collect(self.engine)
+        return state.for_the_user(self.engine)
 
     def load_state_dict(self, state_dict: dict[str, Any], *, position: bool = True) -> None:
         """With `position`, the next training data is taken up where the saved run stood."""

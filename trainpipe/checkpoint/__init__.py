@@ -1,11 +1,26 @@
-"""Saving and resuming a pipeline, and moving weights between sharded and plain models.
+"""Saving and resuming a pipeline, refreshing a server, and moving weights between sharded and plain models.
 
-Every rank calls each of these, except `latest`. The folder must be one that all ranks see.
+Every rank calls each of these, except `latest` and those that refresh. A folder may be any fsspec URL, and
+must be one that all ranks see.
 """
 
-from trainpipe.checkpoint.files import load, save, wait
 from trainpipe.checkpoint.folder import latest
+from trainpipe.checkpoint.loading import load
 from trainpipe.checkpoint.plain import export, gather, scatter
+from trainpipe.checkpoint.refreshing import Refresh, prepare_refresh, refresh
+from trainpipe.checkpoint.saving import save, wait
 from trainpipe.errors import CheckpointError
 
-__all__ = ["CheckpointError", "export", "gather", "latest", "load", "save", "scatter", "wait"]
+__all__ = [
+    "CheckpointError",
+    "Refresh",
+    "export",
+    "gather",
+    "latest",
+    "load",
+    "prepare_refresh",
+    "refresh",
+    "save",
+    "scatter",
+    "wait",
+]

@@ -6,15 +6,18 @@ Whatever JSON lacks is written as `{"$": tag, "value": ...}`.
 from __future__ import annotations
 
 import base64
+import functools
+import operator
 import sys
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainpipe.errors import CheckpointError
+from trainpipe.tables.store.rows import ChosenRows
 from trainpipe.tables.weight import Weight
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "deque": deque, "size": torch.Size}
@@ -27,16 +30,17 @@ class Stored(NamedTuple):
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    link: int = 0  # It is in the checkpoint that has this place in its chain.
 
 
-def encode(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
+def encode(value: Any, tensors: dict[str, Any], path: str = "") -> Any:
     """Tensors go into `tensors`, under their path."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
     if isinstance(value, Weight):
         raise CheckpointError(f"{path} is a view of a table that is sharded, mapped or cached; leave it out")
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | ChosenRows):
         tensors[path] = value
         return _tagged("tensor", [path, list(value.shape), _name(value.dtype)])
     if kind is dict and all(type(key) is str and key != "$" for key in value):
@@ -106,6 +110,11 @@ def map_leaves(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
         return value
     items = [map_leaves(kind, function, item) for item in value]
     return deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)
+
+
+def entry_at(state: dict[str, Any], path: Sequence[str]) -> Any:
+    """Return the value that these keys lead to, in nested dicts."""
+    return functools.reduce(operator.getitem, path, state)
 
 
 def merge(first: Any, second: Any) -> Any:

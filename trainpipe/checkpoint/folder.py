@@ -1,142 +1,187 @@
-"""A folder of numbered checkpoints. One appears whole, by a rename, or not at all."""
+"""A folder of numbered checkpoints, on a disk or in an object store.
+
+A store has neither a rename nor a lock. So the ranks write straight into the checkpoint's own folder, and the
+checkpoint exists once its manifest does. The manifest is written last, and removed first.
+"""
 
 from __future__ import annotations
 
 import json
-import os
 import re
-import shutil
 import zlib
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import PurePosixPath
 from typing import Any
 
+from trainpipe.checkpoint import storage
+from trainpipe.checkpoint.checksums import CheckedFile
+from trainpipe.checkpoint.storage import AnyPath, PathOrUrl
 from trainpipe.errors import CheckpointError
 
+VERSION = 3
 MANIFEST = "manifest.json"
 FORMAT = "trainpipe checkpoint"
-_COMPLETE = re.compile(r"(\d{6,})-step\d+")
-_LEFTOVER = re.compile(r"\.(writing|deleting)-\d{6,}-step\d+")
+_BEGUN = "begun"  # Rank 0 writes this file, by which the other ranks know that they see the same folder.
+_NAME = re.compile(r"\d{6,}-step\d+")
+_LEFTOVER = re.compile(r"\.(writing|deleting)-\d{6,}-step\d+")  # Format version 2 used these while it worked.
 
 
-def _checkpoints(folder: Path) -> list[Path]:
-    found = [path for path in folder.glob("*-step*") if _COMPLETE.fullmatch(path.name)]
-    return sorted(found, key=_serial)
+def _entries(folder: AnyPath) -> list[AnyPath]:
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
-def _serial(path: Path) -> int:
+def _numbered(folder: AnyPath) -> list[AnyPath]:
+    """Return all that is named like a checkpoint, complete or not, from the newest to the oldest."""
+    found = [path for path in _entries(folder) if _NAME.fullmatch(path.name)]
+    return sorted(found, key=_serial, reverse=True)
+
+
+def _serial(path: AnyPath) -> int:
     return int(path.name.partition("-")[0])
 
 
-def latest(folder: str | os.PathLike[str]) -> Path | None:
-    """The newest complete checkpoint in a folder."""
-    return next(reversed(_checkpoints(Path(folder))), None)
+def is_complete(path: AnyPath) -> bool:
+    return (path / MANIFEST).exists()
 
 
-def before(path: Path) -> Path | None:
-    """The checkpoint that was saved to the same folder before this one, if it is still there."""
-    older = _checkpoints(path.parent)
-    return older[older.index(path) - 1] if path in older[1:] else None
+def _checkpoints(folder: AnyPath) -> Iterator[AnyPath]:
+    """Yield the complete checkpoints, from the newest to the oldest."""
+    return filter(is_complete, _numbered(folder))
 
 
-def begin(folder: Path, step: int) -> Path:
-    """Make the place to write the next checkpoint, and clear away what a killed save left."""
+def latest(folder: PathOrUrl) -> AnyPath | None:
+    """Return the newest complete checkpoint in a folder, or None if it has none."""
+    return next(_checkpoints(storage.as_path(folder)), None)
+
+
+def before(path: AnyPath) -> AnyPath | None:
+    """Return the checkpoint that was saved to the same folder before this one, if one is still there."""
+    if not _NAME.fullmatch(path.name):
+        return None
+    return next((each for each in _checkpoints(path.parent) if _serial(each) < _serial(path)), None)
+
+
+def find(path: AnyPath) -> AnyPath:
+    """Return the path if it is a checkpoint, and else the newest checkpoint in it."""
+    if is_complete(path):
+        return path
+    if (found := latest(path)) is not None:
+        return found
+    if not path.exists():
+        raise CheckpointError(f"there is no checkpoint at {path}: it does not exist")
+    raise CheckpointError(f"{path} is not a trainpipe checkpoint, and holds no complete one")
+
+
+# These functions write a checkpoint. Rank 0 begins it, each rank reports its part, and the last one commits.
+
+
+def begin(folder: AnyPath, step: int) -> AnyPath:
+    """Make the place to write the next checkpoint, and clear away what a killed save has left."""
     folder.mkdir(parents=True, exist_ok=True)
-    for path in folder.iterdir():
-        if _LEFTOVER.fullmatch(path.name):
-            shutil.rmtree(path)
-    newest = latest(folder)
-    draft = folder / f".writing-{1 if newest is None else _serial(newest) + 1:06d}-step{step}"
-    draft.mkdir()
+    serial = 1
+    if (newest := latest(folder)) is not None:
+        serial += _serial(newest)
+    for path in _entries(folder):
+        if _LEFTOVER.fullmatch(path.name) or (_NAME.fullmatch(path.name) and _serial(path) >= serial):
+            storage.remove_tree(path)
+    draft = folder / f"{serial:06d}-step{step}"
+    draft.mkdir()  # This raises if an earlier save's files are still there.
+    storage.write_whole(draft / _BEGUN, b"")
+    storage.sync_folder(folder)
     return draft
 
 
-def report(draft: Path, part: str) -> None:
-    """Say that one rank's part is on disk, and what it consists of."""
-    files = {f"{part}/{file.name}": _measure(file) for file in sorted((draft / part).iterdir())}
-    (draft / f"{part}.tmp").write_text(json.dumps(files), encoding="utf-8")
-    _sync(draft / part)
-    (draft / f"{part}.tmp").rename(draft / f"{part}.done")
+def begin_part(draft: AnyPath, part: str) -> None:
+    """Make the folder for one rank's files."""
+    if not (draft / _BEGUN).exists():
+        raise FileNotFoundError(f"rank 0 made {draft}, but this rank does not see it; use a shared folder")
+    (draft / part).mkdir()
 
 
-def final_path(draft: Path) -> Path:
-    return draft.with_name(draft.name.removeprefix(".writing-"))
+def report(draft: AnyPath, part: str, files: Mapping[str, list[int]]) -> None:
+    """Say that one rank's part has been written. `files` has the checksums of each of its files."""
+    storage.write_whole(draft / f"{part}.done", json.dumps(files).encode())
 
 
-def commit_if_whole(draft: Path, parts: list[str], manifest: dict[str, Any], keep: int | None) -> None:
-    """Every rank tries as it finishes, so the last one succeeds and none waits for another."""
+def commit_if_whole(draft: AnyPath, parts: list[str], manifest: dict[str, Any], writer: str) -> bool:
+    """Write the manifest if every part has been reported, and say whether that was done.
+
+    Every rank tries as it finishes, so none waits for another. Two may succeed, and write the same bytes.
+    """
+    reports = [f"{part}.done" for part in parts]
+    if not {path.name for path in draft.iterdir()}.issuperset(reports):
+        return False
+    files = {}
     try:
-        reports = [json.loads((draft / f"{part}.done").read_text(encoding="utf-8")) for part in parts]
-        (draft / f"{parts[0]}.done").unlink()  # of two ranks that get this far, one goes on
-    except FileNotFoundError:
-        return
-    for part in parts[1:]:
-        (draft / f"{part}.done").unlink()
-    _commit(draft, manifest | {"files": {name: m for files in reports for name, m in files.items()}}, keep)
+        for name in reports:
+            files.update(json.loads((draft / name).read_bytes()))
+    except FileNotFoundError:  # Another rank has committed, and is clearing the reports away.
+        return False
+    manifest = {"format": FORMAT, "version": VERSION, **manifest, "files": files}
+    manifest["crc"] = _manifest_crc(manifest)
+    storage.write_whole(draft / MANIFEST, json.dumps(manifest).encode(), writer)
+    for name in [_BEGUN, *reports]:
+        (draft / name).unlink(missing_ok=True)
+    return True
 
 
-def _commit(draft: Path, manifest: dict[str, Any], keep: int | None) -> None:
-    with (draft / MANIFEST).open("w", encoding="utf-8") as file:
-        json.dump({"format": FORMAT, **manifest, "crc": _manifest_crc(manifest)}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    _sync(draft)
-    final = draft.rename(final_path(draft))
-    _sync(final.parent)
-    for old in _checkpoints(final.parent)[:-keep] if keep else ():
-        shutil.rmtree(old.rename(old.with_name(f".deleting-{old.name}")), ignore_errors=True)
+def abandon(draft: AnyPath) -> None:
+    """Remove what a failed save has written, unless the checkpoint was completed before the failure."""
+    with suppress(OSError):
+        if not is_complete(draft):
+            storage.remove_tree(draft)
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def remove_old(newest: AnyPath, keep: int) -> None:
+    """Remove all but `keep` checkpoints up to this one, and the earlier links of their chains."""
+    needed: set[str] = set()
+    for path in _numbered(newest.parent):
+        if _serial(path) > _serial(newest):
+            continue
+        if keep and is_complete(path):
+            keep -= 1
+            try:
+                needed.update(name for name, _ in read_manifest(path)["needs"])
+            except (CheckpointError, OSError, ValueError, KeyError):
+                return  # Nobody can tell what it needs, so all stay until it is itself too old to keep.
+        elif path.name not in needed:
+            # Going from the newest to the oldest never leaves an increment without the links before it.
+            (path / MANIFEST).unlink(missing_ok=True)
+            storage.remove_tree(path)
+
+
+# These functions read a checkpoint.
 
 
 def _manifest_crc(manifest: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps([manifest["files"], manifest["state"]]).encode())
+    covered: Any = [manifest["files"], manifest["state"]]
+    if manifest["version"] >= 3:
+        covered = {key: value for key, value in manifest.items() if key != "crc"}
+    return zlib.crc32(json.dumps(covered).encode())
 
 
-def find(path: Path) -> Path:
-    """`path` is a checkpoint, or a folder of them."""
-    if not path.exists():
-        raise CheckpointError(f"there is no checkpoint at {path}: it does not exist")
-    if (found := path if (path / MANIFEST).exists() else latest(path)) is None:
-        raise CheckpointError(f"{path} is not a trainpipe checkpoint, and holds no complete one")
-    return found
-
-
-def read_manifest(path: Path, newest_version: int) -> dict[str, Any]:
-    manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
+def read_manifest(path: AnyPath) -> dict[str, Any]:
+    """Return a checkpoint's verified manifest. That of an earlier version gets the keys that it lacks."""
+    manifest = json.loads((path / MANIFEST).read_bytes())
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise CheckpointError(f"{path} is not a trainpipe checkpoint")
-    if manifest["version"] > newest_version:
+    if manifest["version"] > VERSION:
         raise CheckpointError(
             f"{path} has format version {manifest['version']}, but this trainpipe reads up to "
-            f"{newest_version}; upgrade it"
+            f"{VERSION}; upgrade it"
         )
     if manifest["crc"] != _manifest_crc(manifest):
-        raise CheckpointError(f"{path} is damaged: {MANIFEST} does not match its checksum")
-    return manifest
+        raise ValueError(f"{MANIFEST} does not match its checksum")
+    for name in map(PurePosixPath, manifest["files"]):
+        if name.is_absolute() or ".." in name.parts:
+            raise ValueError(f"it lists {name}, which lies outside it")
+    return {"id": str(manifest["crc"]), "needs": [], "previous": None, "layout": None} | manifest
 
 
-def _measure(file: Path) -> list[int]:
-    """A file's size and checksum."""
-    crc = 0
-    with file.open("rb") as stream:
-        while chunk := stream.read(1 << 22):
-            crc = zlib.crc32(chunk, crc)
-    return [file.stat().st_size, crc]
-
-
-def verify(path: Path, name: str, expected: list[int]) -> None:
-    if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise CheckpointError(f"{path} is damaged: it lists {name}, which lies outside it")
-    size, crc = _measure(path / name)
-    if size != expected[0]:
-        raise CheckpointError(
-            f"{path} is damaged: {name} has {size} bytes instead of {expected[0]}; is it truncated?"
-        )
-    if crc != expected[1]:
-        raise CheckpointError(f"{path} is damaged: {name} does not match its checksum")
+def verify(path: AnyPath, name: str, checksums: list[int]) -> None:
+    """Raise unless the checkpoint's file of this name is there, and has these checksums."""
+    CheckedFile(path / name, checksums).verify()

@@ -8,10 +8,16 @@ A table gives and takes it as SavedRows. It is stored in one of three forms:
 
 Each rank names its own blocks or part, so the ranks' dicts merge into that of the whole matrix. Any form
 loads into any table, on any number of ranks.
+
+An increment stores a matrix's changes for each shard, as {"ids": ..., "weight": ..., "column": 0, ...}. When
+a chain is read, they are put on top of the full checkpoint's matrix, in a fourth form that is never stored:
+
+    {"shape": ..., "base": one of the three forms, or None, "layers": [{shard: changes}, ...]}
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -19,7 +25,7 @@ from torch import Tensor
 from trainpipe.checkpoint.encoding import Stored
 from trainpipe.checkpoint.tensor_file import OnDisk
 from trainpipe.tables.store.initializer import Initializer
-from trainpipe.tables.store.rows import WEIGHT, Header, RowBlock, SavedRows
+from trainpipe.tables.store.rows import WEIGHT, Header, RowBlock, SavedRows, ShardChanges
 from trainpipe.tables.weight import Weight, rows_of, saved_rows
 
 
@@ -33,8 +39,14 @@ def is_by_id(value: Any) -> bool:
     return isinstance(value, dict) and {"shape", "unused"} <= value.keys()
 
 
+def is_layered(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"shape", "base", "layers"}
+
+
 def is_array(value: Any) -> bool:
-    return isinstance(value, Tensor | Stored | OnDisk | SavedRows) or is_in_blocks(value) or is_by_id(value)
+    if isinstance(value, dict):
+        return is_in_blocks(value) or is_by_id(value) or is_layered(value)
+    return isinstance(value, Tensor | Stored | OnDisk | SavedRows)
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
@@ -42,6 +54,11 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def parts_of(value: Any) -> list[Any]:
+    """Return the ranks' parts of a matrix that is stored by its ids. Any other value has none."""
+    if is_layered(value):
+        value = value["base"]
+    if not is_by_id(value):
+        return []
     return [part for name, part in value.items() if name.startswith("part ")]
 
 
@@ -76,6 +93,33 @@ def _unused(rows: SavedRows, initializer: Initializer, is_state: bool) -> Any:
     return {"seed": initializer.seed, "bounds": initializer.bounds, **steps}
 
 
+def encode_changes(changes: Sequence[ShardChanges]) -> dict[str, Any]:
+    """Return the changes of this rank's shards as they are stored."""
+    shards = {}
+    for shard, block, metadata in changes:
+        shards[shard] = {"ids": block.ids, **block.values, "column": block.first_column, "metadata": metadata}
+    return shards
+
+
+def layered(shape: Sequence[int], base: Any, layers: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return a stored matrix with the changes of later links on top. Without a base, only those load."""
+    return {"shape": list(shape), "base": base, "layers": layers}
+
+
+def _decode_layered(value: dict[str, Any]) -> SavedRows:
+    base = SavedRows(shape_of(value), [], only_changes=True)
+    if value["base"] is not None:
+        base = decode(value["base"])
+    layers = []
+    for shards in value["layers"]:
+        changes = []
+        for shard, each in shards.items():
+            block = RowBlock(each["ids"], {WEIGHT: each[WEIGHT]}, each["column"])
+            changes.append(ShardChanges(shard, block, each["metadata"]))
+        layers.append(changes)
+    return base._replace(changes=layers)
+
+
 def decode(value: Any) -> SavedRows:
     """Return the rows of a stored matrix, or of a live one. What is on disk stays there."""
     if isinstance(value, SavedRows):
@@ -84,6 +128,8 @@ def decode(value: Any) -> SavedRows:
         return saved_rows(value)
     if not isinstance(value, dict):
         return SavedRows.whole(value)
+    if is_layered(value):
+        return _decode_layered(value)
     if is_in_blocks(value):
         blocks = []
         for key, values in value.items():

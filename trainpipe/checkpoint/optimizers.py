@@ -93,13 +93,13 @@ def collect(trained: Trained) -> dict[str, Any]:
     settings = {name: value for name, value in trained.group.items() if name not in _NOT_SAVED}
     if trained.rate is not None:
         settings["lr"] = trained.rate()
-    state = {name: matrices.stored(value) for name, value in _live_state(trained).items()}
+    state = {name: matrices.stored(value) for name, value in live_state(trained).items()}
     if trained.table is not None and trained.table.counts_steps:
         state["step"] = torch.tensor(float(trained.table.steps), dtype=torch.float64, device="cpu")
     return {"kind": trained.kind, "settings": settings, "state": state}
 
 
-def _live_state(trained: Trained) -> dict[str, Any]:
+def live_state(trained: Trained) -> dict[str, Any]:
     table = trained.table
     if table is not None and table.rule is not None:
         return {name: table.view(name) for name in table.state_columns}
@@ -119,7 +119,7 @@ def problems(name: str, trained: Trained, saved: Mapping[str, Any] | None) -> li
     if {"SparseAdam": "adam"}.get(saved["kind"], saved["kind"]) != trained.kind:  # its name in version 1
         return [f"{name} was trained by {saved['kind']}, and now by {trained.kind}"]
     found = []
-    for key, live in _live_state(trained).items():
+    for key, live in live_state(trained).items():
         is_saved_tensor = isinstance(live, Tensor) and matrices.is_array(saved["state"].get(key))
         if is_saved_tensor and (reason := matrices.mismatch(live, saved["state"][key])):
             found.append(f"the optimizer's {key} of {name} {reason}")

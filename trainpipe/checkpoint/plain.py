@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 
 from trainpipe.checkpoint import weights
 from trainpipe.checkpoint.attempts import attempt
+from trainpipe.checkpoint.storage import PathOrUrl
 from trainpipe.checkpoint.streaming import streamed, write_together
 from trainpipe.checkpoint.tensor_file import Streamed
 from trainpipe.comm import ranks
@@ -28,7 +28,7 @@ def gather(model: nn.Module) -> dict[str, Any]:
     return whole
 
 
-def export(model: nn.Module, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
+def export(model: nn.Module, path: PathOrUrl, metadata: Mapping[str, str] | None = None) -> None:
     """Rank 0 writes the plain model's state dict as a safetensors file, which appears whole or not at all.
 
     No rank holds more than a few rows of another's at a time.

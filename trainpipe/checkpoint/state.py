@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,19 @@ from trainpipe.engine.loop import Engine
 from trainpipe.errors import CheckpointError
 from trainpipe.feed import position
 from trainpipe.tables.optim.declarations import parts
+from trainpipe.tables.store.rows import WEIGHT, Rows
+from trainpipe.tables.weight import rows_of
 
-VERSION = 2
+VERSION = 2  # This is the version of the state dict. folder.py has that of the files.
+
+
+class TableMatrix(NamedTuple):
+    """The weights of a table, or a tensor of its optimizer's state: a matrix that is saved incrementally."""
+
+    path: list[str]  # These keys lead to it in the state dict.
+    rows: Rows
+    column: str
+    compare: bool  # Only checksums can show what has changed in it.
 
 
 def collect(engine: Engine) -> dict[str, Any]:
@@ -44,6 +55,39 @@ def collect(engine: Engine) -> dict[str, Any]:
         "counters": engine.counters.state_dict(),
         "ranks": {str(engine.peers.rank): own | schedulers.collect(engine.options.schedulers)},
     }
+
+
+def for_the_user(engine: Engine) -> dict[str, Any]:
+    """Return the state dict as `pipeline.state_dict` does. Its tensors are views that users may write to."""
+    collected = collect(engine)
+    for table in engine.tables.keys:
+        table.rows.lend()
+    return collected
+
+
+def table_matrices(engine: Engine) -> list[TableMatrix]:
+    """Return the matrices in the pipeline's state dict of which a step may change only a few rows."""
+    live = weights.live_state(engine.model)
+    tables = {table.parameter: table for table in engine.tables.keys}
+    names = set(engine.tables.keys.values()) | weights.embedding_names(engine.model)
+    found = []
+    for name in filter(names.__contains__, live):
+        path = ["model", name]
+        if (table := tables.get(live[name])) is not None and not table.is_external:
+            found.append(TableMatrix(path, table.rows, WEIGHT, not table.sees_every_write))
+        else:
+            found.append(TableMatrix(path, *rows_of(live[name]), compare=True))
+    for name, trained in _trained(engine, live).items():
+        if name not in names:
+            continue
+        table = trained.table
+        for key, value in optimizers.live_state(trained).items():
+            path = ["optimizer", name, "state", key]
+            if table is not None and table.rule is not None:
+                found.append(TableMatrix(path, table.rows, key, not table.sees_every_write))
+            elif isinstance(value, Tensor) and value.dim() == 2 and not value.is_sparse:
+                found.append(TableMatrix(path, *rows_of(value), compare=True))
+    return found
 
 
 def _buffer_names(model: nn.Module, live: Mapping[str, Any]) -> list[str]:
@@ -114,8 +158,8 @@ class Restore:
         """`ids` says what each saved table's ids meant. Earlier releases did not store it."""
         own = weights.problems(self.live, saved)
         for table, key in self._engine.tables.keys.items():
-            if key in self.live and ids.get(key, table.config.ids) != table.config.ids:
-                own.append(f'{key} was saved with ids="{ids[key]}", and now has ids="{table.config.ids}"')
+            if key in self.live:
+                own += weights.id_problems(key, table, ids)
         reports = self._engine.peers.gather((own, list(self.live)))
         found = weights.all_problems(reports, saved if self._every_weight else {})
         weights.refuse(found, "the checkpoint is another model's")

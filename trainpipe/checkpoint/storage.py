@@ -183,6 +183,16 @@ def size_of(path: AnyPath) -> int:
         return filesystem.size(name)
 
 
+def sizes_under(folder: AnyPath) -> dict[str, int]:
+    """Return the size of every file in a folder and below it, by its name relative to the folder."""
+    if isinstance(folder, Path):
+        files = filter(Path.is_file, folder.rglob("*"))
+        return {file.relative_to(folder).as_posix(): size_of(file) for file in files}
+    with folder.located() as (filesystem, root):
+        found = filesystem.find(root, detail=True)
+    return {name.removeprefix(f"{root}/"): details["size"] for name, details in found.items()}
+
+
 def read_into(path: AnyPath, start: int, buffer: Any) -> None:
     """Fill the buffer with the file's bytes from the offset `start` on."""
     target = memoryview(buffer).cast("B")
@@ -206,7 +216,7 @@ def writing(path: AnyPath) -> Iterator[BinaryIO]:
         if isinstance(path, Path):
             file.flush()
             os.fsync(file.fileno())
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
 @contextmanager
@@ -230,7 +240,7 @@ def writing_whole(path: AnyPath, writer: str = "") -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
 def write_whole(path: AnyPath, data: bytes, writer: str = "") -> None:
@@ -252,7 +262,7 @@ def remove_tree(path: AnyPath) -> None:
         filesystem.rm(name, recursive=True)
 
 
-def _sync_folder(folder: AnyPath) -> None:
+def sync_folder(folder: AnyPath) -> None:
     """Make the names in a local folder outlast a power cut."""
     if isinstance(folder, UrlPath):
         return

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from trainpipe.checkpoint import tensor_file, weights
+from trainpipe.checkpoint import storage, tensor_file, weights
+from trainpipe.checkpoint.storage import PathOrUrl
 from trainpipe.checkpoint.tensor_file import Streamed
 from trainpipe.comm import ranks
 from trainpipe.errors import CheckpointError, describe
@@ -78,19 +77,18 @@ def _rows(own: Spread | None, outline: _Outline, group: Any) -> Iterator[Tensor]
 
 
 def write_together(
-    tensors: Mapping[str, Any], path: str | os.PathLike[str], metadata: Mapping[str, str] | None, group: Any
+    tensors: Mapping[str, Any], path: PathOrUrl, metadata: Mapping[str, str] | None, group: Any
 ) -> None:
     """The tensors are those of `streamed`."""
-    final = Path(path)
+    path = storage.as_path(path)
     if others := [name for name, value in tensors.items() if not isinstance(value, Streamed)]:
         raise CheckpointError(f"cannot export to {path}: {others[0]} is not a tensor")
-    draft, complaint = final.with_name(f".writing-{final.name}"), None
+    complaint = None
     if group is None or group.rank() == 0:
         try:
-            tensor_file.write(draft, tensors, metadata)
-            draft.replace(final)
+            with storage.writing_whole(path) as file:
+                tensor_file.write_to(file, tensors, metadata)
         except OSError as error:
-            draft.unlink(missing_ok=True)
             complaint = f"cannot export to {path}: {describe(error)}"
     for each in tensor_file.in_file_order(tensors).values():  # whatever is left: all ranks take part
         for _ in each.blocks:

@@ -1,6 +1,6 @@
 """A safetensors file, written and read a few rows at a time.
 
-The library itself wants every tensor whole and in host memory, and maps the file to read it.
+The safetensors library itself wants every tensor whole and in host memory, and maps the file to read it.
 """
 
 from __future__ import annotations
@@ -10,18 +10,21 @@ import ctypes
 import functools
 import json
 import math
-import os
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
 
+from trainpipe.checkpoint import storage
+from trainpipe.checkpoint.checksums import CheckedFile
+from trainpipe.checkpoint.storage import AnyPath
 from trainpipe.tables.store.memory import blocks
+from trainpipe.tables.store.rows import ChosenRows
 
-_LENGTH = struct.Struct("<Q")  # of the JSON header that follows it
+_LENGTH = struct.Struct("<Q")  # A file begins with the length of its JSON header.
 _NAMES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.bool: "BOOL"},
@@ -37,21 +40,26 @@ class Streamed(NamedTuple):
     blocks: Iterable[Tensor]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Streamed:
-        return cls(tuple(tensor.shape), tensor.dtype, _blocks_of(tensor.detach()))
+    def of(cls, tensor: Tensor | ChosenRows) -> Streamed:
+        return cls(tuple(tensor.shape), tensor.dtype, _blocks_of(tensor))
 
     def whole(self) -> Tensor:
+        """Return a copy of the tensor on the host. This uses up the blocks."""
         result = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        rows, start = torch.atleast_1d(result), 0
+        rows = torch.atleast_1d(result)
+        start = 0
         for block in self.blocks:
             rows[start : start + len(block)] = block
             start += len(block)
         return result
 
 
-def _blocks_of(tensor: Tensor) -> Iterator[Tensor]:
-    tensor = torch.atleast_1d(tensor.to_dense())
-    return (tensor[rows] for rows in blocks(len(tensor), tensor[:1].nbytes))
+def _blocks_of(tensor: Tensor | ChosenRows) -> Iterator[Tensor]:
+    if isinstance(tensor, Tensor):
+        tensor = torch.atleast_1d(tensor.detach().to_dense())
+    row_bytes = math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
+    for rows in blocks(tensor.shape[0], row_bytes):
+        yield tensor[rows]
 
 
 def _memory_of(tensor: Tensor) -> Any:
@@ -59,50 +67,91 @@ def _memory_of(tensor: Tensor) -> Any:
 
 
 def in_file_order(tensors: Mapping[str, Streamed]) -> dict[str, Streamed]:
-    """The widest dtypes first, so that every tensor is aligned for whoever maps the file."""
+    """Put the widest dtypes first, so that every tensor is aligned for whoever maps the file."""
     return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
-def write(path: Path, tensors: Mapping[str, Streamed], metadata: Mapping[str, str] | None = None) -> None:
-    tensors, header, end = in_file_order(tensors), dict[str, Any](), 0
+def write(
+    path: AnyPath, tensors: Mapping[str, Streamed], metadata: Mapping[str, str] | None = None
+) -> list[int]:
+    """Write the file, and return its checksums as checksums.py describes them."""
+    with storage.writing(path) as file:
+        return write_to(file, tensors, metadata)
+
+
+def write_to(
+    file: BinaryIO, tensors: Mapping[str, Streamed], metadata: Mapping[str, str] | None
+) -> list[int]:
+    """Do what `write` does, to a file that is open."""
+    tensors = in_file_order(tensors)
+    header = _header(tensors, metadata)
+    checksums = []
+    end = 0
+    pieces: list[Iterable[Any]] = [[_LENGTH.pack(len(header))], [header]]
+    pieces += [_bytes_of(each) for each in tensors.values() if math.prod(each.shape)]
+    for piece in pieces:
+        crc = 0
+        for data in piece:
+            file.write(data)
+            crc = zlib.crc32(data, crc)
+            end += len(data)
+        checksums += [end, crc]
+    return checksums
+
+
+def _header(tensors: Mapping[str, Streamed], metadata: Mapping[str, str] | None) -> bytes:
+    header: dict[str, Any] = {}
+    start = 0
     for key, (shape, dtype, _) in tensors.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        stored = (_NAMES[dtype], shape) if dtype in _NAMES else ("U8", (*shape, dtype.itemsize))
-        header[key] = {"dtype": stored[0], "shape": stored[1], "data_offsets": [start, end]}
-    text = json.dumps(header | ({"__metadata__": dict(metadata)} if metadata else {})).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(_LENGTH.pack(len(text)) + text)
-        for each in tensors.values():
-            for block in each.blocks:
-                on_host = block.cpu().resolve_conj().contiguous()
-                file.write(_memory_of(on_host))
-        file.flush()
-        os.fsync(file.fileno())
+        end = start + math.prod(shape) * dtype.itemsize
+        if dtype not in _NAMES:  # The format has no name for this dtype, so it is stored as its bytes.
+            shape = (*shape, dtype.itemsize)
+        header[key] = {"dtype": _NAMES.get(dtype, "U8"), "shape": shape, "data_offsets": [start, end]}
+        start = end
+    if metadata:
+        header["__metadata__"] = dict(metadata)
+    text = json.dumps(header).encode()
+    return text + b" " * (-len(text) % 8)
+
+
+def _bytes_of(tensor: Streamed) -> Iterator[Any]:
+    """Yield the memory of each block, which stays valid until the next one is asked for."""
+    for block in tensor.blocks:
+        on_host = block.cpu().resolve_conj().contiguous()
+        yield _memory_of(on_host)
 
 
 class TensorFile:
-    """Where the tensors of a file are."""
+    """A safetensors file whose header has been read. With `checksums`, all that is read is verified."""
 
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-            self._header = json.loads(file.read(min(length, path.stat().st_size)))
-        self._path, self._first_byte = path, _LENGTH.size + length
+    def __init__(self, path: AnyPath, checksums: Sequence[int] | None = None) -> None:
+        self._path = path
+        self._size = storage.size_of(path)
+        self._read_into: Callable[[int, Any], None] = functools.partial(storage.read_into, path)
+        if checksums is not None:
+            self._read_into = CheckedFile(path, checksums).read_into
+        (length,) = _LENGTH.unpack(self._read_bytes(0, _LENGTH.size))
+        self._header = json.loads(self._read_bytes(_LENGTH.size, min(length, self._size)))
+        self._first_byte = _LENGTH.size + length
         self.metadata: dict[str, str] = self._header.get("__metadata__", {})
 
+    def _read_bytes(self, start: int, count: int) -> bytearray:
+        buffer = bytearray(count)
+        self._read_into(start, buffer)
+        return buffer
+
     def find(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> OnDisk:
+        """Return the tensor of this key without reading it. Raise if it has another size than expected."""
         start, end = (self._first_byte + offset for offset in self._header[key]["data_offsets"])
-        if end - start != math.prod(shape) * dtype.itemsize or end > self._path.stat().st_size:
+        if end - start != math.prod(shape) * dtype.itemsize or end > self._size:
             raise ValueError(f"{self._path.name} does not hold a {key} of shape {list(shape)}")
         return OnDisk(functools.partial(self._read_rows, start, shape, dtype), shape, dtype)
 
     def _read_rows(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype, rows: range) -> Tensor:
         tensor = torch.empty(len(rows), *shape[1:], dtype=dtype, device="cpu")
-        with self._path.open("rb") as file:
-            file.seek(offset + rows.start * math.prod(shape[1:]) * dtype.itemsize)
-            if tensor.nbytes and file.readinto(_memory_of(tensor)) != tensor.nbytes:
-                raise OSError(f"{self._path} has become shorter")
+        if tensor.nbytes:
+            row_bytes = math.prod(shape[1:]) * dtype.itemsize
+            self._read_into(offset + rows.start * row_bytes, _memory_of(tensor))
         return tensor
 
 
@@ -111,7 +160,7 @@ class OnDisk:
 
     def __init__(self, read: Callable[[range], Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self._read = read
-        self._rows = range(shape[0] if shape else 1)
+        self._rows = range(math.prod(shape[:1]))  # A scalar counts as one row.
         self.shape = shape
         self.dtype = dtype
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
 from trainpipe.checkpoint.encoding import Stored
+from trainpipe.checkpoint.storage import AnyPath
 
 # All that DCP's index is made of. Any other name in the pickle could run code.
 _ALLOWED = {
@@ -60,8 +62,22 @@ def _load(tensors: dict[str, Tensor], reader: _Reader) -> None:
 class Reader:
     """Reads the tensors of a checkpoint. A key begins with the folder of the rank that wrote it."""
 
-    def __init__(self, path: Path) -> None:
-        self._open = functools.cache(lambda part: _Reader(path / Path(part).name))
+    def __init__(self, path: AnyPath) -> None:
+        self._path = path
+        self._open = functools.cache(self._open_part)
+        self._copies: list[tempfile.TemporaryDirectory[str]] = []
+
+    def _open_part(self, part: str) -> _Reader:
+        """torch's reader takes a local folder, so a part behind a URL is copied first."""
+        folder = self._path / Path(part).name
+        if isinstance(folder, Path):
+            return _Reader(folder)
+        self._copies.append(tempfile.TemporaryDirectory(prefix="trainpipe-"))
+        copy = Path(self._copies[-1].name)
+        for file in folder.iterdir():
+            with file.located() as (filesystem, name):
+                filesystem.get_file(name, str(copy / file.name))
+        return _Reader(copy)
 
     def require(self, stored: Stored) -> None:
         """Raise if the index is damaged, or lacks this tensor."""

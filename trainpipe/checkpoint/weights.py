@@ -12,7 +12,7 @@ from trainpipe.errors import CheckpointError
 from trainpipe.tables.adapters import wrappers
 from trainpipe.tables.adapters.survey import sharded_adapter
 from trainpipe.tables.leaves import TableLeaf
-from trainpipe.tables.table import count_load
+from trainpipe.tables.table import ShardedTable, count_load
 
 EXTRA_STATE = "_extra_state"
 
@@ -43,6 +43,12 @@ def live_state(model: nn.Module) -> dict[str, Any]:
     return state
 
 
+def embedding_names(model: nn.Module) -> set[str]:
+    """Return the names of the weights that are looked up by rows, whether the pipeline serves them or not."""
+    modules = modules_of(model)
+    return {f"{prefix}weight" for prefix, each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
+
+
 def tensors_of(live: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out the modules' extra state, which may be anything."""
     return {name: value for name, value in live.items() if not name.endswith(EXTRA_STATE)}
@@ -54,6 +60,14 @@ def problems(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
         if name in saved and (reason := matrices.mismatch(target, saved[name])):
             found.append(f"{name} {reason}")
     return found
+
+
+def id_problems(name: str, table: ShardedTable, meanings: Mapping[str, str]) -> list[str]:
+    """Compare what a table's ids mean with what they meant when it was saved, if that was stored."""
+    saved = meanings.get(name, table.config.ids)
+    if saved == table.config.ids:
+        return []
+    return [f'{name} was saved with ids="{saved}", and now has ids="{table.config.ids}"']
 
 
 def refuse(found: list[str], what: str) -> None:

@@ -216,6 +216,7 @@ def _lazy_rows(each: Allocation, device: torch.device, folder: Any) -> Rows:
         _initialise(rows, each)
         return rows
     rows.min_count = old.min_count
+    rows.ttl = old.ttl
     # The state that a load has put there stays, if the optimizer has a use for it.
     kept = [name for name, column in source.state_columns.items() if rows.columns.get(name) == column]
     for name in [WEIGHT, *kept]:

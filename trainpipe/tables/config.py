@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ class Table:
 
     `ids` says what an id is. "index": the number of its row. "hash": any 64-bit number, which is hashed to a
     row. "map": any 64-bit number, which gets a row of its own once it has been seen `min_count` times; when
-    there are more than `rows`, those that trained longest ago go.
+    there are more than `rows`, those that trained longest ago go. With a `ttl`, so does any id that has not
+    trained for that many optimizer steps.
     """
 
     name: str
@@ -35,6 +37,7 @@ class Table:
     dtype: torch.dtype = torch.float32
     ids: str = "index"
     min_count: int = 1
+    ttl: int | None = None
 
     def __post_init__(self) -> None:
         if self.rows < 1 or self.dim < 1:
@@ -47,6 +50,13 @@ class Table:
             raise ValueError(f'table "{self.name}" has ids {self.ids!r}; use "index", "hash" or "map"')
         if self.min_count < 1 or (self.min_count > 1 and self.ids != "map"):
             raise ValueError(f'table "{self.name}": min_count is 1 or more, and needs ids="map"')
+        if self.ttl is not None:
+            is_steps = isinstance(self.ttl, Integral) and not isinstance(self.ttl, bool) and self.ttl >= 1
+            if not is_steps or self.ids != "map":
+                raise ValueError(
+                    f'table "{self.name}" has ttl={self.ttl!r} and ids="{self.ids}"; ttl is a whole number '
+                    'of optimizer steps, 1 or more, and needs ids="map"'
+                )
         features = [self.features] if isinstance(self.features, str) else self.features
         object.__setattr__(self, "features", tuple(features) or (self.name,))
 

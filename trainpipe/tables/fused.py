@@ -23,7 +23,7 @@ from trainpipe.tables.optim.base import Factors, RowOptimizer
 from trainpipe.tables.optim.rules import SGDRule
 from trainpipe.tables.random import salt_of
 from trainpipe.tables.store.id_map import NO_ROW, IdMap
-from trainpipe.tables.store.memory import end_to_end
+from trainpipe.tables.store.memory import end_to_end, on_huge_pages
 from trainpipe.tables.store.row_store import ResidentStore, RowStore, Shard, Slots
 from trainpipe.tables.table import ShardedTable
 
@@ -50,6 +50,7 @@ class FusedTable:
         self.grows = self.on_host and not self.caches  # its slots may be more after the next lookup
         self.starts, self.id_map, self.store = _join(members)
         self.kernel = _kernel_for(self.store.slots, self.optimizer, streams)
+        self._step_flags = StepFlags(members, self.store)
 
     @property
     def trains(self) -> bool:
@@ -74,12 +75,61 @@ class FusedTable:
     def prepare(self, located: Bags) -> Any:
         return self.kernel.prepare(located, self.store.slots.ends[-1])
 
+    def log_step(self, slots: Tensor) -> None:
+        """Tell the tables that keep a log of their changes that these slots have stepped."""
+        # A cache logs its rows as it writes them back, and a mapped table knows when each row has trained.
+        if self.caches or self.id_map.admits:
+            return
+        if not self.grows:
+            self._step_flags.set(slots)
+        elif (log := self.members[0].table.rows.log) is not None:
+            log.note(0, slots.cpu(), self.store.slots.ends[0])
+
     def end_window(self, stepped: bool) -> None:
+        """A frozen table does not count the step, so none of its ids expire."""
         self.store.release()
-        if stepped:
+        if stepped and (not self.id_map.admits or self.trains):
             self.id_map.commit()
         else:
             self.id_map.undo()
+
+
+class StepFlags:
+    """A flag for each slot of a resident fused table, of which each shard's log watches its own range.
+
+    So one operator logs a step for all shards. The flags take memory only once a log has need of them.
+    """
+
+    def __init__(self, members: list[Member], store: RowStore) -> None:
+        self._members = members
+        self._store = store
+        self._flags: Tensor | None = None
+        self._ranges: list[
+            tuple[int, Tensor]
+        ] = []  # Each has the shard's number in its table, and its flags.
+
+    def set(self, slots: Tensor) -> None:
+        is_watched = False
+        for index, (table, _) in enumerate(self._members):
+            log = table.rows.log
+            if log is None or log.compares or not table.trains:
+                continue
+            if not self._ranges:
+                self._allocate()
+            log.watch(*self._ranges[index])
+            is_watched = True
+        if is_watched:
+            assert self._flags is not None
+            self._flags.index_fill_(0, slots, True)
+
+    def _allocate(self) -> None:
+        slots = self._store.slots
+        self._flags = on_huge_pages(slots.weight.new_empty(slots.ends[-1], dtype=torch.bool)).zero_()
+        for (table, shard), flags in zip(
+            self._members, self._flags.tensor_split(slots.ends[:-1]), strict=True
+        ):
+            corners = [(own.rows.start, own.columns.start) for own in table.rows.placement.own]
+            self._ranges.append((corners.index((shard.row, shard.column)), flags))
 
 
 def _join(members: list[Member]) -> tuple[list[int], IdMap, RowStore]:
@@ -177,6 +227,7 @@ class SparseGradient:
             if table.rows.cache is not None and table.trains:
                 table.rows.cache.before_step()
         self._kernel.update(self._runs, self._gradients, fused.store.slots, fused.optimizer, steps, scale)
+        fused.log_step(self._located.ids)
 
     def as_dense(self) -> tuple[Tensor, Tensor | None]:
         """A float32 row for each slot; and the flags of `sum_by_row`."""

@@ -222,10 +222,10 @@ class ModelTables:
 
     def end_window(self, stepped: bool) -> None:
         self.markers.has_gradient = False
-        for table in self.all:
-            table.trained_earlier = False
         for fused in self._layout.fused:
             fused.end_window(stepped)
+        for table in self.all:
+            table.trained_earlier = False
         if stepped:
             self._gradients.count_step()
         if stepped and self._mapped:

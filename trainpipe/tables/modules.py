@@ -80,6 +80,7 @@ def _mapped_weight(table: Table, device: torch.device) -> Weight:
     device = torch.device("cpu") if device.type == "meta" else device
     rows = MappedRows(table.name, shape, Placement.whole(shape), table.dtype, device, initializer)
     rows.min_count = table.min_count
+    rows.ttl = table.ttl
     return Weight(rows)
 
 

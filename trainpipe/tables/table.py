@@ -91,6 +91,17 @@ class ShardedTable:
         """Store this rank's part of the block."""
         self.rows.write(block)
 
+    @property
+    def sees_every_write(self) -> bool:
+        """Say whether only `write_rows` and the table's own steps change the rows.
+
+        Otherwise users or an optimizer hold the memory as an ordinary tensor. They can write to that through
+        `.data` or NumPy, which leaves no trace.
+        """
+        if self.is_external or self.is_whole:
+            return False
+        return self.rows.is_lazy or (self.rows.placement.is_sharded and self.rule is not None)
+
     def require_ids_of_rows(self) -> None:
         """Raise unless each row has one id, which a search over the rows can give as its answer."""
         if self.config.ids == "hash":

@@ -63,6 +63,7 @@ class Weight(ViewTensor):
         new = copy.copy(old)
         new.columns = dict(old.columns)
         new.tensors = old.tensors | {WEIGHT: source.rows.tensors[source.view_of_rows.name]}
+        new.lend()  # Its memory is shared with `value` and with the old views.
         self.view_of_rows = View.of(new, WEIGHT)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -96,6 +97,8 @@ class Weight(ViewTensor):
         """Return this rank's shards, each with its `tensor` and the offsets in its `metadata`."""
         from torch.distributed._shard.sharded_tensor import Shard, ShardMetadata
 
+        if not self.rows.is_lazy:  # A lazy table gives copies.
+            self.rows.lend()
         shards = []
         for ids, columns in self.view_of_rows.own_regions():
             tensor = self.view_of_rows.read(ids, columns)

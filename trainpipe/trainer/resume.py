@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from trainpipe import checkpoint
-from trainpipe.checkpoint import encoding, state
+from trainpipe.checkpoint import encoding
 from trainpipe.checkpoint import folder as folders
+from trainpipe.checkpoint.storage import AnyPath
 
 
-def outline_of(path: Path) -> dict[str, Any]:
+def outline_of(path: AnyPath) -> dict[str, Any]:
     """A checkpoint's state dict, with each tensor still on disk."""
-    return dict(encoding.decode(folders.read_manifest(path, state.VERSION)["state"]))
+    return dict(encoding.decode(folders.read_manifest(path)["state"]))
 
 
 def resume(pipeline: Any, folder: Path, loader: Any) -> Any:

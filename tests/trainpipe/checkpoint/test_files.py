@@ -255,10 +255,11 @@ def test_extra_may_hold_tensors_and_arrays(tmp_path):
 
 
 def write_version(path):
-    """A stored sample: two ranks, by mixed plans, saved after 2 of 4 batches."""
+    """A stored sample: two ranks, by mixed plans, saved after 1 and, incrementally, after 2 of 4 batches."""
     pipeline, data = build(Model(), plan=PLAN), make_data([4, 4])[rank()]
-    pipeline.progress(data), pipeline.progress(data)
-    return checkpoint.save(pipeline, path / "new", extra={"note": (1, "two")})
+    for _ in range(2):
+        pipeline.progress(data)
+        checkpoint.save(pipeline, path, incremental=True, extra={"note": (1, "two")})
 
 
 PLAN = {
@@ -278,12 +279,10 @@ def resume_version(path):
     assert_same_weights(pipeline.model, Plain(Model()).train(data))
 
 
-@pytest.mark.parametrize("version", range(1, checkpoint.state.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, folder.VERSION + 1))
 def test_every_format_version_still_resumes(version):
     run_ranks(resume_version, 2, VERSIONS / str(version))
 
 
 if __name__ == "__main__":  # python -m tests.trainpipe.checkpoint.test_files, once for each new version
-    saved = run_ranks(write_version, 2, VERSIONS)[0]
-    saved.rename(VERSIONS / str(checkpoint.state.VERSION))
-    shutil.rmtree(saved.parent)
+    run_ranks(write_version, 2, VERSIONS / str(folder.VERSION))

@@ -56,7 +56,7 @@ def random_run(seed, folder):
         draw.choice(USER_CODE)(pipeline, plain, validation[0])
 
     events = {"start": start, "folder": folder, "evaluate": evaluate, "user_code": user_code}
-    pipeline = run_beside(pipeline, plain, data, k=k, poisoned=poisoned, draw=draw, **events)
+    pipeline = run_beside(pipeline, plain, data, k=k, poisoned=poisoned, draw=draw, server=model(), **events)
     assert_same_weights(pipeline.model, plain, label=f"seed {seed}")
 
 

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from trainpipe import checkpoint
-from trainpipe.checkpoint import folder as folders
 from trainpipe.checkpoint import matrices
-from trainpipe.checkpoint.reading import reader_of
+from trainpipe.checkpoint.chain import open_state
 from trainpipe.errors import describe
 from trainpipe.job.planning.settings import JobError
 from trainpipe.job.runs.folder import RunFolder
@@ -22,7 +21,6 @@ from trainpipe.job.training.network import mapped_weights, plain_name
 from trainpipe.models.next_item import ITEMS
 from trainpipe.pipeline import Pipeline
 from trainpipe.tables.store.rows import WEIGHT, RowBlock, SavedRows
-from trainpipe.trainer.resume import outline_of
 
 
 def warm_start(pipeline: Pipeline, earlier: RunFolder) -> None:
@@ -38,13 +36,9 @@ def warm_start(pipeline: Pipeline, earlier: RunFolder) -> None:
     }
     if (path := checkpoint.latest(earlier.checkpoints)) is not None:
         try:
-            for file, measures in folders.read_manifest(path, state["version"])["files"].items():
-                folders.verify(path, file, measures)
-            outline = outline_of(path)
-            saved = {plain_name(name): entry for name, entry in outline["optimizer"].items()}
-            reader = reader_of(path, outline["version"])
+            saved = {plain_name(name): entry for name, entry in open_state(path)["optimizer"].items()}
             for name, entry in state["optimizer"].items():
-                for key, value in reader.open(saved[plain_name(name)]["state"]).items():
+                for key, value in saved[plain_name(name)]["state"].items():
                     entry["state"][key] = _state(value, entry["state"].get(key))
         except (OSError, ValueError, KeyError) as error:
             raise JobError(f"{path}: cannot read the optimizer state: {describe(error)}") from None

@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from trainpipe.tables.store.budget import Share, row_bytes
 from trainpipe.tables.store.cache_memory import CacheMemory, Move
+from trainpipe.tables.store.changes import ChangeLog
 from trainpipe.tables.store.key_index import Array, Removal, with_room
 from trainpipe.tables.store.memory import ScratchFile, blocks
 from trainpipe.tables.store.row_store import Column, RowStore
@@ -49,6 +51,7 @@ class TableCache:
         self._pinned: list[Array] = []
         self._store_was_open, self._mapped = False, 0
         self._lookups = self._loads = 0
+        self.log: ChangeLog | None = None  # It is told of the rows that are written back.
 
     def fetch(self, rows: Array, training: bool) -> Array:
         """See RowStore.fetch."""
@@ -92,7 +95,7 @@ class TableCache:
         if not self._store_was_open:
             trained = self._trained.nonzero()[0]
             for block in blocks(len(trained), self._share.row_bytes):
-                self.memory.leaving.append(self._move(self._row[trained[block]], trained[block]))
+                self._write_back(trained[block])
                 self.memory.transfer()
             self.memory.settle()
             self._trained[:] = False
@@ -155,12 +158,19 @@ class TableCache:
     def _load(self, rows: Array, slots: Array) -> None:
         self._loads += len(rows)
         if len(trained := slots[self._trained[slots]]):
-            self.memory.leaving.append(self._move(self._row[trained], trained))
+            self._write_back(trained)
         leaving = self._row[slots]
         self._slot_after[leaving[leaving >= 0]] = 0
         self.memory.coming.append(self._move(rows, slots))
         self._slot_after[rows], self._row[slots] = slots + 1, rows
         self._used_at[slots], self._trained[slots] = self._now, False
+
+    def _write_back(self, slots: Array) -> None:
+        """Have the rows in these slots go to the store at the next transfer."""
+        rows = self._row[slots]
+        self.memory.leaving.append(self._move(rows, slots))
+        if self.log is not None:
+            self.log.note(0, torch.from_numpy(rows), self.store.slots.ends[0])
 
     def _move(self, rows: Array, slots: Array) -> Move:
         self._count_pages(len(rows))

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainpipe.tables.store.memory import ScratchFile, on_huge_pages
 from trainpipe.tables.store.placement import Block, Placement, overlap, within
 from trainpipe.tables.store.row_store import Column, ResidentStore, Shard
-from trainpipe.tables.store.rows import WEIGHT, Ids, RowBlock, Rows
+from trainpipe.tables.store.rows import WEIGHT, Ids, RowBlock, Rows, as_tensor
 
 if TYPE_CHECKING:  # It imports NumPy, which tables without a cache do without.
     from trainpipe.tables.store.cache import CacheSlots
@@ -71,11 +71,14 @@ class DenseRows(Rows):
         return found
 
     def write(self, block: RowBlock) -> None:
-        for target in self.read(list(block.values)):
+        for number, target in enumerate(self.read(list(block.values))):
             assert isinstance(target.ids, range)
             wanted = block.among(target.ids) if isinstance(block.ids, range) else block
             for piece in wanted.pieces():
-                _put(piece.among(target.ids), target)
+                own = piece.among(target.ids)
+                _put(own, target)
+                if self.log is not None:
+                    self.log.note(number, as_tensor(own.ids) - target.ids.start, len(target.ids))
 
     def shards(self) -> list[Shard]:
         shards = []
@@ -104,6 +107,7 @@ class DenseRows(Rows):
         if state == self.state_columns:
             return
         self.flush()
+        self.forget_changes()
         for name, column in self.state_columns.items():
             if state.get(name) != column:
                 del self.columns[name], self.tensors[name]
@@ -131,6 +135,7 @@ class DenseRows(Rows):
         """Train the one shard, which is on the host, through a cache with these slots."""
         from trainpipe.tables.store.cache import TableCache
 
+        self.forget_changes()
         (shard,) = self.shards()
         self.cache = TableCache(ResidentStore([shard]), shard.row, slots, self._files)
         self.device = slots.memory.slots.weight.device

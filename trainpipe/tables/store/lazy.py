@@ -136,6 +136,8 @@ class LazyRows(Rows, IdMap):
             for name, values in piece.values.items():
                 stored = self._stored(name).narrow(1, piece.first_column, values.shape[1])
                 stored.index_copy_(0, rows.to(stored.device), values.to(stored))
+            if self.log is not None:
+                self.log.note(0, rows, len(self.index))
 
     def _takes(self, ids: Tensor, with_weights: bool) -> Tensor:
         """Say which of these ids `write` stores here."""
@@ -160,7 +162,10 @@ class LazyRows(Rows, IdMap):
         metadata = [self.metadata()] if self.placement.own else []
         return super().save(name)._replace(initializer=initializer, metadata=metadata)
 
-    def load(self, name: str, saved: SavedRows) -> None:
+    def layout(self) -> str:
+        return f"{super().layout()} {type(self).__name__} {self.initializer}"
+
+    def _load_blocks(self, name: str, saved: SavedRows) -> None:
         """Only the rows that `saved` lacks are reset, because its values may be views of the others."""
         if saved.initializer is not None:
             if name == WEIGHT:
@@ -170,11 +175,12 @@ class LazyRows(Rows, IdMap):
             columns = range(self.columns[name].width)
             for rows in memory.blocks(len(others), 8 * len(columns)):
                 self.write(RowBlock(others[rows], {name: saved.initializer.values(others[rows], columns)}))
-        super().load(name, saved._replace(initializer=None))
+        super()._load_blocks(name, saved._replace(initializer=None))
 
     def reserve(self, saved: SavedRows) -> None:
         new = 0
-        for block in saved.blocks:
+        changed = [each.block for changes in saved.changes for each in changes]
+        for block in [*saved.blocks, *changed]:
             for rows in memory.blocks(len(block.ids), 8):
                 ids = as_tensor(block.ids[rows])
                 new += int((self.index.find(ids[self.owns(ids)].numpy()) < 0).sum())
@@ -223,6 +229,7 @@ class LazyRows(Rows, IdMap):
     def _store_anew(self, state: Mapping[str, Column], device: torch.device, folder: Any) -> None:
         """Copy the rows into another store, with the columns of their state that stay the same."""
         self.flush()
+        self.forget_changes()
         old = self.store
         new = GrowingStore(self.columns[WEIGHT], state, self.shape[0], device, folder)
         new.reserve(len(self.index))

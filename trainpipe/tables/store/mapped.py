@@ -8,6 +8,10 @@ A saved part has this metadata, beyond that of store/lazy.py:
     time                                        the window in which each row last trained
     waiting_ids, waiting_time, waiting_count    the ids that have been seen too seldom to have a row
     counts                                      the number of windows, and then those of COUNTS
+
+An increment has the same, but only for the ids that have changed. It also has:
+
+    removed, waiting_removed                    the ids that have lost their row, or no longer wait for one
 """
 
 from __future__ import annotations
@@ -21,11 +25,12 @@ import torch
 from torch import Tensor
 
 from trainpipe.tables.random import hashed
+from trainpipe.tables.store.changes import Mark
 from trainpipe.tables.store.id_map import NO_ROW
 from trainpipe.tables.store.key_index import Array, KeyIndex
 from trainpipe.tables.store.lazy import LazyRows
 from trainpipe.tables.store.oldest import Oldest
-from trainpipe.tables.store.rows import IN_A_WINDOW, WEIGHT, Header, Ids, SavedRows, as_tensor
+from trainpipe.tables.store.rows import IN_A_WINDOW, WEIGHT, Header, Ids, SavedRows, ShardChanges, as_tensor
 
 COUNTS = ("admissions", "evictions", "unknown")
 _FEWEST_WAITING = 1 << 20
@@ -47,6 +52,10 @@ class Pool:
         ids = self._oldest.find(count, self.index["ids"], self.index["time"], self._time_of)
         return self._time_of(ids), ids
 
+    def unused_after(self, time: int) -> Array:
+        """Return the ids whose time is no later than this one. The caller must remove them."""
+        return self._oldest.up_to(time, self.index["ids"], self.index["time"], self._time_of)
+
     def _time_of(self, ids: Array) -> Array:
         return self.value_of("time", ids)
 
@@ -66,6 +75,7 @@ class MappedRows(LazyRows):
     admits = True
     is_mapped = True
     min_count = 1
+    ttl: int | None = None  # An id that has not trained for this many windows is removed.
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -137,7 +147,7 @@ class MappedRows(LazyRows):
         self._seen.append((seen, self.index.find(seen) if rows is None else rows))
 
     def commit(self) -> None:
-        """Keep the window's admissions. `evict` follows, for all tables together."""
+        """Keep the window's admissions, and remove the ids that expire. `evict` follows for all tables."""
         self.windows += 1
         seen, rows = map(np.concatenate, zip(*self._seen, strict=True)) if self._seen else (_NONE, _NONE)
         # An id that was seen lacks a row if it is rare, or if the table was frozen as the window opened.
@@ -149,6 +159,8 @@ class MappedRows(LazyRows):
         before = self._kept
         self._remove(before + (self.index["time"][before:] == 0).nonzero()[0])
         self.counts["admissions"] += self._kept - before
+        if self.ttl is not None:
+            self.forget(self.admitted, self.admitted.unused_after(self.windows - self.ttl))
         self._close_window()
 
     def _count_sightings(self, ids: Array) -> Array:
@@ -159,8 +171,15 @@ class MappedRows(LazyRows):
         waiting["count"][numbers] += times
         waiting["time"][numbers] = self.windows
         enough = waiting["count"][numbers] >= self.min_count
-        waiting.remove(numbers[enough])
+        self._stop_waiting(numbers[enough])
         return ids[enough]
+
+    def _stop_waiting(self, numbers: Array) -> None:
+        """Forget the sightings of the ids that have these numbers among the waiting ones."""
+        waiting = self.waiting.index
+        if self.log is not None:
+            self.log.note_removed("waiting_removed", torch.from_numpy(waiting["ids"][numbers]), len(waiting))
+        waiting.remove(numbers)
 
     def undo(self) -> None:
         self._remove(np.arange(self._kept, len(self.index)))
@@ -168,7 +187,7 @@ class MappedRows(LazyRows):
 
     def forget(self, pool: Pool, ids: Array) -> None:
         if pool is self.waiting:
-            pool.index.remove(pool.index.find(ids))
+            self._stop_waiting(pool.index.find(ids))
         else:
             self._remove(self.index.find(ids))
             self.counts["evictions"] += len(ids)
@@ -178,7 +197,12 @@ class MappedRows(LazyRows):
         if len(rows):
             if self.cache is not None:
                 self.cache.memory.settle()
+            before = len(self.index)
+            admitted_ids = self.index["ids"][rows[rows < self._kept]]
             removal = self.index.remove(rows)
+            if self.log is not None:
+                self.log.note_removed("removed", torch.from_numpy(admitted_ids), before)
+                self.log.renumber(removal, before)
             self.store.remove(removal)
             if self.cache is not None:
                 self.cache.renumber(removal)
@@ -222,6 +246,7 @@ class MappedRows(LazyRows):
     def copy(self, name: str, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
         other = super().copy(name, device, dtype)
         other.min_count = self.min_count
+        other.ttl = self.ttl
         return other
 
     def mismatch(self, name: str, saved: SavedRows) -> str | None:
@@ -229,19 +254,54 @@ class MappedRows(LazyRows):
             return f"has {count} rows, but there is room for {self.shape[0]}"
         return super().mismatch(name, saved)
 
-    def load(self, name: str, saved: SavedRows) -> None:
+    def _changed_since(self, since: Mark, shard: int, rows: int) -> Tensor:
+        """The rows' times already show which have trained, so a step has nothing to log."""
+        has_trained = torch.from_numpy(self.index["time"][:rows] > since.windows)
+        return super()._changed_since(since, shard, rows) | has_trained
+
+    def _changed_metadata(self, name: str, since: Mark, places: Tensor) -> dict[str, Tensor]:
         if name != WEIGHT:
-            super().load(name, saved)
+            return {}
+        metadata = self.metadata()
+        del metadata["ids"]
+        metadata["time"] = metadata["time"][places]
+        seen = (metadata["waiting_time"] > since.windows).nonzero()[:, 0]
+        for key in ("waiting_ids", "waiting_time", "waiting_count"):
+            metadata[key] = metadata[key][seen]
+        for key in ("removed", "waiting_removed"):
+            metadata[key] = since.log.removed_since(since, key)
+        return metadata
+
+    def _load_changes(self, name: str, changes: Sequence[ShardChanges]) -> None:
+        if name != WEIGHT or not self.placement.own:
+            super()._load_changes(name, changes)
+            return
+        self._require_closed_window()
+        self.flush()
+        # An id may have been removed and then have come back, so the removals come first.
+        for each in changes:
+            rows = self.index.find(each.metadata["removed"].numpy())
+            self._remove(rows[rows >= 0])
+            numbers = self.waiting.index.find(each.metadata["waiting_removed"].numpy())
+            self._stop_waiting(numbers[numbers >= 0])
+        super()._load_changes(name, changes)
+        self._load_metadata([{"ids": as_tensor(each.block.ids), **each.metadata} for each in changes])
+
+    def _load_blocks(self, name: str, saved: SavedRows) -> None:
+        if name != WEIGHT:
+            super()._load_blocks(name, saved)
         elif saved.metadata and self.placement.own:
             self.keep_only(torch.cat([as_tensor(block.ids) for block in saved.blocks]))
             self.initializer = self.initializer._replace(seed=Header.of(saved.metadata[0]).seed)
-            super().load(name, saved._replace(initializer=None))
+            super()._load_blocks(name, saved._replace(initializer=None))
+            self._forget_sightings()
             self._load_metadata(saved.metadata)
 
     def _load_metadata(self, parts: Sequence[Mapping[str, Tensor]]) -> None:
         """Take this rank's ids from every part."""
-        self._forget_sightings()
+        self.counts.clear()
         self.admitted.forget_order()
+        self.waiting.forget_order()
         # The counts belong to no id. They go to the first shard, unless each has been given its own part.
         takes_counts = self.own_header().part == 0 or len(parts) < Header.of(parts[0]).parts
         for part in parts:

@@ -32,6 +32,18 @@ class Oldest:
                 self._fill(max(count, len(keys) // 4), keys, times)
                 return self._keys[:count]
 
+    def up_to(self, time: int, keys: Array, times: Array, time_of: Callable[[Array], Array]) -> Array:
+        """Return those of `keys`, which have these `times`, whose time is no later than `time`."""
+        if not len(self._times) or self._times[-1] <= time:  # Keys outside the queue may be as old.
+            expired = int((times <= time).sum())
+            self._fill(expired + len(keys) // 4, keys, times)
+        count = np.searchsorted(self._times, time, "right")
+        due = self._keys[:count]
+        is_unchanged = time_of(due) == self._times[:count]
+        self._keys = self._keys[count:]
+        self._times = self._times[count:]
+        return due[is_unchanged]
+
     def _fill(self, count: int, keys: Array, times: Array) -> None:
         latest = times.max(initial=0) if count >= len(times) else np.partition(times, count)[count]
         chosen = (times <= latest).nonzero()[0]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trainpipe.tables.store.changes import ChangeLog, Mark
 from trainpipe.tables.store.initializer import Initializer
 from trainpipe.tables.store.memory import blocks as blocks_of_rows
 from trainpipe.tables.store.placement import Placement, overlap, within
@@ -71,14 +72,39 @@ def _rows_of(values: Any, index: slice) -> Any:
 def as_tensor(ids: Ids) -> Tensor:
     if isinstance(ids, range):
         return torch.arange(len(ids), device="cpu") + ids.start
-    return ids.cpu()
+    return ids.to("cpu", torch.int64)
+
+
+class ChosenRows:
+    """Some rows of a matrix, which are copied only as they are asked for. A slice of them gives a tensor."""
+
+    def __init__(self, matrix: Tensor, places: Tensor) -> None:
+        self._matrix = matrix
+        self._places = places
+        self.shape = (len(places), matrix.shape[1])
+        self.dtype = matrix.dtype
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return self._matrix.index_select(0, self._places[rows].to(self._matrix.device))
+
+
+class ShardChanges(NamedTuple):
+    """What has changed in one column of one shard, from one checkpoint to the next.
+
+    A mapped table has `metadata` too, such as the ids that were removed. store/mapped.py describes it.
+    """
+
+    shard: str  # The copies of a replicated table have the same name here, and any other shards differ.
+    block: RowBlock  # It has one entry in its values, named "weight".
+    metadata: Mapping[str, Tensor]
 
 
 class SavedRows(NamedTuple):
     """The weights of a table, or one tensor of its optimizer's state, as far as they are at hand.
 
     A table that stores only the rows that were used has an `initializer` for the others. It also has a dict
-    of `metadata` for each block, which store/lazy.py describes.
+    of `metadata` for each block, which store/lazy.py describes. The `changes` of later checkpoints apply on
+    top of the blocks, in order. With `only_changes` there are no blocks, and they apply to the live rows.
     """
 
     shape: tuple[int, ...]
@@ -86,6 +112,8 @@ class SavedRows(NamedTuple):
     initializer: Initializer | None = None
     metadata: Sequence[Mapping[str, Tensor]] = ()
     is_mapped: bool = False
+    changes: Sequence[Sequence[ShardChanges]] = ()
+    only_changes: bool = False
 
     @classmethod
     def whole(cls, matrix: Any) -> SavedRows:
@@ -101,7 +129,10 @@ class Rows:
     is_mapped = False  # Its ids are any 64-bit numbers, and only some of them have a row.
     in_window = False  # An open window forbids changing which ids have a row.
     is_lazy = False  # It stores only the rows that have been used.
+    is_lent = False  # Users have been given its memory, and may write to it without a word.
+    windows = 0  # A mapped table has trained for this many.
     cache: TableCache | None = None
+    log: ChangeLog | None = None  # It is there once somebody has asked what has changed.
 
     def __init__(
         self, name: str, shape: Sequence[int], placement: Placement, dtype: torch.dtype, device: torch.device
@@ -178,9 +209,9 @@ class Rows:
             self.cache.flush()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle has the latest rows, and no cache."""
+        """A pickle has the latest rows, and neither a cache nor a log."""
         self.flush()
-        return vars(self) | {"cache": None, "device": self.storage_device}
+        return vars(self) | {"cache": None, "log": None, "device": self.storage_device}
 
     def own_part(self, name: str, ids: Tensor) -> Tensor:
         """Return the rows of these distinct, ascending ids on the host, with zeros for other ranks' parts."""
@@ -200,6 +231,8 @@ class Rows:
         """Say why `load` could not take these rows, as the end of a sentence about them."""
         if saved.shape != self.shape_of(name):
             return f"has shape {list(saved.shape)}, but {list(self.shape_of(name))} is needed"
+        if saved.only_changes:  # The earlier checkpoints of their chain have been found to fit.
+            return None
         if name == WEIGHT and saved.is_mapped and not self.is_mapped:
             return 'is of a table with ids="map"'
         if name == WEIGHT and self.is_mapped and not saved.is_mapped:
@@ -227,10 +260,90 @@ class Rows:
 
     def load(self, name: str, saved: SavedRows) -> None:
         """Replace one column with rows that have no `mismatch`. The weights come before their state."""
+        self.forget_changes()
+        if not saved.only_changes:
+            self._load_blocks(name, saved)
+        for changes in saved.changes:
+            self._load_changes(name, changes)
+
+    def _load_blocks(self, name: str, saved: SavedRows) -> None:
         if saved.initializer is not None:
             self.reset(name, saved.initializer)
         for block in saved.blocks:
             self.write(block._replace(values={name: block.values[WEIGHT]}))
+
+    def _load_changes(self, name: str, changes: Sequence[ShardChanges]) -> None:
+        for _, block, _ in changes:
+            self.write(RowBlock(as_tensor(block.ids), {name: block.values[WEIGHT]}, block.first_column))
+
+    # These methods say what has changed. store/changes.py describes how that is known.
+
+    def layout(self) -> str:
+        """Describe all that the rows' values depend on and that a list of changed rows could not express."""
+        return f"{self.shape} {list(self.columns.items())}"
+
+    def mark(self, earlier: Mark | None = None, compare: bool = False) -> Mark:
+        """Return a mark of this moment, after which every change is logged.
+
+        With `compare`, changes are found by checksums. Those also hold for other memory of the same layout,
+        so the log of an `earlier` mark then serves rows that have none.
+        """
+        layout = self.placement.own, self.layout()
+        if self.log is None or (compare and not self.log.compares):
+            self.log = ChangeLog(len(self.placement.own))
+            if compare and earlier is not None and earlier.log.compares and earlier.layout == layout:
+                self.log = earlier.log
+        self.flush()
+        if self.cache is not None:
+            self.cache.log = self.log
+        if compare or self.is_lent or self.log.compares:
+            self.log.compare(self._columns_by_shard())
+        return Mark(self.log, self.log.end_period(), layout, self.windows)
+
+    def _columns_by_shard(self) -> list[list[Tensor]]:
+        return [list(block.values.values()) for block in self.read(list(self.columns))]
+
+    def lend(self) -> None:
+        """Note that users are being given this memory. From now on, only checksums can show their writes."""
+        self.is_lent = True
+        if self.log is not None and not self.log.compares:
+            self.log.compare(self._columns_by_shard())
+
+    def forget_changes(self) -> None:
+        """Drop the log, because every row is about to be replaced."""
+        self.log = None
+        if self.cache is not None:
+            self.cache.log = None
+
+    def changes(self, since: Mark | None, now: Mark) -> dict[str, list[ShardChanges]] | None:
+        """Return each column's changes up to a mark that has just been made, or None if they are unknown."""
+        if since is None or since.layout != now.layout or not now.log.reaches_back_to(since):
+            return None
+        found: dict[str, list[ShardChanges]] = {name: [] for name in self.columns}
+        for number, block in enumerate(self.read(list(self.columns))):
+            own = self.placement.own[number]
+            shard = f"{own.rows.start},{own.columns.start}"
+            places = self._changed_since(since, number, len(block.ids)).nonzero()[:, 0]
+            ids = self._ids_at(block.ids, places)
+            for name, values in block.values.items():
+                changed = RowBlock(ids, {WEIGHT: ChosenRows(values, places)}, block.first_column)
+                found[name].append(ShardChanges(shard, changed, self._changed_metadata(name, since, places)))
+        return found
+
+    def _changed_since(self, since: Mark, shard: int, rows: int) -> Tensor:
+        return since.log.changed_since(since, shard, rows)
+
+    def _ids_at(self, ids: Ids, places: Tensor) -> Tensor:
+        """Return the ids of a shard's rows at these places, in 32 bits where that is enough for any."""
+        dtype = torch.int32
+        if self.is_mapped or self.shape[0] >= 2**31:
+            dtype = torch.int64
+        if isinstance(ids, range):
+            return (places + ids.start).to(dtype)
+        return ids[places].to(dtype)
+
+    def _changed_metadata(self, name: str, since: Mark, places: Tensor) -> dict[str, Tensor]:
+        return {}
 
 
 class Header(NamedTuple):

@@ -54,6 +54,7 @@ def random_run(seed, folder):
             weight.clamp_(-0.125, 0.5)
 
     events = {"start": build, "folder": folder / "saved", "evaluate": evaluate, "user_code": user_code}
+    events["server"] = Net(**changes)
     pipeline = run_beside(pipeline, plain, data, k=k, poisoned=poisoned, draw=draw, **events)
     assert_same(pipeline.model, plain, tolerance)
 

@@ -136,7 +136,8 @@ def raw_data(counts, seed=0):
 class ByDict:
     """The manual's rules, one id at a time. The id RAW[n] has row n of an ordinary table, or else zeros."""
 
-    def __init__(self, rows=12, min_count=1):
+    def __init__(self, rows=12, min_count=1, ttl=None):
+        self.ttl = ttl
         self.rows, self.min_count, self.model = rows, min_count, Mapped(len(RAW), "index")
         seed = int(Mapped().state_dict()["tables.embedding_bags.t.header"][1])
         self.first = random.initial_rows(seed, RAW, range(DIM), (-0.5, 0.5))
@@ -182,7 +183,9 @@ class ByDict:
             self.counts["admissions"] += n in new
             self.trained_at[n] = self.now
             del self.sightings[n]
-        for n in sorted(self.trained_at, key=lambda n: (self.trained_at[n], int(RAW[n])))[: -self.rows]:
+        by_age = sorted(self.trained_at, key=lambda n: (self.trained_at[n], int(RAW[n])))
+        expired = {n for n in by_age if self.ttl and self.now - self.trained_at[n] >= self.ttl}
+        for n in expired.union(by_age[: -self.rows]):
             del self.trained_at[n]
             self.forget(n)
             self.counts["evictions"] += 1
@@ -206,10 +209,10 @@ class ByDict:
         assert trainpipe.id_counts(model)["t"][: 4 if counts else 3] == expected[: 4 if counts else 3]
 
 
-def mapped(min_count, k, plan=None, cache=None, rows=12):
+def mapped(min_count, k, plan=None, cache=None, rows=12, ttl=None):
     data = raw_data([45, 35][: world()], seed=k)
-    plain = ByDict(rows, min_count).train(data, k)
-    pipeline = start(Mapped(rows, min_count=min_count), plan=plan, cache=cache, grad_accum=k)
+    plain = ByDict(rows, min_count, ttl).train(data, k)
+    pipeline = start(Mapped(rows, min_count=min_count, ttl=ttl), plan=plan, cache=cache, grad_accum=k)
     plain.assert_same(train(pipeline, data).model)
     assert plain.counts["evictions"] > 5
     torch.testing.assert_close(pipeline.model(data[rank()][0])[1], plain.predict(data[rank()][0]))
@@ -224,8 +227,39 @@ def test_a_mapped_table(on_ranks, min_count, k):
 
 
 @pytest.mark.parametrize("min_count", [1, 2])
-def test_a_mapped_table_behind_a_cache(tmp_path, min_count):
-    mapped(min_count, 1, cache=trainpipe.Cache(48 * 13, tmp_path), rows=20)
+@pytest.mark.parametrize("ttl", [None, 8])
+def test_a_mapped_table_behind_a_cache(tmp_path, min_count, ttl):
+    mapped(min_count, 1, cache=trainpipe.Cache(48 * 13, tmp_path), rows=20, ttl=ttl)
+
+
+@pytest.mark.parametrize(("ttl", "min_count", "k", "rows"), [(1, 1, 1, 40), (4, 2, 2, 40), (6, 1, 1, 14)])
+def test_ids_expire(on_ranks, ttl, min_count, k, rows):
+    mapped(min_count, k, rows=rows, ttl=ttl)
+    on_ranks(2, mapped, min_count, k, "row_wise", rows=rows, ttl=ttl)
+
+
+def test_an_id_expires_after_exactly_its_steps_but_not_while_frozen_or_evaluated():
+    pipeline = start(Mapped(ttl=2))
+
+    def ids_after(number):
+        list(pipeline.run([Batch(Jagged.from_lists({"a": [[number]], "b": [[]]}), torch.ones(1))]))
+        return trainpipe.id_vectors(pipeline.model, "t")[0].tolist()
+
+    assert [ids_after(number) for number in (7, 8, 8, 9)] == [[7], [7, 8], [8], [8, 9]]
+    pipeline.model.tables.requires_grad_(False)
+    assert [ids_after(9) for _ in range(3)] == [[8, 9]] * 3
+    pipeline.model.requires_grad_(True).eval()
+    assert [ids_after(8) for _ in range(3)] == [[8, 9]] * 3
+    pipeline.model.train()
+    assert ids_after(9) == [9]
+
+
+@pytest.mark.parametrize(
+    ("ttl", "ids"), [(0, "map"), (-1, "map"), (3600.0, "map"), (True, "map"), (5, "hash")]
+)
+def test_a_ttl_is_a_number_of_steps_of_a_mapped_table(ttl, ids):
+    with pytest.raises(ValueError, match=r'table "t" has ttl=.*whole number of optimizer steps'):
+        Table("t", 5, 4, ids=ids, ttl=ttl)
 
 
 def every_module(plan=None):
@@ -254,24 +288,25 @@ def test_maps_in_every_kind_of_module(on_ranks):
 
 
 def random_run(seed, folder):
-    """Evaluation, NaN, flush and resuming, at any point of a window."""
+    """Evaluation, NaN, flush, increments, refreshes and resuming, at any point of a window."""
     draw = python_random.Random(seed)
     k, min_count = draw.randint(1, 3), draw.randint(1, 3)
+    ttl = draw.choice([None, 2, 5])
 
     def build():
         plan = draw.choice(["row_wise", "table_wise"]) if world() > 1 else None
         cache = draw.choice([None, trainpipe.Cache(48 * 24)]) if k * world() == 1 else None
         options = {"grad_accum": k, "skip_nonfinite": True, "prefetch": draw.randint(0, 2)}
-        return start(Mapped(25, min_count=min_count), plan=plan, cache=cache, **options)
+        return start(Mapped(25, min_count=min_count, ttl=ttl), plan=plan, cache=cache, **options)
 
     data, validation = raw_data([24] * world(), seed), raw_data([2] * world(), seed + 1)[rank()]
-    poisoned, plain = poison(draw, data, lambda batch: batch.target[0]), ByDict(25, min_count)
+    poisoned, plain = poison(draw, data, lambda batch: batch.target[0]), ByDict(25, min_count, ttl)
 
     def evaluate(pipeline):
         for output, batch in zip(list(pipeline.run(validation)), validation, strict=True):
             torch.testing.assert_close(output, plain.predict(batch))
 
-    events = {"start": build, "folder": folder, "evaluate": evaluate}
+    events = {"start": build, "folder": folder, "evaluate": evaluate, "server": Mapped(25)}
     events["user_code"] = lambda pipeline: draw.choice(FROM_OUTSIDE)(pipeline)
     pipeline = run_beside(build(), plain, data, k=k, poisoned=poisoned, draw=draw, **events)
     plain.assert_same(pipeline.model, counts=False)

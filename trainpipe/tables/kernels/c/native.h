@@ -42,5 +42,6 @@ ENTRY(sort);
 ENTRY(number);
 ENTRY(draws);
 ENTRY(move);
+ENTRY(checksums);
 ENTRY(pool);
 ENTRY(visit);

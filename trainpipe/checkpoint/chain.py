@@ -1,0 +1,188 @@
+"""Reading a checkpoint together with the earlier ones that it builds on.
+
+A chain is a full checkpoint and the increments after it, which are its links. An increment has everything but
+the tables whole, and of each table only the changes since the link before. A full checkpoint that compacts a
+chain has those changes too, so that a server that has followed the chain need not read the tables again.
+
+These keys of a manifest tie the links together:
+
+    id          a random name, which tells this checkpoint from any other that has had its path
+    needs       the name and id of each earlier link of its chain, from the full checkpoint on
+    previous    the name and id of the checkpoint from which its changes count, if it has any
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from trainpipe.checkpoint import encoding, matrices, storage
+from trainpipe.checkpoint import folder as folders
+from trainpipe.checkpoint.checksums import require_size
+from trainpipe.checkpoint.encoding import Stored
+from trainpipe.checkpoint.reading import Reader, reader_of
+from trainpipe.checkpoint.storage import AnyPath, PathOrUrl
+from trainpipe.checkpoint.tensor_file import OnDisk
+from trainpipe.errors import CheckpointError, describe
+
+MOST_INCREMENTS = 20  # A chain with this many is compacted.
+
+
+class Link(NamedTuple):
+    """One checkpoint of a chain."""
+
+    path: AnyPath
+    manifest: dict[str, Any]
+
+    @property
+    def id(self) -> str:
+        return self.manifest["id"]
+
+
+class Chain(Reader):
+    """The links that make up a checkpoint, from the oldest to the checkpoint itself, and a reader for them.
+
+    With `since`, the id of a checkpoint that the caller has already, it has only the later links, if their
+    changes lead all the way from there. If it `verifies`, it checks each tensor as it is read. A link that is
+    missing or damaged raises a CheckpointError that names it.
+    """
+
+    def __init__(self, path: AnyPath, since: str | None = None, verifies: bool = False) -> None:
+        self.path = path
+        self._verifies = verifies
+        self._reader = functools.cache(self._make_reader)
+        with self._blaming(path):
+            self.newest = Link(path, folders.read_manifest(path))
+        unseen = self._links_after(since)
+        self.only_changes = unseen is not None
+        if unseen is None:
+            unseen = [*map(self._link, self.newest.manifest["needs"]), self.newest]
+        self.links = unseen
+
+    @property
+    def spans_a_compaction(self) -> bool:
+        """Say whether the links begin in an earlier chain than the checkpoint's own."""
+        return self.only_changes and len(self.links) > len(self.newest.manifest["needs"])
+
+    def _link(self, name_and_id: list[str]) -> Link:
+        name, expected_id = name_and_id
+        path = self.path.with_name(name)
+        with self._blaming(path):
+            link = Link(path, folders.read_manifest(path))
+            if link.id != expected_id:
+                raise ValueError("another checkpoint has taken its place")
+        return link
+
+    def _links_after(self, since: str | None) -> list[Link] | None:
+        """Return the links after the one with this id, or None if their changes do not lead from there."""
+        if since is None:
+            return None
+        if since == self.newest.id:
+            return []
+        links = [self.newest]
+        # For a reader who is further behind, the newest chain is less to read.
+        while len(links) <= 2 * MOST_INCREMENTS:
+            previous = links[0].manifest["previous"]
+            if previous is None:
+                return None
+            if previous[1] == since:
+                return links
+            try:
+                links.insert(0, self._link(previous))
+            except CheckpointError:  # It may be a link of an earlier chain, which `keep` has removed.
+                return None
+        return None
+
+    @contextmanager
+    def _blaming(self, link: AnyPath) -> Iterator[None]:
+        """Turn any error inside the block into one that names this link, and says what to do."""
+        subject = str(self.path)
+        if link != self.path:
+            subject = f"{self.path} needs {link.name}, which"
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+                raise CheckpointError(f"{subject} cannot be read: {describe(error)}") from error
+            problem = f"is damaged: {describe(error)}"
+            if not folders.is_complete(link):
+                problem = "is missing"
+            raise CheckpointError(f"{subject} {problem}. Nothing was loaded{self._remedy(link)}") from error
+
+    def _remedy(self, damaged: AnyPath) -> str:
+        if (older := folders.before(damaged)) is None:
+            return ""
+        useless = f"{damaged.name} out of its folder"
+        if damaged != self.path:
+            useless = f"{damaged.name} and all later ones out of their folder"
+        return f". The one before it is {older}: load that, or move {useless} and resume as before"
+
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Check the checksums of the links' files. Ranks divide that work by taking one share each."""
+        files = [(link, name) for link in self.links for name in link.manifest["files"]]
+        for link, name in files[share::shares]:
+            with self._blaming(link.path):
+                folders.verify(link.path, name, link.manifest["files"][name])
+
+    def verify_sizes(self) -> None:
+        """Check that every file is there and has its size, which takes one listing for each link."""
+        for link in self.links:
+            with self._blaming(link.path):
+                sizes = storage.sizes_under(link.path)
+                for name, checksums in link.manifest["files"].items():
+                    require_size(name, sizes[name], checksums)
+
+    def outline(self) -> dict[str, Any]:
+        """Return the checkpoint's state dict, with each tensor still on disk.
+
+        A matrix that is spread over several links has the layered form that matrices.py describes.
+        """
+        state = self._state_of(len(self.links) - 1)
+        latest_changes = state.pop("changes", {})
+        if len(self.links) == 1 and not self.only_changes:
+            return state
+        states = [*map(self._state_of, range(len(self.links) - 1)), {"changes": latest_changes}]
+        full = None
+        if not self.only_changes:
+            full = states.pop(0)
+        for key, changes in latest_changes.items():
+            *parents, name = changes["path"]
+            entries = encoding.entry_at(state, parents)
+            layers = [each["changes"][key]["shards"] for each in states]
+            base = full and encoding.entry_at(full, changes["path"])
+            entries[name] = matrices.layered(matrices.shape_of(entries[name]), base, layers)
+        return state
+
+    def _state_of(self, number: int) -> dict[str, Any]:
+        link = self.links[number]
+        with self._blaming(link.path):
+            return encoding.decode(link.manifest["state"], lambda stored: stored._replace(link=number))
+
+    def _make_reader(self, number: int) -> Reader:
+        return reader_of(*self.links[number], self._verifies)
+
+    def find(self, stored: Stored) -> OnDisk:
+        with self._blaming(self.links[stored.link].path):
+            return self._reader(stored.link).find(stored)
+
+    def whole(self, stored: Stored) -> Tensor:
+        with self._blaming(self.links[stored.link].path):
+            return self._reader(stored.link).whole(stored)
+
+
+def open_state(path: PathOrUrl) -> dict[str, Any]:
+    """Verify a checkpoint, or a folder's newest, and return its state dict without the need of a pipeline.
+
+    The matrices of the model and the optimizer stay on disk, in the forms that `matrices.decode` takes.
+    """
+    chain = Chain(folders.find(storage.as_path(path)))
+    chain.verify()
+    outline = chain.outline()
+    large = {key: outline.pop(key) for key in ("model", "optimizer")}
+    return chain.read(outline) | chain.open(large)

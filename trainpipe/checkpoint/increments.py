@@ -1,0 +1,170 @@
+"""Working out what has changed since a folder's newest checkpoint, and whether to save only that.
+
+Each checkpoint that may be built on leaves marks in the tables' logs of changes. The next save asks the rows
+what has happened since those marks. chain.py describes what is stored.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trainpipe.checkpoint import encoding, matrices, state
+from trainpipe.checkpoint import folder as folders
+from trainpipe.checkpoint.attempts import Pipeline
+from trainpipe.checkpoint.chain import MOST_INCREMENTS, Chain
+from trainpipe.checkpoint.storage import AnyPath
+from trainpipe.errors import CheckpointError
+from trainpipe.tables.store.changes import Mark
+from trainpipe.tables.store.rows import WEIGHT, Rows, ShardChanges
+
+_SMALL_CHAIN_BYTES = 1 << 24  # Increments that hold less than this are not compacted for their size.
+_MOST_REMEMBERED = 8  # A pipeline has the marks of this many checkpoints, and of at most two in one folder.
+
+
+class Newest(NamedTuple):
+    """What a save needs to know of the checkpoint that it may build on."""
+
+    id: str
+    chain: list[list[str]]  # It has the name and id of each link, up to this checkpoint.
+    layout: dict[str, str]
+    increment_bytes: int  # The increments of its chain hold this many bytes of rows.
+
+
+class Summary(NamedTuple):
+    """What one rank tells the others about its tables, so that all of them make the same plan."""
+
+    layout: dict[str, str]
+    table_bytes: int
+    changed_bytes: int | None  # This is None if the rank cannot tell what has changed.
+
+
+class Plan(NamedTuple):
+    """What a checkpoint is to hold of the tables, and the entries of its manifest that say so."""
+
+    has_tables: bool
+    has_changes: bool
+    manifest: dict[str, Any]
+
+
+FULL_AND_FINAL = Plan(True, False, {})  # No increment will build on such a checkpoint.
+
+
+class _Remembered(NamedTuple):
+    """The marks of one checkpoint, by the key of each matrix."""
+
+    folder: AnyPath
+    marks: dict[str, Mark]
+
+
+_remembered: weakref.WeakKeyDictionary[Pipeline, dict[str, _Remembered]] = weakref.WeakKeyDictionary()
+
+
+class Changes:
+    """What has happened to this rank's tables since the checkpoint with the id `since`.
+
+    Making one marks the present moment. Every rank does that as a checkpoint is saved or loaded.
+    """
+
+    def __init__(self, pipeline: Pipeline, since: str | None) -> None:
+        self._known = _remembered.setdefault(pipeline, {})
+        self._since = since
+        self._matrices = {json.dumps(each.path): each for each in state.table_matrices(pipeline.engine)}
+        self._marks: dict[str, Mark] = {}
+        self._changes: dict[str, list[ShardChanges]] = {}
+        earlier = {}
+        if since in self._known:
+            earlier = self._known[since].marks
+        # The weights of a table and its optimizer's state are columns of the same rows, and share a mark.
+        by_rows: dict[Rows, tuple[Mark, dict[str, list[ShardChanges]] | None]] = {}
+        for key, (_, rows, column, compare) in self._matrices.items():
+            if rows not in by_rows:
+                now = rows.mark(earlier.get(key), compare)
+                by_rows[rows] = now, rows.changes(earlier.get(key), now)
+            self._marks[key], by_column = by_rows[rows]
+            if by_column is not None and key in earlier:
+                self._changes[key] = by_column[column]
+
+    def summary(self) -> Summary:
+        layout = {}
+        table_bytes = 0
+        for key, (_, rows, column, _) in self._matrices.items():
+            if rows.placement.own:
+                layout[key] = rows.layout()
+            table_bytes += sum(_bytes_of(block.values[column]) for block in rows.read([column]))
+        if self._since not in self._known or self._changes.keys() != self._matrices.keys():
+            return Summary(layout, table_bytes, None)
+        changed = [each.block.values[WEIGHT] for changes in self._changes.values() for each in changes]
+        return Summary(layout, table_bytes, sum(map(_bytes_of, changed)))
+
+    def put_into(self, state_dict: dict[str, Any], plan: Plan) -> None:
+        """Add the changes to the pipeline's state dict, and take the tables out of it, as the plan says."""
+        if not plan.has_changes:
+            return
+        state_dict["changes"] = {}
+        for key, matrix in self._matrices.items():
+            shards = matrices.encode_changes(self._changes[key])
+            state_dict["changes"][key] = {"path": matrix.path, "shards": shards}
+            if not plan.has_tables:
+                *parents, name = matrix.path
+                entries = encoding.entry_at(state_dict, parents)
+                entries[name] = {"shape": list(matrices.shape_of(entries[name]))}
+
+    def remember(self, folder: AnyPath, checkpoint_id: str) -> None:
+        """Keep the marks as those of this checkpoint. The earlier marks stay too, in case its save fails."""
+        for other, each in list(self._known.items()):
+            if each.folder == folder and other != self._since:
+                del self._known[other]
+        self._known[checkpoint_id] = _Remembered(folder, self._marks)
+        for oldest in list(self._known)[:-_MOST_REMEMBERED]:
+            del self._known[oldest]
+
+
+def _bytes_of(values: Any) -> int:
+    return math.prod(values.shape) * values.dtype.itemsize
+
+
+def forget(pipeline: Pipeline) -> None:
+    """Drop the marks of all checkpoints, because a load has replaced what they referred to."""
+    _remembered.pop(pipeline, None)
+
+
+def newest_to_build_on(pipeline: Pipeline, folder: AnyPath) -> Newest | None:
+    """Return the folder's newest checkpoint, if this pipeline has its marks and its chain lacks no file."""
+    known = _remembered.get(pipeline)
+    if not known or (path := folders.latest(folder)) is None:
+        return None
+    try:
+        chain = Chain(path)
+        if chain.newest.id not in known:
+            return None
+        chain.verify_sizes()
+    except CheckpointError:  # A full checkpoint then makes the folder usable again.
+        return None
+    manifest = chain.newest.manifest
+    links = [[link.path.name, link.id] for link in chain.links]
+    return Newest(chain.newest.id, links, manifest["layout"], manifest["increment_bytes"])
+
+
+def plan(newest: Newest | None, summaries: Sequence[Summary], incremental: bool) -> Plan:
+    """Choose between a full checkpoint and an increment, given every rank's summary."""
+    layout: Mapping[str, str] = {key: value for each in summaries for key, value in each.layout.items()}
+    manifest: dict[str, Any] = {"layout": layout, "needs": [], "increment_bytes": 0}
+    by_rank = [each.changed_bytes for each in summaries]
+    if newest is None or newest.layout != layout or None in by_rank:
+        return Plan(True, False, manifest)
+
+    changed_bytes = sum(filter(None, by_rank))
+    table_bytes = sum(each.table_bytes for each in summaries)
+    is_long = len(newest.chain) > MOST_INCREMENTS
+    is_large = newest.increment_bytes > max(table_bytes, _SMALL_CHAIN_BYTES)
+    follows = manifest | {"previous": newest.chain[-1]}
+    if incremental and not (is_long or is_large):
+        increment_bytes = newest.increment_bytes + changed_bytes
+        return Plan(False, True, follows | {"needs": newest.chain, "increment_bytes": increment_bytes})
+    if 2 * changed_bytes > table_bytes:  # A server gains little from the changes, and they take room.
+        return Plan(True, False, manifest)
+    return Plan(True, True, follows)

@@ -1,0 +1,82 @@
+"""`load`: a checkpoint goes into a pipeline on any number of ranks, or no rank changes anything."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from trainpipe.checkpoint import folder as folders
+from trainpipe.checkpoint import increments, matrices, state
+from trainpipe.checkpoint.attempts import Pipeline, together
+from trainpipe.checkpoint.chain import Chain
+from trainpipe.checkpoint.saving import wait
+from trainpipe.checkpoint.storage import PathOrUrl, as_path
+from trainpipe.checkpoint.weights import EXTRA_STATE
+
+
+def load(
+    pipeline: Pipeline,
+    path: PathOrUrl,
+    *,
+    position: bool = True,
+    weights_only: bool = False,
+    tables: Collection[str] | None = None,
+) -> Any:
+    """Load a checkpoint, or the newest one in a folder, and return its `extra`.
+
+    Everything is verified before anything is loaded, so after an error the pipeline is as it was.
+
+    Args:
+        position: If this is False, the place in the data and the random state are left out.
+        weights_only: Leave out those, and the optimizers too.
+        tables: Load only the tables of these names.
+    """
+    path = as_path(path)
+    wait(pipeline)
+    what = f"cannot load {path}"
+    restore = state.Restore(pipeline.engine, position, weights_only, tables)
+    found = together(pipeline, what, lambda: folders.find(path))[0]
+    chains: list[Chain] = []
+    outline: dict[str, Any] = {}
+    loaded: dict[str, Any] = {}
+
+    def verify() -> None:
+        chains.append(Chain(found))
+        chains[0].verify(pipeline.rank, pipeline.world_size)
+
+    def read_outline() -> None:
+        outline.update(chains[0].outline())
+        # Whether a table that is stored by its ids fits depends on the headers of its parts.
+        for value in outline["model"].values():
+            for part in matrices.parts_of(value):
+                part["header"] = chains[0].read(part["header"])
+
+    together(pipeline, what, verify)
+    together(pipeline, what, read_outline)
+    restore.check(outline)
+    together(pipeline, what, lambda: loaded.update(_own_part(outline, restore, chains[0])))
+    restore.apply(loaded)
+
+    increments.forget(pipeline)
+    newest = chains[0].newest
+    if newest.manifest["layout"] is not None and tables is None and not weights_only:
+        # The run that saved it wrote increments, so the resumed one may continue the chain.
+        increments.Changes(pipeline, since=None).remember(found.parent.absolute(), newest.id)
+    return loaded["extra"]
+
+
+def _own_part(outline: dict[str, Any], restore: state.Restore, chain: Chain) -> dict[str, Any]:
+    """Return the part of the state that this rank needs. Its matrices stay on disk."""
+    own = restore.own_part(outline)
+    model = {}
+    for name in restore.live:
+        if name.endswith(EXTRA_STATE):
+            model[name] = chain.read(outline["model"][name])
+        else:
+            model[name] = chain.open(outline["model"][name])
+    return outline | {
+        "model": model,
+        "optimizer": {name: chain.open(outline["optimizer"][name]) for name in restore.trained},
+        "ranks": {own: chain.read(outline["ranks"][own])},
+        "extra": chain.read(outline["extra"]),
+    }
