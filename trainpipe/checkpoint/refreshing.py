@@ -27,6 +27,78 @@ Rename = Callable[[str], str | None]
 _ATTEMPTS = 3  # The trainer may remove a checkpoint while it is being read.
 
 
+class Unseen(NamedTuple):
+    """What a reader lacks of a checkpoint's weights, verified and in memory.
+
+    Attributes:
+        id: The checkpoint's id, which is the next read's `since`.
+        path: The checkpoint's path.
+        step: The number of optimizer steps after which it was saved.
+        extra: What was given to `save` as its `extra`.
+        weights: The model's state, in the forms that `matrices.decode` and `matrices.fill` take.
+        only_changes: Whether the tables have only their changes since the checkpoint that the reader has.
+        id_meanings: What the ids of each table mean, by the name of its weight.
+    """
+
+    id: str
+    path: AnyPath
+    step: int
+    extra: Any
+    weights: dict[str, Any]
+    only_changes: bool
+    id_meanings: dict[str, str]
+
+
+def read_unseen(folder: PathOrUrl, since: str | None, rename: Rename = str) -> Unseen | None:
+    """Read what a folder's newest checkpoint has beyond the one with the id `since`. It needs no model.
+
+    It returns None if that is the newest. `rename` is described at `prepare_refresh`.
+    """
+    folder = as_path(folder)
+    try:
+        return _read_newest(folder, since, rename)
+    except OSError as error:
+        raise CheckpointError(f"cannot refresh from {folder}: {describe(error)}") from error
+
+
+def _read_newest(folder: AnyPath, since: str | None, rename: Rename) -> Unseen | None:
+    path = folders.find(folder)
+    attempts = 0
+    while True:
+        chain = None
+        try:
+            chain = Chain(path, since, verifies=True)
+            return _read(chain, rename)
+        except CheckpointError:
+            attempts += 1
+            newest = folders.find(folder)
+            if newest != path and attempts < _ATTEMPTS:
+                path = newest
+            elif chain is not None and chain.spans_a_compaction:
+                since = None  # The newest chain can do without the links before it.
+            else:
+                raise
+
+
+def _read(chain: Chain, rename: Rename) -> Unseen | None:
+    if not chain.links:
+        return None
+    outline = chain.outline()
+    return Unseen(
+        id=chain.newest.id,
+        path=chain.path,
+        step=outline["counters"]["steps"],
+        extra=chain.read(outline["extra"]),
+        weights=chain.read(_renamed(outline["model"], rename)),
+        only_changes=chain.only_changes,
+        id_meanings=_renamed(outline.get("ids", {}), rename),
+    )
+
+
+def _renamed(saved: Mapping[str, Any], rename: Rename) -> dict[str, Any]:
+    return {new: value for name, value in saved.items() if (new := rename(name)) is not None}
+
+
 class _Position(NamedTuple):
     """The checkpoint whose weights a model has, and what its parameters were like just after that refresh."""
 
@@ -61,24 +133,21 @@ class Refresh:
         extra: What was given to `save` as its `extra`.
     """
 
-    def __init__(self, model: nn.Module, chain: Chain, since: str | None, rename: Rename) -> None:
-        outline = chain.outline()
-        self.path = chain.path
-        self.step: int = outline["counters"]["steps"]
-        self.extra = chain.read(outline["extra"])
+    def __init__(self, model: nn.Module, unseen: Unseen, since: str | None) -> None:
+        self.path = unseen.path
+        self.step = unseen.step
+        self.extra = unseen.extra
         self._model = model
-        self._id = chain.newest.id
-        self._builds_on = since if chain.only_changes else None
+        self._id = unseen.id
+        self._saved = unseen.weights
+        self._builds_on = None
+        if unseen.only_changes:
+            self._builds_on = since
 
         live = weights.live_state(model)
-        wanted = _renamed(outline["model"], rename)
-        what = f"{chain.path} is another model's"
-        # The names are checked before the tensors are read, as those may be large.
-        missing = [f"{name} is missing" for name in live if name not in wanted]
-        weights.refuse(weights.all_problems([(missing, list(live))], wanted), what)
-        self._saved = chain.read(wanted)
-        meanings = _renamed(outline.get("ids", {}), rename)
-        weights.refuse(weights.problems(live, self._saved) + _id_problems(model, meanings), what)
+        problems = weights.problems(live, self._saved) + _id_problems(model, unseen.id_meanings)
+        problems = weights.all_problems([(problems, list(live))], self._saved)
+        weights.refuse(problems, f"{self.path} is another model's")
         attempt(lambda: weights.reserve(live, self._saved), lambda: None, _alone)
 
     def apply(self) -> None:
@@ -106,10 +175,6 @@ class Refresh:
 
 def _alone(value: Any) -> list[Any]:
     return [value]
-
-
-def _renamed(saved: Mapping[str, Any], rename: Rename) -> dict[str, Any]:
-    return {new: value for name, value in saved.items() if (new := rename(name)) is not None}
 
 
 def _id_problems(model: nn.Module, meanings: Mapping[str, str]) -> list[str]:
@@ -142,34 +207,12 @@ def prepare_refresh(model: nn.Module, folder: PathOrUrl, *, rename: Rename = str
     Args:
         rename: It gives the model's name for each saved name, or None for one that is to be left out.
     """
-    folder = as_path(folder)
     _require_a_plain_model(model)
-    try:
-        return _prepare_newest(model, folder, rename)
-    except OSError as error:
-        raise CheckpointError(f"cannot refresh from {folder}: {describe(error)}") from error
-
-
-def _prepare_newest(model: nn.Module, folder: AnyPath, rename: Rename) -> Refresh | None:
     since = _checkpoint_of(model)
-    path = folders.find(folder)
-    attempts = 0
-    while True:
-        chain = None
-        try:
-            chain = Chain(path, since, verifies=True)
-            if not chain.links:
-                return None
-            return Refresh(model, chain, since, rename)
-        except CheckpointError:
-            attempts += 1
-            newest = folders.find(folder)
-            if newest != path and attempts < _ATTEMPTS:
-                path = newest
-            elif chain is not None and chain.spans_a_compaction:
-                since = None  # The newest chain can do without the links before it.
-            else:
-                raise
+    unseen = read_unseen(folder, since, rename)
+    if unseen is None:
+        return None
+    return Refresh(model, unseen, since)
 
 
 def refresh(model: nn.Module, folder: PathOrUrl, *, rename: Rename = str) -> AnyPath | None:
