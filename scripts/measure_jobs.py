@@ -1,4 +1,4 @@
-"""The figures of docs/tasks.md, docs/next-item.md and docs/serving.md, on real data.
+"""The figures of docs/tasks.md, docs/next-item.md, docs/serving.md and docs/continuous.md, on real data.
 
     python scripts/measure_jobs.py [--data ../shared/data] [NAME ...]
 
@@ -144,7 +144,15 @@ def tomorrow() -> None:
     job = f"--label 'rating>=4' {JOINS} --test tomorrow.csv"
     train(f"yesterday.csv {job}", "yesterday", ["auc", "logloss"])
     train(f"today.csv {job}", "alone", ["auc", "logloss"])
-    train("today.csv --init yesterday --test tomorrow.csv", "next", ["auc", "logloss"])
+
+    Path("hours").mkdir()
+    for hour, first in enumerate(range(80_000, 95_000, 1000)):
+        events[first : first + 1000].to_csv(f"hours/{hour}.csv", index=False)
+    for seed in range(5):
+        train(f"today.csv --init yesterday --test tomorrow.csv --seed {seed}", "next", ["auc", "logloss"])
+        run(f"train hours --follow --init yesterday --out live --overwrite --max-wait 0 --seed {seed}")
+        results = trainpipe.load("live").evaluate("tomorrow.csv")
+        print(f"  model: auc {results['auc']:.4f} logloss {results['logloss']:.4f}", flush=True)
 
 
 def serving() -> None:

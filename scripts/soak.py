@@ -22,10 +22,13 @@ from trainpipe.testing import run_ranks
 ALLOWED = {"MB": 16.0, "threads": 1, "files": 1}
 
 
-def usage() -> dict[str, float]:
-    """Return this process's resident memory, and its numbers of threads and open files."""
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    counts = {"threads": len(os.listdir("/proc/self/task")), "files": len(os.listdir("/proc/self/fd"))}
+def usage(process: int | str = "self") -> dict[str, float]:
+    """Return a process's resident memory, and its numbers of threads and open files."""
+    pages = int(Path(f"/proc/{process}/statm").read_text().split()[1])
+    counts = {
+        "threads": len(os.listdir(f"/proc/{process}/task")),
+        "files": len(os.listdir(f"/proc/{process}/fd")),
+    }
     return {"MB": round(pages * os.sysconf("SC_PAGE_SIZE") / 2**20, 1), **counts}
 
 

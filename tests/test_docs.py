@@ -8,14 +8,17 @@ import runpy
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import fsspec
 import pyarrow as pa
 import pytest
 from pyarrow import csv, parquet
 
 from batches import synthetic_clicks
 from tests.trainpipe.cli.conftest import succeeds
+from tests.trainpipe.following.hours import metrics, write_hours
 from trainpipe.testing import run_ranks
 
 ROOT = Path(__file__).parents[1]
@@ -107,6 +110,37 @@ def test_the_command_line_page(logs):
         succeeds(*line.split()[1:])
     execute(logs, samples("docs/cli.md")[0])
     assert len((logs / "scores.csv").read_text().splitlines()) == 1001
+
+
+def test_the_continuous_page(logs, memory_store):
+    """The commands end when the files run out, and a folder in memory stands for the bucket."""
+    write_hours([0])
+    names = {"__name__": "sample"}
+    start, from_a_run, in_a_bucket = (block.splitlines() for block in samples("docs/continuous.md", "sh"))
+
+    def run(lines):
+        for line in lines:
+            ending = ["--settle", 0, "--max-wait", 0] * ("--follow" in line)
+            succeeds(*line.replace("s3://shop", memory_store).split()[1:], *ending)
+
+    run(start)
+    exec(samples("docs/continuous.md")[0].replace("wait(10)", "wait(0.05)"), names)
+    try:
+        before = names["model"].predict(names["request"])
+        write_hours([1])
+        run(start)
+        deadline = time.monotonic() + 60
+        while names["model"].predict(names["request"]) == before:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    finally:
+        names["stopping"].set()
+
+    write_hours([2], "history")
+    run(from_a_run)
+    fsspec.filesystem("memory").put("hours", f"{memory_store}/hours", recursive=True)
+    run(in_a_bucket)
+    assert metrics(f"{memory_store}/run")["files"] == 2
 
 
 def test_the_pipeline_page(tmp_path):

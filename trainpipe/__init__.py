@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainpipe.comm.launch import init_distributed
     from trainpipe.errors import BatchError, RankError
-    from trainpipe.job.runs.predictor import load
+    from trainpipe.job.runs.served import load
     from trainpipe.pipeline import TrainPipelineSparseDist
     from trainpipe.retrieval import top_k
     from trainpipe.tables.mapped_ids import id_counts, id_vectors
@@ -55,7 +55,7 @@ __all__ = [
 # Names load on first use, so that the command line can answer --help without importing torch.
 _MODULES = {
     "errors": ["BatchError", "RankError"],
-    "job.runs.predictor": ["load"],
+    "job.runs.served": ["load"],
     "comm.launch": ["init_distributed"],
     "pipeline": ["TrainPipelineSparseDist"],
     "tables.mapped_ids": ["id_counts", "id_vectors"],

@@ -9,9 +9,10 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 from urllib.parse import unquote
@@ -20,6 +21,7 @@ from batches.errors import DataError
 
 _NOT_DATA = re.compile(r"[._]|(?i:readme|licen[cs]e)|.*\.(?:crc|md|toml|ya?ml|html|py)$")
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
+_VERSION_KEYS = ("ETag", "etag", "mtime", "LastModified", "last_modified", "modify", "created")
 _WEB = ("http://", "https://")
 # The secrets of a URL are its login and its query. A password may hold slashes, as the keys of S3 do.
 _SECRET = re.compile(r"(?<=://)[^/]*@|(?<=://)[^/:@]+:(?!\d*/|:)[^@]*@|\?[^/]*=.*")
@@ -35,6 +37,8 @@ class Location:
         size: Its size in bytes.
         filesystem: fsspec's file system, or None for a local file.
         root: What the user named, which is this file, or a folder or a glob above it.
+        stamp: A text that changes whenever the file is written, as of when the file was found.
+        url: The URL that the user named, with any password, which is kept only to hide that in errors.
     """
 
     name: str
@@ -42,6 +46,8 @@ class Location:
     size: int
     filesystem: Any = None
     root: str = ""
+    stamp: str = ""
+    url: str = field(default="", repr=False)
 
     def __str__(self) -> str:
         return self.name
@@ -49,7 +55,7 @@ class Location:
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         """Open the file for reading bytes."""
-        with _explained(self.name):
+        with _explained(self.name, self.url):
             open_file = self.filesystem.open if self.filesystem else open
             file = open_file(self.path, "rb")
         with file:
@@ -57,9 +63,15 @@ class Location:
 
     def read(self, start: int, size: int) -> bytes:
         """Return up to `size` bytes from the offset `start`."""
-        with self.open() as file, _explained(self.name):
+        with self.open() as file, _explained(self.name, self.url):
             file.seek(start)
             return file.read(size)
+
+    def is_unchanged(self) -> bool:
+        """Return whether the file is still there, and has not been written since it was found."""
+        with suppress(DataError), _explained(self.name, self.url):
+            return file_stamp(self.path, self.filesystem) == self.stamp
+        return False
 
     @property
     def identity(self) -> object:
@@ -81,12 +93,12 @@ class Location:
         return found
 
 
-def is_url(name: str | os.PathLike[str]) -> bool:
+def is_url(name: object) -> bool:
     """Return whether the name begins with a protocol, such as s3:// or https://."""
     return isinstance(name, str) and _URL.match(name) is not None
 
 
-def without_secrets(name: str | os.PathLike[str]) -> str:
+def without_secrets(name: object) -> str:
     """Return the name without the password or signature of a URL, which must reach no log or report."""
     if not is_url(name):
         return str(name)
@@ -98,8 +110,40 @@ def secrets_of(url: str) -> list[str]:
     return _SECRET.findall(url)
 
 
-def find_files(pattern: str | os.PathLike[str]) -> list[Location]:
+def hide_secrets(text: str, url: str) -> str:
+    """Remove a URL's secrets from a backend's message, which may quote them whole or one at a time."""
+    for secret in secrets_of(url):
+        if secret.startswith("?"):
+            pieces = [pair.partition("=")[2] for pair in secret.split("&")]
+        else:
+            pieces = secret.removesuffix("@").rpartition(":")[2].split("/")
+        text = text.replace(secret, "")
+        for piece in filter(None, [*pieces, *map(unquote, pieces)]):
+            text = re.sub(rf"(?<![^\W_]){re.escape(piece)}(?![^\W_])", "***", text)
+    return text
+
+
+def file_stamp(path: str, filesystem: Any = None) -> str:
+    """Return a text that changes whenever the file is written. Without a `filesystem` the file is local."""
+    if filesystem is None:
+        status = os.stat(path)
+        return f"{status.st_size} {status.st_mtime_ns}"
+    filesystem.invalidate_cache()
+    return _stamp(filesystem.info(path))
+
+
+def _stamp(details: Mapping[str, Any]) -> str:
+    """Return a file's stamp from what fsspec knows of it, which differs from one backend to another."""
+    version: Any = next((details[key] for key in _VERSION_KEYS if details.get(key)), "")
+    if isinstance(version, datetime):
+        version = version.timestamp()
+    return f"{details['size']} {version}"
+
+
+def find_files(pattern: str | os.PathLike[str] | Location) -> list[Location]:
     """Return the files that a path, a folder, a glob or a URL stands for, with day_2 before day_10."""
+    if isinstance(pattern, Location):
+        return [pattern]
     found = _remote_files(str(pattern)) if is_url(pattern) else _local_files(pattern)
     found.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.path))
     # Spark and Hadoop leave empty parts behind. If all files are empty, one is kept for its error message.
@@ -119,7 +163,7 @@ def _local_files(pattern: str | os.PathLike[str]) -> list[Location]:
         problem = "no file matches" if glob.has_magic(str(path)) else "no such file"
     if not found:
         raise DataError(f"{pattern}: {problem}")
-    return [Location(name, name, os.path.getsize(name), root=str(path)) for name in found]
+    return [Location(name, name, os.path.getsize(name), None, str(path), file_stamp(name)) for name in found]
 
 
 def _data_files(paths: list[str], folder: str) -> list[str]:
@@ -138,26 +182,32 @@ def _remote_files(url: str) -> list[Location]:
     from fsspec.implementations.local import LocalFileSystem
 
     name = without_secrets(url)
-    with _explained(name):
+    with _explained(name, url):
         filesystem, root = fsspec.url_to_fs(url)
         if isinstance(filesystem, LocalFileSystem):
             return _local_files(root)
         if url.startswith(_WEB):
             return [_web_file(filesystem, url)]
+        filesystem.invalidate_cache()  # Files may have come since fsspec last listed the folder.
         if filesystem.isdir(root):
-            paths = _data_files(filesystem.find(root), root)
+            details = filesystem.find(root, detail=True)
+            paths = _data_files(list(details), root)
             problem = "the folder holds no data file"
         elif filesystem.isfile(root):
-            return [Location(name, root, filesystem.size(root), filesystem, root)]
+            own = filesystem.info(root)
+            return [Location(name, root, own["size"], filesystem, root, _stamp(own), url)]
         else:
-            paths = [path for path in filesystem.glob(root) if filesystem.isfile(path)]
+            details = filesystem.glob(root, detail=True)
+            paths = [path for path in details if details[path]["type"] != "directory"]
             problem = "no file matches" if glob.has_magic(root) else "no such file"
         if not paths:
             raise DataError(f"{name}: {problem}")
-        return [
-            Location(filesystem.unstrip_protocol(path), path, size, filesystem, root)
-            for path, size in zip(paths, filesystem.sizes(paths), strict=True)
-        ]
+        found = []
+        for path in paths:
+            own = details[path]
+            own_name = without_secrets(filesystem.unstrip_protocol(path))
+            found.append(Location(own_name, path, own["size"], filesystem, root, _stamp(own), url))
+        return found
 
 
 def _web_file(filesystem: Any, url: str) -> Location:
@@ -174,12 +224,12 @@ def _web_file(filesystem: Any, url: str) -> Location:
         filesystem = fsspec.filesystem("simplecache", fs=filesystem, skip_instance_cache=True)
         with filesystem.open(url, "rb") as file:
             size = file.seek(0, os.SEEK_END)
-    return Location(without_secrets(url), url, size, filesystem, url)
+    return Location(without_secrets(url), url, size, filesystem, root=url, url=url)
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """Turn any error inside the block into a DataError about the file of this name."""
+def _explained(name: str, url: str) -> Iterator[None]:
+    """Turn any error inside the block into a DataError about this file, without the URL's secrets."""
     try:
         yield
     except DataError:
@@ -191,4 +241,4 @@ def _explained(name: str) -> Iterator[None]:
         if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
             raise DataError(f"{name}: no such file") from None
         reason = getattr(cause, "strerror", None) or getattr(cause, "message", None) or cause
-        raise DataError(f"{name}: cannot be read: {reason}") from None
+        raise DataError(f"{name}: cannot be read: {hide_secrets(str(reason), url)}") from None

@@ -139,4 +139,6 @@ def as_source(data: Any) -> Source:
 
 
 def _are_paths(data: Any) -> bool:
-    return isinstance(data, (list, tuple)) and all(isinstance(path, (str, os.PathLike)) for path in data)
+    return isinstance(data, (list, tuple)) and all(
+        isinstance(path, (str, os.PathLike, Location)) for path in data
+    )

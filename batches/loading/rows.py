@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-# The items of a bag of weighted ids. Those of other bags are int32.
-WEIGHTED_ID = np.dtype([("id", np.int32), ("weight", np.float32)])
+# These are the items of a bag of weighted ids. A mapped table takes an id's whole hash.
+WEIGHTED_ID = np.dtype([("id", np.int64), ("weight", np.float32)])
 
 
 @dataclass

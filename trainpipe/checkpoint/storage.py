@@ -15,9 +15,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
-from urllib.parse import unquote
 
-from batches.files.location import is_url, secrets_of, without_secrets
+from batches.files.location import file_stamp, hide_secrets, is_url, secrets_of, without_secrets
 from trainpipe.errors import describe
 
 # pathlib joins the two slashes of a URL into one. A single letter before the colon is a Windows drive.
@@ -93,19 +92,7 @@ class UrlPath:
         except FileNotFoundError:
             raise FileNotFoundError(f"{self}: no such file or folder") from None
         except Exception as error:  # Each backend has exception classes of its own.
-            raise OSError(f"{self}: {self._hide_secrets(describe(error))}") from None
-
-    def _hide_secrets(self, text: str) -> str:
-        """Remove this URL's secrets from a backend's message, which may quote them whole or one at a time."""
-        for secret in secrets_of(self.url):
-            if secret.startswith("?"):
-                pieces = [pair.partition("=")[2] for pair in secret.split("&")]
-            else:
-                pieces = secret.removesuffix("@").rpartition(":")[2].split("/")
-            text = text.replace(secret, "")
-            for piece in filter(None, [*pieces, *map(unquote, pieces)]):
-                text = re.sub(rf"(?<![^\W_]){re.escape(piece)}(?![^\W_])", "***", text)
-        return text
+            raise OSError(f"{self}: {hide_secrets(describe(error), self.url)}") from None
 
     def exists(self) -> bool:
         with self.located() as (filesystem, path):
@@ -230,8 +217,7 @@ def writing_whole(path: AnyPath, writer: str = "") -> Iterator[BinaryIO]:
         with tempfile.NamedTemporaryFile(prefix="trainpipe-") as waiting:
             yield waiting.file  # type: ignore[misc]
             waiting.flush()
-            with path.located() as (filesystem, name):
-                filesystem.put_file(waiting.name, name)
+            upload(Path(waiting.name), path)
         return
     draft = path.with_name(f".writing-{writer}{path.name}")
     try:
@@ -251,6 +237,26 @@ def write_whole(path: AnyPath, data: bytes, writer: str = "") -> None:
         return
     with writing_whole(path, writer) as file:
         file.write(data)
+
+
+def download(path: UrlPath, local: Path) -> None:
+    """Copy a file from behind a URL to this machine."""
+    with path.located() as (filesystem, name):
+        filesystem.get_file(name, str(local))
+
+
+def upload(local: Path, path: UrlPath) -> None:
+    """Copy a local file to a URL. On an object store it appears whole or not at all."""
+    with path.located() as (filesystem, name):
+        filesystem.put_file(str(local), name)
+
+
+def stamp_of(path: AnyPath) -> str:
+    """Return a text that changes whenever the file is written."""
+    if isinstance(path, Path):
+        return file_stamp(str(path))
+    with path.located() as (filesystem, name):
+        return file_stamp(name, filesystem)
 
 
 def remove_tree(path: AnyPath) -> None:

@@ -1,4 +1,4 @@
-"""The commands."""
+"""The commands. Each turns its flags into a call of `trainpipe.job`, and has `display` print the result."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,6 @@ import trainpipe
 from trainpipe.cli import display
 from trainpipe.cli import options as o
 from trainpipe.job.planning.settings import JobError, Settings, read_config
-from trainpipe.job.runs.folder import VERSION, RunFolder
 
 app = typer.Typer(
     help="Train, evaluate and apply recommender models.",
@@ -39,9 +38,9 @@ def _root(
 
 
 def _changes(arguments: dict[str, Any]) -> list[dict[str, Any]]:
-    """The config file's settings, then those of the flags that were given."""
+    """Return the config file's settings, and then those of the flags that were given."""
     arguments = {**arguments, "list": arguments.get("lists")}
-    with contextlib.suppress(ValueError):  # a number is a share of the rows; other text names a file
+    with contextlib.suppress(ValueError):  # A number is a share of the rows, and other text names a file.
         arguments["validation"] = float(arguments.get("validation") or "")
     names = {field.name for field in dataclasses.fields(Settings)}
     flags = {
@@ -60,6 +59,27 @@ def _source(data: list[str], joins: list[str] | None, arguments: dict[str, Any])
 
     reading = _reading(arguments)
     return with_joins(Source(data, **reading), joins or (), reading)
+
+
+def _destination(out: str | None) -> Any:
+    """Return the path or the URL that --out names, in a form that shows no password."""
+    from trainpipe.checkpoint.storage import as_path
+
+    if out is None:
+        return None
+    return as_path(out)
+
+
+def _files_of(names: list[str | None]) -> list[Any]:
+    """Return the files that these names stand for. A name that stands for none is passed over."""
+    from batches.errors import DataError
+    from batches.files.location import find_files
+
+    files = []
+    for name in filter(None, names):
+        with contextlib.suppress(DataError):
+            files += find_files(name)
+    return files
 
 
 @app.command()
@@ -86,6 +106,9 @@ def train(
     refit: o.Refit = None,
     repeats: o.Repeats = None,
     init: o.Init = None,
+    follow: o.Follow = None,
+    settle: o.Settle = None,
+    max_wait: o.MaxWait = None,
     model: o.Model = None,
     dim: o.Dim = None,
     epochs: o.Epochs = None,
@@ -96,6 +119,7 @@ def train(
     table_weight_decay: o.TableWeightDecay = None,
     table_dtype: o.TableDtype = None,
     table_ids: o.TableIds = None,
+    table_ttl: o.TableTtl = None,
     cache: o.Cache = None,
     cache_folder: o.CacheFolder = None,
     seed: o.Seed = None,
@@ -120,24 +144,9 @@ def train(
 ) -> None:
     """Train a model and print its quality on held-out rows."""
     changes = _changes(locals())
-    from trainpipe.comm import ranks as group_of
-    from trainpipe.job.planning import plan
-    from trainpipe.job.planning.resolve import resolve_settings
-    from trainpipe.job.training import launch
+    from trainpipe.cli import training
 
-    folder = None if out is None else RunFolder(out)
-    asked_for_ranks = any("ranks" in change for change in changes)
-    with launch.joined(resolve_settings(changes, folder, resume), asked_for_ranks) as settings:
-        if launch.was_restarted(folder):
-            resume, overwrite = True, False
-            settings = resolve_settings([*changes, {"ranks": settings.ranks}], folder, resume)
-        with display.busy("reading the data"):
-            job = plan.make_plan(settings, folder, resume, overwrite, trace)
-        if speaks := group_of.rank() == 0:
-            display.show_plan(job)
-        outcome = launch.run(job)
-    if speaks:
-        display.show_outcome(job, outcome)
+    training.train(changes, out, resume, overwrite, trace)
 
 
 @app.command()
@@ -204,6 +213,8 @@ def evaluate(
 ) -> None:
     """Print a trained model's quality on all rows of a labelled file."""
     source = _source(data, join, locals())
+    from trainpipe.job.runs.folder import VERSION
+
     results = trainpipe.load(run, device or "cpu").evaluate(source, group)
     if as_json:
         print(json.dumps({"version": VERSION, **results}, indent=1))
@@ -229,15 +240,18 @@ def predict(
     """Score every row of a file, in order. It needs no label."""
     source = _source(data, join, locals())
     from batches.fit.drift import Drift
+    from trainpipe.checkpoint.storage import as_path
     from trainpipe.job.runs.predictor import Predictor
     from trainpipe.job.runs.scores import write_scores
 
-    predictor, drift = trainpipe.load(run, device or "cpu"), Drift()
+    predictor = trainpipe.load(run, device or "cpu").current
+    drift = Drift()
     if not isinstance(predictor, Predictor):
-        raise JobError(f"{run} ranks items for users, and scores no rows; use `trainpipe recommend`")
-    rows = write_scores(predictor, source, tuple(keep or ()), out, drift)
-    if out is not None:
-        print(f"{rows:,} scores in {out}")
+        raise JobError(f"{as_path(run)} ranks items for users, and scores no rows; use `trainpipe recommend`")
+    destination = _destination(out)
+    rows = write_scores(predictor, source, tuple(keep or ()), destination, drift)
+    if destination is not None:
+        print(f"{rows:,} scores in {destination}")
     display.show_warnings(drift.warnings(predictor.schema))
 
 
@@ -267,16 +281,19 @@ def recommend(
     """Write each user's best items."""
     arguments = dict(locals())
     source = _source(users, None, arguments) if users else None
+    from trainpipe.checkpoint.storage import as_path
     from trainpipe.job.recommending.filters import ItemFilter, fresher_tables
-    from trainpipe.job.runs.predictor import load_with
     from trainpipe.job.runs.recommender import Recommender
     from trainpipe.job.runs.scores import write_tables
+    from trainpipe.job.runs.served import ServedRun
 
-    model = load_with(run, device or "cpu", fresher_tables(run, join or (), _reading(arguments)))
+    model = ServedRun(run, device or "cpu", fresher_tables(run, join or (), _reading(arguments))).current
     wanted = ItemFilter(allow, block, where or ())
     if isinstance(model, Recommender):
         if given := [name for name in ("log", "user", "item", "label") if arguments[name]]:
-            raise JobError(f"--{given[0]} is for a run that predicts a label, and {run} ranks the next item")
+            raise JobError(
+                f"--{given[0]} is for a run that predicts a label, and {as_path(run)} ranks the next item"
+            )
         audience = model.audience(source)
         tables = model.recommendations(audience, k, wanted, repeats)
         warnings = audience.warnings()
@@ -285,21 +302,18 @@ def recommend(
         tables = ranker.recommendations(source, k, wanted, repeats)
         warnings = ranker.warnings
     first = next(tables)
-    inputs = [
-        *(source.files if source else []),
-        *filter(None, [allow, block]),
-        *map(Path, [*(log or ()), *(join or ())]),
-    ]
-    rows = write_tables(itertools.chain([first], tables), first, out, list(filter(Path.exists, inputs)))
-    if out is not None:
-        print(f"{rows:,} items in {out}")
+    inputs = _files_of([*(users or ()), allow, block, *(log or ()), *(join or ())])
+    destination = _destination(out)
+    rows = write_tables(itertools.chain([first], tables), first, destination, inputs)
+    if destination is not None:
+        print(f"{rows:,} items in {destination}")
     display.show_warnings(warnings + wanted.warnings)
 
 
 @app.command()
 def export(
     run: o.Run,
-    out: Annotated[Path, typer.Option(metavar="FILE", help=".pt2 or .onnx; or .parquet with --embeddings.")],
+    out: Annotated[str, typer.Option(metavar="FILE", help=".pt2 or .onnx; or .parquet with --embeddings.")],
     int8: Annotated[bool, typer.Option("--int8", help="Store the tables as 8-bit numbers.")] = False,
     embeddings: Annotated[
         bool, typer.Option("--embeddings", help="Write each id's vector as Parquet.")
@@ -311,17 +325,20 @@ def export(
 ) -> None:
     """Write a model that runs without trainpipe, or its vectors by id."""
     from trainpipe.job.runs.export import export_embeddings, export_model
+    from trainpipe.job.runs.folder import RunFolder
 
-    vectors_alone = out.suffix.lower() == ".parquet"
+    file = _destination(out)
+    name = Path(file.name)
+    vectors_alone = name.suffix.lower() == ".parquet"
     if (vectors_alone or ids) and not embeddings:
         raise JobError("--ids and a .parquet file go with --embeddings; a model's name ends in .pt2 or .onnx")
     if vectors_alone and int8:
         raise JobError("--int8 is for a model in .pt2 or .onnx; embeddings are written as float32")
-    model = trainpipe.load(run)
+    model = trainpipe.load(run).current
     if not vectors_alone:
-        print(*export_model(model, out, int8), sep="\n")
+        print(*export_model(model, file, int8), sep="\n")
+        file = file.with_name(f"{name.stem}.embeddings.parquet")
     if embeddings:
-        file = out if vectors_alone else out.with_name(f"{out.stem}.embeddings.parquet")
         counts = export_embeddings(model, RunFolder(run).read_settings()[0], ids or (), file)
         print(f"{counts['ids']:,} vectors in {file}")
         if counts["unnamed"]:

@@ -1,4 +1,4 @@
-"""What the commands print. Results go to standard output; what only accompanies them, to standard error."""
+"""Prints for the commands. Results go to standard output, and what accompanies them to standard error."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from trainpipe.job.planning.settings import Settings
 
 if TYPE_CHECKING:
     from batches import Schema
-    from trainpipe.job.planning.plan import Plan
+    from trainpipe.job.planning.plan import Plan, Setup
     from trainpipe.job.reporting.outcome import Outcome
 
 _MOST_IMPORTANT = 10
@@ -25,12 +25,12 @@ _ANY_WIDTH = 10**6
 
 
 def printable(text: str) -> str:
-    """On one line, and with no character from a user's file left to act on the terminal."""
+    """Return the text on one line, with no character from a user's file left to act on the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def busy(text: str) -> AbstractContextManager[Any]:
-    """A spinner, on a terminal only."""
+    """Return a context in which a spinner shows the text, if standard error is a terminal."""
     return Console(stderr=True).status(text) if sys.stderr.isatty() else nullcontext()
 
 
@@ -46,7 +46,7 @@ def show_schema(schema: Schema, settings: Settings, file: TextIO | None = None) 
 
 
 def show_warnings(warnings: Iterable[str], notes: Iterable[str] = ()) -> None:
-    sys.stdout.flush()  # so that the two streams stay in order where they meet
+    sys.stdout.flush()  # This keeps the two streams in order where they meet.
     _say([*(f"note: {text}" for text in notes), *(f"warning: {text}" for text in warnings)], sys.stderr)
     sys.stderr.flush()
 
@@ -74,15 +74,18 @@ def show_schema_json(schema: Schema, settings: Settings) -> None:
     print(json.dumps({"version": VERSION, **content}, indent=1))
 
 
-def show_plan(plan: Plan) -> None:
+def show_plan(plan: Setup) -> None:
+    """Print the schema, and what is known before training while stopping still saves the time."""
+    from batches.files.location import without_secrets
+
     if not plan.settings.data:
         print("No file given: training on synthetic clicks.", file=sys.stderr)
     show_schema(plan.schema, plan.settings, sys.stderr)
-    show_warnings(plan.warnings, plan.notes)  # now, while stopping still saves the time
+    show_warnings(plan.warnings, plan.notes)
     if plan.resume and plan.folder is not None:
         print(f"Resuming {plan.folder.path}.", file=sys.stderr)
     elif plan.settings.init is not None:
-        print(f"Going on from {printable(plan.settings.init)}.", file=sys.stderr)
+        print(f"Going on from {printable(without_secrets(plan.settings.init))}.", file=sys.stderr)
 
 
 def show_outcome(plan: Plan, outcome: Outcome) -> None:

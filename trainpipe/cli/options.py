@@ -1,4 +1,4 @@
-"""The flags. None means "not given", so that a config file or a resumed run can supply the value."""
+"""Declares the flags. None means "not given", so that a config file or a resumed run can supply the value."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Files = Annotated[list[str], typer.Argument(metavar="FILE", help=_DATA, show_def
 TrainingFiles = Annotated[
     list[str] | None, typer.Argument(metavar="FILE", help=f"{_DATA} With none, synthetic clicks.")
 ]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `train --out` wrote.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The folder or URL that `train --out` wrote.")]
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A TOML file of settings; flags override it.")
 ]
@@ -107,6 +107,9 @@ TableDtype = Annotated[
 TableIds = Annotated[
     str | None, _option("table-ids", "hash, or map: a row for each id as it comes.", "Tables", "NAME")
 ]
+TableTtl = Annotated[
+    int | None, _option("table-ttl", "Drop an id that has not trained for N steps.", "Tables", "N")
+]
 Cache = Annotated[
     str | None, _option("cache", "The most device memory for a rank's tables, such as 4GB.", "Tables", "SIZE")
 ]
@@ -114,6 +117,15 @@ CacheFolder = Annotated[
     str | None, _option("cache-folder", "Keep the rest in files here, not in memory.", "Tables", "DIR")
 ]
 Seed = Annotated[int | None, _option("seed", "One seed gives one result.", "Training", "N")]
+
+_FOLLOWING = "Following a folder"
+Follow = Annotated[bool | None, _option("follow", "Train on each new file as it appears.", _FOLLOWING)]
+Settle = Annotated[
+    float | None, _option("settle", "A file is complete after this long unchanged.", _FOLLOWING, "SECONDS")
+]
+MaxWait = Annotated[
+    float | None, _option("max-wait", "End after this long without a new file.", _FOLLOWING, "SECONDS")
+]
 
 Ranks = Annotated[int | None, _option("ranks", "Processes to start and shard tables over.", "Machine", "N")]
 Workers = Annotated[int | None, _option("workers", "Threads that read for each rank.", "Machine", "N")]
@@ -129,8 +141,8 @@ WireDtype = Annotated[
 Compile = Annotated[bool | None, _option("compile", "torch.compile the dense layers.", "Machine")]
 Device = Annotated[str | None, _option("device", "cpu or cuda.", "Machine", "NAME")]
 
-Allow = Annotated[Path | None, _option("allow", "Recommend only the items in this file.", "Items", "FILE")]
-Block = Annotated[Path | None, _option("block", "Never recommend the items in this file.", "Items", "FILE")]
+Allow = Annotated[str | None, _option("allow", "Recommend only the items in this file.", "Items", "FILE")]
+Block = Annotated[str | None, _option("block", "Never recommend the items in this file.", "Items", "FILE")]
 Where = Annotated[
     list[str] | None,
     _option("where", 'Such as in_stock, or "price<20". Repeat for several.', "Items", "CONDITION"),
@@ -151,9 +163,9 @@ RankedLabel = Annotated[
 ]
 
 Out = Annotated[
-    Path | None, _option("out", "The run's folder. Without it nothing is written.", "Output", "DIR")
+    str | None, _option("out", "The run's folder or URL. Without it nothing is written.", "Output", "DIR")
 ]
-OutTable = Annotated[Path | None, typer.Option(metavar="FILE", help=".csv, .tsv or .parquet; else print.")]
+OutTable = Annotated[str | None, typer.Option(metavar="FILE", help=".csv, .tsv or .parquet; else print.")]
 Resume = Annotated[bool, _option("resume", "Continue the run in --out.", "Output")]
 Overwrite = Annotated[bool, _option("overwrite", "Replace the run in --out.", "Output")]
 CheckpointEvery = Annotated[

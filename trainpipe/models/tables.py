@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -29,6 +29,7 @@ class Declared(NamedTuple):
     dtype: torch.dtype = torch.float32
     min_count: int = 1  # A table that maps its ids gives an id a row once it has been seen this often.
     device: str | None = None
+    ttl: int | None = None  # A table that maps its ids drops one that has not trained for so many steps.
 
 
 _declared = ContextVar("declared", default=Declared())  # noqa: B039  (A tuple is immutable.)
@@ -54,14 +55,10 @@ def table(
 ) -> Table:
     """Describe one table, with the options that `declaring` has set. A `mapped` one takes raw ids."""
     common = _declared.get()
-    ids = "index"
-    min_count = 1
+    mapping: dict[str, Any] = {}
     if mapped:
-        ids = "map"
-        min_count = common.min_count
-    return Table(
-        name, rows, dim, features, pooling, _INIT_RANGE, dtype=common.dtype, ids=ids, min_count=min_count
-    )
+        mapping = {"ids": "map", "min_count": common.min_count, "ttl": common.ttl}
+    return Table(name, rows, dim, features, pooling, _INIT_RANGE, dtype=common.dtype, **mapping)
 
 
 def tables_of(schema: Schema, dim: int, prefix: str = "") -> list[Table]:

@@ -1,11 +1,10 @@
-"""A fit's best weights, on disk. Each rank writes the rows that it holds, and any rank can read them."""
+"""Keeps a fit's best weights in files. Each rank writes its own rows, and any rank can read them."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import json
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,41 +14,47 @@ from torch import Tensor, nn
 from trainpipe import checkpoint
 from trainpipe.checkpoint import encoding, matrices, tensor_file, weights
 from trainpipe.checkpoint.reading import Reader
+from trainpipe.checkpoint.storage import AnyPath, writing_whole
 from trainpipe.checkpoint.tensor_file import Streamed, TensorFile
 from trainpipe.comm import ranks
 from trainpipe.errors import CheckpointError, describe
 
-_VERSION = 2  # version 1 was one safetensors file of the whole model
+_VERSION = 2  # Version 1 was one safetensors file of the whole model.
 
 
 class BestWeights:
-    """In `folder`, which all ranks see, or else in a temporary folder of each rank's own.
+    """The best weights so far. They lie in `folder`, which all ranks see, or else in a temporary folder.
 
     Files are named by step: a resumed run needs the best as of its checkpoint, not one found after it.
     """
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: AnyPath | None) -> None:
         self._temporary = None
-        self._extra: dict[str, Any] = {}  # the modules' extra state, if it stays in memory
+        self._extra: dict[str, Any] = {}  # This is the modules' extra state, if that stays in memory.
         if folder is None:
             self._temporary = tempfile.TemporaryDirectory(prefix="trainpipe-best-")
             folder = Path(self._temporary.name)
         self._folder = folder
 
     def keep(self, model: nn.Module, step: int) -> None:
-        part, tensors = f"rank-{ranks.rank()}", dict[str, Tensor]()
+        """Store the model's weights as those of this step. Every rank must call it."""
+        part = f"rank-{ranks.rank()}"
+        tensors: dict[str, Tensor] = {}
         own = {name: matrices.stored(value) for name, value in weights.live_state(model).items()}
-        if self._temporary is not None:  # without checkpoints it may be anything, also what no file can hold
+        # Without checkpoints, extra state may be anything, also what no file can hold.
+        if self._temporary is not None:
             self._extra = {
                 name: copy.deepcopy(own.pop(name)) for name in list(own) if name.endswith(weights.EXTRA_STATE)
             }
-        partial, problem = self._folder / f"best.{part}.partial", None
+        problem = None
         try:
             outline = json.dumps(encoding.encode(own, tensors, part))
             metadata = {"version": str(_VERSION), "ranks": str(ranks.world_size()), "model": outline}
             self._folder.mkdir(parents=True, exist_ok=True)
-            tensor_file.write(partial, {key: Streamed.of(each) for key, each in tensors.items()}, metadata)
-            os.replace(partial, self._file(step, part))
+            with writing_whole(self._file(step, part)) as file:
+                tensor_file.write_to(
+                    file, {key: Streamed.of(each) for key, each in tensors.items()}, metadata
+                )
         except (OSError, CheckpointError) as error:
             problem = f"cannot keep the best weights in {self._folder}: {describe(error)}"
         if problem := next(filter(None, ranks.gather(problem)), None):
@@ -58,19 +63,23 @@ class BestWeights:
             self.drop_others(step)
 
     def drop_others(self, step: int) -> None:
+        """Remove the weights of all other steps."""
         if self._temporary is not None or ranks.rank() == 0:
-            for file in set(self._folder.glob("best-*")) - set(self._folder.glob(f"best-{step}.*")):
-                file.unlink()
+            for file in self._folder.iterdir():
+                # A kill in the middle of `keep` leaves a draft, whose name has a prefix.
+                if "best-" in file.name and not file.name.startswith(f"best-{step}."):
+                    file.unlink()
 
     def restore(self, model: nn.Module, step: int) -> None:
-        """A rank reads only its own rows, a few at a time, whichever rank wrote them."""
+        """Load the weights of this step. A rank reads only its own rows, whichever rank wrote them."""
         if (of_version_1 := self._folder / f"best-{step}.safetensors").exists():
-            from safetensors.torch import load_file
+            from safetensors.torch import load
 
-            checkpoint.scatter(model, load_file(of_version_1))
+            checkpoint.scatter(model, load(of_version_1.read_bytes()))
             return
-        alone = self._temporary is not None
-        writers = [ranks.rank()] if alone else range(int(self._metadata(step, 0)["ranks"]))
+        writers = [ranks.rank()]
+        if self._temporary is None:
+            writers = list(range(int(self._metadata(step, 0)["ranks"])))
         outlines = (json.loads(self._metadata(step, rank)["model"]) for rank in writers)
         outline = encoding.decode(functools.reduce(encoding.merge, outlines))
         reader = Reader(functools.partial(self._file, step))
@@ -86,7 +95,7 @@ class BestWeights:
             raise CheckpointError(f"{file} has version {metadata['version']}; this release reads {_VERSION}")
         return metadata
 
-    def _file(self, step: int, part: str) -> Path:
+    def _file(self, step: int, part: str) -> AnyPath:
         return self._folder / f"best-{step}.{part}.safetensors"
 
     def close(self) -> None:

@@ -1,14 +1,16 @@
-"""The Trainer's two callbacks that write to disk: one saves checkpoints, and one writes TensorBoard logs."""
+"""The Trainer's two callbacks that write to a folder or a URL: checkpoints, and TensorBoard logs."""
 
 from __future__ import annotations
 
-import os
+import tempfile
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from trainpipe import checkpoint
+from trainpipe.checkpoint.storage import PathOrUrl, UrlPath, as_path, upload
 from trainpipe.comm import ranks
+from trainpipe.trainer.display import log
 from trainpipe.trainer.loop import Callback, Trainer
 from trainpipe.trainer.resume import resume
 
@@ -25,7 +27,7 @@ class Checkpoints(Callback):
 
     def __init__(
         self,
-        folder: str | os.PathLike[str],
+        folder: PathOrUrl,
         every: int | None = None,
         seconds: float | None = 300.0,
         keep: int = 2,
@@ -33,7 +35,7 @@ class Checkpoints(Callback):
     ) -> None:
         if every is not None and every < 1:
             raise ValueError(f"every must be at least 1 step, not {every}")
-        self.folder = Path(folder)
+        self.folder = as_path(folder)
         self.every = every
         self.seconds = seconds
         self.keep = keep
@@ -69,6 +71,9 @@ class Checkpoints(Callback):
         self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
+        for callback in trainer.callbacks:
+            if hasattr(callback, "before_checkpoint"):  # A callback need not derive from Callback.
+                callback.before_checkpoint(trainer)
         with trainer.state.timer("checkpoint"):
             checkpoint.save(trainer.pipeline, self.folder, keep=self.keep, extra=trainer.state_dict())
         self._saved_at = monotonic()
@@ -78,11 +83,15 @@ class Checkpoints(Callback):
 
 
 class TensorBoard(Callback):
-    """Writes the training loss, the speed and every validation metric for TensorBoard, from rank 0."""
+    """Writes the training loss, the speed and every validation metric for TensorBoard, from rank 0.
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
+    An object store cannot append to a file, so there the log appears at each checkpoint and at the end.
+    """
+
+    def __init__(self, folder: PathOrUrl) -> None:
+        self.folder = as_path(folder)
         self._writer: Any = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def on_report(self, trainer: Trainer, loss: float) -> None:
         self._write(trainer, "train", {"loss": loss, "samples_per_second": trainer.state.samples_per_second})
@@ -98,13 +107,36 @@ class TensorBoard(Callback):
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
+            local = str(self.folder)
+            if isinstance(self.folder, UrlPath):
+                self._scratch = tempfile.TemporaryDirectory(prefix="trainpipe-")
+                local = self._scratch.name
             # After a resume, the points that the killed run wrote past its checkpoint are dropped.
-            self._writer = SummaryWriter(str(self.folder), purge_step=trainer.state.step, flush_secs=10)
+            self._writer = SummaryWriter(local, purge_step=trainer.state.step, flush_secs=10)
         for name, value in values.items():
             if isinstance(value, float):
                 self._writer.add_scalar(f"{section}/{name}", value, trainer.state.step)
 
+    def on_checkpoint(self, trainer: Trainer) -> None:
+        self._upload()
+
+    def _upload(self) -> None:
+        """Copy the log to its URL, if it has one. Only rank 0 would notice a failure, so that ends no fit."""
+        if self._scratch is None or not isinstance(self.folder, UrlPath):
+            return
+        self._writer.flush()
+        try:
+            self.folder.mkdir()
+            for file in Path(self._scratch.name).iterdir():
+                upload(file, self.folder / file.name)
+        except OSError as error:
+            log.warning("cannot write the TensorBoard log: %s", error)
+
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
+            self._upload()
             self._writer = None
+        if self._scratch is not None:
+            self._scratch.cleanup()
+            self._scratch = None

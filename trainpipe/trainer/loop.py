@@ -49,6 +49,9 @@ class Callback:
     def on_epoch_end(self, trainer: Trainer) -> None:
         """Runs after each whole epoch and its validation."""
 
+    def before_checkpoint(self, trainer: Trainer) -> None:
+        """Runs before a checkpoint is begun. If it raises, none is written."""
+
     def on_checkpoint(self, trainer: Trainer) -> None:
         """Runs once a checkpoint is complete."""
 

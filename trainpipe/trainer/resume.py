@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 from trainpipe import checkpoint
@@ -16,7 +15,7 @@ def outline_of(path: AnyPath) -> dict[str, Any]:
     return dict(encoding.decode(folders.read_manifest(path)["state"]))
 
 
-def resume(pipeline: Any, folder: Path, loader: Any) -> Any:
+def resume(pipeline: Any, folder: AnyPath, loader: Any) -> Any:
     """Loads the folder's latest checkpoint, and returns its `extra`.
 
     The pipeline hands each rank its own position back. Where that cannot work, a loader with `take_over`

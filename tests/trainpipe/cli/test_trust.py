@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 
-import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -285,20 +284,6 @@ def test_only_a_file_without_a_header_hears_of_criteo(tmp_path):
     )
     (tmp_path / "log.csv").write_text("1,a\n0,b\n" * 9)
     assert "no header, and not raw Criteo" in fails("train", "log.csv")
-
-
-def test_urls_are_read_and_not_written(run, logs):
-    memory = fsspec.filesystem("memory")
-    memory.pipe("/trust/log.csv", (logs / "test.csv").read_bytes())
-    try:
-        succeeds("train", "memory://trust/log.csv", "--epochs", 1, "--out", "run")
-        succeeds("train", "--out", "run", "--resume", "--epochs", 2)
-        assert "not a URL" in fails(
-            "predict", run[0], "memory://trust/log.csv", "--out", "memory://trust/s.csv"
-        )
-        assert "not a URL" in fails("train", logs / "test.csv", "--out", "memory://trust/run")
-    finally:
-        memory.rm("/trust", recursive=True)
 
 
 def test_the_list_separator_and_vector_flags():

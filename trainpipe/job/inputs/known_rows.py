@@ -25,7 +25,8 @@ from batches.loading.shares import Chooser
 from batches.values.ids import mix
 from trainpipe.job.inputs.data import Data, Selection
 from trainpipe.job.planning.settings import JobError
-from trainpipe.job.runs.folder import check_version
+from trainpipe.job.runs.folder import RunFolder, check_version
+from trainpipe.job.runs.transfer import downloaded
 
 _VERSION = 1
 MOST_ROWS = 2**24  # A run remembers so many of the latest rows, in eight bytes each.
@@ -65,6 +66,13 @@ class KnownRows:
         check_version(path, version, _VERSION)
         return known
 
+    @classmethod
+    def of_run(cls, folder: RunFolder) -> KnownRows:
+        """Read the record in a run's folder, which may be behind a URL."""
+        name = folder.known_rows.name
+        with downloaded(folder.path, [name]) as local:
+            return cls.load(local / name)
+
     def for_the_next_run(self) -> KnownRows:
         """Return the record that a later run starts with, in which all of these rows count as earlier."""
         hashes = np.concatenate([self.earlier, self.own])
@@ -77,7 +85,7 @@ class KnownRows:
         def latest(rows: np.ndarray) -> np.ndarray:
             return trained(rows) & (rows >= first)
 
-        _, hashes = _hashes(source, latest, schema, readers)
+        _, hashes = row_hashes(source, latest, schema, readers)
         own = hashes[~np.isin(hashes, self.earlier)]
         return replace(self, own=own, complete=self.complete and first <= 0)
 
@@ -98,7 +106,7 @@ class KnownRows:
         for name, part in (("validation", data.validation), ("test", data.test)):
             if part is None:
                 continue
-            rows, own = _hashes(part.source, part.chosen, schema, readers)
+            rows, own = row_hashes(part.source, part.chosen, schema, readers)
             known = rows[np.isin(own, hashes)]
             by_chance = chance * len(rows)
             if len(known) <= by_chance + _STANDARD_ERRORS * math.sqrt(by_chance * (1 - chance)):
@@ -131,7 +139,7 @@ class _Changed:
         return np.where(self.rows[places] == rows, self.value, before)
 
 
-def _hashes(
+def row_hashes(
     source: Source, chosen: Chooser | None, schema: Schema, readers: Readers
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the numbers of the chosen rows, and their hashes.

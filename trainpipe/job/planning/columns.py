@@ -1,4 +1,4 @@
-"""From the settings that name columns to a schema."""
+"""Makes a schema from the settings that name columns, and checks that a model can train on it."""
 
 from __future__ import annotations
 
@@ -9,18 +9,21 @@ import numpy as np
 from batches import Encoding, Schema, Source
 from batches.columns import names
 from batches.columns.infer import Guess, label_candidates
+from batches.columns.schema import Column
 from batches.errors import listed, shown
 from batches.files.formats import one_column_advice
 from batches.loading.readers import Readers
 from trainpipe.job.planning.settings import KINDS, JobError, Settings
 
-_SAMPLE = 2**12  # of a column's smallest hashes, by which changed data is noticed
+_SAMPLE = 2**12  # So many of a column's smallest hashes are kept, by which changed data is noticed.
 
 
 def guess_columns(settings: Settings, source: Source, readers: Readers, honour_ignore: bool = True) -> Guess:
     if advice := one_column_advice(source.parts[0]):
         raise JobError(advice)
-    kinds: dict[str, str] = {} if settings.weight is None else {settings.weight: "weight"}
+    kinds: dict[str, str] = {}
+    if settings.weight is not None:
+        kinds[settings.weight] = "weight"
     for option, kind in KINDS.items():
         for name in split_names(getattr(settings, option), source):
             if kinds.setdefault(name, kind) != kind:
@@ -37,7 +40,9 @@ def find_schema(
         # No held-out row has a group that training saw, so its ids could only be learned by heart.
         column = guess.schema[guess.schema.group]
         if column.kind == "categorical" and column.reason != "as asked":
-            column.kind, column.reason, column.amount = "ignored", "the split keeps its values apart", False
+            column.kind = "ignored"
+            column.reason = "the split keeps its values apart"
+            column.amount = False
     guess.add_histories(
         dict(_history_and_item(text, source) for text in settings.history), settings.history_length
     )
@@ -48,16 +53,33 @@ def find_schema(
 
 
 def _without_vocabularies(schema: Schema, settings: Settings) -> None:
-    """Lists of weighted ids stay as they are under "map": their ids travel in 32 bits."""
+    """Hash or map the columns of ids, as --table-ids asks. Lists of weighted ids are not mapped."""
     for column in schema.inputs:
         if not column.holds_ids or (column.weighted and settings.table_ids == "map"):
             continue
-        if not column.hashed_rows:
-            column.sample, column.vocabulary = column.vocabulary[:_SAMPLE], column.vocabulary[:0]
-        column.mapped = settings.table_ids == "map"
-        most = settings.max_table_rows
-        column.hashed_rows = most if column.mapped else max(1, min(2 * column.distinct, most))
+        rows = settings.max_table_rows
+        if settings.table_ids == "hash":
+            rows = max(1, min(2 * column.distinct, rows))
+        _drop_vocabulary(column, rows, mapped=settings.table_ids == "map")
     schema.share_vocabularies()
+
+
+def admit_new_ids(schema: Schema, settings: Settings) -> None:
+    """Give each column that has a vocabulary a table with room for the ids that are still to come."""
+    for column in schema.inputs:
+        if column.holds_ids and not column.hashed_rows:
+            rows = max(settings.max_table_rows, len(column.vocabulary))
+            _drop_vocabulary(column, rows, mapped=settings.table_ids != "hash")
+    schema.share_vocabularies()
+
+
+def _drop_vocabulary(column: Column, rows: int, mapped: bool) -> None:
+    if len(column.vocabulary):
+        column.sample = column.vocabulary[:_SAMPLE]
+    column.vocabulary = column.vocabulary[:0]
+    column.vocabulary_rows = column.vocabulary_rows[:0]
+    column.mapped = mapped
+    column.hashed_rows = rows
 
 
 def encoding_of(settings: Settings) -> Encoding:
@@ -65,18 +87,23 @@ def encoding_of(settings: Settings) -> Encoding:
 
 
 def _history_and_item(text: str, source: Source) -> tuple[str, str | None]:
-    """`COLUMN:ITEM`, unless a column is called just that."""
+    """Split `COLUMN:ITEM` into its two names, unless a column is called just that."""
     whole = names.key(names.split_type(text)[0]) in map(names.key, source.names)
     column, colon, item = text.rpartition(":")
-    return (column, item) if colon and not whole else (text, None)
+    if colon and not whole:
+        return column, item
+    return text, None
 
 
 def split_names(given: tuple[str, ...], source: Source) -> list[str]:
-    """`a,b` names two columns, unless one is called just that."""
+    """Return the names in these texts. `a,b` names two columns, unless one is called just that."""
     known = set(map(names.key, source.names))
     found = []
     for text in given:
-        found += [text] if names.key(text) in known else text.split(",")
+        if names.key(text) in known:
+            found.append(text)
+        else:
+            found += text.split(",")
     return list(filter(None, found))
 
 
@@ -99,7 +126,9 @@ def check_trainable(schema: Schema, source: Source) -> None:
 
 def _no_label(source: Source) -> str:
     candidates = label_candidates(source)
-    hint = f"it could be {listed(candidates)}" if candidates else f"the columns are {listed(source.names)}"
+    hint = f"the columns are {listed(source.names)}"
+    if candidates:
+        hint = f"it could be {listed(candidates)}"
     if source.raw_criteo:
         return "raw Criteo without its label, as in a test file; it can be scored, but not trained on"
     if source.names[0] == "column_1" and source.names[-1] == f"column_{len(source.names)}":

@@ -1,4 +1,4 @@
-"""What is checked and decided before training, so that a mistake costs no time and no earlier run."""
+"""Checks and decides all it can before training, so that a mistake costs no time and no earlier run."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batches import Events, Schema, Source
+from batches import Schema, Source
 from batches.errors import listed
 from batches.files.joins import SideTable, side_tables
 from batches.files.location import Location, is_url
 from batches.fit.drift import no_match
 from batches.fit.growth import grown
 from trainpipe import checkpoint
+from trainpipe.checkpoint.storage import AnyPath, as_path
 from trainpipe.comm import ranks
 from trainpipe.job.inputs.data import Data, Files, open_files, readers_of, split_data, with_counted_time
 from trainpipe.job.inputs.event_data import EventData, read_event_data
@@ -25,76 +26,113 @@ from trainpipe.job.planning.columns import check_trainable, encoding_of, find_sc
 from trainpipe.job.planning.settings import JobError, Settings
 from trainpipe.job.reporting.checks import check_held_out, count_matches, split_notes
 from trainpipe.job.runs.folder import RunFolder
+from trainpipe.job.runs.transfer import uploading
 from trainpipe.job.training.network import with_defaults_for
 
 
-@dataclass(frozen=True)
-class Plan:
-    """All that a rank needs to train. `warnings` and `notes` are those known beforehand."""
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What every rank of any job starts from, whether that trains on given files or follows a folder.
+
+    Attributes:
+        fingerprint: It tells whether a resumed run has been given the same data.
+        reuses_folder: Whether the user has allowed the folder to hold a run already.
+        warnings: Those that are known before training.
+        notes: Those that are known before training.
+        sides: The tables that are joined to the log.
+        known_rows: The rows that this run and those before it train on, if it is to keep a record of them.
+    """
 
     settings: Settings
-    data: Data | EventData
     schema: Schema
     fingerprint: str
     folder: RunFolder | None
     resume: bool
     reuses_folder: bool
-    trace: Path | None
     warnings: list[str]
     notes: list[str]
     sides: list[SideTable]
-    matches: list[dict[str, Any]]  # for each side table, the rows that it lacks
     known_rows: KnownRows | None = None
 
     @contextmanager
     def open_folder(self) -> Iterator[None]:
-        """On one rank only, for as long as the run lasts."""
+        """Claim the run's folder and write what describes the run. One rank stays inside while it lasts."""
         if self.folder is None:
             yield
             return
-        with self.folder.locked():
-            self.folder.check_free(self.reuses_folder)  # again: a run may have come since the plan was made
+        # This checks the folder again, because another run may have come since the plan was made.
+        with self.folder.claimed(self.reuses_folder):
             if self.resume:
                 self.folder.write_settings(self.settings, self.fingerprint)
             else:
                 self.folder.start(self.settings, self.fingerprint)
-                self.schema.save(self.folder.path)
-                for index, side in enumerate(self.sides):
-                    side.save(self.folder.side_file(index), self.schema)
-                if self.known_rows is not None:
-                    self.known_rows.save(self.folder.known_rows)
-                if isinstance(self.data, EventData):
-                    self.data.events.save(self.folder.path)
+                self.folder.write_side_tables(self.sides, self.schema)
+                with uploading(self.folder.path) as local:
+                    self.save_inputs(local)
             yield
 
+    def save_inputs(self, local: Path) -> None:
+        """Write what the run has learned about its data into a local folder."""
+        assert self.folder is not None
+        self.schema.save(local)
+        if self.known_rows is not None:
+            self.known_rows.save(local / self.folder.known_rows.name)
+
     def replica(self) -> tuple[int, int]:
-        """This rank's replica, and how many there are. The stages of one replica read the same rows."""
+        """Return this rank's replica, and how many there are. The stages of a replica read the same rows."""
         replicas = self.settings.ranks // self.settings.stages
         return ranks.rank() % replicas, replicas
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Setup):
+    """The setup of a job that trains on given files. `matches` counts the rows that each side table lacks."""
+
+    data: Data | EventData
+    trace: AnyPath | None
+    matches: list[dict[str, Any]]
+
+    def save_inputs(self, local: Path) -> None:
+        super().save_inputs(local)
+        if isinstance(self.data, EventData):
+            self.data.events.save(local)
+
+
+def check_reuse(folder: RunFolder | None, resume: bool, overwrite: bool) -> bool:
+    """Return whether the folder may hold a run already. Raise a JobError if it may not, and does."""
+    if resume and overwrite:
+        raise JobError("--resume continues a run and --overwrite discards it; give one of them")
+    if folder is not None:
+        folder.check_free(overwrite or resume)
+    return overwrite or resume
 
 
 def make_plan(
     settings: Settings, folder: RunFolder | None, resume: bool, overwrite: bool, trace: str | None
 ) -> Plan:
-    """Under a launcher, every rank calls it and reads a part of the data."""
-    if resume and overwrite:
-        raise JobError("--resume continues a run and --overwrite discards it; give one of them")
+    """Read the data, and return the job's plan. Under a launcher, every rank calls this and reads a part."""
     trace_file = _trace_file(trace, folder)
-    reuses_folder = overwrite or resume
-    if folder is not None:
-        folder.check_free(reuses_folder)
+    reuses_folder = check_reuse(folder, resume, overwrite)
     if resume and folder is not None and not folder.checkpoints.exists():
         if folder.model.exists():
             raise JobError(f"{folder.path}: the run has finished, and its checkpoints are gone")
-        resume = False  # killed before it saved anything
-    resumed = folder if resume else None
-
-    earlier = None if resume or settings.init is None else RunFolder(settings.init)
+        resume = False  # The run was killed before it saved anything.
+    resumed = None
+    earlier = None
+    if resume:
+        resumed = folder
+    elif settings.init is not None:
+        earlier = RunFolder(settings.init)
     known = resumed or earlier
-    schema = None if known is None else Schema.load(known.path)
+    schema = None
+    if known is not None:
+        schema = known.read_schema()
 
     named = _open_files(settings, known, resume)
-    files = named.apart() if resumed is None else _files_of_run(resumed, named)
+    if resumed is None:
+        files = named.apart()
+    else:
+        files = _files_of_run(resumed, named)
     readers = readers_of(settings)
     matches = count_matches(files.training, readers)
     data: Data | EventData
@@ -104,7 +142,7 @@ def make_plan(
         settings = data.settled(settings)
     elif resumed is not None and schema is not None:
         data = split_data(settings, files)
-        data, _ = KnownRows.load(resumed.known_rows).held_out_without_them(data, schema, readers)
+        data, _ = KnownRows.of_run(resumed).held_out_without_them(data, schema, readers)
     else:
         settings = with_counted_time(settings, files.training)
         schema, data, known_rows = _rows(settings, files, earlier, schema)
@@ -114,29 +152,36 @@ def make_plan(
 
     warnings = schema.warnings + _overlap_warnings(files)
     warnings += [no_match(*match.values()) for match in matches if match["unmatched"]]
-    if earlier is not None and checkpoint.latest(earlier.checkpoints) is None:
-        warnings.append(f"{earlier.path.name} has no checkpoint left, so the optimizers start anew")
+    if earlier is not None:
+        warnings += warnings_about(earlier)
     for role, source in (("validation", files.validation), ("test", files.test)):
         if source is not None:
             warnings += [f"in the {role} file, {text}" for text in check_held_out(source, schema, readers)]
-    if settings.ranks > 1:  # once, instead of on each rank for itself
+    if settings.ranks > 1:  # Otherwise each rank would scan the files for itself.
         for source in filter(None, (files.training, files.validation, files.test)):
             readers.find_segments(source)
     return Plan(
-        _located(settings),
-        data,
-        schema,
-        files.fingerprint(),
-        folder,
-        resume,
-        reuses_folder,
-        trace_file,
-        warnings,
-        _left_out_notes(named, files) + split_notes(settings, schema, files.training.parts[0].names),
-        side_tables(files.training),
-        matches,
-        known_rows,
+        settings=located(settings),
+        schema=schema,
+        fingerprint=files.fingerprint(),
+        folder=folder,
+        resume=resume,
+        reuses_folder=reuses_folder,
+        warnings=warnings,
+        notes=_left_out_notes(named, files) + split_notes(settings, schema, files.training.parts[0].names),
+        sides=side_tables(files.training),
+        known_rows=known_rows,
+        data=data,
+        trace=trace_file,
+        matches=matches,
     )
+
+
+def warnings_about(earlier: RunFolder) -> list[str]:
+    """Return what the user should know about the run of --init."""
+    if checkpoint.latest(earlier.checkpoints) is None:
+        return [f"{earlier.path.name} has no checkpoint left, so the optimizers start anew"]
+    return []
 
 
 def _rows(
@@ -150,7 +195,7 @@ def _rows(
         check_trainable(schema, files.training)
         return schema, data, KnownRows()
 
-    known_rows = KnownRows.load(earlier.known_rows).for_the_next_run()
+    known_rows = KnownRows.of_run(earlier).for_the_next_run()
     data, moved = known_rows.held_out_without_them(data, schema, readers)
     schema = grown(schema, files.training, data.learned, encoding_of(settings), readers)
     if files.fingerprint() == earlier.read_settings()[1]:
@@ -166,25 +211,27 @@ def _rows(
 
 
 def _open_files(settings: Settings, known: RunFolder | None, resume: bool) -> Files:
-    """A run has its own copy of each side table. A resume reads those, and --init those not given anew."""
+    """Open the job's files. A resume joins the run's own side tables, and --init those not given anew."""
     if known is None:
         return open_files(settings)
     stored = known.side_tables()
     needed = [name for side in stored for name in side.columns]
-    return open_files(dataclasses.replace(settings, join=()) if resume else settings, stored, needed)
+    if resume:
+        settings = dataclasses.replace(settings, join=())
+    return open_files(settings, stored, needed)
 
 
 def _events(
     settings: Settings, source: Source, schema: Schema | None, known: RunFolder | None, resume: bool
 ) -> tuple[Schema, EventData]:
-    earlier = None if known is None or schema is None else (schema, Events.load(known.path, schema))
+    earlier = None if known is None or schema is None else (schema, known.read_events(schema))
     if resume and earlier is not None:
         return earlier[0], EventData.of(earlier[1], settings)
     return read_event_data(settings, source, readers_of(settings), earlier)
 
 
 def _files_of_run(folder: RunFolder, named: Files) -> Files:
-    """The files that the run began with."""
+    """Return the files that the run began with, or raise a JobError if the `named` ones are others."""
     fingerprint = folder.read_settings()[1]
     # Runs of format version 1 trained on a test file that lay among the others, and must keep their rows.
     if named.fingerprint() == fingerprint:
@@ -215,28 +262,26 @@ def _names(files: list[Location]) -> str:
     return listed([os.path.basename(file.name) for file in files])
 
 
-def _located(settings: Settings) -> Settings:
-    """A resume may start from another directory."""
-    return dataclasses.replace(
-        settings,
-        data=tuple(map(_absolute, settings.data)),
-        join=tuple(map(_absolute, settings.join)),
-        init=settings.init and _absolute(settings.init),
-        cache_folder=settings.cache_folder and _absolute(settings.cache_folder),
-        test=settings.test and _absolute(settings.test),
-        validation=_absolute(settings.validation_file) if settings.validation_file else settings.validation,
-    )
+def located(settings: Settings) -> Settings:
+    """Return the settings with absolute paths, because a resume may start from another directory."""
+    return settings.with_files(_absolute)
 
 
 def _absolute(path: str) -> str:
-    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
+    if is_url(path):
+        return path
+    return os.path.abspath(os.path.expanduser(path))
 
 
-def _trace_file(trace: str | None, folder: RunFolder | None) -> Path | None:
-    if trace == "" and folder is None:
-        raise JobError("--trace needs --out, or a name of its own: --trace FILE.json")
-    if trace and not (parent := Path(trace).parent).is_dir() and not (folder and parent == folder.path):
-        raise JobError(f"{parent}: no such folder for the trace")
-    if trace == "" and folder is not None:
+def _trace_file(trace: str | None, folder: RunFolder | None) -> AnyPath | None:
+    """Return where the trace goes. An empty name stands for a bare --trace, and so for the run's folder."""
+    if trace is None:
+        return None
+    if trace == "":
+        if folder is None:
+            raise JobError("--trace needs --out, or a name of its own: --trace FILE.json")
         return folder.trace
-    return Path(trace) if trace else None
+    file = as_path(trace)
+    if isinstance(file, Path) and not file.parent.is_dir() and not (folder and file.parent == folder.path):
+        raise JobError(f"{file.parent}: no such folder for the trace")
+    return file

@@ -1,4 +1,4 @@
-"""A job's settings, from its flags and its config, and from the run that it resumes or goes on from."""
+"""Works out a job's settings from its flags, its config, and the run that it resumes or goes on from."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from typing import Any
 
 from batches import Source
 from batches.files import sequences
+from batches.files.location import without_secrets
 from trainpipe.job.planning.settings import KINDS, NEXT_ITEM_MODELS, JobError, Settings, flag
 from trainpipe.job.runs.folder import RunFolder
 
 # These may change on a resume. Changed data shows in its fingerprint, so moving the files is fine.
 _FREE_ON_RESUME = {"data", "test", "join", "init", "epochs", "checkpoint_every", "device", "workers", "ranks"}
-_FREE_ON_RESUME |= {"cache", "cache_folder"}
+_FREE_ON_RESUME |= {"cache", "cache_folder", "settle", "max_wait"}
 # These shape the weights or what they mean, so --init takes them from the earlier run.
 _FIXED_BY_INIT = {"label", "weight", "user", "item", "history", "history_length", "buckets", "list_separator"}
 _FIXED_BY_INIT |= {"model", "dim", "hidden", "experts", "blocks", "heads", "table_optimizer", *KINDS}
@@ -21,27 +22,45 @@ _FIXED_BY_INIT |= {"table_ids", "repeats"}
 _FOR_NEXT_ITEM = {"model": "sasrec", "dim": 64, "history_length": 100, "batch_size": 2000, "patience": 5}
 _FOR_NEXT_ITEM |= {"horizon": 3}
 _FOR_NEXT_ITEM |= {"lr": 0.002, "table_lr": None, "l2": 0.0, "split": "auto", "dropout": None}
+# These choose held-out rows or repeat the training rows, and a followed run does neither.
+_NOT_WHEN_FOLLOWING = ["epochs", "validation", "split", "time", "refit", "patience", "plateau_patience"]
+_NOT_WHEN_FOLLOWING += ["eval_every"]
+# Each row is seen only once, so an id that waited for its row would lose what its first rows teach.
+_FOR_FOLLOWING = {"min_count": 1}
 _LABEL_SPLITS = ("random", "time", "group", "tenth")
 _NEXT_ITEM_SPLITS = ("auto", "time", "last")
 
 
+def continues_following(changes: list[dict[str, Any]], folder: RunFolder | None) -> bool:
+    """Return whether --follow meets its own run in the folder, as when a service starts the command again."""
+    if not _applied(Settings(), changes).follow or folder is None or not folder.settings.exists():
+        return False
+    if not folder.read_settings()[0].follow:
+        raise JobError(
+            f"{folder.path} holds a run that follows no folder; to go on from it, give it as --init and "
+            "choose another --out"
+        )
+    return True
+
+
 def resolve_settings(changes: list[dict[str, Any]], folder: RunFolder | None, resume: bool) -> Settings:
-    """Each of `changes` overrides those before it; a resumed run starts from its own settings."""
+    """Return the settings. Each of `changes` overrides those before it, and those of a resumed run."""
     if resume and folder is None:
         raise JobError("--resume needs --out, the folder of the run")
     resuming = resume and folder is not None and folder.settings.exists()
     if resume and not resuming and not any(changes):
         raise JobError(f"{folder and folder.path}: no run to resume")
     if resuming and folder is not None:
-        before = folder.read_settings()[0]
+        before = dataclasses.replace(folder.read_settings()[0], max_wait=None)
         _check_resumable(before, settings := _applied(before, changes))
     elif (asked := _applied(Settings(), changes)).init is not None:
-        before = _for_another_day(RunFolder(asked.init), folder)
+        before = _for_another_day(RunFolder(asked.init), folder, asked.follow)
         _check_same_model(before, settings := _applied(before, changes))
     else:
         changes = [_implied_by_the_file(asked), *changes]
         defaults = _defaults_for(_applied(Settings(), changes))
         settings = _applied(Settings().updated(defaults), changes)
+    _check_following(settings, changes, folder)
     _check_task(settings)
     return settings
 
@@ -53,32 +72,39 @@ def _applied(settings: Settings, changes: list[dict[str, Any]]) -> Settings:
 
 
 def _implied_by_the_file(asked: Settings) -> dict[str, Any]:
-    """A file with a user and then that user's items on each line can only be for the next item."""
-    if asked.label or asked.next_item or not asked.data:
+    """Return a next-item job's settings if each line of the file is a user and then that user's items."""
+    if asked.label or asked.next_item or asked.follow or not asked.data:
         return {}
     first = Source(asked.data, **asked.reading).parts[0]
-    return (
-        {"user": sequences.USER, "item": sequences.ITEM} if isinstance(first, sequences.SequenceFile) else {}
-    )
+    if isinstance(first, sequences.SequenceFile):
+        return {"user": sequences.USER, "item": sequences.ITEM}
+    return {}
 
 
 def _defaults_for(asked: Settings) -> dict[str, Any]:
     if asked.next_item:
         return _FOR_NEXT_ITEM
-    return {"model": "mmoe"} if len(asked.label) > 1 else {}
+    defaults: dict[str, Any] = {}
+    if len(asked.label) > 1:
+        defaults["model"] = "mmoe"
+    if asked.follow:
+        defaults |= _FOR_FOLLOWING
+    return defaults
 
 
-def _for_another_day(earlier: RunFolder, folder: RunFolder | None) -> Settings:
-    """The earlier run's settings, without its files and its machine."""
+def _for_another_day(earlier: RunFolder, folder: RunFolder | None, follows: bool) -> Settings:
+    """Return the earlier run's settings, without those that are about its files and its machine."""
     settings = earlier.read_settings()[0]
-    if not earlier.model.exists():
+    if not settings.follow and not earlier.model.exists():
         raise JobError(
             f"{earlier.path}: the run has not finished; continue it with `trainpipe train --resume`"
         )
-    if folder is not None and folder.path.exists() and folder.path.samefile(earlier.path):
+    if folder is not None and folder.is_same(earlier):
         raise JobError(
             "--init and --out name the same folder; the earlier run stays as it is, so choose another"
         )
+    if follows and not settings.follow:
+        settings = settings.updated(_FOR_FOLLOWING)
     anew = [
         "data",
         "test",
@@ -91,6 +117,8 @@ def _for_another_day(earlier: RunFolder, folder: RunFolder | None) -> Settings:
         "cache",
         "cache_folder",
         "refit",
+        "follow",
+        "max_wait",
     ]
     anew += ["validation"] * (settings.validation_file is not None)
     return dataclasses.replace(settings, **{name: getattr(Settings, name) for name in anew})
@@ -99,19 +127,24 @@ def _for_another_day(earlier: RunFolder, folder: RunFolder | None) -> Settings:
 def _check_same_model(before: Settings, settings: Settings) -> None:
     for name in sorted(_FIXED_BY_INIT):
         if (new := getattr(settings, name)) != (old := getattr(before, name)):
+            earlier = _shown(settings.init)
             raise JobError(
-                f"cannot go on from {settings.init} with {flag(name)} {_shown(new)}: it has {_shown(old)}"
+                f"cannot go on from {earlier} with {flag(name)} {_shown(new)}: it has {_shown(old)}"
             )
     if not settings.data:
         raise JobError("--init needs a FILE with the new rows")
 
 
 def _check_resumable(before: Settings, settings: Settings) -> None:
-    moved = {"validation"} if before.validation_file and settings.validation_file else set()
+    free = set(_FREE_ON_RESUME)
+    if before.validation_file and settings.validation_file:
+        free.add("validation")
+    if before.follow:  # A later file may leave open what the first ones did not, such as the order of a date.
+        free |= before.reading.keys()
     for name, old in dataclasses.asdict(before).items():
-        if name not in _FREE_ON_RESUME | moved and (new := getattr(settings, name)) != old:
+        if name not in free and (new := getattr(settings, name)) != old:
             raise JobError(f"cannot resume with {flag(name)} {_shown(new)}: the run has {_shown(old)}")
-    if before.test is None and settings.test is not None:
+    if before.test is None and settings.test is not None and not before.follow:
         raise JobError(
             "cannot resume with --test: the run holds out rows of its own; use `trainpipe evaluate`"
         )
@@ -120,7 +153,34 @@ def _check_resumable(before: Settings, settings: Settings) -> None:
 
 
 def _shown(value: Any) -> Any:
-    return ", ".join(map(str, value)) or None if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return ", ".join(map(str, value)) or None
+    return without_secrets(value)
+
+
+def _check_following(settings: Settings, changes: list[dict[str, Any]], folder: RunFolder | None) -> None:
+    """Refuse the settings that need --follow and lack it, and those that do not go with it."""
+    asked = {name.replace("-", "_") for change in changes for name in change}
+    if not settings.follow:
+        if needing := sorted(asked & {"settle", "max_wait"}):
+            raise JobError(f"{flag(needing[0])} is for a run that follows a folder; add --follow")
+        if "table_ttl" in asked and settings.table_ids != "map":
+            raise JobError("--table-ttl needs tables that admit ids; add --follow or --table-ids map")
+        return
+    if not settings.data or folder is None:
+        raise JobError("--follow needs a FOLDER to follow, and --out, where it publishes the model")
+    if settings.next_item:
+        raise JobError(
+            "--follow does not go with --user and --item, because a next-item run keeps every event and so "
+            "would grow without end; train on each new file with --init, or give a --label"
+        )
+    if unfit := [name for name in _NOT_WHEN_FOLLOWING if name in asked]:
+        raise JobError(
+            f"{flag(unfit[0])} does not go with --follow, which scores each file and then trains on all its "
+            "rows once"
+        )
+    if settings.stages > 1 or settings.staleness:
+        raise JobError("--stages and --staleness do not go with --follow")
 
 
 def _check_task(settings: Settings) -> None:

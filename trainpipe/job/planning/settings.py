@@ -1,4 +1,7 @@
-"""A job's settings: defaults, under a TOML file, under flags. This module loads no torch."""
+"""Declares a job's settings with their defaults, checks their values, and reads them from a TOML file.
+
+The command line imports this module to answer --help, so it must not load torch.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import math
 import re
 import tomllib
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +26,8 @@ TABLE_IDS = ("auto", "hash", "map")
 SPLITS = ("random", "time", "group", "tenth", "last", "auto")
 KINDS = {kind: kind for kind in ("numeric", "categorical", "list", "timestamp", "vector")}
 KINDS |= {"ignore": "ignored"}
+_NAMING_FILES = ("data", "join")
+_NAMING_ONE_FILE = ("test", "validation", "init", "cache_folder")
 
 
 class JobError(ValueError):
@@ -34,9 +40,9 @@ EXPLAINED = (ValueError, OSError, MemoryError, ImportError, RankError, Checkpoin
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/cli.md describes each."""
+    """All that the user can choose about a job. docs/cli.md describes each setting."""
 
-    data: tuple[str, ...] = ()  # none: synthetic clicks
+    data: tuple[str, ...] = ()  # With no file, the job trains on synthetic clicks.
     test: str | None = None
     join: tuple[str, ...] = ()
     init: str | None = None
@@ -48,10 +54,14 @@ class Settings:
     time: tuple[str, ...] = ()
     refit: bool = True
 
+    follow: bool = False
+    settle: float = 5.0  # A followed file counts as complete after so many seconds without a change.
+    max_wait: float | None = None  # A followed run ends after so many seconds without a new file.
+
     label: tuple[str, ...] = ()
     user: str | None = None
     item: str | None = None
-    repeats: bool | None = None  # by whether the log's users come back to items
+    repeats: bool | None = None  # The default depends on whether the log's users come back to items.
     history: tuple[str, ...] = ()
     history_length: int = 50
     weight: str | None = None
@@ -73,20 +83,21 @@ class Settings:
     experts: int = 4
     blocks: int = 2
     heads: int = 2
-    negatives: int | None = None  # by the size of the catalogue
+    negatives: int | None = None  # The default depends on the size of the catalogue.
     horizon: int = 0
-    dropout: float | None = 0.2  # of a next-item model: by the data
-    l2: float | None = None  # this and lr: by the data, once its schema is known
+    dropout: float | None = 0.2  # That of a next-item model depends on the data.
+    l2: float | None = None  # The defaults of this and of `lr` depend on the schema.
 
     epochs: int = 30
     batch_size: int = 512
     lr: float | None = None
-    table_lr: float | None = 0.05  # of a next-item model: by the data
+    table_lr: float | None = 0.05  # That of a next-item model depends on the data.
     table_optimizer: str = "adagrad"
     table_weight_decay: float = 0.0
     table_dtype: str = "float32"
     table_ids: str = "auto"
-    validation: float | str = 0.1  # a share of the rows, or a file
+    table_ttl: int | None = None
+    validation: float | str = 0.1  # This is a share of the rows, or a file.
     patience: int = 3
     plateau_patience: int = 20
     eval_every: int = 2000
@@ -103,7 +114,7 @@ class Settings:
     wire_dtype: str | None = None
     compile: bool = False
     device: str | None = None
-    cache: str | None = None  # a size, such as 4GB
+    cache: str | None = None  # This is a size, such as 4GB.
     cache_folder: str | None = None
 
     def __post_init__(self) -> None:
@@ -122,9 +133,8 @@ class Settings:
             "heads",
         ):
             self._require(name, getattr(self, name) >= 1, "1 or more")
-        self._require(
-            "checkpoint_every", self.checkpoint_every is None or self.checkpoint_every > 0, "1 or more"
-        )
+        for name in ("checkpoint_every", "table_ttl"):
+            self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "1 or more")
         for name in (
             "lr",
             "table_lr",
@@ -134,6 +144,8 @@ class Settings:
             "plateau_patience",
             "negatives",
             "horizon",
+            "settle",
+            "max_wait",
         ):
             self._require(name, 0 <= (getattr(self, name) or 0) < math.inf, "0 or more")
         self._require("dropout", 0 <= (self.dropout or 0) < 1, "from 0 to below 1")
@@ -153,6 +165,8 @@ class Settings:
             self._require(name, getattr(self, name) in allowed, f"one of {', '.join(allowed)}")
         self._require("cache", self.cache is None or size_in_bytes(self.cache) > 0, "a size, such as 4GB")
         self._require("cache_folder", self.cache_folder is None or bool(self.cache), "given with --cache")
+        if "://" in (self.cache_folder or ""):
+            raise JobError("--cache-folder must be on this machine, not a URL")
         on_the_host = self.cache is not None or self.table_ids == "map"
         self._require("staleness", not (self.staleness and on_the_host), "0 with --cache or --table-ids map")
 
@@ -161,7 +175,7 @@ class Settings:
             raise JobError(f"{flag(name)} must be {expected}, not {getattr(self, name)!r}")
 
     def updated(self, changes: dict[str, Any], origin: str = "the flags") -> Settings:
-        """A column that `changes` gives a kind loses the kind it had."""
+        """Return the settings with these changes. A column that is given a kind loses the kind it had."""
         changes = {name.replace("-", "_"): value for name, value in changes.items()}
         changes = {name: _checked(name, value, origin) for name, value in changes.items()}
         if isinstance(changes.get("model"), str):
@@ -171,6 +185,14 @@ class Settings:
             kept = (_without(moved, text) for text in getattr(self, kind))
             changes[kind] = tuple(sorted({*filter(None, kept), *changes.get(kind, ())}))
         return dataclasses.replace(self, **changes)
+
+    def with_files(self, change: Callable[[str], str]) -> Settings:
+        """Return the settings with `change` applied to every name of a file, a folder or a URL."""
+        changed: dict[str, Any] = {name: tuple(map(change, getattr(self, name))) for name in _NAMING_FILES}
+        for name in _NAMING_ONE_FILE:
+            if isinstance(value := getattr(self, name), str):
+                changed[name] = change(value)
+        return dataclasses.replace(self, **changed)
 
     @property
     def next_item(self) -> bool:
@@ -190,7 +212,7 @@ class Settings:
 
 
 def size_in_bytes(text: str) -> int:
-    """Such as 512MB or 1.5 GiB; 0 if it is no size."""
+    """Return the bytes of a size such as 512MB or 1.5 GiB, or 0 if the text is no size."""
     if not (found := re.fullmatch(r"(\d+\.?\d*) *([kmgt]?)(i?)b?", text.strip().lower())):
         return 0
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
@@ -205,7 +227,7 @@ def flag(name: str) -> str:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The file's keys are the flags' names. Its paths are relative to the file."""
+    """Return the settings in a TOML file. Its keys are the flags' names, and its paths are relative to it."""
     try:
         raw = path.read_bytes()
         config = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
@@ -215,12 +237,12 @@ def read_config(path: Path) -> dict[str, Any]:
         raise JobError(f"{path}: not valid TOML in UTF-8: {error}") from None
     if (version := config.pop("version", 1)) != 1:
         raise JobError(f"{path}: format version {version}, but this release reads version 1")
-    for key in {"data", "join"} & config.keys():
+    for key in config.keys() & _NAMING_FILES:
         config[key] = [_beside(path, name) for name in _checked(key, config[key], str(path))]
-    for key in ("test", "validation", "init", "cache_folder"):
+    for key in _NAMING_ONE_FILE:
         if isinstance(config.get(key), str):
             config[key] = _beside(path, config[key])
-    Settings().updated(config, str(path))  # so that a mistake is blamed on the file
+    Settings().updated(config, str(path))  # A mistake that shows here is blamed on the file.
     return config
 
 
@@ -228,13 +250,8 @@ def _beside(config: Path, name: str) -> str:
     return name if "://" in name else str(config.parent / Path(name).expanduser())
 
 
-def check_local(path: Path, option: str) -> None:
-    """As a Path, s3://bucket/run would be a folder named s3: here."""
-    if re.match(r"[A-Za-z][\w+.-]+:/", str(path)):
-        raise JobError(f"{option} must be on this machine, not a URL; copy it afterwards")
-
-
 def _checked(name: str, value: Any, origin: str) -> Any:
+    """Return the value in the type of this setting, or raise a JobError that blames `origin`."""
     hints = typing.get_type_hints(Settings)
     if name not in hints:
         close = difflib.get_close_matches(name.lower(), hints, n=1)
@@ -242,8 +259,12 @@ def _checked(name: str, value: Any, origin: str) -> Any:
         raise JobError(f"{origin}: no setting {name!r}; {advice}")
     allowed = typing.get_args(hints[name]) or (hints[name],)
     if typing.get_origin(hints[name]) is tuple:
-        value = () if value is None else value  # as earlier runs stored no label
-        value = tuple(value) if isinstance(value, (list, tuple)) else (value,)
+        if value is None:  # Earlier releases stored this for a run without a label.
+            value = ()
+        elif isinstance(value, (list, tuple)):
+            value = tuple(value)
+        else:
+            value = (value,)
         if all(type(item) is allowed[0] for item in value):
             return value
         raise JobError(f"{origin}: {name} must be a list of {allowed[0].__name__}, not {list(value)!r}")

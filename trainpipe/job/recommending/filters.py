@@ -9,13 +9,12 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batches import Schema, Source
+from batches import Source
 from batches.columns import names
 from batches.columns.labels import comparison_in, read_label
 from batches.errors import shown
@@ -72,14 +71,14 @@ class ItemFilter:
         return numbers_of(items, ids.cast(items.type)) >= 0
 
 
-def fresher_tables(run: Path, joins: Sequence[str], reading: dict[str, Any]) -> list[SideTable]:
+def fresher_tables(run: str, joins: Sequence[str], reading: dict[str, Any]) -> list[SideTable]:
     """Open the tables that `recommend --join` names. Each has its key among the columns of the run's log."""
     if not joins:
         return []
     folder = RunFolder(run)
     folder.read_settings()  # This raises a clear error if the folder is no run.
     joined = {name for side in folder.side_tables() for name in side.columns}
-    columns = [column.name for column in Schema.load(run).columns if column.name not in joined]
+    columns = [column.name for column in folder.read_schema().columns if column.name not in joined]
     return tables_to_join(joins, columns, reading)
 
 

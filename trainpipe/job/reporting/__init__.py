@@ -5,5 +5,6 @@ checks.py       looks for reasons to doubt a score, such as a column that leaks 
 importance.py   measures how much the model uses each column
 describe.py     puts a schema into words
 charts.py       lays out the report's charts
+page.py         fills a template, and writes it as report.html
 report.py       fills the template, report.html
 """

@@ -95,7 +95,10 @@ def totals(schema: Schema, settings: Settings) -> str:
     rate = ""
     if schema.positive_rate is not None:
         rate = f", {schema.positive_rate:.1%} positive"
-    memory = f"{tables} tables of dimension {settings.dim} take {size(rows * settings.dim * 4)}"
+    take = "take"
+    if any(column.mapped for column in schema.inputs):  # A mapped table takes memory as its ids arrive.
+        take = "take at most"
+    memory = f"{tables} tables of dimension {settings.dim} {take} {size(rows * settings.dim * 4)}"
     return f"{schema.rows:,} rows{rate}; {memory}"
 
 

@@ -16,7 +16,7 @@ from batches.loading.encode import Encoder
 from batches.loading.rows import Rows
 from batches.values.ids import row_keys
 from trainpipe.job.inputs.data import Selection, readers_of
-from trainpipe.job.planning.plan import Plan
+from trainpipe.job.planning.plan import Setup
 from trainpipe.trainer import Trainer
 
 _MOST_ROWS = 8192
@@ -27,7 +27,7 @@ _BATCH_ROWS = 4096
 
 
 def column_importance(
-    trainer: Trainer, plan: Plan, validation: Selection | None, validation_rows: int
+    trainer: Trainer, plan: Setup, validation: Selection | None, validation_rows: int
 ) -> list[dict[str, Any]]:
     """Return the rise in `loss` when each column is shuffled, largest first. Every rank must call it.
 
@@ -61,7 +61,7 @@ def column_importance(
     return sorted(found, key=lambda entry: -entry[loss])
 
 
-def _sample(plan: Plan, validation: Selection | None, encoder: Encoder, validation_rows: int) -> Rows | None:
+def _sample(plan: Setup, validation: Selection | None, encoder: Encoder, validation_rows: int) -> Rows | None:
     """Return an encoded sample of the validation rows, which is the same for any rank and world size."""
     if validation is None or not validation_rows:
         return None

@@ -1,29 +1,21 @@
-"""Writes a run's report.html, by filling the template of that name with the run's results.
-
-The report is one file with no script and no outside resource, so it can be mailed and opened offline.
-"""
+"""Writes a run's report.html, by filling the template of that name with the run's results."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
-from importlib import resources
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from batches import Schema
 from batches.eventlog.attributes import side_of
-from batches.files.location import without_secrets
+from trainpipe.checkpoint.storage import AnyPath
 from trainpipe.job.planning.plan import Plan
 from trainpipe.job.reporting import describe
 from trainpipe.job.reporting.charts import line_chart, timeline_chart
 from trainpipe.job.reporting.outcome import Outcome
-from trainpipe.job.runs.folder import VERSION, replacing
-from trainpipe.job.runs.predictor import load
-from trainpipe.job.training.network import TITLES
+from trainpipe.job.reporting.page import write_page
+from trainpipe.job.runs.served import load
 from trainpipe.models.next_item import ITEMS
 from trainpipe.stats import Span
 from trainpipe.trainer import State
@@ -37,27 +29,15 @@ def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Spa
     assert plan.folder is not None
     settings = plan.settings
     test = outcome.metrics["test"]
-    # Column names come from the user's file: autoescape keeps them text.
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = environment.from_string(
-        resources.files(__package__).joinpath("report.html").read_text("utf-8")
-    )
-    chosen = {name: value for name, value in dataclasses.asdict(settings).items() if value not in (None, ())}
-    # Reports get passed around, and a full path tells more than it should.
-    for name in ("data", "test", "join", "init"):
-        chosen.pop(name, None)
-    if settings.validation_file is not None:
-        chosen["validation"] = Path(without_secrets(settings.validation_file)).name
     figures = []
     if "auc" not in test:  # The template has a section of its own for the metrics of clicks.
         figures = describe.figures(test)[::-1]
     examples = []
     if settings.next_item:
         examples = _examples(plan.folder.path)
-    page = template.render(
-        version=VERSION,
-        model=TITLES[settings.model],
-        data=", ".join(Path(without_secrets(name)).name for name in settings.data) or "synthetic clicks",
+    write_page(
+        plan,
+        "report.html",
         tested_on=plan.data.tested_on,
         totals=describe.totals(plan.schema, settings),
         outcome=outcome,
@@ -69,14 +49,8 @@ def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Spa
         examples=examples,
         charts=_charts(state, test),
         timeline=timeline_chart(spans),
-        headings=describe.HEADINGS,
-        columns=describe.schema_rows(plan.schema, settings),
-        remarks=describe.remarks(plan.schema),
         tables=_tables(plan.schema, outcome.placement),
-        settings=chosen,
     )
-    with replacing(plan.folder.report) as partial:
-        partial.write_text(page, "utf-8", errors="replace")
 
 
 def _ranking(test: dict[str, Any]) -> list[tuple[str, int, list[float]]]:
@@ -93,7 +67,7 @@ def _ranking(test: dict[str, Any]) -> list[tuple[str, int, list[float]]]:
     return [(name, own["rows"], [own[key] for key in describe.RANKING_METRICS]) for name, own in rows.items()]
 
 
-def _examples(run: Path) -> list[tuple[int, list[str], list[tuple[str, bool]]]]:
+def _examples(run: AnyPath) -> list[tuple[int, list[str], list[tuple[str, bool]]]]:
     """Return, for a few users with short to long histories, their event count, latest items and top 10.
 
     Each of the ten comes with whether the user has had it. The users' ids are left out, because reports get

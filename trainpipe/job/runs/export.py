@@ -1,4 +1,4 @@
-"""`trainpipe export`: the model with what turns requests into its inputs, and the tables' vectors by id."""
+"""Does `trainpipe export`: writes a model that runs without trainpipe, or the tables' vectors by id."""
 
 from __future__ import annotations
 
@@ -22,46 +22,44 @@ from batches.columns.cells import read_id_texts
 from batches.columns.schema import Column
 from batches.files import stored
 from batches.values.ids import MISSING, hash_text
+from trainpipe.checkpoint.storage import AnyPath
 from trainpipe.job.inputs.data import open_log
-from trainpipe.job.planning.settings import JobError, Settings, check_local
-from trainpipe.job.runs.folder import replacing
+from trainpipe.job.planning.settings import JobError, Settings
 from trainpipe.job.runs.predictor import Predictor
 from trainpipe.job.runs.recommender import Recommender
+from trainpipe.job.runs.transfer import check_destination, is_among, replacing, uploading
 from trainpipe.serving import formats, inputs
 from trainpipe.serving.description import plain
 from trainpipe.serving.graphs import tables_in
 
 _VECTORS_AT_A_TIME = 2**16
 
-Named = tuple[str, pa.Array, Tensor, np.ndarray]  # a column, its ids, a table, and the ids' rows in it
+# This holds a column's name, some of its ids, its table, and the ids' rows in that.
+Named = tuple[str, pa.Array, Tensor, np.ndarray]
 
 
-def check_destination(out: Path, suffixes: Sequence[str]) -> None:
-    check_local(out, "--out")
-    if out.suffix.lower() not in suffixes:
-        raise JobError(f"{out}: the name must end in {' or '.join(suffixes)}")
-    if not out.parent.is_dir():
-        raise JobError(f"{out.parent}: no such folder")
-
-
-def export_model(run: Predictor | Recommender, out: Path, int8: bool) -> list[Path]:
-    """Returns the files, which replace earlier ones only once all are complete."""
+def export_model(run: Predictor | Recommender, out: AnyPath, int8: bool) -> list[AnyPath]:
+    """Write the model and what makes its inputs. Return the files, which appear once all are done."""
     check_destination(out, formats.SUFFIXES)
     graph = run.graph(int8)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as folder:
+    stem = Path(out.name).stem
+    with (
+        uploading(out.parent) as local,
+        tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=local) as folder,
+    ):
         formats.write_graph(graph, _example(run.inputs.description), Path(folder, out.name))
         described = json.dumps(run.inputs.description, default=plain)
-        Path(folder, f"{out.stem}.inputs.json").write_text(described + "\n", "utf-8")
-        module = re.sub(r"\W", "_", out.stem)
+        Path(folder, f"{stem}.inputs.json").write_text(described + "\n", "utf-8")
+        module = re.sub(r"\W", "_", stem)
         shutil.copyfile(inputs.__file__, Path(folder, f"{module}_inputs.py"))
         written = sorted(Path(folder).iterdir(), key=lambda file: (file.name != out.name, file.name))
         for file in written:
-            os.replace(file, out.with_name(file.name))
+            os.replace(file, local / file.name)
     return [out.with_name(file.name) for file in written]
 
 
 def _example(description: Any) -> dict[str, np.ndarray]:
-    """Three empty requests, with lists of five."""
+    """Return the inputs on which the model is traced: three empty requests, with lists of five."""
     empty = {column["name"]: None for column in description["columns"]} | {"history": None}
     arrays = inputs.Inputs(description)([empty] * 3)
     return {
@@ -71,9 +69,9 @@ def _example(description: Any) -> dict[str, np.ndarray]:
 
 
 def export_embeddings(
-    run: Predictor | Recommender, settings: Settings, files: Sequence[str], out: Path
+    run: Predictor | Recommender, settings: Settings, files: Sequence[str], out: AnyPath
 ) -> dict[str, int]:
-    """Rows of `column`, `id` and `embedding`. Returns how many `ids`, and how many stay `unnamed`."""
+    """Write rows of `column`, `id` and `embedding`. Return the counts of `ids` and `unnamed` rows."""
     check_destination(out, (".parquet",))
     unnamed: list[int] = []
     if isinstance(run, Recommender):
@@ -87,7 +85,8 @@ def export_embeddings(
         ("id", pa.string()),
         ("embedding", pa.list_(pa.float32(), settings.dim)),
     ]
-    schema, count = stored.stamped(pa.schema(fields)), 0
+    schema = stored.stamped(pa.schema(fields))
+    count = 0
     with replacing(out) as partial, pq.ParquetWriter(partial, schema) as writer:
         for column, ids, table, rows in found:
             for start in range(0, len(rows), _VECTORS_AT_A_TIME):
@@ -99,7 +98,7 @@ def export_embeddings(
     return {"ids": count, "unnamed": sum(unnamed)}
 
 
-def _files_with_ids(settings: Settings, files: Sequence[str], out: Path) -> Source:
+def _files_with_ids(settings: Settings, files: Sequence[str], out: AnyPath) -> Source:
     try:
         source = Source(list(files), **settings.reading) if files else open_log(settings)
     except DataError as error:
@@ -108,14 +107,15 @@ def _files_with_ids(settings: Settings, files: Sequence[str], out: Path) -> Sour
         raise JobError(
             f"{error}. A run keeps only hashes of its ids; name files that hold them with --ids"
         ) from None
-    if out.exists() and any(map(out.samefile, source.files)):
+    if is_among(out, source.locations):
         raise JobError(f"{out} is an input; write the embeddings to another file")
     return source
 
 
 def _named_rows(run: Predictor, source: Source, unnamed: list[int]) -> Iterator[Named]:
-    """Each id of the source that has a row, once. `unnamed` gets the counts of the rows that none led to."""
-    present, tables = set(map(names.key, source.names)), tables_in(run.model)
+    """Yield each id of the source that has a row, once. `unnamed` gets the counts of the other rows."""
+    present = set(map(names.key, source.names))
+    tables = tables_in(run.model)
     columns = [
         column for column in run.schema.inputs if column.holds_ids and names.key(column.name) in present
     ]
@@ -126,7 +126,8 @@ def _named_rows(run: Predictor, source: Source, unnamed: list[int]) -> Iterator[
     seen = {owner.name: np.array([MISSING]) for owner in owners.values()}
     for chunk in source.chunks(list(owners)):
         for column in columns:
-            owner, ids = owners[column.name], read_id_texts(chunk, column).unique()
+            owner = owners[column.name]
+            ids = read_id_texts(chunk, column).unique()
             hashes = hash_text(ids)
             rows = owner.table_rows_of(hashes)
             new = ~np.isin(hashes, seen[owner.name]) & ((rows > 0) | bool(owner.hashed_rows))

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from batches import DataError, Events, Schema, Source
+from batches import DataError, Schema, Source
 from batches.columns import names
 from batches.errors import listed
 from batches.files.chunk import Chunk
@@ -26,11 +26,7 @@ from trainpipe.job.inputs.data import open_log
 from trainpipe.job.planning.settings import JobError, Settings
 from trainpipe.job.recommending.by_label import LabelRanker
 from trainpipe.job.recommending.filters import ItemFilter, warn
-from trainpipe.job.recommending.stock import with_stock
 from trainpipe.job.reporting.checks import score_warnings
-from trainpipe.job.runs.folder import RunFolder
-from trainpipe.job.runs.recommender import Recommender
-from trainpipe.job.training.network import load_model
 from trainpipe.metrics import ClickMetrics, TaskMetrics
 from trainpipe.models import ClickModel
 from trainpipe.serving.description import describe
@@ -74,7 +70,7 @@ class Predictor:
         drift = Drift()
         scores = [scores for _, scores in scored_chunks(self, data, drift)]
         for text in drift.warnings(self.schema):
-            warnings.warn(text, stacklevel=2)
+            warnings.warn(text, stacklevel=3)  # The caller has come through `ServedRun`.
         return self._joined(scores)
 
     def _joined(self, scores: list[np.ndarray]) -> np.ndarray:
@@ -169,6 +165,10 @@ class Predictor:
         """The model as a module of plain tensors, which tracing and the exporters take."""
         return ScoringGraph(self.model, self.schema, int8)
 
+    def prepare(self) -> None:
+        """Do now what the first request would otherwise have to wait for."""
+        _ = self.inputs, self._scorer
+
     @cached_property
     def _scorer(self) -> Scorer:
         graph = self.graph()
@@ -196,27 +196,3 @@ def _outputs(predictor: Predictor, encoder: Encoder, rows: Rows) -> Iterator[Any
     for first in range(0, len(rows), _BATCH_ROWS):
         batch = encoder.batch(rows.take(np.arange(first, min(first + _BATCH_ROWS, len(rows)))))
         yield predictor.model(batch.to(predictor.device))[1]
-
-
-def load(run: str | os.PathLike[str], device: torch.device | str = "cpu") -> Any:
-    """The model that `trainpipe train --out RUN` left in that folder, on however many ranks it trained.
-
-    It is a Predictor, or of a next-item run a Recommender. On a CPU its tables are mapped from the file.
-    """
-    return load_with(run, device, [])
-
-
-def load_with(run: str | os.PathLike[str], device: torch.device | str, fresher: Sequence[SideTable]) -> Any:
-    """Do as `load` does. The columns of the `fresher` side tables win over those of the run's own copies."""
-    folder = RunFolder(run)
-    settings, _ = folder.read_settings()
-    schema = Schema.load(folder.path)
-    sides = [*fresher, *folder.side_tables()]
-    model = load_model(schema, settings, folder.model)
-    try:
-        if isinstance(model, ClickModel):
-            return Predictor(model, schema, device, sides, settings)
-        events = with_stock(Events.load(folder.path, schema), schema, sides if fresher else [])
-        return Recommender(model, schema, events, settings.history_length, device, sides)
-    except (RuntimeError, AssertionError) as error:
-        raise JobError(f"cannot use the device {device}: {error}") from None

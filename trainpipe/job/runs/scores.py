@@ -1,10 +1,9 @@
-"""Writing scores, with the columns that the user keeps, as CSV or Parquet."""
+"""Writes the results of `trainpipe predict` and `trainpipe recommend` as CSV or Parquet."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -13,24 +12,29 @@ import pyarrow.parquet as pq
 
 from batches import Source
 from batches.columns import names
+from batches.files.location import Location
 from batches.fit.drift import Drift
 from batches.values.text import buffers, holds, is_list, is_text, matches, plain, to_text
+from trainpipe.checkpoint.storage import AnyPath
 from trainpipe.job.planning.columns import split_names
-from trainpipe.job.planning.settings import JobError, check_local
-from trainpipe.job.runs.folder import replacing
+from trainpipe.job.planning.settings import JobError
 from trainpipe.job.runs.predictor import Predictor, scored_chunks
+from trainpipe.job.runs.transfer import check_destination, is_among, replacing
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
 def write_scores(
-    predictor: Predictor, source: Source, keep: tuple[str, ...], out: Path | None, drift: Drift
+    predictor: Predictor, source: Source, keep: tuple[str, ...], out: AnyPath | None, drift: Drift
 ) -> int:
-    """To standard output if `out` is None. Returns the number of rows, and tells `drift` of them."""
-    wanted, labels = split_names(keep, source), predictor.schema.targets
+    """Write each row's score beside its kept columns, tell `drift` of the rows, and return their number."""
+    wanted = split_names(keep, source)
+    labels = predictor.schema.targets
     source = predictor.source(source, wanted)
     kept = list(dict.fromkeys(names.match(wanted, source.names, source.name)))
-    scored = ["score"] if len(labels) == 1 else [f"score_{target.name}" for target in labels]
+    scored = ["score"]
+    if len(labels) > 1:
+        scored = [f"score_{target.name}" for target in labels]
     if taken := [name for name in kept if name in scored]:
         raise JobError(f"cannot keep a column named {taken[0]!r}: the scores have that name")
     tables = (
@@ -38,28 +42,25 @@ def write_scores(
         for chunk, scores in scored_chunks(predictor, source, drift, kept)
     )
     empty = pa.schema([*((name, pa.string()) for name in kept), *((name, pa.float32()) for name in scored)])
-    return write_tables(tables, empty.empty_table(), out, source.files)
+    return write_tables(tables, empty.empty_table(), out, source.locations)
 
 
-def write_tables(tables: Iterator[pa.Table], empty: pa.Table, out: Path | None, inputs: list[Path]) -> int:
-    """Returns the number of rows. `empty` has the columns, for when there is no table."""
+def write_tables(
+    tables: Iterator[pa.Table], empty: pa.Table, out: AnyPath | None, inputs: list[Location]
+) -> int:
+    """Write the tables to `out`, or to standard output, and return the number of rows.
+
+    `empty` has the columns, for when there is no table. None of the `inputs` is ever replaced.
+    """
     if out is None:
         return _write_text(tables, empty.column_names, ",", sys.stdout.buffer)
-    _check_destination(out, inputs)
-    with replacing(out) as partial, partial.open("wb") as file:
-        if out.suffix.lower() == ".parquet":
-            return _write_parquet(tables, empty, file)
-        return _write_text(tables, empty.column_names, _SEPARATORS[out.suffix.lower()], file)
-
-
-def _check_destination(out: Path, inputs: list[Path]) -> None:
-    check_local(out, "--out")
-    if out.suffix.lower() not in (*_SEPARATORS, ".parquet"):
-        raise JobError(f"{out}: the name must end in .csv, .tsv or .parquet")
-    if not out.parent.is_dir():
-        raise JobError(f"{out.parent}: no such folder")
-    if out.exists() and any(map(out.samefile, inputs)):
+    suffix = check_destination(out, (*_SEPARATORS, ".parquet"))
+    if is_among(out, inputs):
         raise JobError(f"{out} is the input; write the scores to another file")
+    with replacing(out) as partial, partial.open("wb") as file:
+        if suffix == ".parquet":
+            return _write_parquet(tables, empty, file)
+        return _write_text(tables, empty.column_names, _SEPARATORS[suffix], file)
 
 
 def _write_parquet(tables: Iterator[pa.Table], empty: pa.Table, file: BinaryIO) -> int:
@@ -84,7 +85,7 @@ def _write_text(tables: Iterator[pa.Table], header: list[str], separator: str, f
 
 
 def _cells(values: pa.Array) -> pa.Array:
-    """Text that a spreadsheet would run as a formula gets an apostrophe first; a negative number does not."""
+    """Return the values as CSV cells. Text that a spreadsheet would run as a formula gets an apostrophe."""
     if is_list(values.type):
         values = pc.binary_join(values.cast(pa.list_(pa.string())), "|")
     elif pa.types.is_nested(values.type):
@@ -94,7 +95,7 @@ def _cells(values: pa.Array) -> pa.Array:
         number = matches(text, r"[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
         formula = matches(text, r"(?s)(?:\s*[=+\-@]|[\t\r]).*") & ~number
         text = pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
-    # Semicolons too: where they separate cells, what follows one would start a cell of its own.
+    # Semicolons are quoted too, because in some countries they separate cells.
     if holds(text, b',;\t"\r\n'):
         quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
         text = pc.if_else(pc.match_substring_regex(text, r'[,;\t"\r\n]'), quoted, text)

@@ -1,4 +1,4 @@
-"""Running a job here, in ranks that we start, or as one of a launcher's ranks."""
+"""Runs a job in this process, in ranks that it starts itself, or as one of a launcher's ranks."""
 
 from __future__ import annotations
 
@@ -23,13 +23,14 @@ from trainpipe.comm import ranks
 from trainpipe.comm.deadlines import within
 from trainpipe.comm.launch import torchrun_store
 from trainpipe.comm.watchdog import SILENT_STORE
-from trainpipe.job.planning.plan import Plan
+from trainpipe.job.planning.plan import Plan, Setup
 from trainpipe.job.planning.settings import EXPLAINED, JobError, Settings
 from trainpipe.job.reporting.outcome import Outcome
 from trainpipe.job.runs.folder import RunFolder
 from trainpipe.job.training.rank import train
 from trainpipe.trainer.preemption import EXIT_CODE, on_sigterm
 
+S = TypeVar("S", bound=Setup)
 T = TypeVar("T")
 
 _FOLDER_OPENED = "folder opened"
@@ -38,7 +39,7 @@ _STORE_SECONDS = 120.0
 
 @contextmanager
 def joined(settings: Settings, asked_for_ranks: bool) -> Iterator[Settings]:
-    """Joins the ranks of torchrun or Slurm, if any, and checks that the job can run on this many.
+    """Join the ranks of torchrun or Slurm, if any, and check that the job can run on this many.
 
     The launcher's number overrides one that only comes from an earlier run.
     """
@@ -73,7 +74,7 @@ def _check_ranks(settings: Settings, device: torch.device) -> None:
 
 
 def was_restarted(folder: RunFolder | None) -> bool:
-    """Whether the run in the folder was begun by ranks which torchrun has since started again."""
+    """Return whether the run in the folder was begun by ranks which torchrun has since started again."""
     if folder is None:
         return False
     return bool(_ask_torchrun(lambda store: store.check([_FOLDER_OPENED]))) and folder.settings.exists()
@@ -98,8 +99,15 @@ def _ask_torchrun(request: Callable[[dist.Store], T]) -> T | None:
 
 
 def run(plan: Plan) -> Outcome:
-    """Call it inside `joined`."""
-    ranks.gather(None)  # every rank has seen the folder as it was
+    """Train as planned, and return rank 0's outcome. Call this inside `joined`."""
+    return run_on_ranks(plan, train)
+
+
+def run_on_ranks(plan: S, work: Callable[[S], T]) -> T:
+    """Open the run's folder, and do the work on each of the plan's ranks. Call this inside `joined`."""
+    if plan.settings.ranks > 1 and plan.folder is not None and str(plan.folder.path).startswith("memory://"):
+        raise JobError("a memory:// folder exists in one process only, so several ranks cannot share it")
+    ranks.gather(None)  # No rank changes the folder before all have seen it as it was.
     with ExitStack() as stack:
         refusal = None
         if ranks.rank() == 0:
@@ -110,20 +118,26 @@ def run(plan: Plan) -> Outcome:
         if (refusal := ranks.gather(refusal)[0]) is not None:
             raise refusal
         _ask_torchrun(lambda store: store.set(_FOLDER_OPENED, "yes"))
-        return train(plan) if plan.settings.ranks == ranks.world_size() else _run_in_own_ranks(plan)
+        if plan.settings.ranks == ranks.world_size():
+            return work(plan)
+        return _run_in_own_ranks(plan, work)
 
 
-def _run_in_own_ranks(plan: Plan) -> Outcome:
+def _run_in_own_ranks(plan: S, work: Callable[[S], T]) -> T:
+    """Start a process for each rank, pass SIGTERM on to them, and return rank 0's result."""
     # We host the ranks' store ourselves, on a port that is ours from the start and closed to other machines.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(
         "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # we say why ranks stop
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # We say why ranks stop.
     queue = multiprocessing.get_context("spawn").SimpleQueue()
-    group: Any = processes.start_processes(_rank_main, (plan, port, queue), plan.settings.ranks, join=False)
-    messages, death = [], None
+    group: Any = processes.start_processes(
+        _rank_main, (plan, work, port, queue), plan.settings.ranks, join=False
+    )
+    messages = []
+    death = None
     terminated = threading.Event()
 
     def pass_on_sigterm() -> None:
@@ -152,10 +166,13 @@ def _run_in_own_ranks(plan: Plan) -> Outcome:
     return outcome_of(messages, death)
 
 
-def outcome_of(messages: list[Outcome | JobError], death: Exception | None) -> Outcome:
-    """Rank 0 sends its outcome once all is written, so a rank that dies after that has lost nothing."""
+def outcome_of(messages: list[T | JobError], death: Exception | None) -> T:
+    """Return the result among the ranks' messages, or raise their error.
+
+    Rank 0 sends its result once all is written, so a rank that dies after that has lost nothing.
+    """
     for message in messages:
-        if isinstance(message, Outcome):
+        if not isinstance(message, JobError):
             return message
     for message in messages:
         if isinstance(message, JobError):
@@ -163,19 +180,20 @@ def outcome_of(messages: list[Outcome | JobError], death: Exception | None) -> O
     raise JobError(f"a rank died: {death}")
 
 
-def _rank_main(rank: int, plan: Plan, port: int, queue: Any) -> None:
+def _rank_main(rank: int, plan: S, work: Callable[[S], Any], port: int, queue: Any) -> None:
+    """Set the environment that torchrun would set, do the work, and report to the parent."""
     count = plan.settings.ranks
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
     )
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
-    os.environ.pop("TORCHELASTIC_RESTART_COUNT", None)  # these ranks are ours, even if torchrun started us
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # loopback
+    os.environ.pop("TORCHELASTIC_RESTART_COUNT", None)  # These ranks are ours, even under torchrun.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # That is loopback.
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // count))
     try:
-        outcome = train(plan)
+        outcome = work(plan)
     except EXPLAINED as error:
         queue.put(JobError(str(error)[:2000]))
         os._exit(1)
@@ -186,7 +204,7 @@ def _rank_main(rank: int, plan: Plan, port: int, queue: Any) -> None:
 
 
 def _end_with_parent() -> None:
-    """A rank that outlived a killed command would go on writing to the run that is being resumed."""
+    """End this rank when the command ends, or it would go on writing to a run that is being resumed."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,10 +19,12 @@ from torch import Tensor, nn
 from batches import Schema
 from batches.eventlog.attributes import side_of
 from trainpipe.checkpoint import streaming
+from trainpipe.checkpoint.storage import AnyPath
 from trainpipe.checkpoint.tensor_file import Streamed
 from trainpipe.job.planning import tables
 from trainpipe.job.planning.settings import JobError, Settings
 from trainpipe.job.runs.folder import check_version
+from trainpipe.job.runs.transfer import downloaded
 from trainpipe.models import DLRM, ClickModel, DCNv2, DeepFM, MMoE, SASRec, TwoTower
 from trainpipe.models.next_item import NextItemModel
 from trainpipe.models.tables import declaring
@@ -101,7 +102,7 @@ def plain_name(name: str) -> str:
     return name
 
 
-def save_weights(model: nn.Module, path: Path) -> None:
+def save_weights(model: nn.Module, path: AnyPath) -> None:
     """Write the model's weights, unsharded, to one file. Every rank must call it.
 
     A mapped table gets a row of zeros before its own rows, for the ids that it has not admitted.
@@ -118,7 +119,7 @@ def save_weights(model: nn.Module, path: Path) -> None:
     streaming.write_together(tensors, path, {"version": str(version)}, process_group(model))
 
 
-def mapped_weights(path: Path) -> dict[str, Tensor]:
+def mapped_weights(path: AnyPath) -> dict[str, Tensor]:
     """Return the file's tensors, memory-mapped so that only the parts in use are read.
 
     Writing to one of them does not change the file.
@@ -127,17 +128,22 @@ def mapped_weights(path: Path) -> dict[str, Tensor]:
         raise JobError(
             f"{path.parent}: the run has not finished; continue it with `trainpipe train --resume`"
         )
-    with _blaming(path), safe_open(path, "pt") as file:
+    # The copy of a file behind a URL is removed at once, and its pages last as long as they are mapped.
+    with (
+        downloaded(path.parent, [path.name]) as local,
+        _blaming(path),
+        safe_open(local / path.name, "pt") as file,
+    ):
         check_version(path, (file.metadata() or {}).get("version"), _VERSION)
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
-def load_model(schema: Schema, settings: Settings, path: Path) -> Model:
-    """Return the trained model, which uses the memory-mapped weights as its own and allocates no table.
+def load_model(schema: Schema, settings: Settings, weights: Mapping[str, Tensor], path: AnyPath) -> Model:
+    """Return the trained model, which uses the weights from `path` as its own and allocates no table.
 
     This also changes the schema: each column with a mapped table gets the admitted ids as its vocabulary.
     """
-    weights = mapped_weights(path)
+    weights = dict(weights)
     tables.as_vocabularies(schema, weights)
     with torch.device("meta"):
         model = build_model(schema, settings)
@@ -147,7 +153,7 @@ def load_model(schema: Schema, settings: Settings, path: Path) -> Model:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _blaming(path: AnyPath) -> Iterator[None]:
     """Turn an error from reading the weights into a JobError that names the file."""
     try:
         yield

@@ -15,12 +15,13 @@ import trainpipe
 from trainpipe import checkpoint
 from trainpipe.comm import ranks
 from trainpipe.job.planning import tables
-from trainpipe.job.planning.plan import Plan
+from trainpipe.job.planning.plan import Plan, Setup
 from trainpipe.job.planning.settings import JobError
 from trainpipe.job.reporting.checks import score_warnings
 from trainpipe.job.reporting.outcome import Outcome
 from trainpipe.job.reporting.report import write_report
 from trainpipe.job.runs.folder import RunFolder, write_json
+from trainpipe.job.runs.transfer import replacing
 from trainpipe.job.training.network import build_model, save_weights
 from trainpipe.job.training.refit import passes_after, refit
 from trainpipe.job.training.tasks import task_of
@@ -36,7 +37,7 @@ def train(plan: Plan) -> Outcome:
     """Run the planned job on this rank, and return its results. Every rank must call it."""
     settings = plan.settings
     device = trainpipe.init_distributed(settings.device)
-    with _pipeline(plan, device) as pipeline:
+    with build_pipeline(plan, device) as pipeline:
         # The same draws on every rank would drop the same units in each part of a batch.
         torch.manual_seed(settings.seed + ranks.rank())
         resumes = plan.resume and plan.folder and checkpoint.latest(plan.folder.checkpoints)
@@ -71,16 +72,18 @@ def train(plan: Plan) -> Outcome:
         outcome = Outcome(metrics, state.samples_per_second, timings.table, timings.bottleneck, where)
         spans = ranks.gather(timings.spans)
         if plan.folder is not None:
+            check_only_writer(plan.folder)
             save_weights(pipeline.model, plan.folder.model)
     if ranks.rank() == 0 and plan.trace is not None:
-        write_trace(plan.trace, *spans)
+        with replacing(plan.trace) as partial_trace:
+            write_trace(partial_trace, *spans)
     if ranks.rank() == 0 and plan.folder is not None:
         write_report(plan, outcome, state, spans[0])
         write_json(plan.folder.metrics, metrics)
     return outcome
 
 
-def _pipeline(plan: Plan, device: torch.device) -> Pipeline:
+def build_pipeline(plan: Setup, device: torch.device) -> Pipeline:
     """Build and shard the model, and return the pipeline that trains it, in stages if the settings ask."""
     settings = plan.settings
     model = build_model(plan.schema, settings)
@@ -116,7 +119,29 @@ def _writers(plan: Plan) -> list[Callback]:
     if plan.folder is None:
         return []
     checkpoints = Checkpoints(plan.folder.checkpoints, plan.settings.checkpoint_every, resume=plan.resume)
-    return [TensorBoard(plan.folder.tensorboard), checkpoints]
+    return [TensorBoard(plan.folder.tensorboard), _OnlyWriter(plan.folder), checkpoints]
+
+
+def check_only_writer(folder: RunFolder) -> None:
+    """Raise a JobError on every rank if another run has taken over the folder, as it can behind a URL."""
+    refusal = None
+    if ranks.rank() == 0:
+        try:
+            folder.check_not_taken_over()
+        except (JobError, OSError) as error:
+            refusal = str(error)
+    if (refusal := ranks.gather(refusal)[0]) is not None:
+        raise JobError(refusal)
+
+
+class _OnlyWriter(Callback):
+    """A callback that stops the job before a checkpoint, if another run has taken over its folder."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def before_checkpoint(self, trainer: Trainer) -> None:
+        check_only_writer(self._folder)
 
 
 _FLAGS = {"workers": "--workers", "grad_accum": "--grad-accum", "enable_amp": "--amp", "compile": "--compile"}

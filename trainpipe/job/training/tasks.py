@@ -19,7 +19,7 @@ from batches.eventlog.sequences import learnable
 from trainpipe.comm import ranks
 from trainpipe.job.inputs.data import Data, Selection
 from trainpipe.job.inputs.event_data import EventData
-from trainpipe.job.planning.plan import Plan
+from trainpipe.job.planning.plan import Plan, Setup
 from trainpipe.job.reporting.importance import column_importance
 from trainpipe.job.training.refit import Refit
 from trainpipe.metrics import NextItemMetrics, TaskMetrics
@@ -78,7 +78,7 @@ def task_of(plan: Plan, pipeline: Pipeline) -> Task:
 class LabelTask:
     """The task of predicting one label or several for each row, such as a click or a rating."""
 
-    def __init__(self, plan: Plan, data: Data) -> None:
+    def __init__(self, plan: Setup, data: Data) -> None:
         settings = plan.settings
         self._plan = plan
         self._data = data

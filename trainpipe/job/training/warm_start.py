@@ -8,41 +8,108 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainpipe import checkpoint
 from trainpipe.checkpoint import matrices
 from trainpipe.checkpoint.chain import open_state
+from trainpipe.comm import ranks
 from trainpipe.errors import describe
 from trainpipe.job.planning.settings import JobError
 from trainpipe.job.runs.folder import RunFolder
 from trainpipe.job.training.network import mapped_weights, plain_name
 from trainpipe.models.next_item import ITEMS
 from trainpipe.pipeline import Pipeline
-from trainpipe.tables.store.rows import WEIGHT, RowBlock, SavedRows
+from trainpipe.tables.store.rows import WEIGHT, RowBlock, SavedRows, as_tensor
 
 
-def warm_start(pipeline: Pipeline, earlier: RunFolder) -> None:
+def warm_start(pipeline: Pipeline, earlier: RunFolder) -> Any:
     """Load the earlier run's final weights, and the optimizer state of its last checkpoint.
 
     The learning rates stay those of the new run. Each rank loads the rows that it owns, so the two runs may
-    have different numbers of ranks.
+    have different numbers of ranks. If the earlier run followed a folder, this returns the `extra` of the
+    checkpoint that the weights come from, and else None.
     """
     state = pipeline.state_dict()
-    weights = mapped_weights(earlier.model)
-    state["model"] = {
-        name: _weights(plain_name(name), live, weights) for name, live in state["model"].items()
-    }
-    if (path := checkpoint.latest(earlier.checkpoints)) is not None:
-        try:
-            saved = {plain_name(name): entry for name, entry in open_state(path)["optimizer"].items()}
-            for name, entry in state["optimizer"].items():
-                for key, value in saved[plain_name(name)]["state"].items():
-                    entry["state"][key] = _state(value, entry["state"].get(key))
-        except (OSError, ValueError, KeyError) as error:
-            raise JobError(f"{path}: cannot read the optimizer state: {describe(error)}") from None
+    last = _last_checkpoint(earlier)
+    extra = None
+    vocabularies: dict[str, Tensor] = {}
+    if earlier.read_settings()[0].follow:
+        if last is None:
+            raise JobError(f"{earlier.path}: the run has no checkpoint, and so no weights to go on from")
+        # All its tables are mapped or hashed, so none has grown.
+        state["model"] = {name: last["model"][plain_name(name)] for name in state["model"]}
+        extra = last["extra"]
+    else:
+        weights = mapped_weights(earlier.model)
+        vocabularies = _vocabularies_to_map(state, weights, earlier)
+        for name, live in state["model"].items():
+            if name in vocabularies:
+                state["model"][name] = _mapped_weights(live, weights[plain_name(name)], vocabularies[name])
+            else:
+                state["model"][name] = _weights(plain_name(name), live, weights)
+
+    if last is not None:
+        saved = {plain_name(name): entry for name, entry in last["optimizer"].items()}
+        for name, entry in state["optimizer"].items():
+            if plain_name(name) not in saved:
+                raise JobError(f"{earlier.checkpoints}: cannot read the optimizer state: it lacks {name}")
+            for key, value in saved[plain_name(name)]["state"].items():
+                live = entry["state"].get(key)
+                if name in vocabularies and matrices.is_by_id(live):
+                    entry["state"][key] = _mapped_state(value, live, vocabularies[name])
+                else:
+                    entry["state"][key] = _state(value, live)
     pipeline.load_state_dict(state, position=False)
+    return extra
+
+
+def _last_checkpoint(earlier: RunFolder) -> dict[str, Any] | None:
+    """Return the state in the run's last checkpoint. It is the same on all ranks, even if the run goes on."""
+    if (path := ranks.gather(checkpoint.latest(earlier.checkpoints))[0]) is None:
+        return None
+    try:
+        return open_state(path)
+    except (OSError, ValueError, KeyError, checkpoint.CheckpointError) as error:
+        raise JobError(f"{path}: cannot read the optimizer state: {describe(error)}") from None
+
+
+def _vocabularies_to_map(
+    state: dict[str, Any], weights: dict[str, Tensor], earlier: RunFolder
+) -> dict[str, Tensor]:
+    """Find the tables that had a vocabulary and are now mapped, as under --follow.
+
+    Return, by the name of each one's weight, the ids of its rows from row 1 on. Row 0 was for unknown ids,
+    which a mapped table reads as zeros.
+    """
+    schema = earlier.read_schema()
+    columns = {feature.key: schema[feature.column] for feature in schema.features}
+    found = {}
+    for name, meaning in state["ids"].items():
+        if meaning == "map" and name.removesuffix(WEIGHT) + "ids" not in weights:
+            column = columns[name.split(".")[-2]]
+            in_order_of_rows = column.vocabulary[column.rows_of_vocabulary().argsort()]
+            found[name] = torch.from_numpy(in_order_of_rows.view(np.int64))
+    return found
+
+
+def _mapped_weights(live: dict[str, Any], saved: Tensor, ids: Tensor) -> dict[str, Any]:
+    """Return a mapped table in which these ids have their saved rows, as if they had trained in one step."""
+    rows = {"ids": ids, WEIGHT: saved[1:], "time": torch.ones_like(ids), "counts": torch.tensor([1, 0, 0, 0])}
+    # Each rank's part gets all the rows, and takes those that it owns.
+    return live | {name: part | rows for name, part in live.items() if name.startswith("part ")}
+
+
+def _mapped_state(saved: Any, live: dict[str, Any], ids: Tensor) -> SavedRows:
+    """Return one tensor of a table's optimizer state, with each row under its id and not its number."""
+    blocks = []
+    for block in matrices.decode(saved).blocks:
+        for piece in block.pieces():
+            known = piece.where(as_tensor(piece.ids) > 0)
+            blocks.append(known._replace(ids=ids[as_tensor(known.ids) - 1]))
+    return matrices.decode(live)._replace(blocks=blocks, metadata=())
 
 
 def _weights(name: str, live: Any, saved: dict[str, Tensor]) -> Any:

@@ -1,0 +1,16 @@
+"""Trains on the files of a folder as they arrive, for `trainpipe train --follow`.
+
+start.py      plans the run: it waits for the first files, and makes a schema whose tables admit new ids
+arrivals.py   watches the folder, and says which file is complete and comes next
+joins.py      takes up a side table that has been written anew
+ledger.py     remembers which rows have trained, so that none trains twice
+changes.py    compares each file with those before it
+history.py    keeps the scores over time
+slices.py     selects the rows of one slice of a file
+learner.py    scores a file, trains on it and publishes a checkpoint
+loop.py       waits for each file, and hands it to the learner
+report.py     writes report.html and metrics.json
+
+The ledger and the history are stored inside each checkpoint. So whenever the run is killed, the weights that
+it goes on from agree with its record of what they have learned.
+"""

@@ -1,0 +1,40 @@
+"""Selects some rows of a stretch of a file, so that training on a slice reads little more than that slice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from batches import Source
+from batches.files.chunk import Chunk
+from batches.files.part import Wanted
+from trainpipe.job.inputs.data import Selection
+
+
+def selection_of(source: Source, is_chosen: np.ndarray, stretch: range) -> Selection:
+    """Return the rows in the stretch that the mask has, which has an entry for each row of the file."""
+
+    def chosen(rows: np.ndarray) -> np.ndarray:
+        # The file may have grown since the mask was made.
+        return (stretch.start <= rows) & (rows < stretch.stop) & is_chosen.take(rows, mode="clip")
+
+    if len(stretch) == len(is_chosen):
+        return Selection(source, chosen)
+    return Selection(_Stretch(source, stretch), chosen)
+
+
+class _Stretch(Source):
+    """A source that passes over the chunks which have no row in a range. Rows keep their numbers."""
+
+    def __init__(self, whole: Source, stretch: range) -> None:
+        vars(self).update(vars(whole))
+        self._whole = whole
+        self._stretch = stretch
+
+    def chunks(self, columns: Sequence[str], wanted: Wanted | None = None) -> Iterator[Chunk]:
+        def overlaps(rows: range) -> bool:
+            inside = rows.start < self._stretch.stop and self._stretch.start < rows.stop
+            return inside and (wanted is None or wanted(rows))
+
+        return self._whole.chunks(columns, overlaps)

@@ -1,0 +1,238 @@
+"""Plans a run that follows a folder: where its schema and its side tables come from.
+
+A resumed run has its own, and one with `--init` takes the earlier run's. Any other waits for its first files,
+and fits a schema on them. In each case the columns of ids get mapped tables, which admit ids as they come.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import glob
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from batches import Schema, Source
+from batches.columns import names
+from batches.errors import DataError
+from batches.files.joins import SideTable, completed, side_tables
+from batches.files.location import without_secrets
+from batches.loading.encode import Encoder
+from trainpipe import checkpoint
+from trainpipe.checkpoint.storage import as_path
+from trainpipe.comm import ranks
+from trainpipe.job.following.arrivals import Arrival, Arrivals
+from trainpipe.job.following.history import History, ScoredFile
+from trainpipe.job.following.joins import JoinedFiles, with_fresh_tables
+from trainpipe.job.inputs.data import readers_of, with_joins
+from trainpipe.job.inputs.known_rows import KnownRows
+from trainpipe.job.planning.columns import admit_new_ids, check_trainable, find_schema
+from trainpipe.job.planning.plan import Setup, check_reuse, located, warnings_about
+from trainpipe.job.planning.settings import JobError, Settings
+from trainpipe.job.reporting.checks import check_held_out, count_matches
+from trainpipe.job.runs.folder import RunFolder
+from trainpipe.job.training.network import with_defaults_for
+
+T = TypeVar("T")
+
+_MOST_FIRST_FILES = 100  # Of a longer backlog, the schema is fitted on so many files from all over it.
+
+
+class Audience(Protocol):
+    """Whoever is told what a followed run does. Every rank makes these calls."""
+
+    def say(self, text: str) -> None:
+        """Take a remark about the run's progress."""
+
+    def warn(self, texts: Iterable[str]) -> None:
+        """Take warnings."""
+
+    def trained(self, file: ScoredFile, history: History) -> None:
+        """Take the news that all of a file has trained, and that the model has been published."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FollowPlan(Setup):
+    """The setup of a followed run, with what rank 0 has seen of its files so far."""
+
+    arrivals: Arrivals
+    joined_files: JoinedFiles
+
+
+def plan_following(
+    settings: Settings, folder: RunFolder, resume: bool, overwrite: bool, audience: Audience
+) -> FollowPlan:
+    """Return the run's plan. Under a launcher, every rank calls this."""
+    reuses_folder = check_reuse(folder, resume, overwrite)
+    # A run that was killed before its first checkpoint has trained on nothing.
+    resume = resume and checkpoint.latest(folder.checkpoints) is not None
+    settings = located(settings)
+    _check_folders(settings, folder)
+    joined_files = JoinedFiles(settings, are_read=not resume)
+    arrivals = Arrivals(
+        settings.data, settings.settle, [*joined_files.patterns, *filter(None, [settings.test])]
+    )
+
+    # The run keeps no record of the single rows that it trains on, which would grow without end.
+    known_rows = KnownRows(complete=False)
+    warnings = []
+    if resume:
+        schema = folder.read_schema()
+        sides = folder.side_tables()
+        known_rows = KnownRows.of_run(folder)
+    elif settings.init is not None:
+        earlier = RunFolder(settings.init)
+        schema = dataclasses.replace(earlier.read_schema(), notes=[], warnings=[])
+        admit_new_ids(schema, settings)
+        sides = with_fresh_tables(earlier.side_tables(), schema, settings)
+        known_rows = dataclasses.replace(KnownRows.of_run(earlier).for_the_next_run(), complete=False)
+        warnings = warnings_about(earlier)
+    else:
+        schema, sides = _from_first_files(settings, arrivals, audience)
+    if settings.test is not None:
+        check_held_out(open_with_sides(settings.test, settings, schema, sides), schema, readers_of(settings))
+    return FollowPlan(
+        settings=with_defaults_for(schema, settings),
+        schema=schema,
+        fingerprint="",
+        folder=folder,
+        resume=resume,
+        reuses_folder=reuses_folder,
+        warnings=schema.warnings + warnings,
+        notes=[],
+        sides=sides,
+        known_rows=known_rows,
+        arrivals=arrivals,
+        joined_files=joined_files,
+    )
+
+
+def open_with_sides(data: object, settings: Settings, schema: Schema, sides: Sequence[SideTable]) -> Source:
+    """Open a file, joined to those side tables that have columns which it lacks."""
+    return completed(Source([data], **settings.reading), sides, Encoder(schema, labelled=True).columns)
+
+
+def as_rank_0_finds(find: Callable[[], T]) -> T:
+    """Call the function on rank 0 alone, and return its result on every rank."""
+    found: list[T] = []
+    if ranks.rank() == 0:
+        found.append(find())
+    return ranks.gather(found)[0][0]
+
+
+def pause_between_looks(settings: Settings) -> float:
+    """Return how many seconds to wait before the next look at the folder."""
+    return min(max(settings.settle / 5, 0.05), 1.0)
+
+
+def _check_folders(settings: Settings, folder: RunFolder) -> None:
+    """Refuse a local folder that does not exist, and one in which the run would find its own files."""
+    for name in settings.data:
+        followed = as_path(name)
+        inside = f"{folder.path}/".startswith(f"{followed}/")
+        if isinstance(followed, Path):
+            if not followed.exists() and not glob.has_magic(name):
+                raise JobError(f"{followed}: no such folder to follow; make it first")
+            inside = isinstance(folder.path, Path) and folder.path.resolve().is_relative_to(
+                followed.resolve()
+            )
+        if inside:
+            raise JobError(
+                f"--out lies inside {followed}, so the run would follow its own files; move it out"
+            )
+
+
+def _from_first_files(
+    settings: Settings, arrivals: Arrivals, audience: Audience
+) -> tuple[Schema, list[SideTable]]:
+    """Wait until the folder has files that a schema can be fitted on. Return that, and the side tables."""
+    tried: list[Arrival] = []
+    said = None
+    idle_since = time.monotonic()
+    while True:
+        files = as_rank_0_finds(lambda: arrivals.complete(lambda version: False))
+        if files and [file.version for file in files] != [file.version for file in tried]:
+            tried = files
+            if (found := _fit(settings, files, arrivals, audience)) is not None:
+                return found
+        if arrivals.expects_more:
+            idle_since = time.monotonic()
+        idle = time.monotonic() - idle_since
+        expects_more, problem, idle = ranks.gather((arrivals.expects_more, arrivals.problem, idle))[0]
+        if not expects_more:
+            if settings.max_wait is not None and idle >= settings.max_wait:
+                raise JobError(f"{_name_of(settings)}: no file to start from has come within --max-wait")
+            if (text := waiting_for(problem)) != said:
+                audience.say(said := text)
+        time.sleep(pause_between_looks(settings))
+
+
+def waiting_for(problem: str | None) -> str:
+    """Return the remark that the run waits, with the reason if the folder shows no file at all."""
+    if problem is None:
+        return "Waiting for files."
+    return f"Waiting for files: {problem}."
+
+
+def _fit(
+    settings: Settings, files: list[Arrival], arrivals: Arrivals, audience: Audience
+) -> tuple[Schema, list[SideTable]] | None:
+    """Fit a schema on the files that can be read. Return None if they do not hold enough to start from."""
+    readers = readers_of(settings)
+
+    def set_aside(file: Arrival, error: DataError) -> None:
+        if arrivals.put_aside(file, str(error)):
+            audience.warn([f"set aside {file.name}: {error}"])
+
+    columns = {}
+    for file in files[:: math.ceil(len(files) / _MOST_FIRST_FILES)]:
+        try:
+            columns[file] = readers.on_every_rank(partial(_columns_of, file, settings))[0]
+        except DataError as error:
+            set_aside(file, error)
+    # A stray file must not decide which columns all others have to have.
+    counts = Counter(columns.values())
+    usable = [file for file in columns if columns[file] == max(counts, key=counts.__getitem__)]
+
+    while usable:
+        try:
+            log = Source([file.location for file in usable], **settings.reading)
+            log.name = _name_of(settings)
+            source = with_joins(log, settings.join, settings.reading)
+            count_matches(source, readers)
+            schema = find_schema(settings, source, None, readers)
+        except DataError as error:
+            blamed = [
+                file for file in usable if str(error).startswith((f"{file.location}:", f"{file.location},"))
+            ]
+            if not blamed:
+                raise
+            set_aside(blamed[0], error)
+            usable.remove(blamed[0])
+            continue
+        try:
+            check_trainable(schema, source)
+        except JobError as error:
+            if schema.label is None:
+                raise
+            audience.say(f"Too little to start from: {error}.")
+            return None
+        # The first files say nothing about how many ids will come, so no table is sized by them.
+        for column in schema.inputs:
+            column.hashed_rows = 0
+        admit_new_ids(schema, settings)
+        return schema, side_tables(source)
+    return None
+
+
+def _columns_of(file: Arrival, settings: Settings) -> frozenset[str]:
+    return frozenset(map(names.key, Source([file.location], **settings.reading).names))
+
+
+def _name_of(settings: Settings) -> str:
+    return ", ".join(map(without_secrets, settings.data))

@@ -1,0 +1,173 @@
+"""`trainpipe.load`: a run in one process, which can catch up with its folder while it serves requests.
+
+A refresh never writes to the model that is serving. It builds another beside it, and then switches one
+reference. So a request needs no lock, and sees one model from its start to its end.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from batches import Schema
+from batches.files.joins import SideTable
+from trainpipe.checkpoint.storage import PathOrUrl, stamp_of
+from trainpipe.job.planning.settings import JobError
+from trainpipe.job.recommending.stock import with_stock
+from trainpipe.job.runs.folder import RunFolder
+from trainpipe.job.runs.predictor import Predictor
+from trainpipe.job.runs.published import Published, catch_up
+from trainpipe.job.runs.recommender import Recommender
+from trainpipe.job.training.network import load_model, mapped_weights
+from trainpipe.models import ClickModel
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pyarrow as pa
+
+
+class _Stamps(NamedTuple):
+    """The stamps of a run's files, by which a refresh tells what has been written since the last one."""
+
+    schema: str | None
+    model: str | None
+    sides: list[str | None]
+
+
+class _Loaded(NamedTuple):
+    """The model that serves, and what it was made from. Only a followed run has `published` weights."""
+
+    model: Predictor | Recommender
+    stamps: _Stamps
+    stored_schema: Schema
+    sides: list[SideTable]
+    published: Published | None
+
+
+class ServedRun:
+    """A run's model, with `refresh`. All other attributes are those of its Predictor or Recommender.
+
+    The columns of the `fresher` side tables win over those of the run's own copies.
+    """
+
+    def __init__(
+        self, run: PathOrUrl, device: torch.device | str = "cpu", fresher: Sequence[SideTable] = ()
+    ) -> None:
+        self._folder = RunFolder(run)
+        self._device = device
+        self._fresher = fresher
+        self._refreshing = threading.Lock()
+        self._loaded = self._read(None)
+
+    @property
+    def current(self) -> Predictor | Recommender:
+        """The model as it is now, which no refresh changes. Keep it for calls that must see one model."""
+        return self._loaded.model
+
+    def refresh(self) -> bool:
+        """Bring the model up to what the run's folder holds now, and return whether anything was new.
+
+        Other threads may go on with their requests. If this raises, the old model goes on serving.
+        """
+        with self._refreshing:
+            before = self._loaded
+            version = self._read(before)
+            if version is before:
+                return False
+            if isinstance(version.model, Predictor):
+                version.model.prepare()
+            self._loaded = version
+            return True
+
+    def _read(self, before: _Loaded | None) -> _Loaded:
+        """Return the folder's latest version, and read only what differs from the one `before`."""
+        folder = self._folder
+        settings, _ = folder.read_settings()
+        stamps = self._stamps()
+        if before is not None and before.stamps.schema != stamps.schema:
+            before = None  # The folder holds another run now.
+
+        if before is None:
+            stored_schema = folder.read_schema()
+        else:
+            stored_schema = before.stored_schema
+        published = None
+        if settings.follow:
+            published = catch_up(before and before.published, folder, stored_schema, settings)
+        if before is not None and before.stamps == stamps and before.published is published:
+            return before
+
+        if before is not None and before.stamps.sides == stamps.sides:
+            sides = before.sides
+        else:
+            sides = [*self._fresher, *folder.side_tables()]
+        # Loading gives the mapped columns their vocabularies, so each model has columns of its own.
+        schema = dataclasses.replace(stored_schema, columns=list(map(copy.copy, stored_schema.columns)))
+        if published is None:
+            network = load_model(schema, settings, mapped_weights(folder.model), folder.model)
+        else:
+            network = load_model(schema, settings, published.weights, folder.checkpoints)
+
+        model: Predictor | Recommender
+        try:
+            if isinstance(network, ClickModel):
+                model = Predictor(network, schema, self._device, sides, settings)
+            else:
+                events = folder.read_events(schema)
+                if self._fresher:
+                    events = with_stock(events, schema, sides)
+                model = Recommender(network, schema, events, settings.history_length, self._device, sides)
+        except (RuntimeError, AssertionError) as error:
+            raise JobError(f"cannot use the device {self._device}: {error}") from None
+        if self._stamps().schema != stamps.schema:
+            raise JobError(f"{folder.path}: another run has replaced it while it was read; try again")
+        return _Loaded(model, stamps, stored_schema, sides, published)
+
+    def _stamps(self) -> _Stamps:
+        stamps: list[str | None] = []
+        for file in (self._folder.schema, self._folder.model, *self._folder.side_files()):
+            try:
+                stamps.append(stamp_of(file))
+            except FileNotFoundError:
+                stamps.append(None)
+        return _Stamps(stamps[0], stamps[1], stamps[2:])
+
+    # These three are spelled out so that a method which a server has stored also follows each refresh.
+
+    def predict(self, data: Any) -> np.ndarray:
+        """Return each row's score, as `Predictor.predict` does."""
+        return self.current.predict(data)
+
+    def evaluate(self, data: Any, group: str | None = None) -> dict[str, Any]:
+        """Return the metrics of all rows, and `warnings`."""
+        return self.current.evaluate(data, group)
+
+    def recommend(self, users: Any = None, k: int = 10, **options: Any) -> pa.Table:
+        """Return each user's `k` best items, as `Recommender.recommend` and `Predictor.recommend` do."""
+        return self.current.recommend(users, k, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.current, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the lock, which cannot be copied."""
+        return {name: value for name, value in vars(self).items() if name != "_refreshing"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _refreshing=threading.Lock())
+
+
+def load(run: PathOrUrl, device: torch.device | str = "cpu") -> ServedRun:
+    """Return the model that `trainpipe train --out RUN` has left in that folder or at that URL.
+
+    It runs in this one process, on however many ranks it trained. On a CPU, the tables of a finished run are
+    mapped from their file.
+    """
+    return ServedRun(run, device)
