@@ -79,7 +79,7 @@ _SUBMODULES = {"checkpoint", "metrics", "models", "retrieval", "stages", "testin
 
 def _watch_torchrec() -> None:
     """Start noting which tables are frozen as torchrec shards them. That has to wait until torch is there."""
-    if "torch" in sys.modules:
+    if sys.modules.get("torch") is not None:
         import_module("trainpipe.tables.adapters.torchrec.frozen")
 
 

@@ -23,7 +23,7 @@ from tests.trainpipe.cli.test_train import Page, metrics
 from tests.trainpipe.serving.test_inputs import in_onnx_runtime, without_debug_logs
 from trainpipe import checkpoint
 from trainpipe.checkpoint import matrices
-from trainpipe.checkpoint.reading import reader_of
+from trainpipe.checkpoint.chain import open_state
 from trainpipe.models import ClickModel
 from trainpipe.trainer import TensorBoard
 from trainpipe.trainer.resume import outline_of
@@ -254,11 +254,12 @@ def test_two_ranks_train_as_one_does(manual, on_ranks, job, key, tmp_path):
 
 
 def sums_of(run, table):
-    path = checkpoint.latest(run / "checkpoints")
-    (entry,) = [entry for name, entry in outline_of(path)["optimizer"].items() if table in name]
+    (entry,) = [
+        entry for name, entry in open_state(run / "checkpoints")["optimizer"].items() if table in name
+    ]
     stored = next(iter(entry["state"].values()))
     whole = torch.zeros(matrices.shape_of(stored))
-    matrices.fill(whole, reader_of(path, checkpoint.state.VERSION).read(stored))
+    matrices.fill(whole, stored)
     return whole
 
 
