@@ -21,12 +21,10 @@ from tests.test_docs import samples
 from tests.trainpipe.cli.conftest import command, fails, succeeds
 from tests.trainpipe.cli.test_train import Page, metrics
 from tests.trainpipe.serving.test_inputs import in_onnx_runtime, without_debug_logs
-from trainpipe import checkpoint
 from trainpipe.checkpoint import matrices
 from trainpipe.checkpoint.chain import open_state
 from trainpipe.models import ClickModel
 from trainpipe.trainer import TensorBoard
-from trainpipe.trainer.resume import outline_of
 
 PAGES = ["docs/tasks.md", "docs/next-item.md", "docs/serving.md"]
 EVENTS = ["events.csv", "--user", "user_id", "--item", "item_id"]
@@ -272,10 +270,7 @@ def test_init_starts_as_yesterday_ended(manual, on_ranks, ranks, tmp_path):
     np.testing.assert_allclose(after.predict("today.csv"), before.predict("today.csv"), atol=1e-6)
     old, new = (sums_of(run, "user_id") for run in (manual / "joined", tmp_path))
     assert len(new) >= len(old) + 25 and (new[: len(old)] >= old).all() and old.sum() > 0
-    steps = outline_of(checkpoint.latest(tmp_path / "checkpoints"))["optimizer"]["layers.1.linear.bias"][
-        "state"
-    ]["step"]
-    total = reader_of(checkpoint.latest(tmp_path / "checkpoints"), checkpoint.state.VERSION).read(steps)
+    total = open_state(tmp_path / "checkpoints")["optimizer"]["layers.1.linear.bias"]["state"]["step"]
     assert total == metrics(manual / "joined")["steps"] + metrics(tmp_path)["steps"]
 
 
