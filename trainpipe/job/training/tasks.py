@@ -173,10 +173,15 @@ class NextItemTask:
         self._events = self._data.known_up_to(ends)
 
     def _training(self) -> SequenceLoader:
-        settings = self._settings
-        events = self._events
+        earlier = self._events.earlier
         if not self._train_rows:
-            events = replace(events, earlier=np.zeros_like(events.earlier))
+            earlier = np.zeros_like(earlier)
+        return self._training_without(earlier)
+
+    def _training_without(self, skipped: np.ndarray) -> SequenceLoader:
+        """Return a loader of the known events, in which the `skipped` ones serve only as history."""
+        settings = self._settings
+        events = replace(self._events, earlier=skipped)
         return SequenceLoader(
             events,
             settings.batch_size,
@@ -231,11 +236,15 @@ class NextItemTask:
         return self._refit(self._events.lengths)
 
     def _refit(self, ends: np.ndarray) -> Refit | None:
-        """Return a loader of the events up to these ends, unless the model has learned them all."""
+        """Return the loaders of the events up to these ends, unless the model has learned them all."""
         if not self._settings.refit:
             return None
-        new = learnable(self._events, ends) & ~self._events.before(self._ends)
+        learned = self._events.before(self._ends) | self._events.earlier
+        new = learnable(self._events, ends) & ~learned
         self._move_to(ends)
         if not new.any():
             return None
-        return Refit(self._training())
+        if self._data.split != "time":
+            return Refit(self._training())
+        # What sells changes with the season, so the newest events get the last word.
+        return Refit(self._training(), self._training_without(learned))
