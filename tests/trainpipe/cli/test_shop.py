@@ -220,6 +220,15 @@ def test_the_saved_model_has_trained_on_the_newest_events():
     assert all("launch" in lists[f"{user:04}"] for user in range(100, USERS))
 
 
+@pytest.mark.parametrize(("split", "newest"), [("time", [USERS, USERS]), ("last", [None, None])])
+def test_only_by_time_a_refit_ends_with_the_added_events_alone(monkeypatch, split, newest):
+    refits = []
+    monkeypatch.setattr("trainpipe.job.training.rank.refit", lambda _, loaders, *__: refits.append(loaders))
+    trained(WALK, "--split", split, "--epochs", 1)
+    assert [each.together.targets for each in refits] == [USERS * (STEPS - 2), USERS * (STEPS - 1)]
+    assert [each.newest and each.newest.targets for each in refits] == newest
+
+
 @pytest.mark.parametrize(("steps", "tested"), [(2, range(5, 25)), (3, [USERS])])
 def test_sessions_without_times_train_however_short_they_are(steps, tested):
     _, found = trained(walk(range(steps)).drop(columns="time"))
