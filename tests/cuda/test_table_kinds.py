@@ -11,6 +11,7 @@ pytest.importorskip("numpy")
 import trainpipe
 from tests.cuda.test_one_device import UNEVEN, UNPREPARED
 from tests.oracle import make_data, rank, world
+from tests.trainpipe.checkpoint import chains
 from tests.trainpipe.tables.kinds import test_embeddings as plain
 from tests.trainpipe.tables.kinds.nets import ADAM, OPTIMIZERS, Net, SparsePlain, assert_same, start, train
 from tests.trainpipe.tables.kinds.test_cache import TALL, cache_of, tall_data
@@ -54,6 +55,28 @@ def mapped(folder):
     first, second = (start(Mapped(min_count=2), device=device()) for _ in range(2))
     checkpoint.load(second, checkpoint.save(train(first, data), folder))
     ByDict(12, 2).train(data, 1).train(data, 1).assert_same(train(second, data).model)
+
+
+def increments(folder, kind):
+    pipeline, served = chains.start(kind, device=device()), chains.server(kind).to(device())
+    for seed in range(3):
+        path = checkpoint.save(chains.train(pipeline, chains.some_ids(seed)), folder, incremental=True)
+        checkpoint.refresh(served, folder)
+    assert chains.is_increment(path)
+    chains.assert_same(served, pipeline.model)
+    checkpoint.load(resumed := chains.start(kind, seed=1, device=device()), folder)
+    chains.assert_same(resumed.model, pipeline.model)
+
+
+def test_logging_the_rows_that_change_never_makes_the_host_wait(on_ranks, tmp_path):
+    increments(tmp_path / "one", "index")
+    on_ranks(2, increments, tmp_path / "two", "index", backend="nccl")
+
+
+@pytest.mark.cuda(waits=ON_THE_HOST + MAPPED)
+@pytest.mark.parametrize("kind", ["lazy", "mapped"])
+def test_increments_of_tables_that_find_their_rows_on_the_host(tmp_path, kind):
+    increments(tmp_path, kind)
 
 
 def cached(folder, meta=False, **changes):

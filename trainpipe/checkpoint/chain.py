@@ -70,7 +70,7 @@ class Chain(Reader):
 
     def _link(self, name_and_id: list[str]) -> Link:
         name, expected_id = name_and_id
-        path = self.path.with_name(name)
+        path = self.path.absolute().with_name(name)
         with self._blaming(path):
             link = Link(path, folders.read_manifest(path))
             if link.id != expected_id:

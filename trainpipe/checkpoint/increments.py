@@ -1,7 +1,7 @@
 """Working out what has changed since a folder's newest checkpoint, and whether to save only that.
 
-Each checkpoint that may be built on leaves marks in the tables' logs of changes. The next save asks the rows
-what has happened since those marks. chain.py describes what is stored.
+Each save and each load leaves marks in the tables' logs of changes. The next save asks the rows what has
+happened since those marks. chain.py describes what is stored.
 """
 
 from __future__ import annotations
@@ -48,9 +48,6 @@ class Plan(NamedTuple):
     has_tables: bool
     has_changes: bool
     manifest: dict[str, Any]
-
-
-FULL_AND_FINAL = Plan(True, False, {})  # No increment will build on such a checkpoint.
 
 
 class _Remembered(NamedTuple):
@@ -132,14 +129,17 @@ def forget(pipeline: Pipeline) -> None:
     _remembered.pop(pipeline, None)
 
 
-def newest_to_build_on(pipeline: Pipeline, folder: AnyPath) -> Newest | None:
-    """Return the folder's newest checkpoint, if this pipeline has its marks and its chain lacks no file."""
+def newest_to_build_on(pipeline: Pipeline, folder: AnyPath, incremental: bool) -> Newest | None:
+    """Return the folder's newest checkpoint, if this pipeline has its marks and its chain lacks no file.
+
+    A save that is not `incremental` builds only on an increment, for the servers that follow that chain.
+    """
     known = _remembered.get(pipeline)
     if not known or (path := folders.latest(folder)) is None:
         return None
     try:
         chain = Chain(path)
-        if chain.newest.id not in known:
+        if chain.newest.id not in known or not (incremental or len(chain.links) > 1):
             return None
         chain.verify_sizes()
     except CheckpointError:  # A full checkpoint then makes the folder usable again.

@@ -60,7 +60,7 @@ def load(
     increments.forget(pipeline)
     newest = chains[0].newest
     if newest.manifest["layout"] is not None and tables is None and not weights_only:
-        # The run that saved it wrote increments, so the resumed one may continue the chain.
+        # The tables are now what the checkpoint has, so the next increment may build on it.
         increments.Changes(pipeline, since=None).remember(found.parent.absolute(), newest.id)
     return loaded["extra"]
 

@@ -78,7 +78,7 @@ def save(
         background: Copy the state, and have a thread write it. If that fails, `wait` or the next `save` or
             `load` raises.
         incremental: Of the tables, write only the changes since the folder's newest checkpoint. That must be
-            one that this pipeline has saved incrementally, or has loaded; otherwise this one is full.
+            one that this pipeline has saved or loaded; otherwise this one is full.
         extra: Any pytree of plain values and tensors, which `load` returns.
     """
     if keep is not None and keep < 1:
@@ -93,7 +93,7 @@ def save(
     def collect() -> tuple[Newest | None, str] | None:
         state_dict.update(state.collect(pipeline.engine), extra=extra)
         if pipeline.rank == 0:
-            return increments.newest_to_build_on(pipeline, folder), uuid.uuid4().hex
+            return increments.newest_to_build_on(pipeline, folder, incremental), uuid.uuid4().hex
         return None
 
     def encode() -> tuple[Any, AnyPath | None]:
@@ -103,11 +103,9 @@ def save(
         return encoded, None
 
     newest, checkpoint_id = together(pipeline, what, collect)[0]  # type: ignore[misc]
-    plan = increments.FULL_AND_FINAL
-    if incremental or newest is not None:  # A full save between increments does not end them.
-        changes, plan = _find_changes(pipeline, what, newest, incremental)
-        changes.put_into(state_dict, plan)
-        changes.remember(folder, checkpoint_id)
+    changes, plan = _find_changes(pipeline, what, newest, incremental)
+    changes.put_into(state_dict, plan)
+    changes.remember(folder, checkpoint_id)
 
     encoded, paths = zip(*together(pipeline, what, encode), strict=True)
     merged = functools.reduce(encoding.merge, encoded)

@@ -42,7 +42,7 @@ def save(pipeline, folder, **options):
 
 def small_increments(folder, kind, plan="row_wise"):
     pipeline, served = train(start(kind, plan), range(ROWS)), server(kind)
-    full = save(pipeline, folder)
+    full = checkpoint.save(pipeline, folder)
     for seed in range(2):
         train(pipeline, some_ids(seed)).model.eval()
         train(pipeline, range(3000)).model.train()  # An evaluation changes no row.
@@ -148,6 +148,23 @@ def writes_to_memory_that_was_kept(folder):
         array[row] += 1
         assert is_increment(save(pipeline, folder))
     assert_resumes(pipeline, start(seed=1), folder)
+
+
+def writes_to_memory_that_was_swapped_in(folder):
+    save(pipeline := start(), folder)
+    weight = pipeline.model.weight
+    weight.data = other = weight.data * 2
+    save(pipeline, folder)
+    other[17] = 0.75
+    with torch.inference_mode():
+        assert is_increment(save(pipeline, folder))
+    assert is_increment(save(train(pipeline, some_ids(0)), folder))
+    assert_resumes(pipeline, start(seed=1), folder)
+
+
+def test_so_are_writes_to_a_tensor_that_has_become_the_tables_data(on_ranks, tmp_path):
+    writes_to_memory_that_was_swapped_in(tmp_path / "one")
+    on_ranks(2, writes_to_memory_that_was_swapped_in, tmp_path / "two")
 
 
 def test_so_are_writes_through_numpy(on_ranks, tmp_path):

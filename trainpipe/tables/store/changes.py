@@ -8,7 +8,7 @@ nothing. The log learns of a change in one of three ways:
     a training step                                           sets a flag for the row, on the device
     a write to memory that users hold as an ordinary tensor   is found by the row's checksum, as a period ends
 
-Nothing is logged until the first incremental checkpoint asks for it.
+Nothing is logged before the first checkpoint is saved or loaded.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from trainpipe.tables.store.checksums import row_checksums
+from trainpipe.tables.store.memory import blocks
 
 if TYPE_CHECKING:  # It imports NumPy, which most tables do without.
     from trainpipe.tables.store.key_index import Removal
@@ -57,10 +58,11 @@ class ChangeLog:
         """Say whether the log has checksums, with which it finds every change by itself."""
         return self._checksums is not None
 
-    def note(self, shard: int, places: Tensor | slice, rows: int) -> None:
+    def note(self, shard: int, places: Tensor, rows: int) -> None:
         """Record that the rows at these places have changed, in a shard that stores that many `rows`."""
-        self._periods[shard] = _with_room(self._periods[shard], rows)
-        self._periods[shard][places] = self.period
+        if len(places):
+            self._periods[shard] = _with_room(self._periods[shard], rows)
+            self._periods[shard].index_fill_(0, places, self.period)
 
     def watch(self, shard: int, flags: Tensor) -> None:
         """Take these flags, one for each row of the shard, as the ones that training steps set."""
@@ -75,35 +77,38 @@ class ChangeLog:
 
     def compare(self, shards: Sequence[Sequence[Tensor]]) -> None:
         """Note the rows that differ from the last call. Each shard is given as a list of its columns."""
-        if self._checksums is None:
-            self._checksums = [row_checksums(columns) for columns in shards]
-            return
+        is_first = self._checksums is None
+        known = self._checksums or [torch.zeros(0, dtype=torch.int64, device="cpu") for _ in shards]
         for shard, columns in enumerate(shards):
-            now = row_checksums(columns)
-            before = _with_room(self._checksums[shard], len(now))[: len(now)]
-            self.note(shard, (now != before).nonzero()[:, 0], len(now))
-            self._checksums[shard] = now
+            count = len(columns[0])
+            known[shard] = _with_room(known[shard], count)
+            for rows in blocks(count, sum(column[:1].nbytes for column in columns)):
+                now = row_checksums([column[rows] for column in columns])
+                if not is_first:
+                    self.note(shard, (now != known[shard][rows]).nonzero()[:, 0] + rows.start, count)
+                known[shard][rows] = now
+        self._checksums = known
 
     def renumber(self, removal: Removal, rows: int) -> None:
         """Follow the only shard, which had that many `rows`, and has moved some into the gaps of others."""
-        moved = torch.from_numpy(removal.moved)
-        targets = torch.from_numpy(removal.to)
-        for by_shard in filter(None, (self._periods, self._checksums)):
-            by_shard[0] = _with_room(by_shard[0], rows)
-            by_shard[0][targets] = by_shard[0][moved]
+        for by_shard in (self._periods, self._checksums):
+            if by_shard and len(by_shard[0]):  # Otherwise all rows have zeros, and there is nothing to move.
+                by_shard[0] = _with_room(by_shard[0], rows)
+                numbers = by_shard[0].numpy()
+                numbers[removal.to] = numbers[removal.moved]
 
-    def note_removed(self, kind: str, ids: Tensor, remaining: int) -> None:
-        """Record that these ids have left a set of some `kind`, in which that many are `remaining`.
+    def note_removed(self, kind: str, ids: Tensor, stored: int) -> None:
+        """Record that these ids have left a set of some `kind`, in a table that has that many ids `stored`.
 
-        The log keeps no more removed ids than there are remaining ones, as a full checkpoint would then be
-        about as small as an increment.
+        The log keeps no more removed ids than there are stored ones, as a full checkpoint would then be about
+        as small as an increment.
         """
         if not len(ids):
             return
         removed = self._removed[kind]
         removed.append((self.period, ids))
         self._removed_counts[kind] += len(ids)
-        while self._removed_counts[kind] > max(remaining, _FEWEST_REMOVED_IDS):
+        while self._removed_counts[kind] > max(stored, _FEWEST_REMOVED_IDS):
             period, forgotten = removed.popleft()
             self._removed_counts[kind] -= len(forgotten)
             self._complete_after = max(self._complete_after, period)
@@ -133,6 +138,7 @@ def _with_room(numbers: Tensor, length: int) -> Tensor:
     """Return the vector, followed by enough zeros to have at least this length."""
     if length <= len(numbers):
         return numbers
-    larger = numbers.new_zeros(max(length, len(numbers) + len(numbers) // 4))
+    with torch.inference_mode(False):  # An evaluation may be what needs the room, but training writes to it.
+        larger = numbers.new_zeros(max(length, len(numbers) + len(numbers) // 4))
     larger[: len(numbers)] = numbers
     return larger

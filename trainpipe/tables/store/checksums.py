@@ -6,6 +6,7 @@ to one word always alters it, and any other change does unless its terms cancel 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from trainpipe.tables import random
 from trainpipe.tables.extension import extension
-from trainpipe.tables.store.memory import blocks
 
 
 def row_checksums(matrices: Sequence[Tensor]) -> Tensor:
@@ -22,11 +22,14 @@ def row_checksums(matrices: Sequence[Tensor]) -> Tensor:
     first_key = 1
     for matrix in matrices:
         row_bytes = matrix.shape[1] * matrix.itemsize
-        keys = random.mix(torch.arange(first_key, first_key + row_bytes, device="cpu")) | 1
+        _add_checksums(matrix.contiguous(), _keys(first_key, row_bytes), sums)
         first_key += row_bytes
-        for rows in blocks(len(matrix), row_bytes):
-            _add_checksums(matrix[rows].contiguous(), keys, sums[rows])
     return sums
+
+
+@functools.cache
+def _keys(first: int, count: int) -> Tensor:
+    return random.mix(torch.arange(first, first + count, device="cpu")) | 1
 
 
 def _add_checksums(matrix: Tensor, keys: Tensor, sums: Tensor) -> None:

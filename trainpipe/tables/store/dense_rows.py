@@ -77,7 +77,7 @@ class DenseRows(Rows):
             for piece in wanted.pieces():
                 own = piece.among(target.ids)
                 _put(own, target)
-                if self.log is not None:
+                if self.log is not None and not self.log.compares:
                     self.log.note(number, as_tensor(own.ids) - target.ids.start, len(target.ids))
 
     def shards(self) -> list[Shard]:

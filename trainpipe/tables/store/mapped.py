@@ -178,7 +178,8 @@ class MappedRows(LazyRows):
         """Forget the sightings of the ids that have these numbers among the waiting ones."""
         waiting = self.waiting.index
         if self.log is not None:
-            self.log.note_removed("waiting_removed", torch.from_numpy(waiting["ids"][numbers]), len(waiting))
+            ids = torch.from_numpy(waiting["ids"][numbers])
+            self.log.note_removed("waiting_removed", ids, len(waiting) + len(self))
         waiting.remove(numbers)
 
     def undo(self) -> None:
