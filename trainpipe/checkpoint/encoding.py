@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from trainpipe.errors import CheckpointError
-from trainpipe.tables.store.rows import ChosenRows
+from trainpipe.tables.store.tracking import ChosenRows
 from trainpipe.tables.weight import Weight
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "deque": deque, "size": torch.Size}
@@ -34,7 +34,7 @@ class Stored(NamedTuple):
 
 
 def encode(value: Any, tensors: dict[str, Any], path: str = "") -> Any:
-    """Tensors go into `tensors`, under their path."""
+    """Return the value in a form that JSON can store. Its tensors go into `tensors`, under their paths."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -53,14 +53,18 @@ def encode(value: Any, tensors: dict[str, Any], path: str = "") -> Any:
         tag = next((tag for tag, known in _SEQUENCES.items() if kind is known), "tuple")
         if kind is deque and value.maxlen is not None:  # type: ignore[union-attr]
             return _tagged("bounded deque", [items, value.maxlen])  # type: ignore[union-attr]
-        return items if isinstance(value, list) else _tagged(tag, items)
+        if isinstance(value, list):
+            return items
+        return _tagged(tag, items)
     if kind is bytes:
         return _tagged("bytes", base64.b64encode(value).decode())
     if kind is torch.dtype:
         return _tagged("dtype", _name(value))
     if (numpy := sys.modules.get("numpy")) and isinstance(value, (numpy.ndarray, numpy.generic)):
         plain = encode(value.tolist(), tensors, path)
-        return _tagged("array", [plain, value.dtype.str]) if isinstance(value, numpy.ndarray) else plain
+        if isinstance(value, numpy.ndarray):
+            return _tagged("array", [plain, value.dtype.str])
+        return plain
     raise CheckpointError(f"{path} is a {kind.__name__}, which only a pickle could store; use plain values")
 
 
@@ -79,13 +83,15 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def decode(value: Any, tensor: Callable[[Stored], Any] = lambda stored: stored) -> Any:
+    """Undo `encode`. Each tensor is replaced by what the function `tensor` gives for its description."""
     if isinstance(value, list):
         return [decode(item, tensor) for item in value]
     if not isinstance(value, dict):
         return value
     if "$" not in value:
         return {key: decode(item, tensor) for key, item in value.items()}
-    tag, content = value["$"], decode(value["value"], tensor)
+    tag = value["$"]
+    content = decode(value["value"], tensor)
     if tag == "tensor":
         return tensor(Stored(content[0], tuple(content[1]), _dtype(content[2])))
     if tag in _MAPPINGS:
@@ -109,7 +115,9 @@ def map_leaves(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
     if not isinstance(value, list | tuple | set | deque):
         return value
     items = [map_leaves(kind, function, item) for item in value]
-    return deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)
+    if isinstance(value, deque):
+        return deque(items, value.maxlen)
+    return type(value)(items)
 
 
 def entry_at(state: dict[str, Any], path: Sequence[str]) -> Any:
@@ -118,12 +126,19 @@ def entry_at(state: dict[str, Any], path: Sequence[str]) -> Any:
 
 
 def merge(first: Any, second: Any) -> Any:
-    """Two ranks' encoded states as one. Where both have a value, the first counts.
+    """Join the encoded states of two ranks. Where both have a value, that of the first counts.
 
-    A rank that holds a whole table has it as a tensor, and the others as a shape with no blocks.
+    A rank that owns a whole table has it as a tensor, and the others have it as a shape with no blocks.
     """
     if not (isinstance(first, dict) and isinstance(second, dict)) or "$" in first:
         return first
     if "$" in second:
-        return second if first.keys() == {"shape"} else first
-    return first | {key: merge(first[key], value) if key in first else value for key, value in second.items()}
+        if first.keys() == {"shape"}:
+            return second
+        return first
+    merged = dict(first)
+    for key, value in second.items():
+        if key in first:
+            value = merge(first[key], value)
+        merged[key] = value
+    return merged

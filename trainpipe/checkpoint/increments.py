@@ -18,6 +18,7 @@ from trainpipe.checkpoint.attempts import Pipeline
 from trainpipe.checkpoint.chain import MOST_INCREMENTS, Chain
 from trainpipe.checkpoint.storage import AnyPath
 from trainpipe.errors import CheckpointError
+from trainpipe.tables.store import tracking
 from trainpipe.tables.store.changes import Mark
 from trainpipe.tables.store.rows import WEIGHT, Rows, ShardChanges
 
@@ -79,8 +80,8 @@ class Changes:
         by_rows: dict[Rows, tuple[Mark, dict[str, list[ShardChanges]] | None]] = {}
         for key, (_, rows, column, compare) in self._matrices.items():
             if rows not in by_rows:
-                now = rows.mark(earlier.get(key), compare)
-                by_rows[rows] = now, rows.changes(earlier.get(key), now)
+                now = tracking.mark(rows, earlier.get(key), compare)
+                by_rows[rows] = now, tracking.changes(rows, earlier.get(key), now)
             self._marks[key], by_column = by_rows[rows]
             if by_column is not None and key in earlier:
                 self._changes[key] = by_column[column]

@@ -58,7 +58,7 @@ def find(
     }
     unnamed = [parameter for parameter in groups if parameter not in names]
     names.update({parameter: f"<parameter {n} outside the model>" for n, parameter in enumerate(unnamed)})
-    for part in parts(optimizer):  # such as the step counter of torchrec's WarmupOptimizer
+    for part in parts(optimizer):  # One may have a parameter of its own, as torchrec's WarmupOptimizer has.
         for key, parameter in getattr(part, "params", {}).items():
             if isinstance(parameter, torch.nn.Parameter) and parameter not in names:
                 names[parameter] = f"<{key}>"
@@ -90,6 +90,7 @@ def refuse_partitioned(optimizer: Any) -> None:
 
 
 def collect(trained: Trained) -> dict[str, Any]:
+    """Return the parameter's entry in the state dict. Its tensors are views of the live ones."""
     settings = {name: value for name, value in trained.group.items() if name not in _NOT_SAVED}
     if trained.rate is not None:
         settings["lr"] = trained.rate()
@@ -100,6 +101,7 @@ def collect(trained: Trained) -> dict[str, Any]:
 
 
 def live_state(trained: Trained) -> dict[str, Any]:
+    """Return the optimizer's state for the parameter. A table's matrices have the whole table's shape."""
     table = trained.table
     if table is not None and table.rule is not None:
         return {name: table.view(name) for name in table.state_columns}
@@ -108,15 +110,16 @@ def live_state(trained: Trained) -> dict[str, Any]:
 
 
 def _with_whole_shape(trained: Trained, value: Any) -> Any:
-    """An optimizer's state for a table is laid out like the table's parameter."""
+    """Return a view of the whole table's shape, if the value is laid out like a table's parameter."""
     has_a_row_each = isinstance(value, Tensor) and value.dim() == 2 and len(value) == len(trained.parameter)
     return trained.table.view_of(value) if trained.table is not None and has_a_row_each else value
 
 
 def problems(name: str, trained: Trained, saved: Mapping[str, Any] | None) -> list[str]:
+    """Return each reason why the saved entry cannot be loaded for the parameter of this name."""
     if saved is None:
         return [f"{name} has no saved optimizer state"]
-    if {"SparseAdam": "adam"}.get(saved["kind"], saved["kind"]) != trained.kind:  # its name in version 1
+    if {"SparseAdam": "adam"}.get(saved["kind"], saved["kind"]) != trained.kind:  # Version 1 had that name.
         return [f"{name} was trained by {saved['kind']}, and now by {trained.kind}"]
     found = []
     for key, live in live_state(trained).items():
@@ -127,6 +130,7 @@ def problems(name: str, trained: Trained, saved: Mapping[str, Any] | None) -> li
 
 
 def restore(trained: Trained, saved: Mapping[str, Any]) -> None:
+    """Load the settings and the state of an entry that has no `problems`."""
     if trained.group:
         trained.group.update(saved["settings"])
     if trained.rate is not None:
@@ -138,7 +142,7 @@ def restore(trained: Trained, saved: Mapping[str, Any]) -> None:
     # The sparse Adagrad update counts no steps, and torch's needs the entry.
     kept = {"step": old["step"]} if trained.kind.endswith("adagrad") and "step" in old else {}
     state = kept | {key: _own_copy(trained, value, old.get(key)) for key, value in saved["state"].items()}
-    old.clear()  # in place: the user's optimizer may share this dict
+    old.clear()  # The dict stays the same object, as the user's optimizer may share it.
     if state:
         trained.optimizer.state.setdefault(trained.parameter, old).update(state)
 

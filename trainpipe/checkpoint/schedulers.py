@@ -1,4 +1,8 @@
-"""The schedulers' state. They keep lists with an entry for each group, and another plan has other groups."""
+"""The state of a pipeline's schedulers, in its state dict.
+
+A scheduler keeps lists with an entry for each parameter group, and another plan may have other groups. Such
+lists are therefore loaded only if the groups are the same.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +24,13 @@ def restore(schedulers: Sequence[Any], state: Mapping[str, Any], same_ranks: boo
 
 
 def _group_sizes(schedulers: Sequence[Any]) -> list[list[int]]:
-    """Tells whether a scheduler's lists still mean the same."""
+    """Return the size of each scheduler's parameter groups, which shows if its lists still mean the same."""
     optimizers = [getattr(scheduler, "optimizer", None) for scheduler in schedulers]
     return [[len(group["params"]) for group in getattr(each, "param_groups", [])] for each in optimizers]
 
 
 def _keep_lists(saved: Any, current: Any, scheduler: Any) -> Any:
-    """The saved state, but with the numbers for each group as the scheduler was built with them."""
+    """Return the saved state, but with the numbers for each group as the scheduler was built with them."""
     if type(saved) is dict and isinstance(current, dict):
         merged = {key: _keep_lists(value, current.get(key), scheduler) for key, value in saved.items()}
         if "_last_lr" in saved:
@@ -34,6 +38,7 @@ def _keep_lists(saved: Any, current: Any, scheduler: Any) -> Any:
         return merged
     if not (isinstance(saved, list) and isinstance(current, list)):
         return saved
-    if len(saved) == len(current) and all(isinstance(each, dict) for each in saved):  # schedulers inside it
+    has_inner_schedulers = len(saved) == len(current) and all(isinstance(each, dict) for each in saved)
+    if has_inner_schedulers:
         return [_keep_lists(*pair, scheduler) for pair in zip(saved, current, strict=True)]
     return current

@@ -33,6 +33,7 @@ class TableMatrix(NamedTuple):
 
 
 def collect(engine: Engine) -> dict[str, Any]:
+    """Return this rank's part of the state. Its tensors are views of the live ones."""
     own = engine.state_dict()
     engine.follow_changes()
     engine.tables.flush()
@@ -96,14 +97,14 @@ def _buffer_names(model: nn.Module, live: Mapping[str, Any]) -> list[str]:
 
 
 def _trained(engine: Engine, live: Mapping[str, Any]) -> dict[str, Trained]:
-    # A parameter with several names goes by the first.
+    """Return each parameter that is trained, by its name. One with several names goes by the first."""
     parameters = [(name, value) for name, value in live.items() if isinstance(value, nn.Parameter)]
     names: dict[Tensor, str] = {parameter: name for name, parameter in reversed(parameters)}
     return optimizers.find(engine.optimizer, names, engine.tables.keys)
 
 
 class Restore:
-    """Checks everything on every rank first, so that a state that does not fit changes nothing.
+    """One load of a state dict. All ranks `check` it first, so a state that does not fit changes nothing.
 
     `live` has the model's tensors to load, and `trained` the parameters whose optimizer state to load.
     """
@@ -135,11 +136,14 @@ class Restore:
         return {key for table, key in self._engine.tables.keys.items() if table.name in tables}
 
     def own_part(self, state: Mapping[str, Any]) -> str:
-        """This rank's key in `ranks`. A rank that the saved run did not have takes another's."""
+        """Return this rank's key in `ranks`. A rank that the saved run did not have takes another's."""
         rank = str(self._engine.peers.rank)
-        return rank if rank in state["ranks"] else next(iter(state["ranks"]))
+        if rank in state["ranks"]:
+            return rank
+        return next(iter(state["ranks"]))
 
     def check(self, state: Mapping[str, Any]) -> None:
+        """Raise on every rank if the state does not fit on one. Its tensors need not have been read."""
         if (version := state.get("version")) not in range(1, VERSION + 1):
             raise CheckpointError(
                 f"the state dict has version {version}; this trainpipe reads 1 to {VERSION}"
@@ -155,7 +159,7 @@ class Restore:
                 )
 
     def _check_weights(self, saved: Mapping[str, Any], ids: Mapping[str, str]) -> None:
-        """`ids` says what each saved table's ids meant. Earlier releases did not store it."""
+        """Check the names and shapes. `ids` says what each saved table's ids meant, if that was stored."""
         own = weights.problems(self.live, saved)
         for table, key in self._engine.tables.keys.items():
             if key in self.live:
@@ -165,7 +169,8 @@ class Restore:
         weights.refuse(found, "the checkpoint is another model's")
 
     def _check_optimizers(self, state: Mapping[str, Any]) -> None:
-        saved, own = state["optimizer"], []
+        saved = state["optimizer"]
+        own = []
         for name, trained in self.trained.items():
             own += optimizers.problems(name, trained, saved.get(name))
         if self._whole:
@@ -178,7 +183,8 @@ class Restore:
         weights.refuse(found, "the optimizer state cannot be carried over (weights_only=True leaves it out)")
 
     def _loop_problems(self, state: Mapping[str, Any]) -> list[str]:
-        options, found = self._engine.options, []
+        options = self._engine.options
+        found = []
         saved = max(len(own["schedulers"]) for own in state["ranks"].values())
         if self._engine.optimizer is not None and saved != len(options.schedulers):
             found.append(f"{saved} schedulers were saved, but the pipeline has {len(options.schedulers)}")
@@ -187,6 +193,7 @@ class Restore:
         return found
 
     def apply(self, state: Mapping[str, Any]) -> None:
+        """Load a state that has passed `check`."""
         engine = self._engine
         own = state["ranks"][self.own_part(state)]
         same_ranks = state["world_size"] == engine.peers.size

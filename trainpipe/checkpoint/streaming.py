@@ -1,4 +1,4 @@
-"""A sharded model's whole tensors, passing by every rank a few rows at a time."""
+"""A sharded model's whole tensors, which pass by every rank a few rows at a time, for gather and export."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from trainpipe.tables.store.placement import Block, overlap, within
 
 
 class _Outline(NamedTuple):
-    """A tensor, and for each corner the block that some rank has there."""
+    """The shape of a tensor, and the blocks that the ranks have of it, by their first row and column."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -57,7 +57,7 @@ def _rows(own: Spread | None, outline: _Outline, group: Any) -> Iterator[Tensor]
     """Yield the whole tensor from top to bottom. Each block comes from the rank that has it."""
     height, width = Spread.as_matrix(outline.shape)
     is_alone = group is None or group.size() == 1
-    # These two serve every block. Fresh ones would fragment the heap, until it held a dozen of them.
+    # These two buffers serve every block. Fresh ones would fragment the heap, to a dozen times their size.
     result = torch.empty(0, dtype=outline.dtype, device="cpu")
     incoming = torch.empty_like(result)
     for some in memory.blocks(height, width * outline.dtype.itemsize):
@@ -79,7 +79,7 @@ def _rows(own: Spread | None, outline: _Outline, group: Any) -> Iterator[Tensor]
 def write_together(
     tensors: Mapping[str, Any], path: PathOrUrl, metadata: Mapping[str, str] | None, group: Any
 ) -> None:
-    """The tensors are those of `streamed`."""
+    """Have rank 0 write the tensors of `streamed` to a file. If that fails, every rank raises."""
     path = storage.as_path(path)
     if others := [name for name, value in tensors.items() if not isinstance(value, Streamed)]:
         raise CheckpointError(f"cannot export to {path}: {others[0]} is not a tensor")
@@ -90,7 +90,8 @@ def write_together(
                 tensor_file.write_to(file, tensors, metadata)
         except OSError as error:
             complaint = f"cannot export to {path}: {describe(error)}"
-    for each in tensor_file.in_file_order(tensors).values():  # whatever is left: all ranks take part
+    # Every rank takes part in each block's broadcast, also if rank 0 has stopped writing.
+    for each in tensor_file.in_file_order(tensors).values():
         for _ in each.blocks:
             pass
     if (complaint := ranks.gather(complaint, group)[0]) is not None:

@@ -22,7 +22,7 @@ from trainpipe.checkpoint import storage
 from trainpipe.checkpoint.checksums import CheckedFile
 from trainpipe.checkpoint.storage import AnyPath
 from trainpipe.tables.store.memory import blocks
-from trainpipe.tables.store.rows import ChosenRows
+from trainpipe.tables.store.tracking import ChosenRows
 
 _LENGTH = struct.Struct("<Q")  # A file begins with the length of its JSON header.
 _NAMES = {

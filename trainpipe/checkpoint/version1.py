@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from trainpipe.checkpoint.encoding import Stored
 from trainpipe.checkpoint.storage import AnyPath
 
-# All that DCP's index is made of. Any other name in the pickle could run code.
+# These are all the names that an index is made of. Any other name in its pickle could run code.
 _ALLOWED = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     "torch.serialization": {"_get_layout"},
@@ -30,7 +30,7 @@ _ALLOWED = {
 
 
 class _Unpickler(pickle.Unpickler):
-    """Refuses every name that an index has no use for."""
+    """An unpickler that refuses every name that an index has no use for."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in _ALLOWED.get(module, ()):
@@ -39,7 +39,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Reader(dcp.FileSystemReader):
-    """Tensors themselves are read with `weights_only`, and nothing else is stored."""
+    """torch's reader, with an index that was unpickled safely. It reads the tensors with `weights_only`."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -51,7 +51,7 @@ class _Reader(dcp.FileSystemReader):
 
 
 def _load(tensors: dict[str, Tensor], reader: _Reader) -> None:
-    """With no collective, and letting the real error out."""
+    """Fill the tensors without any collective. A failure raises its cause, and not torch's wrapper of it."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         dcp.load(tensors, no_dist=True, storage_reader=reader)

@@ -15,6 +15,7 @@ from trainpipe.tables.leaves import TableLeaf
 from trainpipe.tables.table import ShardedTable, count_load
 
 EXTRA_STATE = "_extra_state"
+_MOST_PROBLEMS = 6  # A message lists this many.
 
 
 def modules_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -50,11 +51,12 @@ def embedding_names(model: nn.Module) -> set[str]:
 
 
 def tensors_of(live: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out the modules' extra state, which may be anything."""
+    """Return the state without the modules' extra state, which may be anything."""
     return {name: value for name, value in live.items() if not name.endswith(EXTRA_STATE)}
 
 
 def problems(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+    """Return each reason why the saved state cannot be loaded into the live one."""
     found = [f"{name} is missing" for name in live if name not in saved]
     for name, target in tensors_of(live).items():
         if name in saved and (reason := matrices.mismatch(target, saved[name])):
@@ -71,9 +73,12 @@ def id_problems(name: str, table: ShardedTable, meanings: Mapping[str, str]) -> 
 
 
 def refuse(found: list[str], what: str) -> None:
-    if found := list(dict.fromkeys(found)):
-        more = f"; and {len(found) - 6} more" if len(found) > 6 else ""
-        raise CheckpointError(f"{what}: {'; '.join(found[:6])}{more}. Nothing was loaded")
+    """Raise a CheckpointError that begins with `what`, if any problem has been found."""
+    distinct = list(dict.fromkeys(found))
+    if len(distinct) > _MOST_PROBLEMS:
+        distinct[_MOST_PROBLEMS:] = [f"and {len(distinct) - _MOST_PROBLEMS} more"]
+    if distinct:
+        raise CheckpointError(f"{what}: {'; '.join(distinct)}. Nothing was loaded")
 
 
 def reserve(live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
@@ -89,6 +94,7 @@ def put_extra_state(model: nn.Module, live: Mapping[str, Any], saved: Mapping[st
 
 
 def put(model: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """Copy the saved tensors into the live ones, and tell the tables that they have been loaded."""
     for name, target in tensors_of(live).items():
         matrices.fill(target, saved[name])
     for module in model.modules():

@@ -42,12 +42,16 @@ class FusedTable:
     """
 
     def __init__(self, members: list[Member], weighted: bool, streams: Streams) -> None:
-        self.members, self.weighted, self._streams = members, weighted, streams
+        self.members = members
+        self.weighted = weighted
+        self._streams = streams
         table, first = members[0]
-        self.optimizer, self.replicated, self.width = table.rule, table.replicated, first.weight.shape[1]
+        self.optimizer = table.rule
+        self.replicated = table.replicated
+        self.width = first.weight.shape[1]
         self.caches = [each.rows.cache for each, _ in members if each.rows.cache is not None]
         self.on_host = table.finds_slots_on_host
-        self.grows = self.on_host and not self.caches  # its slots may be more after the next lookup
+        self.grows = self.on_host and not self.caches  # It may have more slots after the next lookup.
         self.starts, self.id_map, self.store = _join(members)
         self.kernel = _kernel_for(self.store.slots, self.optimizer, streams)
         self._step_flags = StepFlags(members, self.store)
@@ -57,7 +61,7 @@ class FusedTable:
         return any(table.trains for table, _ in self.members)
 
     def locate(self, bags: Bags, training: bool) -> Bags:
-        """The same bags, with a slot in place of each id. An id that has no row is left out."""
+        """Return the same bags, with a slot in place of each id. An id that has no row is left out."""
         may_admit = training and (not self.on_host or self.trains)
         rows = self.id_map.rows_of(bags.ids, may_admit)
         if self.id_map.may_lack_rows(may_admit) and not (known := rows != NO_ROW).all():
@@ -86,7 +90,7 @@ class FusedTable:
             log.note(0, slots.cpu(), self.store.slots.ends[0])
 
     def end_window(self, stepped: bool) -> None:
-        """A frozen table does not count the step, so none of its ids expire."""
+        """Keep or undo the window's admissions. A frozen table counts no step, so none of its ids expire."""
         self.store.release()
         if stepped and (not self.id_map.admits or self.trains):
             self.id_map.commit()
@@ -109,6 +113,7 @@ class StepFlags:
         ] = []  # Each has the shard's number in its table, and its flags.
 
     def set(self, slots: Tensor) -> None:
+        """Set the flags of these slots, if any shard's log watches them."""
         is_watched = False
         for index, (table, _) in enumerate(self._members):
             log = table.rows.log
@@ -133,7 +138,7 @@ class StepFlags:
 
 
 def _join(members: list[Member]) -> tuple[list[int], IdMap, RowStore]:
-    """The fused table's id for the first row of each shard; and the two seams that lead from ids to slots."""
+    """Return the fused table's id for each shard's first row, and the two seams from ids to slots."""
     lazy: list[Any] = [table.rows for table, _ in members if table.rows.is_lazy]
     caches = [table.rows.cache for table, _ in members if table.rows.cache is not None]
     # A lazy shard goes by the ids of its whole table, and so is given a range for all of those.
@@ -144,7 +149,7 @@ def _join(members: list[Member]) -> tuple[list[int], IdMap, RowStore]:
     if not caches:
         return starts, id_map, lazy[0].store if lazy else ResidentStore([shard for _, shard in members])
 
-    from trainpipe.tables.store.fused_caches import CachedStore, FusedIds  # which imports NumPy
+    from trainpipe.tables.store.fused_caches import CachedStore, FusedIds  # It imports NumPy.
 
     return starts, FusedIds(lazy, bounds) if len(lazy) > 1 else id_map, CachedStore(caches, bounds)
 
@@ -156,7 +161,7 @@ def _kernel_for(slots: Slots, optimizer: RowOptimizer | None, streams: Streams) 
 
 
 def kernel_for_copies(width: int, streams: Streams) -> Kernel:
-    """For float32 copies of rows, which are pooled and whose gradients are summed, but which never step."""
+    """Return a kernel that pools float32 copies of rows and sums their gradients, but never steps them."""
     return _kernel_for(
         Slots(torch.empty(0, width, dtype=torch.float32, device="cpu"), {}, [0]), None, streams
     )
@@ -168,14 +173,14 @@ def a_bag_each(ids: Tensor, fused: FusedTable) -> Bags:
 
 
 def only(bags: Bags, kept: Tensor) -> Bags:
-    """The same bags, with the ids that are `kept`."""
+    """Return the same bags, with only the ids that are `kept`."""
     so_far = torch.nn.functional.pad(kept.cumsum(0), (1, 0))[bags.lengths.cumsum(0)]
     lengths = so_far.diff(prepend=so_far.new_zeros(1))
     return Bags(bags.ids[kept], lengths, None if bags.weights is None else bags.weights[kept])
 
 
 def reached_ids(bags: Bags, gradients: Sequence[BagGradients]) -> Tensor | None:
-    """For each id, 1 if the backward reached its bag and 0 if not; None if it reached them all."""
+    """Return for each id 1 if the backward reached its bag and 0 if not, or None if it reached all bags."""
     if (by_bag := reached_bags(gradients)) is None:
         return None
     return by_bag.to(bags.ids.device).repeat_interleave(bags.lengths, output_size=len(bags.ids))
@@ -184,9 +189,9 @@ def reached_ids(bags: Bags, gradients: Sequence[BagGradients]) -> Tensor | None:
 def sum_by_row(
     kernel: Kernel, bags: Bags, runs: Any, gradients: Sequence[BagGradients], rows: int
 ) -> BagGradients:
-    """A float32 gradient for each of so many rows. Its flags are None if the backward reached every bag."""
+    """Return a float32 gradient for each of so many rows. It has no flags if every bag was reached."""
     sums = bags.ids.new_zeros(rows, gradients[0].values.shape[1], dtype=torch.float32)
-    if rows:  # SGD at a rate of -1 turns a table of zeros into the gradient
+    if rows:  # SGD at a rate of -1 turns a table of zeros into the gradient.
         kernel.update(runs, gradients, Slots(sums, {}, [rows]), SGDRule(), [ShardStep(Factors(-1.0))])
     if (reached := reached_ids(bags, gradients)) is None:
         return BagGradients(sums)
@@ -199,28 +204,34 @@ class SparseGradient:
     def __init__(
         self, table: FusedTable, located: Bags, runs: Any, gradients: Sequence[BagGradients]
     ) -> None:
-        self._table, self._kernel, self._located, self._gradients = table, table.kernel, located, gradients
+        self._table = table
+        self._kernel = table.kernel
+        self._located = located
+        self._gradients = gradients
         self._runs = runs
         self.replicated = table.replicated
 
     @property
     def tables(self) -> list[ShardedTable]:
-        """That of each shard."""
+        """This has the table of each shard."""
         return [table for table, _ in self._table.members]
 
     def squared_norms(self) -> Tensor:
-        """One for each shard."""
+        """Return the squared norm of each shard's gradient."""
         return self._kernel.squared_norms(self._runs, self._gradients, self._table.store.slots.ends)
 
     def step(self, scale: Tensor | float) -> None:
-        """Step the rows that it touches, by the table's row optimizer."""
+        """Step the rows that the gradient touches, by the table's row optimizer."""
         fused = self._table
         steps = []
         assert fused.optimizer is not None
-        known: dict[tuple[float, int], tuple[Factors, int]] = {}  # most tables share their rate and step
+        known: dict[tuple[float, int], tuple[Factors, int]] = {}  # Most tables share a rate and a step.
         for (table, shard), start in zip(fused.members, fused.starts, strict=True):
             assert table.rate is not None
-            lr, step = table.rate(), table.steps + 1 if table.counts_steps else 1
+            lr = table.rate()
+            step = 1
+            if table.counts_steps:
+                step += table.steps
             if (lr, step) not in known:
                 known[lr, step] = fused.optimizer.factors(lr, step), salt_of(fused.optimizer.seed, step)
             steps.append(ShardStep(*known[lr, step], shard.row - start, shard.column))
@@ -230,19 +241,19 @@ class SparseGradient:
         fused.log_step(self._located.ids)
 
     def as_dense(self) -> tuple[Tensor, Tensor | None]:
-        """A float32 row for each slot; and the flags of `sum_by_row`."""
+        """Return the gradient as a float32 row for each slot, and the flags of `sum_by_row`."""
         slots = self._table.store.slots.ends[-1]
         return sum_by_row(self._kernel, self._located, self._runs, self._gradients, slots)
 
     def dense_and_touched(self) -> tuple[Tensor, Tensor]:
-        """The same rows; and for each slot, 1 if the backward reached it."""
+        """Return the rows of `as_dense`, and for each slot 1 if the backward reached it."""
         dense, touched = self.as_dense()
         if touched is None:
             touched = dense.new_zeros(len(dense)).index_fill_(0, self._located.ids, 1)
         return dense, touched
 
     def add_to_grad(self, used: set[ShardedTable]) -> None:
-        """Add it to `.grad` of the tables in `used`, for an ordinary optimizer."""
+        """Add the gradient to `.grad` of the tables in `used`, for an ordinary optimizer."""
         slots = self._table.store.slots
         dense = self.as_dense()[0].to(slots.weight.dtype)
         by_table: dict[ShardedTable, dict[tuple[int, int], Tensor]] = defaultdict(dict)
@@ -254,11 +265,13 @@ class SparseGradient:
 
 
 def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
-    """This rank's shards of one module, as few fused tables as their memory allows."""
-    storages: dict[int, int] = {}  # numbered as they come, so that the order is the same in every run
+    """Join this rank's shards of one module into as few fused tables as their memory allows."""
+    # The allocations are numbered as they come, so that the order is the same in every run.
+    storages: dict[int, int] = {}
 
     def place_in_memory(member: Member) -> tuple[int, int]:
-        weight, cache = member.shard.weight, member.table.rows.cache
+        weight = member.shard.weight
+        cache = member.table.rows.cache
         if cache is not None:
             return storages.setdefault(id(cache.memory), len(storages)), cache.slots.start
         return storages.setdefault(weight.untyped_storage().data_ptr(), len(storages)), weight.data_ptr()
@@ -274,6 +287,8 @@ def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
 
 
 def _continues(before: Member, after: Member) -> bool:
+    """Say whether the shard `after` can follow the other in one fused table."""
+
     def traits(member: Member) -> tuple[object, ...]:
         weight = member.shard.weight
         return weight.shape[1], weight.dtype, member.table.rule, member.table.replicated
@@ -281,8 +296,10 @@ def _continues(before: Member, after: Member) -> bool:
     if traits(before) != traits(after):
         return False
     if before.table.finds_slots_on_host or after.table.finds_slots_on_host:
-        first, second = before.table.rows.cache, after.table.rows.cache
-        if first is None or second is None or after.table.config.ids == "map":  # whose ids take all 64 bits
+        first = before.table.rows.cache
+        second = after.table.rows.cache
+        # The ids of a mapped table take all 64 bits, and so cannot be shifted behind another table's.
+        if first is None or second is None or after.table.config.ids == "map":
             return False
         return first.memory is second.memory and first.slots.stop == second.slots.start
     if not end_to_end([before.shard.weight, after.shard.weight]):

@@ -17,7 +17,7 @@ class IdCounts(NamedTuple):
 
     rows: int  # It has this many now.
     admissions: int
-    evictions: int
+    evictions: int  # The ids that have expired count here too.
     unknown: int  # These ids read as zeros, in evaluation and in the windows that stepped.
 
 

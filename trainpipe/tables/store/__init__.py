@@ -1,1 +1,1 @@
-"""Which row an id has, and where rows live."""
+"""How a rank stores its rows of a table: which row an id has, where that row is, and what has changed."""

@@ -14,8 +14,8 @@ from trainpipe.tables.store.row_store import Column
 class Cache:
     """A rank's tables, with their optimizer state, take at most `bytes` of its device.
 
-    Those that do not fit live in host memory, or in files under `folder`, and only the rows in use are on
-    the device. The files are scratch space that goes with the process: checkpoints are what lasts.
+    The tables that do not fit are stored in host memory, or in files under `folder`, and only their rows
+    in use are on the device. The files are scratch space, and vanish with the process.
     """
 
     bytes: int
@@ -35,9 +35,10 @@ class Share(NamedTuple):
     row_bytes: int
     budget: int
     wanted: Sequence[int]
-    fixed: int  # bytes of the tables that cannot be cached
+    fixed: int  # The tables that cannot be cached take this many bytes.
 
     def complaint(self, rows: int) -> str:
+        """Return the message for a window that needs this many rows of the table, which do not fit."""
         needed = self.fixed + sum(min(size, rows * self.row_bytes) for size in self.wanted)
         return (
             f'a window uses {rows} rows of table "{self.table}" on this rank, but a cache of '
@@ -53,7 +54,10 @@ def row_bytes(weight: Column, state: Mapping[str, Column]) -> int:
 
 
 def bytes_each(budget: int, wanted: Sequence[int]) -> int:
-    """The most that any table gets. A smaller one is resident, and leaves the rest to the others."""
+    """Return the most bytes that any table gets of the budget.
+
+    A table that wants fewer is resident, and leaves the rest of its share to the others.
+    """
     for count, size in enumerate(sorted(wanted)):
         if size > (each := budget // (len(wanted) - count)):
             return max(each, 0)

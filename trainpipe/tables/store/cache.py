@@ -17,8 +17,8 @@ from trainpipe.tables.store.memory import ScratchFile, blocks
 from trainpipe.tables.store.row_store import Column, RowStore
 
 _PINNED = np.iinfo(np.int64).max
-_STRETCH = 4  # slots that are looked at for each one that is needed
-_MAPPED_BYTES = 1 << 28  # of all files together, that may count as the process's memory
+_STRETCH = 4  # This many slots are looked at for each one that is needed.
+_MAPPED_BYTES = 1 << 28  # This much of all scratch files together may count as the process's memory.
 
 
 class CacheSlots(NamedTuple):
@@ -41,20 +41,27 @@ class TableCache:
         self, store: RowStore, first_row: int, slots: CacheSlots, files: Sequence[ScratchFile]
     ) -> None:
         share, self.memory, first_slot = slots
-        self.store, self._first_row, self._share, self._files = store, first_row, share, files
-        self.slots = range(first_slot, first_slot + share.rows)  # of the memory; below, they count from 0
-        self._slot_after = np.zeros(0, np.uint32)  # by row: its slot plus one, or 0 if it is not here
+        self.store = store
+        self._first_row = first_row
+        self._share = share
+        self._files = files
+        # These are the cache's slots in the memory. Everywhere else in this class, they count from 0.
+        self.slots = range(first_slot, first_slot + share.rows)
+        # For each row of the store, this has its slot plus one, or 0 if it is not cached.
+        self._slot_after = np.zeros(0, np.uint32)
+        # For each slot, these have its row, its last use, and whether it has trained since its write-back.
         self._row = np.full(share.rows, -1)
         self._used_at = np.zeros(share.rows, np.int64)
-        self._trained = np.zeros(share.rows, bool)  # since it was last written back
+        self._trained = np.zeros(share.rows, bool)
         self._now = self._hand = 0
         self._pinned: list[Array] = []
-        self._store_was_open, self._mapped = False, 0
+        self._store_was_open = False  # Since `flush`, anyone may have written to the store.
+        self._mapped = 0  # At most this many bytes of the files are mapped into memory.
         self._lookups = self._loads = 0
         self.log: ChangeLog | None = None  # It is told of the rows that are written back.
 
     def fetch(self, rows: Array, training: bool) -> Array:
-        """See RowStore.fetch."""
+        """Return each row's slot, after loading the missing rows. `training` pins them until `release`."""
         slots, missing = self._find(rows)
         if len(missing):
             if len(free := self._free_slots(len(missing))) < len(missing):
@@ -68,23 +75,25 @@ class TableCache:
         return slots
 
     def prefetch(self, rows: Array) -> None:
-        """As many as there is room for beside the open window's."""
+        """Load as many of these rows as there is room for beside those of the open window."""
         if len(missing := self._find(rows)[1]):
             free = self._free_slots(len(missing))
             self._load(missing[: len(free)], free)
 
     def take_counts(self) -> tuple[int, int]:
-        """The rows that were asked for since the last call, and those that came from the store."""
-        counts, self._lookups, self._loads = (self._lookups, self._loads), 0, 0
+        """Return how many rows were asked for since the last call, and how many came from the store."""
+        counts = self._lookups, self._loads
+        self._lookups = self._loads = 0
         return counts
 
     def before_step(self) -> None:
-        """Only from here on do the window's rows have to be written back: a frozen table's never are."""
+        """Mark the window's rows as trained. A frozen table never steps, so it writes no row back."""
         self._read_again()
         for slots in self._pinned:
             self._trained[slots] = True
 
     def release(self) -> None:
+        """Unpin the rows of the window that has ended."""
         self._now += 1
         for slots in self._pinned:
             self._used_at[slots] = self._now
@@ -116,9 +125,12 @@ class TableCache:
         self._slot_after = with_room(self._slot_after, int(removal.moved.max(initial=0)) + 1)
         freed = self._slots_of(removal.removed)
         freed = freed[freed >= 0]
-        self._row[freed], self._trained[freed], self._slot_after[removal.removed] = -1, False, 0
+        self._row[freed] = -1
+        self._trained[freed] = False
+        self._slot_after[removal.removed] = 0
         slots = self._slots_of(removal.moved)
-        self._slot_after[removal.to], self._slot_after[removal.moved] = slots + 1, 0
+        self._slot_after[removal.to] = slots + 1
+        self._slot_after[removal.moved] = 0
         self._row[slots[slots >= 0]] = removal.to[slots >= 0]
 
     def slots_for(self, weight: Column, state: Mapping[str, Column]) -> CacheSlots:
@@ -131,39 +143,50 @@ class TableCache:
         return self._slot_after[rows].astype(np.int64) - 1
 
     def _find(self, rows: Array) -> tuple[Array, Array]:
-        """Each row's slot, and the distinct rows that have none. Those that are here count as used now."""
+        """Return each row's slot, and the distinct rows that have none. The cached ones count as used."""
         self._read_again()
         self._now += 1
         self._slot_after = with_room(self._slot_after, self.store.slots.ends[0])
         slots = self._slots_of(rows)
         absent = slots < 0
-        found, missing = slots[~absent], rows[absent]
+        found = slots[~absent]
+        missing = rows[absent]
         self._used_at[found] = np.maximum(self._used_at[found], self._now)
-        if len(missing):  # np.unique takes several times as long
+        if len(missing):  # np.unique would take several times as long.
             missing.sort()
             missing = missing[np.concatenate([[True], missing[1:] != missing[:-1]])]
         return slots, missing
 
     def _free_slots(self, count: int) -> Array:
-        """Up to `count`. A clock's hand goes through the slots, and takes the oldest of each stretch."""
+        """Return up to `count` slots whose rows may be evicted.
+
+        A clock's hand goes through the slots, and takes the least recently used ones of each stretch.
+        """
         for length in (_STRETCH * count, self._share.rows):
             start = max(0, min(self._hand, self._share.rows - length))
             used_at = self._used_at[start : start + length]
-            chosen = used_at.argpartition(count)[:count] if count < len(used_at) else np.arange(len(used_at))
-            if len(chosen := chosen[used_at[chosen] < self._now]) == count:
+            if count < len(used_at):
+                chosen = used_at.argpartition(count)[:count]
+            else:
+                chosen = np.arange(len(used_at))
+            chosen = chosen[used_at[chosen] < self._now]
+            if len(chosen) == count:
                 break
-        self._hand = (start + len(used_at)) % self._share.rows if len(used_at) else 0
+        self._hand = (start + len(used_at)) % max(self._share.rows, 1)
         return start + chosen
 
     def _load(self, rows: Array, slots: Array) -> None:
+        """Give these slots to these rows, after writing back the trained rows that are in them."""
         self._loads += len(rows)
         if len(trained := slots[self._trained[slots]]):
             self._write_back(trained)
         leaving = self._row[slots]
         self._slot_after[leaving[leaving >= 0]] = 0
         self.memory.coming.append(self._move(rows, slots))
-        self._slot_after[rows], self._row[slots] = slots + 1, rows
-        self._used_at[slots], self._trained[slots] = self._now, False
+        self._slot_after[rows] = slots + 1
+        self._row[slots] = rows
+        self._used_at[slots] = self._now
+        self._trained[slots] = False
 
     def _write_back(self, slots: Array) -> None:
         """Have the rows in these slots go to the store at the next transfer."""
@@ -177,7 +200,7 @@ class TableCache:
         return Move(self.store, self._first_row, rows, slots + self.slots.start)
 
     def _count_pages(self, rows: int) -> None:
-        """Each row that is touched may map another page of each file."""
+        """Unmap the files' pages when they may be too many. Each row may map another page of each file."""
         if not self._files:
             return
         self._mapped += rows * len(self._files) * mmap.PAGESIZE

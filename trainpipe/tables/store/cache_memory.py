@@ -24,7 +24,7 @@ from trainpipe.tables.store.row_store import Column, RowStore, Slots
 
 
 class Move(NamedTuple):
-    """Rows of a store, which begins at its table's row `first_row`, and a slot for each."""
+    """Some rows of a store, and the cache's slot for each. The store begins at its table's `first_row`."""
 
     store: RowStore
     first_row: int
@@ -32,19 +32,21 @@ class Move(NamedTuple):
     slots: Array
 
     def read_into(self, targets: Sequence[Tensor], places: Array) -> None:
-        there = self.store.slots.tensors()
-        move_rows(there, self.rows, targets[: len(there)], places)
-        if len(targets) > len(there):  # a store without keys: a row's key is its number
+        """Copy the rows from the store to these places of the targets."""
+        stored = self.store.slots.tensors()
+        move_rows(stored, self.rows, targets[: len(stored)], places)
+        if len(targets) > len(stored):  # The store has no keys, because a row's key is its number.
             keys = torch.from_numpy(self.rows + self.first_row)
             move_rows([keys], np.arange(len(keys)), targets[-1:], places)
 
     def write_from(self, sources: Sequence[Tensor], places: Array) -> None:
-        there = self.store.slots.tensors()
-        move_rows(sources[: len(there)], places, there, self.rows)
+        """Copy the rows from these places of the sources to the store."""
+        stored = self.store.slots.tensors()
+        move_rows(sources[: len(stored)], places, stored, self.rows)
 
 
 class CacheMemory:
-    """Slots for caches of so many `rows`, end to end, so that their tables can be fused.
+    """The slots of several caches, each of so many `rows`. They lie end to end, so the tables can be fused.
 
     Moves are collected in `leaving` and `coming`, and made together, with the same launches as for one table.
     """
@@ -55,18 +57,22 @@ class CacheMemory:
         def room(column: Column) -> Tensor:
             return on_huge_pages(torch.empty(sum(rows), column.width, dtype=column.dtype, device=device))
 
-        keys = None if weight.dtype == torch.float32 else room(Column(1, torch.int64))[:, 0]  # for rounding
-        self.slots = Slots(
-            room(weight), {n: room(each) for n, each in state.items()}, [*accumulate(rows)], keys
-        )
+        keys = None
+        if weight.dtype != torch.float32:  # The rounding of a half-precision row depends on its id.
+            keys = room(Column(1, torch.int64))[:, 0]
+        state_slots = {name: room(column) for name, column in state.items()}
+        self.slots = Slots(room(weight), state_slots, list(accumulate(rows)), keys)
         self.leaving: list[Move] = []
         self.coming: list[Move] = []
         self._streams = streams_for(device)
         self._downloading: tuple[list[Move], Callable[[], list[Tensor]]] | None = None
 
     def transfer(self) -> None:
-        """The rows that are leaving go first, as others may be coming to their slots."""
-        leaving, coming, self.leaving, self.coming = self.leaving, self.coming, [], []
+        """Make the moves that have been collected. Leaving rows go first, as others may need their slots."""
+        leaving = self.leaving
+        coming = self.coming
+        self.leaving = []
+        self.coming = []
         if self._streams.on_host:
             tensors = self.slots.tensors()
             for move in leaving:
@@ -74,7 +80,7 @@ class CacheMemory:
             for move in coming:
                 move.read_into(tensors, move.slots)
         elif leaving or coming:
-            self.settle()  # a row that left last time may be coming back
+            self.settle()  # A row that left last time may be coming back.
             self._download(leaving)
             self._upload(coming)
 
@@ -96,7 +102,8 @@ class CacheMemory:
     def _upload(self, moves: list[Move]) -> None:
         if not moves:
             return
-        slots, tensors = _slots_of(moves).pin_memory(), self.slots.tensors()
+        slots = _slots_of(moves).pin_memory()
+        tensors = self.slots.tensors()
         staged = [
             torch.empty(len(slots), *each.shape[1:], dtype=each.dtype, device="cpu", pin_memory=True)
             for each in tensors
@@ -113,7 +120,9 @@ def _slots_of(moves: list[Move]) -> Tensor:
 
 
 def _one_after_another(moves: list[Move]) -> Iterator[tuple[Move, Array]]:
-    """Each move, with the places of its rows in a buffer that has those of all."""
+    """Yield each move with the places of its rows, in a buffer that has the rows of all moves."""
     start = 0
     for move in moves:
-        yield move, np.arange(start, start := start + len(move.rows))
+        end = start + len(move.rows)
+        yield move, np.arange(start, end)
+        start = end

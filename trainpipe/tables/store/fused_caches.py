@@ -1,4 +1,4 @@
-"""Cached tables that act as one. Each keeps its own metadata; the device sees one table."""
+"""Cached tables that are fused. Each keeps its own cache metadata, and the device sees one table."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ class _ByTable:
     """A fused table's ids or rows, divided among its tables, each of which has those from its `start` on."""
 
     def __init__(self, numbers: Tensor, starts: Sequence[int]) -> None:
-        whole, self._order = numbers.numpy(), None
+        whole = numbers.numpy()
+        self._order = None
         self.parts = [whole]
         if len(starts) > 1:
             table = np.searchsorted(starts[1:], whole, "right")
@@ -28,7 +29,7 @@ class _ByTable:
             self.parts = np.split((whole - np.take(starts, table))[self._order], ends[:-1])
 
     def joined(self, answers: Sequence[Array], shifts: Sequence[int]) -> Tensor:
-        """The answers for each part, plus its shift, in the order of the numbers."""
+        """Add each part's shift to its answers, and return them all in the order of the numbers."""
         joined = np.concatenate([each + shift for each, shift in zip(answers, shifts, strict=True)])
         if self._order is not None:
             joined[self._order] = joined.copy()
@@ -39,8 +40,11 @@ class CachedStore(RowStore):
     """Caches that follow one another in one memory. The rows of each are numbered from its `start` on."""
 
     def __init__(self, caches: Sequence[TableCache], starts: Sequence[int]) -> None:
-        self._caches, self._starts, self._memory = caches, starts, caches[0].memory
-        own, whole = slice(caches[0].slots.start, caches[-1].slots.stop), self._memory.slots
+        self._caches = caches
+        self._starts = starts
+        self._memory = caches[0].memory
+        own = slice(caches[0].slots.start, caches[-1].slots.stop)
+        whole = self._memory.slots
         self._first_slots = [cache.slots.start - own.start for cache in caches]
         self.slots = Slots(
             whole.weight[own],
@@ -54,7 +58,7 @@ class CachedStore(RowStore):
         try:
             parts = zip(self._caches, by_table.parts, strict=True)
             return by_table.joined([cache.fetch(own, training) for cache, own in parts], self._first_slots)
-        finally:  # if one cache is too small, the metadata of those before it has changed already
+        finally:  # If one cache is too small, the metadata of those before it has changed already.
             self._memory.transfer()
 
     def prefetch(self, rows: Tensor) -> None:
@@ -77,7 +81,8 @@ class FusedIds(IdMap):
     """Lazy tables that act as one. The ids and the rows of each are numbered from its `start` on."""
 
     def __init__(self, tables: Sequence[IdMap], starts: Sequence[int]) -> None:
-        self._tables, self._starts = tables, starts
+        self._tables = tables
+        self._starts = starts
 
     def rows_of(self, ids: Tensor, training: bool) -> Tensor:
         by_table = _ByTable(ids, self._starts)

@@ -1,4 +1,4 @@
-"""Rows that take memory as they arrive."""
+"""The store of a lazy or mapped table, which takes memory as its rows arrive."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ FILE_STEP_BYTES = 1 << 24
 # A huge page is taken whole, and stalls the step that first writes to it. Only rows beyond these get them.
 _SMALL_BYTES = 1 << 24
 _GROWTH_ON_THE_HOST = 4
-_SPARE_ROWS = 1 << 20  # for the ids of one window, which come before any row is evicted
+_SPARE_ROWS = 1 << 20  # These are for the new ids of a window, which come before any row is evicted.
 
 
 class GrowingStore(RowStore):
-    """Rows without gaps, on `device`, or in files under `folder`. There will be about `most` of them."""
+    """Stores rows without gaps, on `device` or in files under `folder`. It expects about `most` of them."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class GrowingStore(RowStore):
         self.device = device
         self.folder = folder
         self._most = most
-        if weight.dtype != torch.float32:  # their rounding goes by the id
+        if weight.dtype != torch.float32:  # The rounding of a half-precision row depends on its id.
             self.columns["keys"] = Column(1, torch.int64)
         self.files = [] if folder is None else [ScratchFile(folder) for _ in self.columns]
         self._room = [torch.empty(0, c.width, dtype=c.dtype, device=device) for c in self.columns.values()]
@@ -53,19 +53,27 @@ class GrowingStore(RowStore):
         self._show(len(self._room[0]))
 
     def _show(self, size: int) -> None:
+        """Make `slots` a view of the first `size` rows of the room."""
         named = {name: tensor[:size] for name, tensor in zip(self.columns, self._room, strict=True)}
-        weight, keys = named.pop("weight"), named.pop("keys", None)
-        self.slots = Slots(weight, named, [size], None if keys is None else keys[:, 0])
+        weight = named.pop("weight")
+        keys = None
+        if "keys" in named:
+            keys = named.pop("keys")[:, 0]
+        self.slots = Slots(weight, named, [size], keys)
 
     def append(self, ids: Tensor, weight: Tensor) -> None:
-        """New rows, with a fresh optimizer state."""
-        start, end = self.slots.ends[0], self.slots.ends[0] + ids.numel()
+        """Add rows with these ids and weights, and with a fresh optimizer state."""
+        start = self.slots.ends[0]
+        end = start + ids.numel()
         self.reserve(end)
         if self.device.type != "cpu":
             ids, weight = streams_for(self.device).put((ids, weight))
         self._room[0][start:end] = weight
         for (name, column), tensor in list(zip(self.columns.items(), self._room, strict=True))[1:]:
-            tensor[start:end] = ids[:, None] if name == "keys" else column.first_value
+            if name == "keys":
+                tensor[start:end] = ids[:, None]
+            else:
+                tensor[start:end] = column.first_value
         self._show(end)
 
     def remove(self, removal: Removal) -> None:
@@ -78,11 +86,11 @@ class GrowingStore(RowStore):
             self._grow(rows)
             self._show(self.slots.ends[0])
 
-    @torch.inference_mode(False)  # an evaluation may be what needs the room, but training will write to it
+    @torch.inference_mode(False)  # An evaluation may be what needs the room, but training will write to it.
     def _grow(self, needed: int) -> None:
         row_bytes = sum(column.width * column.dtype.itemsize for column in self.columns.values())
         rows = needed + needed // 4
-        if self.files:  # whose pages all have to be mapped again
+        if self.files:  # A file grows in large steps, because all its pages then have to be mapped again.
             rows = max(rows, min(self._most, needed + FILE_STEP_BYTES // row_bytes))
             pairs = zip(self.files, self.columns.values(), strict=True)
             self._room = [file.tensor((rows, column.width), column.dtype) for file, column in pairs]

@@ -14,7 +14,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Removal(NamedTuple):
-    """The numbers `removed` are gone. To close the gaps, each of `moved` is now the number in `to`."""
+    """The result of a removal. To close the gaps of the numbers `removed`, those `moved` became `to`."""
 
     removed: Array
     moved: Array
@@ -22,14 +22,14 @@ class Removal(NamedTuple):
 
 
 class _Found(NamedTuple):
-    """For each id: the cell that has it, or the empty one at which its search ends; and what that holds."""
+    """For each id, the cell that has it or the empty one at which its search ends, and that cell's number."""
 
     cells: Array
     numbers: Array
 
 
 def with_room(array: Array, length: int) -> Array:
-    """The array, followed by enough zeros."""
+    """Return the array, followed by enough zeros to have at least this length."""
     if length <= len(array):
         return array
     larger = np.zeros(max(length, 2 * len(array)), array.dtype)
@@ -55,11 +55,11 @@ class KeyIndex:
         return self._columns[name][: self._size]
 
     def find(self, ids: Array) -> Array:
-        """Each id's number, or -1."""
+        """Return each id's number, or -1 for an id that is not here."""
         return self._probe(ids).numbers
 
     def add(self, ids: Array) -> Array:
-        """Each id's number. New ids get the next ones, and their columns are zero."""
+        """Return each id's number. New ids get the next ones, and their columns are zero."""
         if 4 * (self._taken + len(ids)) > len(self._cells):
             self._rebuild(self._size + len(ids))
         if self._size + len(ids) > len(self._columns["ids"]):
@@ -70,7 +70,8 @@ class KeyIndex:
 
     def remove(self, numbers: Array) -> Removal:
         """Remove these entries, which must be distinct, and compact the index."""
-        size, ids = self._size - len(numbers), self["ids"]
+        size = self._size - len(numbers)
+        ids = self["ids"]
         stays = np.ones(len(numbers), bool)
         stays[numbers[numbers >= size] - size] = False
         removal = Removal(numbers, size + stays.nonzero()[0], numbers[numbers < size])
@@ -87,10 +88,13 @@ class KeyIndex:
         return (spread >> np.uint64(64 - self._bits)).view(np.int64)
 
     def _probe(self, ids: Array, adds: bool = False) -> _Found:
-        before, known = self._size, self._columns["ids"]
+        """Search for the ids, in C if that is there. With `adds`, those that are missing are added."""
+        before = self._size
+        known = self._columns["ids"]
         if probing is not None and self._cells.itemsize == 4:
             ids = np.ascontiguousarray(ids, np.int64)
-            found, numbers = np.empty_like(ids), np.empty_like(ids)
+            found = np.empty_like(ids)
+            numbers = np.empty_like(ids)
             self._size = probing.probe(self._cells, self._bits, known, before, ids, found, numbers, adds)
         else:
             found = self._search(ids)
@@ -105,29 +109,39 @@ class KeyIndex:
         return _Found(found, numbers)
 
     def _search(self, ids: Array) -> Array:
+        """Return the cell at which the search for each id ends. All ids take each step together."""
         result = at = self._first_cells(ids)
         searching = np.arange(len(ids))
         while len(searching):
-            held: Array = self._cells[at]
-            other = (self._columns["ids"].take(held, mode="clip") != ids) & (held >= 0)
-            goes_on = (other | (held == _REMOVED)).nonzero()[0]
-            searching, ids, at = searching[goes_on], ids[goes_on], at[goes_on] + 1 & len(self._cells) - 1
+            numbers: Array = self._cells[at]
+            is_another_id = (self._columns["ids"].take(numbers, mode="clip") != ids) & (numbers >= 0)
+            goes_on = (is_another_id | (numbers == _REMOVED)).nonzero()[0]
+            searching = searching[goes_on]
+            ids = ids[goes_on]
+            at = self._next_cells(at[goes_on])
             result[searching] = at
         return result
 
+    def _next_cells(self, cells: Array) -> Array:
+        return (cells + 1) & (len(self._cells) - 1)
+
     def _insert(self, start: int) -> None:
-        """The ids from that number on."""
-        numbers, at = np.arange(start, self._size), self._first_cells(self["ids"][start:])
+        """Give a cell to each id from the number `start` on."""
+        numbers = np.arange(start, self._size)
+        at = self._first_cells(self["ids"][start:])
         while len(numbers):
             free = (self._cells[at] == _EMPTY).nonzero()[0]
-            self._cells[at[free]] = numbers[free]  # of several that want one cell, one gets it
+            self._cells[at[free]] = numbers[free]  # Of several ids that want one cell, one gets it.
             lost = (self._cells[at] != numbers).nonzero()[0]
-            numbers, at = numbers[lost], at[lost] + 1 & len(self._cells) - 1
+            numbers = numbers[lost]
+            at = self._next_cells(at[lost])
 
     def _rebuild(self, size: int) -> None:
-        """With room for `size` ids, and for half as many more."""
-        ids, self._bits = self["ids"], max(4, (6 * size).bit_length())
+        """Make the hash table anew, with room for `size` ids and for half as many more."""
+        ids = self["ids"]
+        self._bits = max(4, (6 * size).bit_length())
         self._cells = np.full(1 << self._bits, _EMPTY, np.int32 if self._bits < 33 else np.int64)
-        self._size = self._taken = 0  # cells that are not empty
+        self._size = 0
+        self._taken = 0  # This many cells have an id, or once had one.
         for start in range(0, len(ids), 1 << 18):
             self._probe(ids[start : start + (1 << 18)].copy(), adds=True)

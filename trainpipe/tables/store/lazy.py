@@ -61,8 +61,13 @@ class LazyRows(Rows, IdMap):
 
     def owns(self, ids: Tensor) -> Tensor:
         """Say which of these ids belong to this rank."""
-        own = self.placement.own[0].rows if self.placement.own else range(0)
+        own = self._own_range()
         return (own.start <= ids) & (ids < own.stop)
+
+    def _own_range(self) -> range:
+        if not self.placement.own:
+            return range(0)
+        return self.placement.own[0].rows
 
     def first_values(self, ids: Tensor) -> Tensor:
         return self.initializer.values(ids, range(self.shape[1]))
@@ -104,9 +109,9 @@ class LazyRows(Rows, IdMap):
             ids = overlap(ids, self.placement.own[0].rows)
         else:
             ids = as_tensor(ids)[self.owns(as_tensor(ids))]
-        return (
-            [RowBlock(ids, {name: self._values(name, as_tensor(ids)) for name in names})] if len(ids) else []
-        )
+        if not len(ids):
+            return []
+        return [RowBlock(ids, {name: self._values(name, as_tensor(ids)) for name in names})]
 
     def _stored(self, name: str) -> Tensor:
         slots = self.store.slots
@@ -129,7 +134,7 @@ class LazyRows(Rows, IdMap):
     def write(self, block: RowBlock) -> None:
         self.flush()
         if isinstance(block.ids, range) and not self.is_mapped:
-            block = block.among(self.placement.own[0].rows if self.placement.own else range(0))
+            block = block.among(self._own_range())
         for piece in block.pieces():
             piece = piece.where(self._takes(as_tensor(piece.ids), WEIGHT in piece.values))
             rows = torch.from_numpy(self._rows_to_write(as_tensor(piece.ids).numpy()))
@@ -152,6 +157,7 @@ class LazyRows(Rows, IdMap):
         super().reset(name, initializer)
 
     def metadata(self) -> dict[str, Tensor]:
+        """Return what is saved beside this rank's rows, as the top of this file lists it."""
         version = 2 if self.initializer.steps else 1
         header = self.own_header()._replace(version=version, seed=self.initializer.seed)
         return {"header": torch.tensor(header, device="cpu"), "ids": self.ids}
@@ -166,7 +172,7 @@ class LazyRows(Rows, IdMap):
         return f"{super().layout()} {type(self).__name__} {self.initializer}"
 
     def _load_blocks(self, name: str, saved: SavedRows) -> None:
-        """Only the rows that `saved` lacks are reset, because its values may be views of the others."""
+        """Load the blocks. Only the rows that they lack are reset, as they may be views of the others."""
         if saved.initializer is not None:
             if name == WEIGHT:
                 self.initializer = saved.initializer
@@ -190,7 +196,7 @@ class LazyRows(Rows, IdMap):
     # These methods decide where the rows are stored.
 
     def shards(self) -> list[Shard]:
-        """The shard's memory changes as it grows, so this only says where the shard begins."""
+        """Return a shard without rows, which only says where it begins: its memory changes as it grows."""
         empty = torch.empty(0, self.shape[1], dtype=self.columns[WEIGHT].dtype, device=self.device)
         return [Shard(own.rows.start, 0, empty) for own in self.placement.own]
 

@@ -1,4 +1,4 @@
-"""A row of its own for every 64-bit id, up to a limit: admitting new ids, and evicting old ones.
+"""A row of its own for every 64-bit id, up to a limit: admitting new ids, and removing old ones.
 
 All of it happens as a window steps, and goes by the ids that the window's backward reached. So it does not
 matter how the window was divided into lookups, or among ranks.
@@ -27,9 +27,9 @@ from torch import Tensor
 from trainpipe.tables.random import hashed
 from trainpipe.tables.store.changes import Mark
 from trainpipe.tables.store.id_map import NO_ROW
-from trainpipe.tables.store.key_index import Array, KeyIndex
+from trainpipe.tables.store.key_index import Array
 from trainpipe.tables.store.lazy import LazyRows
-from trainpipe.tables.store.oldest import Oldest
+from trainpipe.tables.store.pool import Pool
 from trainpipe.tables.store.rows import IN_A_WINDOW, WEIGHT, Header, Ids, SavedRows, ShardChanges, as_tensor
 
 COUNTS = ("admissions", "evictions", "unknown")
@@ -37,39 +37,11 @@ _FEWEST_WAITING = 1 << 20
 _NONE = np.zeros(0, np.int64)
 
 
-class Pool:
-    """Ids that each have a "time", of which all ranks together keep the `most` latest."""
-
-    def __init__(self, most: int, *columns: str) -> None:
-        self.index, self.most, self._oldest = KeyIndex("time", *columns), most, Oldest()
-
-    def forget_order(self) -> None:
-        """Call this when times have been set back, as by a load."""
-        self._oldest = Oldest()
-
-    def oldest(self, count: int) -> tuple[Array, Array]:
-        """The times and ids of that many, in the order in which they would go."""
-        ids = self._oldest.find(count, self.index["ids"], self.index["time"], self._time_of)
-        return self._time_of(ids), ids
-
-    def unused_after(self, time: int) -> Array:
-        """Return the ids whose time is no later than this one. The caller must remove them."""
-        return self._oldest.up_to(time, self.index["ids"], self.index["time"], self._time_of)
-
-    def _time_of(self, ids: Array) -> Array:
-        return self.value_of("time", ids)
-
-    def value_of(self, column: str, ids: Array) -> Array:
-        """0 for an id that is not here."""
-        numbers = self.index.find(ids)
-        return self.index[column][numbers] * (numbers >= 0) if len(self.index) else np.zeros_like(numbers)
-
-
 class MappedRows(LazyRows):
-    """An id is admitted as the window steps in which it is seen for the `min_count`th time.
+    """The rows of a table with ids="map". An id is admitted by the step of its `min_count`th sighting.
 
-    One that a single further sighting would admit trains in that window already, on a row that is *on trial*:
-    it lies behind the others, evaluation and checkpoints do not see it, and it stays only if admitted.
+    An id that a single further sighting would admit trains in that window already, on a provisional row. That
+    row lies behind the others, evaluation and checkpoints do not see it, and it stays only if it is admitted.
     """
 
     admits = True
@@ -81,7 +53,7 @@ class MappedRows(LazyRows):
         super().__init__(*arguments)
         self.admitted = Pool(self.shape[0])  # Its times are the windows in which the ids last trained.
         self.index = self.admitted.index
-        self._kept = 0
+        self._kept = 0  # This many rows are admitted. Any after them are provisional.
         self._forget_sightings()
         self._close_window()
 
@@ -138,18 +110,22 @@ class MappedRows(LazyRows):
         return torch.from_numpy(rows)
 
     def _reserve_for(self, sightings: int, beside: int) -> None:
+        """Make room for each sighting so far to bring a new row, and for so many rows `beside` those."""
         self.store.reserve(len(self.index) + beside + self._without_rows + sightings)
         self._without_rows += sightings
 
     def saw(self, ids: Tensor) -> None:
         rows = next((rows for asked, rows in self._looked_up if asked is ids), None)
         seen = ids.numpy()
-        self._seen.append((seen, self.index.find(seen) if rows is None else rows))
+        if rows is None:
+            rows = self.index.find(seen)
+        self._seen.append((seen, rows))
 
     def commit(self) -> None:
         """Keep the window's admissions, and remove the ids that expire. `evict` follows for all tables."""
         self.windows += 1
-        seen, rows = map(np.concatenate, zip(*self._seen, strict=True)) if self._seen else (_NONE, _NONE)
+        seen = np.concatenate([_NONE, *(ids for ids, _ in self._seen)])
+        rows = np.concatenate([_NONE, *(rows for _, rows in self._seen)])
         # An id that was seen lacks a row if it is rare, or if the table was frozen as the window opened.
         if self.min_count > 1 or rows.min(initial=0) < 0:
             self.counts["unknown"] += int((rows < 0).sum())
@@ -164,7 +140,7 @@ class MappedRows(LazyRows):
         self._close_window()
 
     def _count_sightings(self, ids: Array) -> Array:
-        """Returns the ids that have now been seen often enough."""
+        """Count a sighting for each of these ids, and return those that have now been seen often enough."""
         ids, times = np.unique(ids, return_counts=True)
         waiting = self.waiting.index
         numbers = waiting.add(ids)
@@ -187,6 +163,7 @@ class MappedRows(LazyRows):
         self._close_window()
 
     def forget(self, pool: Pool, ids: Array) -> None:
+        """Remove these ids from the admitted ones, with their rows, or from the waiting ones."""
         if pool is self.waiting:
             self._stop_waiting(pool.index.find(ids))
         else:
@@ -210,8 +187,10 @@ class MappedRows(LazyRows):
         self._kept = len(self.index)
 
     def _takes(self, ids: Tensor, with_weights: bool) -> Tensor:
-        """Optimizer state alone gives an id no row."""
-        return self.owns(ids) if with_weights else torch.from_numpy(self._rows_that_count(ids.numpy()) >= 0)
+        """Say which of these ids `write` stores here. Optimizer state alone gives an id no row."""
+        if with_weights:
+            return self.owns(ids)
+        return torch.from_numpy(self._rows_that_count(ids.numpy()) >= 0)
 
     def _rows_to_write(self, ids: Array) -> Array:
         rows = self._rows_that_count(ids)
@@ -255,12 +234,12 @@ class MappedRows(LazyRows):
             return f"has {count} rows, but there is room for {self.shape[0]}"
         return super().mismatch(name, saved)
 
-    def _changed_since(self, since: Mark, shard: int, rows: int) -> Tensor:
-        """The rows' times already show which have trained, so a step has nothing to log."""
+    def changed_since(self, since: Mark, shard: int, rows: int) -> Tensor:
+        """Add the rows that have trained. Their times show that, so a step has nothing to log."""
         has_trained = torch.from_numpy(self.index["time"][:rows] > since.windows)
-        return super()._changed_since(since, shard, rows) | has_trained
+        return super().changed_since(since, shard, rows) | has_trained
 
-    def _changed_metadata(self, name: str, since: Mark, places: Tensor) -> dict[str, Tensor]:
+    def changed_metadata(self, name: str, since: Mark, places: Tensor) -> dict[str, Tensor]:
         if name != WEIGHT:
             return {}
         metadata = self.metadata()
@@ -299,7 +278,7 @@ class MappedRows(LazyRows):
             self._load_metadata(saved.metadata)
 
     def _load_metadata(self, parts: Sequence[Mapping[str, Tensor]]) -> None:
-        """Take this rank's ids from every part."""
+        """Take the times and the sightings of this rank's ids from every part, and the counts."""
         self.counts.clear()
         self.admitted.forget_order()
         self.waiting.forget_order()
@@ -319,22 +298,24 @@ class MappedRows(LazyRows):
 
 
 def evict(tables: Sequence[MappedRows], gather: Callable[[Any], list[Any]]) -> None:
-    """Bring each table back to its limit.
+    """Bring each table back to its limit, by removing the ids that are the oldest over all ranks.
 
-    `gather` gives the value of every rank that holds a part of them.
+    `gather` takes a value, and gives that of every rank that has a shard of these tables.
     """
     pools = [(table, pool) for table in tables for pool in (table.admitted, table.waiting)]
     sizes = map(sum, zip(*gather([len(pool.index) for _, pool in pools]), strict=True))
-    full = [
-        (t, pool, size - pool.most) for (t, pool), size in zip(pools, sizes, strict=True) if size > pool.most
-    ]
+    full = []
+    for (table, pool), size in zip(pools, sizes, strict=True):
+        if size > pool.most:
+            full.append((table, pool, size - pool.most))
     if not full:
         return
-    own = [pool.oldest(excess) for _, pool, excess in full]
-    for (table, pool, excess), (_, own_ids), offers in zip(
-        full, own, zip(*gather(own), strict=True), strict=True
-    ):
+    # Each rank offers as many of its oldest ids as have to go, and all choose the same ones among the offers.
+    own_offers = [pool.oldest(excess) for _, pool, excess in full]
+    offers_by_pool = zip(*gather(own_offers), strict=True)
+    for (table, pool, excess), (_, own_ids), offers in zip(full, own_offers, offers_by_pool, strict=True):
         if len(offers) > 1:
             times, ids = map(np.concatenate, zip(*offers, strict=True))
-            own_ids = own_ids[np.isin(own_ids, ids[np.lexsort((ids, times))[:excess]])]
+            evicted = ids[np.lexsort((ids, times))[:excess]]
+            own_ids = own_ids[np.isin(own_ids, evicted)]
         table.forget(pool, own_ids)

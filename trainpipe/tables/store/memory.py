@@ -1,4 +1,4 @@
-"""How tables lie in memory."""
+"""How tables lie in memory: end to end, on huge pages or in scratch files, and gone through in blocks."""
 
 from __future__ import annotations
 
@@ -17,40 +17,46 @@ import torch
 from torch import Tensor
 
 BLOCK_BYTES = 1 << 23
-_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25  # Linux: for pages yet to be touched, and for those in use
+_MADV_HUGEPAGE = 14  # This asks Linux for huge pages where the memory has yet to be touched.
+_MADV_COLLAPSE = 25  # This asks for them where it is in use.
 _scratch_files: weakref.WeakValueDictionary[int, ScratchFile] = weakref.WeakValueDictionary()
 
 
 def end_to_end(tensors: Iterable[Tensor]) -> bool:
-    """Whether these are consecutive pieces of one allocation."""
+    """Say whether these tensors are consecutive pieces of one allocation."""
     storage = end = None
     for tensor in tensors:
         here = tensor.untyped_storage().data_ptr(), tensor.data_ptr()
         if not tensor.is_contiguous() or (storage is not None and here != (storage, end)):
             return False
-        storage, end = here[0], here[1] + tensor.nbytes
+        storage = here[0]
+        end = here[1] + tensor.nbytes
     return True
 
 
 def span(tensors: list[Tensor]) -> Tensor:
-    """Tensors that lie end to end, as one."""
+    """Return one matrix that views all of these, which must lie end to end."""
     width = tensors[0].shape[1]
     return tensors[0].as_strided((sum(map(len, tensors)), width), (width, 1))
 
 
 def on_huge_pages(tensor: Tensor, in_use: bool = False) -> Tensor:
-    """Rows are read at random, so with small pages nearly every one misses the TLB. This is only advice."""
+    """Ask the system to put the tensor on huge pages, and return it.
+
+    Rows are read at random, so with small pages nearly every one misses the TLB.
+    """
     if tensor.is_cpu and sys.platform == "linux" and tensor.nbytes > 1 << 22:
         skip = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        start = ctypes.c_void_p(tensor.data_ptr() + skip)
+        size = ctypes.c_size_t(tensor.nbytes - skip)
         ctypes.CDLL(None).madvise(start, size, _MADV_COLLAPSE if in_use else _MADV_HUGEPAGE)
     return tensor
 
 
 def blocks(rows: int, row_bytes: int) -> Iterator[slice]:
-    """Ranges of rows, each small enough that a copy of it does not count.
+    """Yield ranges of rows, each so small that a copy of it takes no memory to speak of.
 
-    Nor do the rows themselves add up, if they are in a scratch file: its pages go after every block.
+    The pages of all scratch files are unmapped after each block, so rows that are in files do not add up.
     """
     step = max(1, BLOCK_BYTES // max(1, row_bytes))
     for start in range(0, rows, step):
@@ -61,7 +67,7 @@ def blocks(rows: int, row_bytes: int) -> Iterator[slice]:
 
 
 def mapped_file(tensor: Tensor) -> str | None:
-    """The file that writing to this tensor changes, where the system can tell."""
+    """Return the file that writing to this tensor would change, where the system can tell."""
     maps = Path("/proc/self/maps")
     if not tensor.is_cpu or tensor.untyped_storage().resizable() or not maps.exists():
         return None
@@ -73,8 +79,9 @@ def mapped_file(tensor: Tensor) -> str | None:
 
 
 def is_in_memory(folder: str) -> bool:
-    """Whether the files there take memory instead of a disk, where the system can tell."""
-    device, mounts = os.stat(folder).st_dev, Path("/proc/self/mountinfo")
+    """Say whether the folder's files take memory instead of a disk, where the system can tell."""
+    device = os.stat(folder).st_dev
+    mounts = Path("/proc/self/mountinfo")
     for line in mounts.read_text(errors="replace").splitlines() if mounts.exists() else ():
         if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
             return line.partition(" - ")[2].startswith(("tmpfs ", "ramfs "))
@@ -93,7 +100,9 @@ class ScratchFile:
 
     def __init__(self, folder: str | os.PathLike[str], read_in_order: bool = False) -> None:
         os.makedirs(folder, exist_ok=True)
-        self._folder, self._bytes, self._read_in_order = folder, 0, read_in_order
+        self._folder = folder
+        self._bytes = 0
+        self._read_in_order = read_in_order
         self._descriptor, path = tempfile.mkstemp(prefix="trainpipe-", dir=folder)
         os.unlink(path)
         weakref.finalize(self, os.close, self._descriptor)
@@ -101,25 +110,26 @@ class ScratchFile:
         _scratch_files[self._descriptor] = self
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """The file, grown to this shape. What it held stays; the rest is zeros."""
+        """Grow the file to this shape, and return it as a tensor. Its bytes stay, and the rest is zeros."""
         if not (size := math.prod(shape) * dtype.itemsize):
             return torch.empty(shape, dtype=dtype, device="cpu")
         if size > self._bytes:
             self._reserve(size)
         self._map = mmap.mmap(self._descriptor, size)
-        if not self._read_in_order:  # or reading one row would read its neighbours' pages too
+        if not self._read_in_order:  # Otherwise reading one row would read its neighbours' pages too.
             self._map.madvise(mmap.MADV_RANDOM)
         return torch.frombuffer(self._map, dtype=dtype).view(*shape)
 
     def _reserve(self, size: int) -> None:
-        """Writing to a mapped page that the disk has no room for would kill the process without a word."""
+        """Take the disk space now. A write to a mapped page that has none would kill the process."""
         try:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._descriptor, self._bytes, size - self._bytes)
             else:
                 os.ftruncate(self._descriptor, size)
         except OSError as error:
-            needed, free = size - self._bytes, shutil.disk_usage(self._folder).free
+            needed = size - self._bytes
+            free = shutil.disk_usage(self._folder).free
             raise OSError(
                 error.errno,
                 f"{error.strerror}: the tables need {needed} more bytes in {self._folder}, which has {free} "

@@ -13,7 +13,7 @@ from trainpipe.tables.store.key_index import Array
 
 
 def move_rows(sources: Sequence[Tensor], rows: Array, targets: Sequence[Tensor], places: Array) -> None:
-    """`target[places] = source[rows]` for each pair, on one device. No row may be both read and written."""
+    """Do `target[places] = source[rows]` for each pair, on one device. No row may be read and written."""
     taken, given = (torch.from_numpy(each).long().contiguous() for each in (rows, places))
     assert len(rows) == len(places)
     if not len(rows):

@@ -20,11 +20,12 @@ class Shard:
     row: int
     column: int
     weight: Tensor
-    state: dict[str, Tensor] = field(default_factory=dict)  # the row optimizer's: [rows, width] or [rows, 1]
+    # Each tensor of the row optimizer's state is [rows, width] or [rows, 1].
+    state: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Column(NamedTuple):
-    """The weights, or one tensor of the optimizer's state."""
+    """The description of a table's weights, or of one tensor of its optimizer's state."""
 
     width: int
     dtype: torch.dtype = torch.float32
@@ -36,8 +37,8 @@ class Slots(NamedTuple):
 
     weight: Tensor
     state: dict[str, Tensor]
-    ends: list[int]  # the slot at which each shard's range ends; the shards may have different rates
-    keys: Tensor | None = None  # each slot's id, where that does not follow from the slot
+    ends: list[int]  # Each shard's slots end at one of these. The shards may have different rates.
+    keys: Tensor | None = None  # This has each slot's id, where that does not follow from the slot.
 
     def tensors(self) -> list[Tensor]:
         return [self.weight, *self.state.values(), *([] if self.keys is None else [self.keys])]
@@ -46,27 +47,27 @@ class Slots(NamedTuple):
 class RowStore:
     """Holds the rows of a fused table: its shards, numbered one after the other.
 
-    As it stands, each row is its own slot, and nothing ever moves.
+    In this base class, each row is its own slot, and nothing ever moves.
     """
 
     slots: Slots
 
     def fetch(self, rows: Tensor, training: bool) -> Tensor:
-        """The slot of each row. It stays there until the next fetch; if `training`, until `release`."""
+        """Return each row's slot. It stays there until the next fetch, or if `training` until `release`."""
         return rows
 
     def prefetch(self, rows: Tensor) -> None:
-        """The next window will fetch these rows."""
+        """Begin to bring these rows to the device, because the next window will fetch them."""
 
     def release(self) -> None:
-        """The window has ended."""
+        """Let the rows of the window that has ended leave their slots."""
 
     def flush(self) -> None:
         """Make the shards themselves current, for whoever reads or writes them next."""
 
 
 class ResidentStore(RowStore):
-    """The shards lie end to end."""
+    """A store whose shards are all on the device, where they lie end to end."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         def as_one(tensors: list[Tensor]) -> Tensor:

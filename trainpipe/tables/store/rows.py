@@ -66,26 +66,15 @@ class RowBlock(NamedTuple):
 
 
 def _rows_of(values: Any, index: slice) -> Any:
-    return values[index] if isinstance(values, Tensor) else values.without_reading(index)
+    if isinstance(values, Tensor):
+        return values[index]
+    return values.without_reading(index)
 
 
 def as_tensor(ids: Ids) -> Tensor:
     if isinstance(ids, range):
         return torch.arange(len(ids), device="cpu") + ids.start
     return ids.to("cpu", torch.int64)
-
-
-class ChosenRows:
-    """Some rows of a matrix, which are copied only as they are asked for. A slice of them gives a tensor."""
-
-    def __init__(self, matrix: Tensor, places: Tensor) -> None:
-        self._matrix = matrix
-        self._places = places
-        self.shape = (len(places), matrix.shape[1])
-        self.dtype = matrix.dtype
-
-    def __getitem__(self, rows: slice) -> Tensor:
-        return self._matrix.index_select(0, self._places[rows].to(self._matrix.device))
 
 
 class ShardChanges(NamedTuple):
@@ -192,8 +181,10 @@ class Rows:
 
     @property
     def storage_device(self) -> torch.device:
-        """The rows are stored here. Behind a cache, that is the host."""
-        return self.device if self.cache is None else torch.device("cpu")
+        """This is the device on which the rows are stored. Behind a cache, that is the host."""
+        if self.cache is None:
+            return self.device
+        return torch.device("cpu")
 
     @property
     def memory(self) -> object:
@@ -252,7 +243,9 @@ class Rows:
     def own_header(self) -> Header:
         """Say which of the table's shards this rank has."""
         blocks = self.placement.blocks or self.placement.own
-        part = blocks.index(self.placement.own[0]) if self.placement.own else -1
+        part = -1
+        if self.placement.own:
+            part = blocks.index(self.placement.own[0])
         return Header(1, 0, part, len(blocks))
 
     def reserve(self, saved: SavedRows) -> None:
@@ -276,38 +269,21 @@ class Rows:
         for _, block, _ in changes:
             self.write(RowBlock(as_tensor(block.ids), {name: block.values[WEIGHT]}, block.first_column))
 
-    # These methods say what has changed. store/changes.py describes how that is known.
+    # These methods serve tracking.py, which says what has changed.
 
     def layout(self) -> str:
         """Describe all that the rows' values depend on and that a list of changed rows could not express."""
         return f"{self.shape} {list(self.columns.items())}"
 
-    def mark(self, earlier: Mark | None = None, compare: bool = False) -> Mark:
-        """Return a mark of this moment, after which every change is logged.
-
-        With `compare`, changes are found by checksums. Those also hold for other memory of the same layout,
-        so the log of an `earlier` mark then serves rows that have none.
-        """
-        layout = self.placement.own, self.layout()
-        if self.log is None or (compare and not self.log.compares):
-            self.log = ChangeLog(len(self.placement.own))
-            if compare and earlier is not None and earlier.log.compares and earlier.layout == layout:
-                self.log = earlier.log
-        self.flush()
-        if self.cache is not None:
-            self.cache.log = self.log
-        if compare or self.is_lent or self.log.compares:
-            self.log.compare(self._columns_by_shard())
-        return Mark(self.log, self.log.end_period(), layout, self.windows)
-
-    def _columns_by_shard(self) -> list[list[Tensor]]:
+    def columns_by_shard(self) -> list[list[Tensor]]:
+        """Return the memory of the weights and of their state, for each of this rank's shards."""
         return [list(block.values.values()) for block in self.read(list(self.columns))]
 
     def lend(self) -> None:
-        """Note that users are being given this memory. From now on, only checksums can show their writes."""
+        """Note that users now have this memory. From here on, only checksums can show their writes."""
         self.is_lent = True
         if self.log is not None and not self.log.compares:
-            self.log.compare(self._columns_by_shard())
+            self.log.compare(self.columns_by_shard())
 
     def forget_changes(self) -> None:
         """Drop the log, because every row is about to be replaced."""
@@ -315,34 +291,12 @@ class Rows:
         if self.cache is not None:
             self.cache.log = None
 
-    def changes(self, since: Mark | None, now: Mark) -> dict[str, list[ShardChanges]] | None:
-        """Return each column's changes up to a mark that has just been made, or None if they are unknown."""
-        if since is None or since.layout != now.layout or not now.log.reaches_back_to(since):
-            return None
-        found: dict[str, list[ShardChanges]] = {name: [] for name in self.columns}
-        for number, block in enumerate(self.read(list(self.columns))):
-            own = self.placement.own[number]
-            shard = f"{own.rows.start},{own.columns.start}"
-            places = self._changed_since(since, number, len(block.ids)).nonzero()[:, 0]
-            ids = self._ids_at(block.ids, places)
-            for name, values in block.values.items():
-                changed = RowBlock(ids, {WEIGHT: ChosenRows(values, places)}, block.first_column)
-                found[name].append(ShardChanges(shard, changed, self._changed_metadata(name, since, places)))
-        return found
-
-    def _changed_since(self, since: Mark, shard: int, rows: int) -> Tensor:
+    def changed_since(self, since: Mark, shard: int, rows: int) -> Tensor:
+        """Return a flag for each of a shard's stored `rows`, which says if it has changed since the mark."""
         return since.log.changed_since(since, shard, rows)
 
-    def _ids_at(self, ids: Ids, places: Tensor) -> Tensor:
-        """Return the ids of a shard's rows at these places, in 32 bits where that is enough for any."""
-        dtype = torch.int32
-        if self.is_mapped or self.shape[0] >= 2**31:
-            dtype = torch.int64
-        if isinstance(ids, range):
-            return (places + ids.start).to(dtype)
-        return ids[places].to(dtype)
-
-    def _changed_metadata(self, name: str, since: Mark, places: Tensor) -> dict[str, Tensor]:
+    def changed_metadata(self, name: str, since: Mark, places: Tensor) -> dict[str, Tensor]:
+        """Return what else an increment needs for one column, beside the changed rows at these places."""
         return {}
 
 
@@ -363,7 +317,10 @@ class Header(NamedTuple):
 
     @classmethod
     def mismatch(cls, saved: SavedRows, own: Header) -> str | None:
-        """Other ranks' parts may be missing only if this rank has the same shard as it had then."""
+        """Say why these parts cannot fill the shard that has the header `own`.
+
+        Other ranks' parts may be missing only if this rank has the same shard as it had when it saved.
+        """
         headers = [cls.of(each) for each in saved.metadata if "header" in each]
         if saved.blocks and not headers:  # A checkpoint has them for the weights, but not for their state.
             return None
@@ -371,4 +328,6 @@ class Header(NamedTuple):
             return f"has format version {version}, but this trainpipe reads up to 2; upgrade it"
         is_complete = bool(headers) and len(headers) == headers[0].parts
         has_own_part = (own.part, own.parts) in [(each.part, each.parts) for each in headers]
-        return None if is_complete or has_own_part or own.part < 0 else ANOTHER_RANKS
+        if is_complete or has_own_part or own.part < 0:
+            return None
+        return ANOTHER_RANKS
