@@ -6,6 +6,7 @@ Run it as `PYTHONPATH=scripts .venv/bin/python scripts/benchmark_increments.py [
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import os
 import statistics
@@ -47,8 +48,13 @@ KINDS = {
 }
 
 
-def share_the_cores() -> None:
+def set_up(options: argparse.Namespace) -> Callable[..., tuple[float, Any]]:
+    """Give this rank its share of the cores, and return `timed` with the clock that the options choose."""
+    if options.processor_time:  # A second thread would spin while it waits, and that would count too.
+        torch.set_num_threads(1)
+        return functools.partial(timed, time.process_time)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // dist.get_world_size()))
+    return functools.partial(timed, time.perf_counter)
 
 
 def sharded(model: nn.Module, kind: Kind, optimizer: str, cache_bytes: int) -> nn.Module:
@@ -65,13 +71,13 @@ def tables_of(kind: Kind, names: list[str], rows: int, dim: int) -> nn.Module:
     return trainpipe.EmbeddingBags([Table(name, rows, dim, ids=kind.ids) for name in names], device=device)
 
 
-def seconds_of(action: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[float, Any]:
+def timed(clock: Callable[[], float], action: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Return how long all ranks take for the action, and its result."""
     dist.barrier()
-    start = time.perf_counter()
+    start = clock()
     result = action(*arguments, **keywords)
     dist.barrier()
-    return time.perf_counter() - start, result
+    return clock() - start, result
 
 
 class OneTable(nn.Module):
@@ -98,7 +104,7 @@ def bytes_of(path: Path) -> int:
 
 def measure_saves(kind: Kind, folder: Path, options: argparse.Namespace) -> list[str]:
     """Return a line for a full save, and one for an increment after each share of the rows has trained."""
-    share_the_cores()
+    seconds_of = set_up(options)
     model = sharded(OneTable(kind, options.rows), kind, "adagrad", options.rows * 2 * 4 * DIM // 20)
     pipeline = TrainPipelineSparseDist(model, torch.optim.SGD(model.head.parameters(), 0.01), "cpu")
     train_rows(pipeline, torch.arange(options.rows))
@@ -150,7 +156,7 @@ def measure_steps(kind: Kind, folder: Path, options: argparse.Namespace) -> tupl
 
     One pipeline takes turns with and without, so that both have the very same memory.
     """
-    share_the_cores()
+    seconds_of = set_up(options)
     workload = WORKLOADS[options.workload]
     model = DLRM([Table(key, 1, workload.dim) for key in KEYS], DENSE, workload.bottom, workload.top)
     model.front.tables = tables_of(kind, KEYS, workload.table_rows, workload.dim)
@@ -206,6 +212,11 @@ def main() -> None:
     parser.add_argument("--saves", type=int, default=3, help="of each size")
     parser.add_argument("--workload", choices=WORKLOADS, default="wide")
     parser.add_argument("--rounds", type=int, default=150, help="of two steps with tracking and two without")
+    parser.add_argument(
+        "--processor-time",
+        action="store_true",
+        help="on one thread, in place of wall time, for a busy machine",
+    )
     parser.add_argument("--folder", help="on a disk, for the checkpoints")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():

@@ -89,7 +89,9 @@ def begin(folder: AnyPath, step: int) -> AnyPath:
         if _LEFTOVER.fullmatch(path.name) or (_NAME.fullmatch(path.name) and _serial(path) >= serial):
             storage.remove_tree(path)
     draft = folder / f"{serial:06d}-step{step}"
-    draft.mkdir()  # This raises if an earlier save's files are still there.
+    if draft.exists():  # Its reports would be taken for this save's.
+        raise FileExistsError(f"a save that failed has left {draft}, which cannot be removed")
+    draft.mkdir()
     storage.write_whole(draft / _BEGUN, b"")
     storage.sync_folder(folder)
     return draft

@@ -264,8 +264,15 @@ def remove_tree(path: AnyPath) -> None:
     if isinstance(path, Path):
         shutil.rmtree(path, ignore_errors=True)
         return
-    with suppress(OSError), path.located() as (filesystem, name):
-        filesystem.rm(name, recursive=True)
+    # fsspec's recursive `rm` would take a name such as run[1] for a glob, and remove what matches that.
+    with suppress(OSError), path.located() as (filesystem, root):
+        found = filesystem.find(root, withdirs=True, detail=True)
+        for name in sorted(found, reverse=True):  # A folder comes after all that it holds.
+            with suppress(OSError):
+                if found[name]["type"] == "directory":
+                    filesystem.rmdir(name)
+                else:
+                    filesystem.rm_file(name)
 
 
 def sync_folder(folder: AnyPath) -> None:

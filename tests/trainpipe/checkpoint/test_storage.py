@@ -40,6 +40,17 @@ def test_every_store_does_the_same(request, store):
         (folder / "small").read_bytes()
 
 
+@pytest.mark.parametrize("store", ["tmp_path", "memory_store", "s3"])
+def test_a_name_is_never_taken_for_a_glob(request, store):
+    folder = as_path(request.getfixturevalue(store))
+    for name in ("run[1]", "run1", "run[1]x"):
+        (folder / name / "inner").mkdir(parents=True)
+        storage.write_whole(folder / name / "inner/file", name.encode())
+    assert storage.sizes_under(folder / "run[1]") == {"inner/file": 6}
+    storage.remove_tree(folder / "run[1]")
+    assert sorted(path.name for path in folder.iterdir()) == ["run1", "run[1]x"]
+
+
 @pytest.mark.parametrize(
     "url",
     [
