@@ -140,20 +140,26 @@ def _stamp(details: Mapping[str, Any]) -> str:
     return f"{details['size']} {version}"
 
 
-def find_files(pattern: str | os.PathLike[str] | Location) -> list[Location]:
-    """Return the files that a path, a folder, a glob or a URL stands for, with day_2 before day_10."""
+def find_files(pattern: str | os.PathLike[str] | Location, all_json: bool = False) -> list[Location]:
+    """Return the files that a path, a folder, a glob or a URL stands for, with day_2 before day_10.
+
+    A folder's .json files count as data if it has no other data, or with `all_json`.
+    """
     if isinstance(pattern, Location):
         return [pattern]
-    found = _remote_files(str(pattern)) if is_url(pattern) else _local_files(pattern)
+    if is_url(pattern):
+        found = _remote_files(str(pattern), all_json)
+    else:
+        found = _local_files(pattern, all_json)
     found.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.path))
     # Spark and Hadoop leave empty parts behind. If all files are empty, one is kept for its error message.
     return [file for file in found if file.size] or found[:1]
 
 
-def _local_files(pattern: str | os.PathLike[str]) -> list[Location]:
+def _local_files(pattern: str | os.PathLike[str], all_json: bool) -> list[Location]:
     path = Path(os.path.expanduser(pattern))
     if os.path.isdir(path):
-        found = _data_files([str(file) for file in path.rglob("*") if file.is_file()], str(path))
+        found = _data_files([str(file) for file in path.rglob("*") if file.is_file()], str(path), all_json)
         problem = "the folder holds no data file"
     elif os.path.exists(path):
         found = [str(path)] if path.is_file() else []
@@ -166,18 +172,20 @@ def _local_files(pattern: str | os.PathLike[str]) -> list[Location]:
     return [Location(name, name, os.path.getsize(name), None, str(path), file_stamp(name)) for name in found]
 
 
-def _data_files(paths: list[str], folder: str) -> list[str]:
+def _data_files(paths: list[str], folder: str, all_json: bool) -> list[str]:
     """Return those of a folder's files that are not hidden, and are neither documentation nor metadata."""
     kept = []
     for path in paths:
         names = PurePath(path).relative_to(folder).parts
         if not any(map(_NOT_DATA.match, names)):
             kept.append(path)
+    if all_json:
+        return kept
     # Beside other files a .json is metadata. Alone, it is JSON Lines under the name that Spark gives them.
     return [path for path in kept if not path.endswith(".json")] or kept
 
 
-def _remote_files(url: str) -> list[Location]:
+def _remote_files(url: str, all_json: bool) -> list[Location]:
     import fsspec
     from fsspec.implementations.local import LocalFileSystem
 
@@ -185,13 +193,13 @@ def _remote_files(url: str) -> list[Location]:
     with _explained(name, url):
         filesystem, root = fsspec.url_to_fs(url)
         if isinstance(filesystem, LocalFileSystem):
-            return _local_files(root)
+            return _local_files(root, all_json)
         if url.startswith(_WEB):
             return [_web_file(filesystem, url)]
         filesystem.invalidate_cache()  # Files may have come since fsspec last listed the folder.
         if filesystem.isdir(root):
             details = filesystem.find(root, detail=True)
-            paths = _data_files(list(details), root)
+            paths = _data_files(list(details), root, all_json)
             problem = "the folder holds no data file"
         elif filesystem.isfile(root):
             own = filesystem.info(root)

@@ -43,8 +43,8 @@ def _without_secrets_of(arguments: Sequence[str], message: str) -> str:
 
 def _with_trace_value(arguments: list[str]) -> list[str]:
     """Give a bare --trace an empty value, because typer has no option whose value is optional."""
-    following = [*arguments[1:], ""]
-    pairs = zip(arguments, following, strict=False)
-    return [
-        "--trace=" if word == "--trace" and not after.endswith(".json") else word for word, after in pairs
-    ]
+    words = list(arguments)
+    for place, (word, after) in enumerate(zip(arguments, [*arguments[1:], ""], strict=False)):
+        if word == "--trace" and not after.endswith(".json"):
+            words[place] = "--trace="
+    return words

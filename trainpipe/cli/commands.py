@@ -46,7 +46,9 @@ def _changes(arguments: dict[str, Any]) -> list[dict[str, Any]]:
     flags = {
         name: value for name, value in arguments.items() if name in names and value not in (None, [], ())
     }
-    return [read_config(arguments["config"]) if arguments["config"] else {}, flags]
+    if arguments["config"] is None:
+        return [{}, flags]
+    return [read_config(arguments["config"]), flags]
 
 
 def _reading(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -180,14 +182,12 @@ def inspect(
     from trainpipe.job.inputs.data import open_log, with_joins
     from trainpipe.job.inputs.event_data import read_event_data
     from trainpipe.job.planning.columns import find_schema
-    from trainpipe.job.planning.resolve import resolve_settings
+    from trainpipe.job.planning.resolve import resolve_settings, without_following
 
-    settings = resolve_settings(changes, None, resume=False)
+    settings = resolve_settings(without_following(changes), None, resume=False)
     with display.busy("reading the data"):
-        source, readers = (
-            with_joins(open_log(settings), settings.join, settings.reading),
-            Readers(settings.workers),
-        )
+        source = with_joins(open_log(settings), settings.join, settings.reading)
+        readers = Readers(settings.workers)
         if settings.next_item:
             schema, _ = read_event_data(settings, source, readers, None)
         else:
@@ -280,7 +280,9 @@ def recommend(
 ) -> None:
     """Write each user's best items."""
     arguments = dict(locals())
-    source = _source(users, None, arguments) if users else None
+    source = None
+    if users:
+        source = _source(users, None, arguments)
     from trainpipe.checkpoint.storage import as_path
     from trainpipe.job.recommending.filters import ItemFilter, fresher_tables
     from trainpipe.job.runs.recommender import Recommender
@@ -298,7 +300,10 @@ def recommend(
         tables = model.recommendations(audience, k, wanted, repeats)
         warnings = audience.warnings()
     else:
-        ranker = model.ranker(_source(log, None, arguments) if log else None, user, item, label)
+        log_source = None
+        if log:
+            log_source = _source(log, None, arguments)
+        ranker = model.ranker(log_source, user, item, label)
         tables = ranker.recommendations(source, k, wanted, repeats)
         warnings = ranker.warnings
     first = next(tables)

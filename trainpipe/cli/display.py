@@ -31,7 +31,9 @@ def printable(text: str) -> str:
 
 def busy(text: str) -> AbstractContextManager[Any]:
     """Return a context in which a spinner shows the text, if standard error is a terminal."""
-    return Console(stderr=True).status(text) if sys.stderr.isatty() else nullcontext()
+    if sys.stderr.isatty():
+        return Console(stderr=True).status(text)
+    return nullcontext()
 
 
 def show_schema(schema: Schema, settings: Settings, file: TextIO | None = None) -> None:
@@ -57,7 +59,9 @@ def _say(texts: Iterable[str], file: TextIO) -> None:
 
 
 def _width(file: TextIO) -> int:
-    return Console(file=file).width if file.isatty() else _ANY_WIDTH
+    if file.isatty():
+        return Console(file=file).width
+    return _ANY_WIDTH
 
 
 def show_schema_json(schema: Schema, settings: Settings) -> None:
@@ -108,7 +112,9 @@ def show_outcome(plan: Plan, outcome: Outcome) -> None:
 def _show_importance(importance: list[dict[str, Any]]) -> None:
     if not importance:
         return
-    loss = "logloss" if "logloss" in importance[0] else "loss"
+    loss = "loss"
+    if "logloss" in importance[0]:
+        loss = "logloss"
     print(f"importance, as the rise in validation {loss} when a column is shuffled:")
     for entry in importance[:_MOST_IMPORTANT]:
         print(f"  {entry[loss]:+.4f}  {printable(entry['column'])}")
@@ -138,9 +144,16 @@ def _metric_lines(results: dict[str, Any]) -> Iterator[str]:
         yield f"a constant scores: rmse {results['constant_rmse']:.4f}"
     if results.get("mrr") is not None:
         yield from _ranking_lines(results)
-    reason = results.get("note", "no group has both classes" if results["rows"] else "no rows")
-    for name, value in [] if "tasks" in results else describe.figures(results):
-        yield f"{name} undefined ({reason})" if value is None else f"{name} {value:.4f}"
+    if "tasks" in results:
+        return
+    reason = "no rows"
+    if results["rows"]:
+        reason = "no group has both classes"
+    for name, value in describe.figures(results):
+        if value is None:
+            yield f"{name} undefined ({results.get('note', reason)})"
+        else:
+            yield f"{name} {value:.4f}"
 
 
 def _ranking_lines(results: dict[str, Any]) -> Iterator[str]:

@@ -12,13 +12,16 @@ from trainpipe.job.planning.settings import MODELS, TABLE_OPTIMIZERS, Settings
 
 def _option(name: str, text: str, panel: str, metavar: str | None = None) -> Any:
     default = getattr(Settings, name.replace("-", "_"), None)
-    shown = False if default in (None, ()) or isinstance(default, bool) else str(default)
+    shown: bool | str = str(default)
+    if default in (None, ()) or isinstance(default, bool):
+        shown = False
     return typer.Option(f"--{name}", help=text, rich_help_panel=panel, metavar=metavar, show_default=shown)
 
 
 def _column(name: str, text: str) -> Any:
-    single = name in ("label", "weight", "group", "user", "item")
-    return _option(name, text, "Columns", "COLUMN" if single else "COLUMNS")
+    if name in ("label", "weight", "group", "user", "item"):
+        return _option(name, text, "Columns", "COLUMN")
+    return _option(name, text, "Columns", "COLUMNS")
 
 
 _DATA = "Files, folders, globs or URLs: CSV, Parquet, JSON Lines, Feather, ORC, libsvm or raw Criteo."

@@ -1,4 +1,4 @@
-"""A table that fits the terminal without breaking a word."""
+"""Lays out a table so that it fits the terminal without breaking a word. The schema is shown with it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NARROWEST_TEXT = 16
 def table_lines(
     rows: Sequence[Sequence[str]], width: int, right: Collection[str], optional: Sequence[str]
 ) -> list[str]:
-    """The first row holds the headings. Those in `right` are aligned to the right.
+    """Return the table's lines. The first row has the headings, and those in `right` align to the right.
 
     The last column wraps between words. Where that is not enough, the `optional` columns go, in that order.
     """
@@ -47,4 +47,6 @@ def wrapped(text: str, width: int) -> list[str]:
 
 def _aligned(text: str, size: int, right: bool) -> str:
     padding = " " * (size - cell_len(text))
-    return padding + text if right else text + padding
+    if right:
+        return padding + text
+    return text + padding

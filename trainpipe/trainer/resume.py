@@ -1,4 +1,4 @@
-"""Going on from a checkpoint, on the ranks that saved it or on another number of them."""
+"""Lets a fit go on from a checkpoint, on the ranks that saved it or on another number of them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from trainpipe.checkpoint.storage import AnyPath
 
 
 def outline_of(path: AnyPath) -> dict[str, Any]:
-    """A checkpoint's state dict, with each tensor still on disk."""
+    """Return a checkpoint's state dict, with each tensor still on disk."""
     return dict(encoding.decode(folders.read_manifest(path)["state"]))
 
 
 def resume(pipeline: Any, folder: AnyPath, loader: Any) -> Any:
-    """Loads the folder's latest checkpoint, and returns its `extra`.
+    """Load the folder's latest checkpoint, and return its `extra`.
 
     The pipeline hands each rank its own position back. Where that cannot work, a loader with `take_over`
     gets the positions of all the ranks, and divides what they had left of the epoch.
@@ -24,7 +24,7 @@ def resume(pipeline: Any, folder: AnyPath, loader: Any) -> Any:
     try:
         saved = outline_of(folders.find(folder))
     except (OSError, ValueError, KeyError, TypeError, checkpoint.CheckpointError):
-        return checkpoint.load(pipeline, folder)  # which names the damage, on every rank
+        return checkpoint.load(pipeline, folder)  # This names the damage, on every rank.
     positions = [(own["position"] or {}).get("loader") for own in saved["ranks"].values()]
     begun = [position for position in positions if position is not None]
     # A rank that has had no batch yet saved no position, and would start its epoch from the top.

@@ -1,4 +1,4 @@
-"""Early stopping that keeps the best weights, and slowing down before it."""
+"""Two callbacks that go by validation: one stops early on the best weights, and one lowers the rates."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trainpipe.trainer.callbacks import Checkpoints
 from trainpipe.trainer.display import log
 from trainpipe.trainer.loop import Callback, Trainer
 
-_NEARLY_CONSTANT = 0.99  # in normalised entropy
+_NEARLY_CONSTANT = 0.99  # A model whose normalised entropy is above this is no better than a constant.
 
 
 class EarlyStopping(Callback):
@@ -36,23 +36,27 @@ class EarlyStopping(Callback):
     ) -> None:
         if patience < 1:
             raise ValueError(f"patience must be at least 1, not {patience}")
-        self.metric, self.patience, self.min_delta = metric, patience, min_delta
+        self.metric = metric
+        self.patience = patience
+        self.min_delta = min_delta
         self.plateau_patience = plateau_patience
         if maximize is None:
             maximize = metric.endswith("auc") or metric.startswith(("hr@", "ndcg@")) or metric == "mrr"
-        self._sign = -1 if maximize else 1
+        self._sign = 1
+        if maximize:
+            self._sign = -1
         self._weights: BestWeights | None = None
         self.reset()
 
     def reset(self) -> None:
-        self.best: dict[str, Any] | None = None  # the evaluation, with its "step" and "epoch"
+        self.best: dict[str, Any] | None = None  # This is the best evaluation, with its "step" and "epoch".
         self._waited = 0
-        self._plateau = 0  # evaluations that ended with no better best than a constant
+        self._plateau = 0  # After so many evaluations, the best was still no better than a constant.
 
     def on_fit_start(self, trainer: Trainer) -> None:
         folders = (callback.folder for callback in trainer.callbacks if isinstance(callback, Checkpoints))
         self._weights = BestWeights(next(folders, None))
-        if not trainer.state.evaluations:  # else the state has just come from a checkpoint
+        if not trainer.state.evaluations:  # Otherwise the state has just come from a checkpoint.
             self.reset()
 
     def on_evaluate(self, trainer: Trainer, results: dict[str, Any]) -> None:
@@ -60,8 +64,12 @@ class EarlyStopping(Callback):
             raise ValueError(f"cannot stop on {self.metric!r}: the evaluation gives {', '.join(results)}")
         if (value := results[self.metric]) is None:
             return
-        gain = math.inf if self.best is None else self._sign * (self.best[self.metric] - value)
-        self._waited = 0 if gain > self.min_delta and math.isfinite(value) else self._waited + 1
+        gain = math.inf
+        if self.best is not None:
+            gain = self._sign * (self.best[self.metric] - value)
+        self._waited += 1
+        if gain > self.min_delta and math.isfinite(value):
+            self._waited = 0
         if gain > 0 and math.isfinite(value):
             self.best = results
             self._keep(trainer)
@@ -71,9 +79,9 @@ class EarlyStopping(Callback):
             trainer.state.stop = True
 
     def _patience_now(self) -> int:
-        earned = (
-            self.plateau_patience if self._on_plateau() else min(2 * self._plateau, self.plateau_patience)
-        )
+        earned = min(2 * self._plateau, self.plateau_patience)
+        if self._on_plateau():
+            earned = self.plateau_patience
         return max(self.patience, earned)
 
     def _on_plateau(self) -> bool:
@@ -103,7 +111,8 @@ class EarlyStopping(Callback):
         return {"best": self.best, "waited": self._waited, "plateau": self._plateau}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self._waited = state["best"], state["waited"]
+        self.best = state["best"]
+        self._waited = state["waited"]
         self._plateau = state.get("plateau", 0)
 
 
@@ -116,14 +125,18 @@ class ReduceOnPlateau(Callback):
     def __init__(self, stopping: EarlyStopping, factor: float = 0.5) -> None:
         if not 0 < factor < 1:
             raise ValueError(f"factor must lie between 0 and 1, not {factor}")
-        self._stopping, self._factor = stopping, factor
+        self._stopping = stopping
+        self._factor = factor
 
     def on_evaluate(self, trainer: Trainer, results: dict[str, Any]) -> None:
-        best, pipeline = self._stopping.best, trainer.pipeline
+        best = self._stopping.best
+        pipeline = trainer.pipeline
         if best is None or best["step"] == results["step"]:
             return
-        groups = [] if pipeline.optimizer is None else list(pipeline.optimizer.param_groups)
-        with suppress(ValueError):  # no table has an optimizer of its own
+        groups = []
+        if pipeline.optimizer is not None:
+            groups += pipeline.optimizer.param_groups
+        with suppress(ValueError):  # It raises if no table has an optimizer of its own.
             groups += table_optimizer(pipeline.model).param_groups
         for group in groups:
             group["lr"] *= self._factor

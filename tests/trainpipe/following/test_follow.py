@@ -1,6 +1,7 @@
 """`train --follow`: what it learns, what it shows, and what it makes of the files that it finds."""
 
 import gzip
+import json
 import os
 import shutil
 import sys
@@ -163,6 +164,19 @@ def test_bad_files_are_named_and_set_aside_until_they_are_mended():
     shutil.copy("2.parquet", "hours")
     follow()
     assert times_trained() == once_each(*map(hour, (1, 2, 4, 7))) and len(metrics()["set_aside"]) == 4
+
+
+def test_a_quiet_first_hour_and_a_stray_file_among_json_lines_stop_nothing():
+    os.mkdir("hours")
+    Path("hours/0.csv").write_bytes(text_of(hour(0).slice(0, 0)))
+    assert "no file to start from" in command(*arguments()).err
+    for number in (1, 2):
+        Path(f"hours/{number}.json").write_text(
+            "".join(f"{json.dumps(row)}\n" for row in hour(number).to_pylist())
+        )
+    Path("hours/notes.txt").write_text("The export runs every hour.\n")
+    assert "set aside notes.txt" in follow().err
+    assert times_trained() == once_each(hour(1), hour(2))
 
 
 def test_a_file_that_was_out_of_reach_is_tried_again(monkeypatch):

@@ -62,6 +62,7 @@ def test_a_server_equals_the_trainer_after_every_file_while_ids_come_and_go(monk
         done.set()
     assert len(set(versions)) == files and set(answers) <= set(versions) and len(set(answers)) > 1
     assert trainpipe.id_counts(published_model())["t1_user"].evictions > 30
+    assert len(os.listdir("run/checkpoints")) < MOST_INCREMENTS  # The first chain has been removed.
     assert servers[2].refresh() and servers[2].predict(requests).tobytes() == versions[-1]
 
 

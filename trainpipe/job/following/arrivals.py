@@ -36,7 +36,7 @@ class Arrival(NamedTuple):
     @property
     def version(self) -> str:
         """This text changes whenever the file does."""
-        return f"{self.name} {self.location.stamp}"
+        return f"{self.location.path} {self.location.stamp}"
 
 
 class Settling:
@@ -174,7 +174,8 @@ def files_of(patterns: Sequence[str]) -> tuple[list[Location], str | None]:
     problem = None
     for pattern in patterns:
         try:
-            files += find_files(pattern)
+            # A stray file must not make a folder of JSON Lines pass for metadata.
+            files += find_files(pattern, all_json=True)
         except (DataError, OSError) as error:
             problem = str(error)
     return files, problem

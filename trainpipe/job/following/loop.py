@@ -112,7 +112,7 @@ class _Loop:
             self._audience.say(
                 f"{arrival.name} has changed while it was read, and is taken up once it rests."
             )
-        elif self._arrivals.put_aside(arrival, reason):
+        elif as_rank_0_finds(lambda: self._arrivals.put_aside(arrival, reason)):
             self._audience.warn([f"set aside {arrival.name}: {reason}"])
         self._report()
 

@@ -192,7 +192,8 @@ def _fit(
     columns = {}
     for file in files[:: math.ceil(len(files) / _MOST_FIRST_FILES)]:
         try:
-            columns[file] = readers.on_every_rank(partial(_columns_of, file, settings))[0]
+            if own := readers.on_every_rank(partial(_columns_of, file, settings))[0]:
+                columns[file] = own
         except DataError as error:
             set_aside(file, error)
     # A stray file must not decide which columns all others have to have.
@@ -231,7 +232,11 @@ def _fit(
 
 
 def _columns_of(file: Arrival, settings: Settings) -> frozenset[str]:
-    return frozenset(map(names.key, Source([file.location], **settings.reading).names))
+    """Return the names of the file's columns, or none if it has no row, as the log of a quiet hour may."""
+    source = Source([file.location], **settings.reading)
+    if not any(map(len, source.chunks(source.names[:1]))):
+        return frozenset()
+    return frozenset(map(names.key, source.names))
 
 
 def _name_of(settings: Settings) -> str:

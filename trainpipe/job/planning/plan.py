@@ -224,7 +224,10 @@ def _open_files(settings: Settings, known: RunFolder | None, resume: bool) -> Fi
 def _events(
     settings: Settings, source: Source, schema: Schema | None, known: RunFolder | None, resume: bool
 ) -> tuple[Schema, EventData]:
-    earlier = None if known is None or schema is None else (schema, known.read_events(schema))
+    """Read a next-item job's events. A resumed run has its own, and --init adds to the earlier run's."""
+    earlier = None
+    if known is not None and schema is not None:
+        earlier = (schema, known.read_events(schema))
     if resume and earlier is not None:
         return earlier[0], EventData.of(earlier[1], settings)
     return read_event_data(settings, source, readers_of(settings), earlier)

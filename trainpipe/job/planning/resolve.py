@@ -33,7 +33,8 @@ _NEXT_ITEM_SPLITS = ("auto", "time", "last")
 
 def continues_following(changes: list[dict[str, Any]], folder: RunFolder | None) -> bool:
     """Return whether --follow meets its own run in the folder, as when a service starts the command again."""
-    if not _applied(Settings(), changes).follow or folder is None or not folder.settings.exists():
+    follows = any(change.get("follow") for change in changes)
+    if not follows or folder is None or not folder.settings.exists():
         return False
     if not folder.read_settings()[0].follow:
         raise JobError(
@@ -41,6 +42,15 @@ def continues_following(changes: list[dict[str, Any]], folder: RunFolder | None)
             "choose another --out"
         )
     return True
+
+
+def without_following(changes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the changes without those about --follow, so that `inspect` takes a followed run's config."""
+    left_out = {"follow", "settle", "max_wait", "table_ttl"}
+    return [
+        {name: change[name] for name in change if name.replace("-", "_") not in left_out}
+        for change in changes
+    ]
 
 
 def resolve_settings(changes: list[dict[str, Any]], folder: RunFolder | None, resume: bool) -> Settings:

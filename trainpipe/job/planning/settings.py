@@ -200,11 +200,15 @@ class Settings:
 
     @property
     def validation_file(self) -> str | None:
-        return self.validation if isinstance(self.validation, str) else None
+        if isinstance(self.validation, str):
+            return self.validation
+        return None
 
     @property
     def validation_share(self) -> float:
-        return 0.0 if isinstance(self.validation, str) else self.validation
+        if isinstance(self.validation, str):
+            return 0.0
+        return self.validation
 
     @property
     def reading(self) -> dict[str, Any]:
@@ -215,7 +219,11 @@ def size_in_bytes(text: str) -> int:
     """Return the bytes of a size such as 512MB or 1.5 GiB, or 0 if the text is no size."""
     if not (found := re.fullmatch(r"(\d+\.?\d*) *([kmgt]?)(i?)b?", text.strip().lower())):
         return 0
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    number, prefix, is_binary = found.groups()
+    base = 1000
+    if is_binary:
+        base = 1024
+    return int(float(number) * base ** " kmgt".index(prefix or " "))
 
 
 def _without(columns: set[str], text: str) -> str:
@@ -223,7 +231,10 @@ def _without(columns: set[str], text: str) -> str:
 
 
 def flag(name: str) -> str:
-    return "the data" if name == "data" else "--" + name.replace("_", "-")
+    """Return what a message calls this setting."""
+    if name == "data":
+        return "the data"
+    return "--" + name.replace("_", "-")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -247,7 +258,9 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _beside(config: Path, name: str) -> str:
-    return name if "://" in name else str(config.parent / Path(name).expanduser())
+    if "://" in name:
+        return name
+    return str(config.parent / Path(name).expanduser())
 
 
 def _checked(name: str, value: Any, origin: str) -> Any:
@@ -255,7 +268,9 @@ def _checked(name: str, value: Any, origin: str) -> Any:
     hints = typing.get_type_hints(Settings)
     if name not in hints:
         close = difflib.get_close_matches(name.lower(), hints, n=1)
-        advice = f"did you mean {close[0]}?" if close else "the keys are the names of the flags"
+        advice = "the keys are the names of the flags"
+        if close:
+            advice = f"did you mean {close[0]}?"
         raise JobError(f"{origin}: no setting {name!r}; {advice}")
     allowed = typing.get_args(hints[name]) or (hints[name],)
     if typing.get_origin(hints[name]) is tuple:

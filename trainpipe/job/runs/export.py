@@ -62,10 +62,9 @@ def _example(description: Any) -> dict[str, np.ndarray]:
     """Return the inputs on which the model is traced: three empty requests, with lists of five."""
     empty = {column["name"]: None for column in description["columns"]} | {"history": None}
     arrays = inputs.Inputs(description)([empty] * 3)
-    return {
-        name: array if name in ("dense", "ids") else np.zeros((3, 5), array.dtype)
-        for name, array in arrays.items()
-    }
+    for name in arrays.keys() - {"dense", "ids"}:
+        arrays[name] = np.zeros((3, 5), arrays[name].dtype)
+    return arrays
 
 
 def export_embeddings(
@@ -99,14 +98,15 @@ def export_embeddings(
 
 
 def _files_with_ids(settings: Settings, files: Sequence[str], out: AnyPath) -> Source:
-    try:
-        source = Source(list(files), **settings.reading) if files else open_log(settings)
-    except DataError as error:
-        if files:
-            raise
-        raise JobError(
-            f"{error}. A run keeps only hashes of its ids; name files that hold them with --ids"
-        ) from None
+    """Open the files of --ids, or else the run's training files."""
+    if files:
+        source = Source(list(files), **settings.reading)
+    else:
+        try:
+            source = open_log(settings)
+        except DataError as error:
+            advice = "A run keeps only hashes of its ids; name files that hold them with --ids"
+            raise JobError(f"{error}. {advice}") from None
     if is_among(out, source.locations):
         raise JobError(f"{out} is an input; write the embeddings to another file")
     return source

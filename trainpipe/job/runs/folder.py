@@ -43,7 +43,7 @@ class RunFolder:
     def __init__(self, path: PathOrUrl) -> None:
         self.path = as_path(path)
         self.settings = self.path / "settings.json"
-        self.schema = self.path / "schema.json"
+        self.schema_files = [self.path / name for name in _SCHEMA_FILES]
         self.model = self.path / "model.safetensors"
         self.metrics = self.path / "metrics.json"
         self.report = self.path / "report.html"
@@ -58,14 +58,14 @@ class RunFolder:
         """Return the names in the folder, with one request if it is behind a URL."""
         try:
             return {path.name for path in self.path.iterdir()}
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return set()
 
     def _contents(self) -> list[AnyPath]:
         """Return what a run has written here. The settings come last, as they mark the folder as a run."""
         results = [self.model, self.metrics, self.report, self.trace, self.checkpoints, self.tensorboard]
         inputs = [self.known_rows, *self.side_files()]
-        inputs += [self.path / name for name in (*EVENT_FILES, *_SCHEMA_FILES)]
+        inputs += [*(self.path / name for name in EVENT_FILES), *self.schema_files]
         present = self._names()
         return [path for path in (*results, *inputs, self.settings) if path.name in present]
 

@@ -1,4 +1,4 @@
-"""A finished run, ready to score rows in one process and without torchrec."""
+"""Scores rows and requests with a run's model of clicks or ratings, in one process. `served.py` loads it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _BATCH_ROWS = 4096
 
 
 class Predictor:
-    """`data` is whatever `batches.Source` takes: a path, a folder, a glob, an Arrow table or a frame.
+    """A trained model that predicts labels. Its methods take as `data` whatever `batches.Source` takes.
 
     `sides` are the tables that were joined in training. They give the columns that the data lacks.
     `settings` are the run's, and name the files in which `recommend` finds the users and the items.
@@ -52,12 +52,14 @@ class Predictor:
         sides: Sequence[SideTable] = (),
         settings: Settings | None = None,
     ) -> None:
-        self.model, self.schema, self.device = model.to(device).eval(), schema, torch.device(device)
+        self.model = model.to(device).eval()
+        self.schema = schema
+        self.device = torch.device(device)
         self._sides = sides
         self._settings = settings
 
     def predict(self, data: Any) -> np.ndarray:
-        """Each row's probability, or its number, in order; with several labels, a column for each.
+        """Return each row's probability, or its number, in order. With several labels, each has a column.
 
         The data needs no label. It may also be one request, a dict of values by column, or a list of them.
         A column of a file or a table that has changed since training gives a UserWarning.
@@ -74,13 +76,16 @@ class Predictor:
         return self._joined(scores)
 
     def _joined(self, scores: list[np.ndarray]) -> np.ndarray:
-        labels = len(self.schema.targets)
-        return np.concatenate([np.zeros((0, labels) if labels > 1 else 0, np.float32), *scores])
+        """Concatenate the scores. The result has the right shape also if there are none."""
+        no_rows: tuple[int, ...] = (0,)
+        if len(self.schema.targets) > 1:
+            no_rows = (0, len(self.schema.targets))
+        return np.concatenate([np.zeros(no_rows, np.float32), *scores])
 
     def _of_requests(self, requests: Sequence[Mapping[str, Any]]) -> np.ndarray:
         try:
             arrays = self.inputs(requests)
-        except NotPlain:  # the readers of files know more spellings, or else say what is wrong
+        except NotPlain:  # The readers of files know more spellings, or else say what is wrong.
             tables = ({name: [value] for name, value in request.items()} for request in requests)
             return self._joined(
                 [scores for table in tables for _, scores in scored_chunks(self, table, Drift())]
@@ -88,13 +93,16 @@ class Predictor:
         return self._scorer(arrays)
 
     def evaluate(self, data: Any, group: str | None = None) -> dict[str, Any]:
-        """The metrics of all rows, and `warnings`. `group` replaces the run's."""
-        schema, drift = self.schema, Drift()
+        """Return the metrics of all rows, and `warnings`. A `group` column replaces the run's."""
+        schema = self.schema
+        drift = Drift()
         source = self.source(data, [*Encoder(schema, labelled=True).columns, *filter(None, [group])])
         if group is not None:
             schema = dataclasses.replace(schema, group=names.match([group], source.names, source.name)[0])
         encoder = Encoder(schema, labelled=True)
-        metrics = ClickMetrics() if schema.one_binary_label else TaskMetrics(schema.targets)
+        metrics: ClickMetrics | TaskMetrics = ClickMetrics()
+        if not schema.one_binary_label:
+            metrics = TaskMetrics(schema.targets)
         for chunk in source.chunks(encoder.columns):
             for output in _outputs(self, encoder, encoder.encode(chunk, drift)):
                 if isinstance(metrics, ClickMetrics):
@@ -130,18 +138,22 @@ class Predictor:
         return pa.concat_tables(tables)
 
     def ranker(self, log: Any, user: str | None, item: str | None, label: str | None) -> LabelRanker:
+        """Return what ranks the log's items for its users by one label's score."""
         labels = [target.name for target in self.schema.targets]
         if label is None and len(labels) > 1:
             raise JobError(f"this run predicts {listed(labels)}; name the one to rank by with --label")
-        column = 0 if label is None else labels.index(names.match([label], labels, "the run's labels")[0])
+        column = 0
+        if label is not None:
+            column = labels.index(names.match([label], labels, "the run's labels")[0])
         encoder = Encoder(self.schema, labelled=False)
 
         def score(rows: Rows) -> np.ndarray:
             scores = torch.cat([output.scores for output in _outputs(self, encoder, rows)])
             return scores.view(len(rows), -1)[:, column].cpu().numpy()
 
-        source = self.source(self._training_files() if log is None else log)
-        return LabelRanker(score, self.schema, source, self._sides, user, item)
+        if log is None:
+            log = self._training_files()
+        return LabelRanker(score, self.schema, self.source(log), self._sides, user, item)
 
     def _training_files(self) -> Source:
         advice = "A run keeps only hashes of its ids; name a file of its users and items with --log"
@@ -153,7 +165,7 @@ class Predictor:
             raise JobError(f"{error}. {advice}") from None
 
     def source(self, data: Any, also: Sequence[str] = ()) -> Source:
-        """The data, joined to the side tables that have a column of the model's or one of `also`."""
+        """Return the data, joined to the side tables that have a column of the model's or one of `also`."""
         return completed(as_source(data), self._sides, [*(each.name for each in self.schema.inputs), *also])
 
     @cached_property
@@ -162,7 +174,7 @@ class Predictor:
         return Inputs(describe(self.schema, self._sides))
 
     def graph(self, int8: bool = False) -> ScoringGraph:
-        """The model as a module of plain tensors, which tracing and the exporters take."""
+        """Return the model as a module of plain tensors, which tracing and the exporters take."""
         return ScoringGraph(self.model, self.schema, int8)
 
     def prepare(self) -> None:
@@ -172,23 +184,26 @@ class Predictor:
     @cached_property
     def _scorer(self) -> Scorer:
         graph = self.graph()
-        graph.layers = self.model.layers  # so that requests follow any change to the model, as files do
+        graph.layers = self.model.layers  # So requests follow any change to the model, as files do.
         return Scorer(graph, self.device)
 
 
 def _is_column(value: Any) -> bool:
-    """A dict in which every value is one is a table, and any other dict is a request."""
+    """Return whether a dict's value is a column. A dict of columns is a table, and any other a request."""
     return hasattr(value, "__len__") and not isinstance(value, (str, bytes))
 
 
 def scored_chunks(
     predictor: Predictor, data: Any, drift: Drift, keep: Sequence[str] = ()
 ) -> Iterator[tuple[Chunk, np.ndarray]]:
-    encoder, several = Encoder(predictor.schema, labelled=False), len(predictor.schema.targets) > 1
+    """Yield each chunk of the data, which also has the columns to `keep`, with its scores."""
+    encoder = Encoder(predictor.schema, labelled=False)
     for chunk in predictor.source(data).chunks([*encoder.columns, *keep]):
         outputs = _outputs(predictor, encoder, encoder.encode(chunk, drift))
         scores = torch.cat([output.scores for output in outputs]).cpu().numpy()
-        yield chunk, scores if several else scores.reshape(-1)
+        if len(predictor.schema.targets) == 1:
+            scores = scores.reshape(-1)
+        yield chunk, scores
 
 
 @torch.no_grad()

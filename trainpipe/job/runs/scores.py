@@ -90,7 +90,10 @@ def _cells(values: pa.Array) -> pa.Array:
         values = pc.binary_join(values.cast(pa.list_(pa.string())), "|")
     elif pa.types.is_nested(values.type):
         raise JobError(f"a kept column of type {values.type} does not fit a CSV file; write .parquet")
-    text = values.cast(pa.string()).fill_null("") if is_text(values.type) else to_text(values)
+    if is_text(values.type):
+        text = values.cast(pa.string()).fill_null("")
+    else:
+        text = to_text(values)
     if holds(text, b"=+-@\t\r"):
         number = matches(text, r"[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
         formula = matches(text, r"(?s)(?:\s*[=+\-@]|[\t\r]).*") & ~number

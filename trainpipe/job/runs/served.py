@@ -16,7 +16,7 @@ import torch
 
 from batches import Schema
 from batches.files.joins import SideTable
-from trainpipe.checkpoint.storage import PathOrUrl, stamp_of
+from trainpipe.checkpoint.storage import AnyPath, PathOrUrl, stamp_of
 from trainpipe.job.planning.settings import JobError
 from trainpipe.job.recommending.stock import with_stock
 from trainpipe.job.runs.folder import RunFolder
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 class _Stamps(NamedTuple):
     """The stamps of a run's files, by which a refresh tells what has been written since the last one."""
 
-    schema: str | None
+    schema: list[str | None]
     model: str | None
     sides: list[str | None]
 
@@ -63,6 +63,7 @@ class ServedRun:
         self._fresher = fresher
         self._refreshing = threading.Lock()
         self._loaded = self._read(None)
+        self._folder = RunFolder(self._folder.path.absolute())  # A server may change its directory later.
 
     @property
     def current(self) -> Predictor | Recommender:
@@ -76,19 +77,19 @@ class ServedRun:
         """
         with self._refreshing:
             before = self._loaded
-            version = self._read(before)
-            if version is before:
+            loaded = self._read(before)
+            if loaded is before:
                 return False
-            if isinstance(version.model, Predictor):
-                version.model.prepare()
-            self._loaded = version
+            if isinstance(loaded.model, Predictor):
+                loaded.model.prepare()
+            self._loaded = loaded
             return True
 
     def _read(self, before: _Loaded | None) -> _Loaded:
         """Return the folder's latest version, and read only what differs from the one `before`."""
         folder = self._folder
-        settings, _ = folder.read_settings()
         stamps = self._stamps()
+        settings, _ = folder.read_settings()
         if before is not None and before.stamps.schema != stamps.schema:
             before = None  # The folder holds another run now.
 
@@ -129,13 +130,9 @@ class ServedRun:
         return _Loaded(model, stamps, stored_schema, sides, published)
 
     def _stamps(self) -> _Stamps:
-        stamps: list[str | None] = []
-        for file in (self._folder.schema, self._folder.model, *self._folder.side_files()):
-            try:
-                stamps.append(stamp_of(file))
-            except FileNotFoundError:
-                stamps.append(None)
-        return _Stamps(stamps[0], stamps[1], stamps[2:])
+        folder = self._folder
+        schema = list(map(_stamp_if_there, folder.schema_files))
+        return _Stamps(schema, _stamp_if_there(folder.model), list(map(_stamp_if_there, folder.side_files())))
 
     # These three are spelled out so that a method which a server has stored also follows each refresh.
 
@@ -162,6 +159,13 @@ class ServedRun:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _refreshing=threading.Lock())
+
+
+def _stamp_if_there(file: AnyPath) -> str | None:
+    try:
+        return stamp_of(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def load(run: PathOrUrl, device: torch.device | str = "cpu") -> ServedRun:
