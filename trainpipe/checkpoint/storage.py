@@ -21,6 +21,7 @@ from trainpipe.errors import describe
 
 # pathlib joins the two slashes of a URL into one. A single letter before the colon is a Windows drive.
 _MANGLED_URL = re.compile(r"((?:\w+::)*[A-Za-z][\w+.-]+):/")
+_WITH_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 _LOCAL_URLS = ("file://", "local://")
 
 
@@ -117,7 +118,9 @@ class UrlPath:
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         """Make the folder where the file system has folders. An object store cannot say if it was there."""
         with self.located() as (filesystem, path):
-            filesystem.makedirs(path, exist_ok=True)
+            # These stores have no folders, and fsspec would make a new bucket of a mistyped name.
+            if self.base.rpartition("::")[2].partition("://")[0] not in _WITH_BUCKETS:
+                filesystem.makedirs(path, exist_ok=True)
 
     @contextmanager
     def open(self, mode: str = "rb") -> Iterator[BinaryIO]:

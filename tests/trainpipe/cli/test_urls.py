@@ -70,6 +70,13 @@ def test_a_run_behind_a_url_equals_a_local_one(kind, request):
     assert "is the input" in fails("predict", "run", f"{store}/rows.csv", "--out", f"{store}/rows.csv")
 
 
+def test_a_mistyped_bucket_is_not_made(s3):
+    write_hours([0])
+    result = command("train", "hours", "--out", f"{s3}-typo/run")
+    assert result.code == 1 and f"{s3}-typo/run" in result.err.splitlines()[-1]
+    assert not [name for name in fsspec.filesystem("s3").ls("", refresh=True) if "typo" in name]
+
+
 def test_events_exports_and_overwriting_behind_a_url(memory_store):
     write_hours([0])
     run = f"{memory_store}/run"

@@ -299,6 +299,15 @@ def test_init_keeps_what_the_earlier_run_has_learned_and_skips_its_rows():
     )
 
 
+def test_init_takes_a_run_of_the_first_release():
+    stored = Path(__file__).parents[2] / "release/run-folder-1"
+    os.mkdir("hours")
+    shutil.copy(stored / "clicks.csv", "hours")
+    succeeds("train", "hours", "--init", stored / "run", "--out", "run", *AT_ONCE)
+    expected = trainpipe.load(stored / "run").evaluate("hours")["logloss"]
+    assert metrics()["recent"][0]["scores"]["logloss"] == pytest.approx(expected, abs=0.01)
+
+
 def test_a_side_table_is_taken_up_when_it_is_written_anew():
     def write_items(count, kinds="kind"):
         lines = [f"i{item},{'ab'[item % 2]}\n" for item in range(count)]

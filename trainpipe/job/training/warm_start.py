@@ -15,6 +15,7 @@ from torch import Tensor
 from trainpipe import checkpoint
 from trainpipe.checkpoint import matrices
 from trainpipe.checkpoint.chain import open_state
+from trainpipe.checkpoint.state import collect
 from trainpipe.comm import ranks
 from trainpipe.errors import describe
 from trainpipe.job.planning.settings import JobError
@@ -32,7 +33,8 @@ def warm_start(pipeline: Pipeline, earlier: RunFolder) -> Any:
     have different numbers of ranks. If the earlier run followed a folder, this returns the `extra` of the
     checkpoint that the weights come from, and else None.
     """
-    state = pipeline.state_dict()
+    # After `pipeline.state_dict()`, each incremental checkpoint would have to search the tables for changes.
+    state = collect(pipeline.engine)
     last = _last_checkpoint(earlier)
     extra = None
     vocabularies: dict[str, Tensor] = {}
