@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from trainpipe.dense.fully_sharded import FullyShardedStep, sharded_blocks
+from trainpipe.dense.optimizer_list import as_given, as_one_optimizer
 from trainpipe.dense.step import ModelStep
 from trainpipe.engine.compat import GradScalerView, refuse_overrides
 from trainpipe.engine.loop import Engine
@@ -42,11 +44,11 @@ class Pipeline:
     @property
     def optimizer(self) -> Any:
         """Assign another on every rank, between windows, to train with that from then on."""
-        return self.engine.optimizer
+        return as_given(self.engine.optimizer)
 
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
-        self.engine.optimizer = optimizer
+        self.engine.optimizer = as_one_optimizer(optimizer)
 
     _model, _optimizer = model, optimizer  # torchrec's scripts use the names with an underscore
 
@@ -143,8 +145,10 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
     of a plain single-process loop on the same global batches. A window is the batches of one optimizer step.
 
     Args:
-        model: A plain module, DDP, or torchrec's DistributedModelParallel, on `device`.
-        optimizer: For the parameters that have none of their own. None if there are none, or to predict.
+        model: A plain module, DDP, or torchrec's DistributedModelParallel, on `device`. Dense blocks may be
+            under `fully_shard`.
+        optimizer: One, or a list, for the parameters that have none of their own. None if there are none,
+            or to predict.
         device: This rank's.
         custom_model_fwd: Called with each batch in place of `model`, as in torchrec.
         context_type: None or torchrec's default. This pipeline has no contexts.
@@ -178,7 +182,7 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer | None,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None,
         device: torch.device | str,
         execute_all_batches: bool = True,
         apply_jit: bool = False,
@@ -215,8 +219,9 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
         refuse_overrides(type(self), context_type)
         streams = streams_for(device, overlap=options.prefetch > 0)
         peers = connect(model, streams, options)
-        step = ModelStep(model, peers, streams.device, options, custom_model_fwd)
-        super().__init__(Engine(step, optimizer, peers, streams, options))
+        kind = FullyShardedStep if sharded_blocks(model) else ModelStep
+        step = kind(model, peers, streams, options, custom_model_fwd)
+        super().__init__(Engine(step, as_one_optimizer(optimizer), peers, streams, options))
 
     def detach(self) -> nn.Module:
         """The model. torchrec undoes its rewriting here; this pipeline changes nothing outside `progress`."""

@@ -21,14 +21,19 @@ import torch
 from benchmarks import timing
 from benchmarks.cases import Case, all_cases
 from trainpipe.streams import resolve
-from trainpipe.testing import run_ranks
+from trainpipe.testing import RanksFailed, run_ranks
 
 
 def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
     launch = {"timeout": 3600.0, "backend": "gloo" if options.device == "cpu" else "nccl"}
-    result = run_ranks(
-        timing.time_case, case.ranks, case, options.device, options.rounds, options.seconds, **launch
-    )[0]
+    arguments = case, options.device, options.rounds, options.seconds
+    for attempt in range(1, case.launches + 1):
+        try:
+            result = run_ranks(timing.time_case, case.ranks, *arguments, **launch)[0]
+            break
+        except RanksFailed:
+            if attempt == case.launches:
+                raise
     reference, rows = next(iter(result["ms"].values())), {}
     for name, times in result.pop("ms").items():
         ratios = [first / own for first, own in zip(reference, times, strict=True)]
@@ -119,7 +124,7 @@ def main() -> None:
         parser.error(f"give 2 rounds or more, and cases among: {', '.join(case.name for case in known)}")
     report: dict[str, Any] = {"version": 1, "machine": machine(device, torchrec), "cases": {}}
     print(f"{report['machine']}; medians of {options.rounds} interleaved rounds")
-    print("The data is synthetic, but for the ids of real/* and 2gbit/*")
+    print("The data is synthetic, but for the ids of real/*, 2gbit/* and deepfm/*")
     for case in cases:
         report["cases"][case.name] = measure(case, options)
         show(case.name, report["cases"][case.name])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks import contenders as c
+from benchmarks import deepfm
 from benchmarks.link import Link
 from benchmarks.real_ids import FILES
 from benchmarks.workloads import REAL_IDS, TINY, WORKLOADS, Workload
@@ -26,6 +27,7 @@ class Case:
     slow_loader: bool = False  # it waits as long as the row "ours" takes for a batch
     memory: bool = False
     host_work: bool = False  # It counts the CPU time of all threads, and our Python calls.
+    launches: int = 1  # It is started again, up to so many times in all, if a rank dies.
 
 
 def _resized(build: Any, changes: dict[str, int], setup: c.Setup) -> c.Contender:
@@ -34,6 +36,17 @@ def _resized(build: Any, changes: dict[str, int], setup: c.Setup) -> c.Contender
 
 def _unhurried(build: Any, setup: c.Setup) -> c.Contender:
     return build(dataclasses.replace(setup, wait=[0.0]))
+
+
+def _deepfm_cases() -> list[Case]:
+    """DDP with sparse gradients on gloo aborts now and then, with none of this project's code running."""
+    cases = []
+    for name, penalty in (("sparse", False), ("l2", True)):
+        rows = {"plain loop": partial(deepfm.plain, penalty), "ours": partial(deepfm.ours, penalty)}
+        cases += [
+            Case(f"deepfm/{name}/{ranks}", deepfm.WORKLOAD, rows, ranks, launches=3) for ranks in (1, 2)
+        ]
+    return cases
 
 
 def all_cases(device: torch.device, torchrec: bool) -> list[Case]:
@@ -63,6 +76,8 @@ def all_cases(device: torch.device, torchrec: bool) -> list[Case]:
         Case("engine", small, engine),
         Case("options/local", small, options),
     ]
+    if deepfm.can_run() and device.type == "cpu":
+        cases += _deepfm_cases()
     if not torchrec or (device.type == "cuda" and torch.cuda.device_count() < 2):
         return cases
     sharded = {**peers, "ours": c.ours, "floor": c.floor}

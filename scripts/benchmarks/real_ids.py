@@ -17,25 +17,28 @@ DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 FILES = {"criteo": DATA / "criteo/train-10k.txt", "histories": DATA / "ml-1m/events.parquet"}
 
 
-def _samples(rows: int, workload: Workload, rank: int, count: int) -> Iterator[Tensor]:
+def samples(rows: int, workload: Workload, rank: int, count: int) -> Iterator[Tensor]:
     """No row stands twice in a batch, which would make for repeats that the data does not have."""
     generator = torch.Generator().manual_seed(rank)
     for _ in range(count):
         yield torch.randperm(rows, generator=generator)[: workload.batch]
 
 
-def _criteo(workload: Workload, rank: int, count: int) -> list[ClickBatch]:
-    """An empty field is an id like any other."""
+def read_criteo() -> tuple[Tensor, Tensor, Tensor]:
+    """Return the labels, the logarithms of the counts, and the raw ids, where an empty field is an id too."""
     lines = [line.split("\t") for line in FILES["criteo"].read_text().splitlines()]
     labels = torch.tensor([float(line[0]) for line in lines])
-    dense = (
-        torch.tensor([[float(f or 0) for f in line[1 : 1 + DENSE]] for line in lines]).clamp(min=0).log1p()
-    )
+    counts = torch.tensor([[float(field or 0) for field in line[1 : 1 + DENSE]] for line in lines])
     raw = torch.tensor([[int(field or "-1", 16) for field in line[1 + DENSE :]] for line in lines])
+    return labels, counts.clamp(min=0).log1p(), raw
+
+
+def _criteo(workload: Workload, rank: int, count: int) -> list[ClickBatch]:
+    labels, dense, raw = read_criteo()
     ids = hashed(raw, workload.table_rows)
     return [
         ClickBatch(dense=dense[rows] / 4, sparse=Jagged.from_columns(KEYS, ids[rows]), labels=labels[rows])
-        for rows in _samples(len(lines), workload, rank, count)
+        for rows in samples(len(labels), workload, rank, count)
     ]
 
 
@@ -54,7 +57,7 @@ def _histories(workload: Workload, rank: int, count: int) -> list[ClickBatch]:
     lengths, dense = torch.full((workload.batch,), workload.ids), torch.zeros(workload.batch, DENSE)
     return [
         ClickBatch(dense=dense, sparse=Jagged(KEYS[:1], ids[rows].view(-1), lengths), labels=labels[rows])
-        for rows in _samples(len(enough), workload, rank, count)
+        for rows in samples(len(enough), workload, rank, count)
     ]
 
 

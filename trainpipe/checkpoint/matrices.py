@@ -24,6 +24,7 @@ from torch import Tensor
 
 from trainpipe.checkpoint.encoding import Stored
 from trainpipe.checkpoint.tensor_file import OnDisk
+from trainpipe.tables import dtensors
 from trainpipe.tables.store.initializer import Initializer
 from trainpipe.tables.store.rows import WEIGHT, Header, RowBlock, SavedRows, ShardChanges
 from trainpipe.tables.weight import Weight, rows_of, saved_rows
@@ -64,6 +65,8 @@ def parts_of(value: Any) -> list[Any]:
 
 def stored(value: Any) -> Any:
     """Return a live value of the model or the optimizer as it is stored. Its tensors are views."""
+    if dtensors.is_dtensor(value):
+        return encode(saved_rows(value)) if value.dim() == 2 else value.detach().full_tensor()
     if not isinstance(value, Weight):
         return value.detach() if isinstance(value, Tensor) else value
     return encode(saved_rows(value), is_state=rows_of(value)[1] != WEIGHT)
@@ -171,7 +174,11 @@ def reserve(target: Tensor, source: Any) -> None:
 def fill(target: Tensor, source: Any) -> None:
     """Copy `source` into a live tensor. A matrix goes a few rows at a time."""
     if target.dim() != 2 or target.is_sparse:
-        target.detach().copy_(source if isinstance(source, Tensor) else source.whole())
+        whole = source if isinstance(source, Tensor) else source.whole()
+        if dtensors.is_dtensor(target):
+            dtensors.fill(target, whole)
+        else:
+            target.detach().copy_(whole)
         return
     rows, name = rows_of(target)
     rows.load(name, decode(source))

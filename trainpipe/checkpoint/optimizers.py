@@ -15,6 +15,7 @@ from torch import Tensor
 from trainpipe.checkpoint import matrices
 from trainpipe.checkpoint.tensor_file import OnDisk
 from trainpipe.errors import CheckpointError
+from trainpipe.tables.dtensors import is_dtensor
 from trainpipe.tables.optim.declarations import declared, groups_of, parts
 from trainpipe.tables.optim.kinds import kind_of
 from trainpipe.tables.optim.rates import Rate
@@ -166,6 +167,10 @@ def _own_copy(trained: Trained, value: Any, old: Any) -> Any:
         return value
     shape = matrices.shape_of(value)
     table = trained.table
+    if is_dtensor(parameter) and shape == parameter.shape:
+        tensor = old if is_dtensor(old) else torch.zeros_like(parameter.detach())
+        matrices.fill(tensor, value)
+        return tensor
     if isinstance(value, dict) or (table is not None and len(shape) == 2 and shape[0] == table.rows.shape[0]):
         if table is not None and shape != table.rows.shape:
             fresh = functools.partial(parameter.new_zeros, len(parameter), shape[1])

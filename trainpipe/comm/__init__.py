@@ -7,6 +7,7 @@ peers.py         `Peers`, through which the pipeline issues all its collectives
 header.py        the short message in which each rank says what it is doing
 loss_weights.py  the weights by which the ranks' losses are averaged
 ranks.py         simple collectives for code that runs between steps
+meeting.py       finds out within seconds whether every rank has come to such a collective
 flat.py          joins and splits the flat buffers of collectives
 shared_memory/   carries messages between the ranks of one host
 mailbox.py       carries headers over gloo, where there is no shared memory

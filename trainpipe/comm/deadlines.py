@@ -83,3 +83,10 @@ class BoundedStore:
     def write_first(self, key: str, value: str) -> str:
         """Set the key unless it has been set. Return its value, or `value` if the store does not answer."""
         return self._call(lambda: self._store.compare_set(key, "", value).decode()) or value
+
+    def add(self, key: str) -> int | None:
+        """Add one to a counter, and return its new value."""
+        return self._call(lambda: self._store.add(key, 1))
+
+    def delete(self, keys: list[str]) -> None:
+        self._call(lambda: [self._store.delete_key(key) for key in keys])

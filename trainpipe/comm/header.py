@@ -27,11 +27,14 @@ class Activity(IntEnum):
     LOOKING_UP = 3  # in the middle of running a batch
     FAILING = 4
     ADOPTING_A_CHANGED_MODEL = 5
+    READING = 6  # Its forward needs a whole table, or a sum over one.
+    MEETING = 7  # Its forward is at a point that every rank must reach. The mask is the point's number.
 
 
 _ACTIVITIES = list(Activity)
-# A rank that looks something up is in step with one that has finished the same batch's forward.
-_COUNTS_AS = {each: each for each in Activity} | {Activity.LOOKING_UP: Activity.RUNNING_A_BATCH}
+# A rank in the middle of a batch's forward is in step with one that has finished it.
+_IN_A_FORWARD = (Activity.LOOKING_UP, Activity.READING, Activity.MEETING)
+_COUNTS_AS = {each: each for each in Activity} | dict.fromkeys(_IN_A_FORWARD, Activity.RUNNING_A_BATCH)
 
 
 class Announcement(NamedTuple):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -12,9 +13,12 @@ from torch import Tensor, nn
 
 from trainpipe.comm.flat import concat
 from trainpipe.comm.peers import Peers
+from trainpipe.dense.on_shards import holding_shards, works_on_shards
+from trainpipe.dense.optimizer_list import OptimizerList
 from trainpipe.dense.replicas import ReplicaGroup, Replicas
 from trainpipe.dense.step import DenseStep
 from trainpipe.streams import Streams
+from trainpipe.tables.dtensors import is_dtensor
 from trainpipe.tables.model_tables import ModelTables
 from trainpipe.tables.optim.declarations import declared, groups_of, parts
 from trainpipe.tables.optim.in_backward import HeldBack
@@ -40,6 +44,8 @@ class DenseParameters:
         unreplicated: set[Any] = {p.parameter for p in tables.all if not p.replicated or p.rule is not None}
         # An optimizer may hold parameters from outside the model, such as those of a loss.
         shared: list[Any] = [p for p in dict.fromkeys([*self._names, *optimized]) if p not in unreplicated]
+        self._divisors = step.sharded_parameters()
+        _refuse_other_sharding(step.model, self._divisors)
         groups = step.replica_groups(shared)
         _refuse_max_norm(step.model, groups)
         sparse = _with_sparse_gradients(step.model)
@@ -51,12 +57,17 @@ class DenseParameters:
         dense_tables = [table for table in tables.all if table.rule is None and not table.replicated]
         owned: list[Any] = [t.parameter for t in dense_tables if t.rows.placement.own or not t.is_external]
         self._stepped = self.replicas.parameters + owned
-        self._counted = self.replicas.counted + owned
+        self._counted = [p for p in self.replicas.counted if not _is_a_further_copy(p)] + owned
         self._everything = list({*self._stepped, *unreplicated})
         self._declared = [parameter for parameter in self._stepped if declared(parameter)]
         # These tables have a table optimizer, but their modules run their own forward.
         unserved = (table for table in tables.keys if table not in tables.all)
         self._unserved = {table.parameter: table for table in unserved if table.optimizer is not None}
+        self._sharded = {table.parameter for table in dense_tables if isinstance(table.parameter, Weight)}
+        holders = dict.fromkeys(optimized[each][0] for each in self._sharded if each in optimized)
+        # A wrapper around an optimizer, as torchrec has them, may look at the gradients too.
+        outermost = optimizer.given if isinstance(optimizer, OptimizerList) else [optimizer]
+        self._on_shards = [each for each in holders if works_on_shards(each) and each in outermost]
         self._first_step = True
         self.held_back = HeldBack(self._everything)
 
@@ -87,6 +98,12 @@ class DenseParameters:
         self.held_back.gradients.clear()
         for parameter in self._everything:
             parameter.grad = None
+
+    def undo_averaging(self) -> None:
+        """FSDP2 averages its gradients over the ranks, but each loss has been scaled by its share already."""
+        for parameter, divisor in self._divisors.items():
+            if parameter.grad is not None:
+                local_tensors(parameter.grad)[0].mul_(divisor)
 
     def gradient_marks(self) -> list[Mark]:
         """For `gradients_changed`. torchrec's parameters are left out: each `.grad` is a new view."""
@@ -121,11 +138,20 @@ class DenseParameters:
                 optimizer.step()
             parameter.grad = None  # the pipeline's optimizer may hold it too
         if self._optimizer is not None:
-            with self._checking_hooks() if self._stepped_elsewhere else nullcontext():
+            with self._around_the_step() if self._stepped_elsewhere or self._on_shards else nullcontext():
                 self._optimizer.step()
             if self._first_step:
                 self._first_step = False
                 self._tables.share_state(even_if_empty=True)
+
+    @contextmanager
+    def _around_the_step(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._stepped_elsewhere:
+                stack.enter_context(self._checking_hooks())
+            for optimizer in self._on_shards:
+                stack.enter_context(holding_shards(optimizer, self._sharded))
+            yield
 
     @contextmanager
     def _checking_hooks(self) -> Iterator[None]:
@@ -152,7 +178,30 @@ def _values(gradient: Tensor) -> Tensor:
         return gradient.coalesce().values()
     if isinstance(gradient, Weight):
         return concat([each.reshape(-1) for each in local_tensors(gradient)] or [gradient.new_zeros(1)])
-    return gradient
+    return local_tensors(gradient)[0]
+
+
+def _is_a_further_copy(parameter: Any) -> bool:
+    """Under hybrid sharding several ranks have the same shard, of which the norm counts the first."""
+    if not is_dtensor(parameter):
+        return False
+    places = zip(parameter.placements, parameter.device_mesh.get_coordinate(), strict=True)
+    return any(placement.is_replicate() and place for placement, place in places)
+
+
+def _refuse_other_sharding(model: nn.Module, known: Container[Tensor]) -> None:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(each, fsdp.FullyShardedDataParallel) for each in model.modules()):
+        raise NotImplementedError(
+            "FullyShardedDataParallel, the first FSDP, is not supported; use fully_shard"
+        )
+    for name, parameter in model.named_parameters():
+        if is_dtensor(parameter) and parameter not in known:
+            raise NotImplementedError(
+                f"{name} is a DTensor, as in a tensor-parallel layer, which needs the same batch on several "
+                "ranks, and here each has its own; use fully_shard instead, before a TrainPipelineSparseDist "
+                "is built"
+            )
 
 
 def _with_sparse_gradients(model: nn.Module) -> set[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
@@ -17,7 +17,10 @@ from trainpipe.dense.ddp import WithoutDDP
 from trainpipe.dense.replicas import ReplicaGroup
 from trainpipe.errors import RankError
 from trainpipe.options import Options
+from trainpipe.streams import Streams
 from trainpipe.tables.adapters.wrappers import unwrap
+
+_NOTHING_TO_DO = nullcontext()
 
 
 class Forward(Protocol):
@@ -29,6 +32,16 @@ class Forward(Protocol):
 
 
 F = TypeVar("F", bound=Forward)
+
+
+class OtherRanks(Protocol):
+    """What the engine does for a step whose model has collectives that every rank must join."""
+
+    def meet(self, point: int, complaint: str) -> None:
+        """Wait until every rank is at the point of this number. If one is elsewhere, all raise."""
+
+    def discarding_table_gradients(self) -> AbstractContextManager[None]:
+        """Return the context for a backward that is to leave the tables as they are."""
 
 
 class DenseStep(Protocol[F]):
@@ -49,9 +62,17 @@ class DenseStep(Protocol[F]):
     serves_unsharded: bool  # every rank has the model's unsharded table modules
     # `backward` waits for other ranks, so all must first have agreed that their `forward` is done.
     backward_needs_peers: bool
+    shares_loss: bool  # The loss that `backward` returns is that of all ranks' batches.
+    joined_collectives: int  # The model has issued so many that a rank without a batch joins too.
 
     def replica_groups(self, parameters: Sequence[nn.Parameter]) -> list[ReplicaGroup]:
         """Which ranks share which of these dense parameters. No two entries have the same ranks."""
+
+    def sharded_parameters(self) -> dict[Tensor, float]:
+        """Return the parameters whose gradients the model itself sums over the ranks, with each divisor."""
+
+    def running(self, others: OtherRanks) -> AbstractContextManager[None]:
+        """Return the context for one batch's forward and backward."""
 
     def forward(self, batch: Any, rows: int, scale: float) -> F:
         """`scale` is the share of this batch's loss in the window's gradient; it may be NamedWeights."""
@@ -81,15 +102,20 @@ class ModelStep:
     leads = True
     serves_unsharded = True
     backward_needs_peers = False
+    shares_loss = False
+    joined_collectives = 0
 
     def __init__(
-        self, model: nn.Module, peers: Peers, device: torch.device, options: Options, call: Any = None
+        self, model: nn.Module, peers: Peers, streams: Streams, options: Options, call: Any = None
     ) -> None:
-        refuse_sharded_dense(model)
-        self.model, self._peers, self._device, self._dtype = model, peers, device, options.autocast
+        self.model = model
+        self._peers = peers
+        self._device = streams.device
+        self._dtype = options.autocast
         self._inner = unwrap(model)
         self._without_ddp = WithoutDDP(model)
         self._call = call or model
+        self._has_warned = False
         if options.compile:
             self._call = torch.compile(call or self._inner, dynamic=True)
 
@@ -103,6 +129,12 @@ class ModelStep:
         own = ReplicaGroup([p for p in parameters if p in ignored], (self._peers.rank,))
         return [shared, own] if own.parameters else [shared]
 
+    def sharded_parameters(self) -> dict[Tensor, float]:
+        return {}
+
+    def running(self, others: OtherRanks) -> AbstractContextManager[None]:
+        return _NOTHING_TO_DO
+
     def forward(self, batch: Any, rows: int, scale: float) -> ModelForward:
         training = self.training
         with self._without_ddp, nullcontext() if training else torch.no_grad():
@@ -115,6 +147,8 @@ class ModelStep:
                     raise
                 return ModelForward()  # view(0, -1) and its like; the batch adds nothing anyway
             loss, output = _unpack(result, training)
+            if training and isinstance(result[0], Tensor) and result[0].dim():
+                self._warn_of_predictions(result[0], rows)
         if loss is None or not (training and scale):
             return ModelForward(loss, output)
         whole = isinstance(loss, Tensor) and scale == 1 and not isinstance(scale, NamedWeights)
@@ -125,6 +159,17 @@ class ModelStep:
                 "call model.eval() to run without training"
             )
         return ModelForward(loss, output, scaled)
+
+    def _warn_of_predictions(self, loss: Tensor, rows: int) -> None:
+        """Predictions have a number for each row, as few losses do, and their sum can be minimised too."""
+        if not self._has_warned and rows and loss.numel() > 1 and loss.numel() % rows == 0:
+            self._has_warned = True
+            warnings.warn(
+                f"the forward's first result is taken for its loss, but has the shape {list(loss.shape)} for "
+                f"{rows} rows, so its sum is minimised. If it holds predictions, return (loss, predictions) "
+                "instead, as custom_model_fwd can; if it holds losses, sum them yourself",
+                stacklevel=2,
+            )
 
     def idle(self) -> ModelForward:
         return ModelForward()
@@ -173,9 +218,3 @@ def _detach(output: Any) -> Any:
     if any(tensor.requires_grad for tensor in tree.tensors(output)):
         return tree.map_tensors(Tensor.detach, output)
     return output
-
-
-def refuse_sharded_dense(model: nn.Module) -> None:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp and any(isinstance(m, (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)) for m in model.modules()):
-        raise NotImplementedError("FSDP is not supported: the pipeline sums whole dense gradients itself")

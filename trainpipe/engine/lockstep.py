@@ -6,6 +6,9 @@ lookup, and send theirs again:
 
     rank 0   forward ... LOOKING_UP  -> lookup -> ... RUNNING_A_BATCH   backward
     rank 1   forward  RUNNING_A_BATCH   backward -> lookup -> RUNNING_A_BATCH
+
+A read of a whole table is served in the same way. A rank that has to wait for all others in the middle of
+its forward, as before a write to a sharded table, serves them until they have come.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ from trainpipe.comm.peers import Peers, Pending
 from trainpipe.comm.watchdog import Deadline
 from trainpipe.errors import RankError, describe
 from trainpipe.options import Options
+from trainpipe.tables.direct.reads import Wish
 from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.exchange.lookup import Lookup
 from trainpipe.tables.exchange.outbox import Outbox
@@ -70,8 +74,11 @@ class Lockstep:
         sizes = None if outbox is None else self._tables.sizes(outbox)
         return Sent(header, sizes, self._channel.send(header, sizes))
 
-    def agree(self, sent: Sent) -> Agreement:
-        """Wait for every rank's header, serving those that are still in the middle of their forward."""
+    def agree(self, sent: Sent, complaint: str | None = None) -> Agreement:
+        """Wait for every rank's header, serving those that are still in the middle of their forward.
+
+        `complaint` is that of `wait_for_all`.
+        """
         header, sizes, wait = sent
         if wait is None:
             return Agreement(header.weight, [header.mask], header.announced, fewest=header.announced.batches)
@@ -80,9 +87,12 @@ class Lockstep:
             received = wait()
             if (failure := self._check(received.headers)) is not None:
                 return Agreement(failure=failure)
-            if Activity.LOOKING_UP not in [other.activity for other in received.headers]:
+            activities = {other.activity for other in received.headers}
+            if activities.isdisjoint((Activity.LOOKING_UP, Activity.READING)):
+                if Activity.MEETING in activities:
+                    return Agreement(lookups=lookups, failure=self._unless_met(received.headers, complaint))
                 return self._combine(self._with_names(received, header), lookups)
-            lookups.append(self._look_up([], received, header.training))
+            lookups += self._serve(received, header.training)
             wait = self._channel.send(header, sizes)
 
     def meet(self, header: Header, outbox: Outbox | None = None) -> Agreement:
@@ -92,14 +102,43 @@ class Lockstep:
             raise RankError(self._peers.watchdog.fail(agreement.failure.text))
         return agreement
 
-    def look_up(self, call: ModuleCall, training: bool, gradient_added: bool) -> Lookup | Failure:
+    def look_up(self, call: ModuleCall, training: bool, gradient_added: bool) -> list[Lookup] | Failure:
         """Get the vectors of a call that was not prepared, now."""
         if not self._tables.exchanged:
-            return self._look_up([call], Received([], []), training)
+            return [self._look_up([call], Received([], []), training)]
         sizes = self._tables.sizes(self._tables.outbox([call]))
         header = Header(Activity.LOOKING_UP, training, adds_gradient=gradient_added)
         received = self._channel.send(header, sizes)()
-        return self._check(received.headers) or self._look_up([call], received, training)
+        return self._check(received.headers) or self._serve(received, training, calls=[call])
+
+    def read(self, wish: Wish, training: bool, gradient_added: bool) -> list[Lookup] | Failure:
+        """Get what the wish asks for, now. The result has any lookup that another rank needed meanwhile."""
+        header = Header(Activity.READING, training, adds_gradient=gradient_added)
+        received = self._channel.send(header)()
+        return self._check(received.headers) or self._serve(received, training, wish=wish)
+
+    def wait_for_all(
+        self, point: int, complaint: str, training: bool, gradient_added: bool
+    ) -> Sequence[Lookup] | Failure:
+        """Serve the other ranks until all are at this point of their forward. If one is not, all fail."""
+        header = Header(Activity.MEETING, training, adds_gradient=gradient_added, mask=point)
+        agreement = self.agree(self.send(header), complaint)
+        return agreement.failure or agreement.lookups
+
+    def _unless_met(self, headers: Sequence[Header], complaint: str | None) -> Failure | None:
+        if len({(other.activity, other.mask) for other in headers}) == 1:
+            return None
+        text = next(filter(None, self._peers.gather(complaint)))
+        return Failure(text, True, any(other.adds_gradient for other in headers))
+
+    def _serve(
+        self, received: Received, training: bool, calls: Sequence[ModuleCall] = (), wish: Wish | None = None
+    ) -> list[Lookup]:
+        """Do this rank's part of what the ranks have asked for in these headers."""
+        activities = [other.activity for other in received.headers]
+        if Activity.READING in activities:
+            self._tables.direct.reads.serve(wish, training)
+        return [self._look_up(calls, received, training)] if Activity.LOOKING_UP in activities else []
 
     def report(self, error: BaseException, text: str, gradient_added: bool) -> Failure | None:
         """Send this rank's failure in place of its header. None if the others could not be reached."""
@@ -135,7 +174,7 @@ class Lockstep:
         masks = [other.mask for other in received.headers]
         return Agreement(weight, masks, together, received.sizes, lookups, min(batches))
 
-    def _look_up(self, calls: list[ModuleCall], received: Received, training: bool) -> Lookup:
+    def _look_up(self, calls: Sequence[ModuleCall], received: Received, training: bool) -> Lookup:
         # The sizes of a rank that is not looking up are those of batches that it announces for later.
         pairs = zip(received.headers, received.sizes, strict=True)
         incoming = [row if header.activity is Activity.LOOKING_UP else [] for header, row in pairs]

@@ -7,7 +7,6 @@ compute         window n     one lookup; a forward and a backward each call; one
 
 from __future__ import annotations
 
-import functools
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,6 +25,7 @@ from trainpipe.engine.counters import Counters
 from trainpipe.engine.lockstep import Agreement, Failure, Sent, failure_text
 from trainpipe.engine.lookahead import Proposal, Segment
 from trainpipe.engine.own_collectives import OwnCollectives
+from trainpipe.engine.requests import Requests
 from trainpipe.engine.result import Step
 from trainpipe.engine.update import any_requests_a_stop
 from trainpipe.engine.window import Window, WindowStart
@@ -36,7 +36,6 @@ from trainpipe.feed.feed import Feed
 from trainpipe.options import Options
 from trainpipe.stats import Stats
 from trainpipe.streams import Streams
-from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.model_tables import ModelTables
 
 log = logging.getLogger("trainpipe")
@@ -64,7 +63,7 @@ class Engine:
         self._unusable: str | None = None  # why, once it is
         self._half_stepped = False
         self._stop_requested = False  # on this rank, and not yet told to the others
-        self._own_collectives = OwnCollectives(peers, options.uneven == "join")
+        self._own_collectives = OwnCollectives(step, peers, options.uneven == "join")
         self.last_step = Step()
         self.batches_left = 0  # on this rank, when uneven="stop" last ended an epoch
 
@@ -117,8 +116,14 @@ class Engine:
             call.window = self._join_window(epoch, segment)
 
         # Forward; send the header; backward; agree on the headers.
-        serving = bound.tables.server.serving(segment.prepared, functools.partial(self._look_up_now, call))
-        with self.stats.timed("dense", call.index), serving, bound.dense.held_back:
+        requests = Requests(call, bound)
+        serving = bound.tables.server.serving(segment.prepared, segment.lookup, requests)
+        with (
+            self.stats.timed("dense", call.index),
+            serving,
+            bound.dense.held_back,
+            self._step.running(requests),
+        ):
             call.point = Point.FORWARD
             forward = self._forward(call, segment)
             proposal = bound.lookahead.propose(epoch, segment)
@@ -217,10 +222,11 @@ class Engine:
                 return self._step.idle()
             share = 0.0 if call.window is None else call.window.share_of(batch.weight)
             try:
-                with guard, self._own_collectives.watching(call.training):
+                with guard, self._own_collectives.watching(call.training), self.tables.server.recording():
                     forward = self._step.forward(
                         batch.data.take(), batch.rows, share * self.counters.loss_scale
                     )
+                self.tables.direct.end_forward()
             finally:
                 call.adds_gradient = call.training and guard.disturbed()
             if call.adds_gradient:
@@ -233,15 +239,6 @@ class Engine:
             text = failure_text(self.peers.rank, call.index, error)
             call.failure = self._bound.lockstep.report(error, text, call.adds_gradient)
             raise error  # noqa: B904  (`locate` has set its cause)
-
-    def _look_up_now(self, call: Call, module_call: ModuleCall) -> None:
-        """The model is waiting for these vectors, in the middle of its forward."""
-        if call.point is Point.BACKWARD and self.tables.exchanged:
-            raise NotImplementedError("the model looks up ids during backward that its forward did not")
-        result = self._bound.lockstep.look_up(module_call, call.training, self._bound.guard.backward_ran)
-        if isinstance(result, Failure):
-            call.fail_with(result)
-        call.unprepared.append(result)
 
     def _send_header(
         self, call: Call, segment: Segment, forward: Forward | None, own: Proposal | None
@@ -265,8 +262,8 @@ class Engine:
             call.loss, call.output = self._step.backward(forward)
         except BaseException as error:
             raise call.locate(error, self.peers.rank)  # noqa: B904  (`locate` has set its cause)
-        if call.loss is not None and call.batch is not None and not self._step.backward_needs_peers:
-            call.loss = counted(call.loss, call.batch.weight)  # the loss of stages is that of all replicas
+        if call.loss is not None and call.batch is not None and not self._step.shares_loss:
+            call.loss = counted(call.loss, call.batch.weight)
 
     def _agree(self, call: Call, sent: Sent) -> Agreement:
         with self._exchanging(call.index):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 from trainpipe.comm.peers import Peers
 from trainpipe.comm.ranks import users_collectives
+from trainpipe.dense.step import DenseStep
 
 _UNWATCHED = nullcontext()
 
@@ -17,7 +19,8 @@ class OwnCollectives:
     Every one, because the count is the whole process's, and another thread may add to it now and then.
     """
 
-    def __init__(self, peers: Peers, ranks_may_run_out: bool) -> None:
+    def __init__(self, step: DenseStep[Any], peers: Peers, ranks_may_run_out: bool) -> None:
+        self._step = step
         self._size = peers.size
         unknown = None if peers.others and ranks_may_run_out else False
         self._always: dict[bool, bool | None] = {True: unknown, False: unknown}
@@ -28,9 +31,12 @@ class OwnCollectives:
 
     @contextmanager
     def _count(self, training: bool) -> Iterator[None]:
-        before = users_collectives(self._size)
+        before = self._issued()
         yield
-        self._always[training] = users_collectives(self._size) != before
+        self._always[training] = self._issued() != before
+
+    def _issued(self) -> int:
+        return users_collectives(self._size) - self._step.joined_collectives
 
     def refuse_if_any(self, training: bool) -> None:
         """Some rank has no batch for this call."""

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
+from trainpipe.dense.optimizer_list import as_one_optimizer
 from trainpipe.engine.loop import Engine
 from trainpipe.engine.result import Step
 from trainpipe.engine.setup import connect
@@ -37,7 +38,7 @@ class TrainPipelineStaged(Pipeline):
 
     Args:
         model: This rank's stages. Their layers are moved to `device`.
-        optimizer: The optimizer of this rank's parameters, or None to predict.
+        optimizer: The optimizer of this rank's parameters, a list of them, or None to predict.
         device: This rank's device.
         micro_batches: How many parts each batch is split into.
         schedule: "gpipe", "1f1b", "interleaved_1f1b" or "zero_bubble".
@@ -53,7 +54,7 @@ class TrainPipelineStaged(Pipeline):
     def __init__(
         self,
         model: StagedModel,
-        optimizer: torch.optim.Optimizer | None,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None,
         device: torch.device | str,
         micro_batches: int = 1,
         schedule: str = "1f1b",
@@ -87,10 +88,11 @@ class TrainPipelineStaged(Pipeline):
             options = dataclasses.replace(options, process_group=dist.group.WORLD)
         streams = streams_for(device, overlap=options.prefetch > 0)
         move_layers(model, streams.device)
-        _remove_placeholder(optimizer, model.rank_partition.placeholder)
+        stepped = as_one_optimizer(optimizer)
+        _remove_placeholder(stepped, model.rank_partition.placeholder)
         peers = connect(model, streams, options)
         self._step = StagedStep(model, peers, streams, options, micro_batches, schedule, checkpoint)
-        super().__init__(Engine(self._step, optimizer, peers, streams, options))
+        super().__init__(Engine(self._step, stepped, peers, streams, options))
 
     @property
     def last_step(self) -> Step:

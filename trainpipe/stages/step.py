@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from trainpipe.comm.loss_weights import Losses, checked_weight, total, weight_of
 from trainpipe.comm.peers import Peers
 from trainpipe.dense.ddp import WithoutDDP
 from trainpipe.dense.replicas import ReplicaGroup
-from trainpipe.dense.step import autocast, refuse_sharded_dense
+from trainpipe.dense.step import OtherRanks, autocast
 from trainpipe.errors import BatchError, RankError
 from trainpipe.options import Options
 from trainpipe.stages import groups, pytrees, schedules
@@ -49,7 +49,6 @@ class StagedStep:
         schedule: str,
         mode: Checkpoint,
     ) -> None:
-        refuse_sharded_dense(model)
         if len(set(settings := peers.gather((micro_batches, schedule)))) > 1:
             raise ValueError(
                 f"every rank needs the same micro_batches and schedule, but they have {settings}"
@@ -66,6 +65,8 @@ class StagedStep:
         self.leads = self._topology.is_first_stage
         self.serves_unsharded = self._topology.pipe == 1 and not has_tables
         self.backward_needs_peers = True
+        self.shares_loss = True
+        self.joined_collectives = 0
         self._schedule: Callable[[BatchRun], None]
         if self._topology.pipe == 1:
             self._schedule = partial(schedules.run_locally, Runner(self._partition, 0, layers, mode))
@@ -106,6 +107,12 @@ class StagedStep:
             elif self._topology.is_last_stage and self._needs_target():
                 run.own_targets = pytrees.split(self._partition.unpack(batch)[1], counts)
         return run
+
+    def sharded_parameters(self) -> dict[Tensor, float]:
+        return {}
+
+    def running(self, others: OtherRanks) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def idle(self) -> BatchRun:
         """A rank with no batch of its own still takes its part in the schedule."""

@@ -4,35 +4,40 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from trainpipe.tables.adapters.survey import Survey
 from trainpipe.tables.config import Table
-from trainpipe.tables.exchange.plain import NOT_KNOWN_YET
+from trainpipe.tables.exchange.guesses import NOT_KNOWN_YET
 from trainpipe.tables.fused import FusedTable
 from trainpipe.tables.table import ShardedTable
 
 
+class Counts(NamedTuple):
+    """What the model has done with its tables on this rank."""
+
+    calls: Mapping[nn.Module, Counter[str | None]]  # They go by the reason for which they were not prepared.
+    direct: Mapping[ShardedTable, Counter[str]]  # A table's `weight` is "read" whole, or "summed" over.
+
+
 def explain(
     found: Survey,
-    counts: Mapping[nn.Module, Counter[str | None]],
+    counts: Counts,
     prefetch: int,
     fused: Sequence[FusedTable],
     ranks: int,
 ) -> str:
-    """`counts` has each module's calls, by the reason for which they were not prepared."""
+    """Describe each table module in a line, and then each of its tables."""
     lines = []
     for collection in found.collections:
         for module in collection.modules:
             tables = [table for table in collection.tables if table.module is module or not collection.plain]
             path = tables[0].name if collection.plain else collection.path or "model"
-            expected = (
-                "a tensor of the batch, or a slice" if collection.plain else "the batch's own jagged tensor"
-            )
-            overlap = _overlap(Counter(counts.get(module, {})), prefetch, expected)
+            expected = "ids that come from the batch" if collection.plain else "the batch's own jagged tensor"
+            overlap = _overlap(Counter(counts.calls.get(module, {})), prefetch, expected)
             lines.append(f"{path} ({type(module).__name__.removeprefix('Table')}): {overlap}")
             for table in tables:
                 facts = [
@@ -42,6 +47,7 @@ def explain(
                     _training(table),
                 ]
                 lines.append(f"  {table.name}: {', '.join(facts)}")
+                lines += _direct_use(table.config, counts.direct.get(table, Counter()))
     for each in found.unserved:
         lines.append(
             f"{each.path or 'model'}: not overlapped, and trained like a dense layer: {each.obstacle}"
@@ -55,7 +61,7 @@ def _overlap(calls: Counter[str | None], prefetch: int, expected: str) -> str:
     # It takes as many calls as the loader thread is ahead to learn a plain module's input.
     if NOT_KNOWN_YET in calls and calls.keys() <= {None, NOT_KNOWN_YET} and prefetch:
         if not calls[None]:
-            return f"not overlapped yet: no input has been the same part of the batch ({calls.total()} calls)"
+            return f"not overlapped yet: no input has been predicted ({calls.total()} calls)"
         return f"overlapped ({calls[None]} calls, and {calls[NOT_KNOWN_YET]} before its input was known)"
     if slow := [f"{reason} ({n} of {calls.total()} calls)" for reason, n in calls.items() if reason]:
         return f"not overlapped: {'; '.join(slow)}"
@@ -64,6 +70,19 @@ def _overlap(calls: Counter[str | None], prefetch: int, expected: str) -> str:
     if not calls:
         return f"not called yet; overlapped if the model passes it {expected}"
     return f"overlapped ({calls.total()} calls)"
+
+
+def _direct_use(config: Table, counts: Counter[str]) -> list[str]:
+    lines = []
+    if counts["read"]:
+        megabytes = config.rows * config.dim * config.dtype.itemsize / 1e6
+        lines.append(
+            f"    read whole ({counts['read']} times): in each window, a rank that reads it gathers and "
+            f"keeps {megabytes:.3g} MB, and sends back a gradient of that shape"
+        )
+    if counts["summed"]:
+        lines.append(f"    summed over by its owners ({counts['summed']} times): no row travels for that")
+    return lines
 
 
 def _size(config: Table) -> str:

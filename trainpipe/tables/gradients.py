@@ -10,21 +10,27 @@ import torch
 from trainpipe.comm.flat import concat
 from trainpipe.comm.peers import Peers, Pending
 from trainpipe.tables.adapters.collection import Collection
+from trainpipe.tables.direct.reads import ShardGradients, WholeReads
 from trainpipe.tables.exchange.lookup import Lookup, Returned
 from trainpipe.tables.fused import FusedTable, SparseGradient, a_bag_each, reached_ids
 from trainpipe.tables.kernels.base import BagGradients, concat_bags
+from trainpipe.tables.operators import refuse_reading
 from trainpipe.tables.table import ShardedTable
 
 
 class TableGradients:
     """Collects them from the lookups, and from `.grad` where the model has read a table by itself."""
 
-    def __init__(self, collections: Sequence[Collection], fused: Sequence[FusedTable], peers: Peers) -> None:
-        self._fused, self._peers = fused, peers
+    def __init__(
+        self, collections: Sequence[Collection], fused: Sequence[FusedTable], reads: WholeReads, peers: Peers
+    ) -> None:
+        self._fused = fused
+        self._reads = reads
+        self._peers = peers
         tables = [table for each in collections for table in each.tables]
         by_torchrec = [table for each in collections if each.sharded for table in each.tables]
         self._torchrecs_replicas = [table for table in by_torchrec if table.is_whole]
-        self._external = [table for table in tables if table.is_external]
+        self._unreadable = [table for table in tables if table.is_external or table.finds_slots_on_host]
         self._sharded_dense = [table for table in tables if table.rule is None and not table.is_whole]
         self._counting = [table for table in tables if table.counts_steps]
         self._used: set[ShardedTable] = set()
@@ -38,6 +44,7 @@ class TableGradients:
         self._refuse_direct_reads()
         self._used = {table for lookup in lookups for call in lookup.calls for table in call.used_tables()}
         pending = [lookup.send_gradients(boost) for lookup in lookups]
+        of_whole_reads = self._reads.send_gradients()
         self._separate_gradients()
         own = [each for lookup in lookups for each in lookup.own_gradients(replicated=True)]
         replicas = self._by_table(own + self._read_directly(replicated=True))
@@ -48,6 +55,7 @@ class TableGradients:
         def result() -> list[SparseGradient]:
             returned = [each for wait in pending for each in wait()]
             self._used |= used_elsewhere()
+            returned += self._of_shards(of_whole_reads())
             sparse = self._by_table(returned + direct + summed())
             for table in self._sharded_dense:  # momentum moves a shard even if none of the ids were its own
                 has_parameter = table.rows.placement.own or not table.is_external
@@ -73,14 +81,11 @@ class TableGradients:
         return lambda: {p for flags in wait() for p, flag in zip(tables, flags, strict=True) if flag}
 
     def _refuse_direct_reads(self) -> None:
-        gradients = {table: g for table in self._external if (g := table.parameter.grad) is not None}
+        """A custom autograd function can give a gradient to a table that the forward was not seen to read."""
+        gradients = {table: g for table in self._unreadable if (g := table.parameter.grad) is not None}
         if gradients:
             # The tables of one kernel share a gradient buffer, so look for the one that is not all zeros.
-            culprit = max(gradients, key=lambda table: bool(gradients[table].any()))
-            raise NotImplementedError(
-                f'the model reads the weights of table "{culprit.name}" directly, but each rank '
-                "holds only a shard of them; look the rows up, or make the table data-parallel"
-            )
+            refuse_reading(max(gradients, key=lambda table: bool(gradients[table].any())).rows)
 
     def _separate_gradients(self) -> None:
         """torchrec's replicated tables share one `.grad`, so that clearing one's would clear them all."""
@@ -145,6 +150,28 @@ class TableGradients:
             return returned
 
         return result
+
+    def _of_shards(self, gradients: dict[ShardedTable, ShardGradients]) -> list[Returned]:
+        """Take the gradients of the sharded tables that the model has read whole, or summed over."""
+        if not gradients:
+            return []
+        self._used.update(gradients)
+        for table, by_shard in gradients.items():
+            if table.finds_slots_on_host:
+                refuse_reading(table.rows)
+            if table.rule is None:
+                table.add_to_grad({at: each.values.to(table.config.dtype) for at, each in by_shard.items()})
+        returned = []
+        for index, fused in enumerate(self._fused):
+            rows = []
+            pieces = []
+            for (table, shard), start in zip(fused.members, fused.starts, strict=True):
+                if table in gradients and table.rule is not None:
+                    rows.append(torch.arange(start, start + len(shard.weight), device=shard.weight.device))
+                    pieces.append(gradients[table][shard.row, shard.column])
+            if rows:
+                returned.append(Returned(index, a_bag_each(concat(rows), fused), pieces))
+        return returned
 
     def _read_directly(self, replicated: bool) -> list[Returned]:
         """Of the unsharded tables that the model has read as a matrix, or through their own module."""

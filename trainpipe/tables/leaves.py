@@ -14,8 +14,10 @@ from trainpipe.comm import ranks
 from trainpipe.errors import BatchError
 from trainpipe.tables import state_dicts
 from trainpipe.tables.other_loops import only_in_a_pipeline
+from trainpipe.tables.random import hashed
 from trainpipe.tables.store.rows import WEIGHT, Rows
 from trainpipe.tables.table import ShardedTable, table_of
+from trainpipe.tables.whole_reads import require_own_ranks
 
 
 class TableLeaf(nn.Module):
@@ -26,21 +28,31 @@ class TableLeaf(nn.Module):
     embedding_dim: int
     padding_idx: int | None
     sparse: bool
+    result_dtype: torch.dtype | None = None  # The model expects this one, if `shard` has changed the rows'.
 
     def _table(self) -> ShardedTable:
         return table_of(self) or self.sharded_table
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         table = self.sharded_table
-        if not table.is_whole:
+        has_raw_ids = table.is_plain and table.config.ids != "index"
+        if table.is_whole and not (has_raw_ids or self.weight.dtype.itemsize == 2):
+            return super().forward(input, *args, **kwargs)
+        if table.is_whole and table.is_plain and not (has_raw_ids or self.result_dtype):
+            return super().forward(input, *args, **kwargs)
+        ids = input.reshape(-1).long()
+        rows = hashed(ids, table.config.rows) if has_raw_ids and table.config.ids == "hash" else ids
+        if table.is_whole:
+            vectors = _FloatRows.apply(self.weight, rows, self.sparse)
+        else:
             require_own_parameter(table)
-            vectors = _look_up(self._table().rows, input.reshape(-1).to("cpu", torch.int64)).to(input.device)
+            vectors = _look_up(self._table().rows, rows.cpu()).to(input.device)
             if self.weight.requires_grad and torch.is_grad_enabled():
                 vectors = _OnlyInAPipeline.apply(vectors.requires_grad_(), table.name)
-        elif self.weight.dtype.itemsize == 2 and not table.is_plain:
-            vectors = _HalfRows.apply(self.weight, input.reshape(-1).long(), self.sparse)
-        else:
-            return super().forward(input, *args, **kwargs)
+        if table.is_plain and self.padding_idx is not None:
+            # The padding id never trains. Among raw ids it has no row of its own, and gives zeros.
+            untrained = torch.zeros_like(vectors) if has_raw_ids else vectors.detach()
+            vectors = untrained.where(ids[:, None] == self.padding_idx, vectors)
         return self.finish(vectors, input, *args, **kwargs)
 
     def finish(self, vectors: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -50,7 +62,7 @@ class TableLeaf(nn.Module):
     def _in_own_dtype(self, result: Tensor) -> Tensor:
         """A collection gives float32, whatever its rows are."""
         table = self.sharded_table
-        return result.to(table.config.dtype) if table.is_plain else result
+        return result.to(self.result_dtype or table.config.dtype) if table.is_plain else result
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """`model.to` moves the rows that this rank has, but leaves a cached table behind its cache."""
@@ -94,18 +106,7 @@ def require_own_parameter(table: ShardedTable) -> None:
     if not table.is_whole and next(table.module.parameters(), None) is not table.parameter:
         raise NotImplementedError(
             f'table "{table.name}" is sharded, mapped or cached, and its parameter was replaced; copy values '
-            "in with `copy_` or load_state_dict"
-        )
-
-
-def require_own_ranks(rows: Rows) -> None:
-    """A pickle of a sharded model may be opened anywhere."""
-    placement = rows.placement
-    own = tuple(block for block in placement.blocks if block.rank == ranks.rank())
-    if placement.is_sharded and (placement.ranks, placement.own) != (ranks.world_size(), own):
-        raise NotImplementedError(
-            f'table "{rows.name}" has the shard of another rank, or of another number of ranks; move a '
-            "sharded model with trainpipe.checkpoint"
+            "in with `copy_` or load_state_dict, and list it in the `ignored_params` of fully_shard"
         )
 
 
@@ -165,8 +166,8 @@ def as_table_leaf(module: nn.Module) -> None:
     module.__class__ = TableEmbeddingBag if isinstance(module, nn.EmbeddingBag) else TableEmbedding
 
 
-class _HalfRows(torch.autograd.Function):
-    """Reads half-precision rows as float32. A sparse gradient stays float32, where its sums lose nothing."""
+class _FloatRows(torch.autograd.Function):
+    """Reads rows of any dtype as float32. A sparse gradient stays float32, where its sums lose nothing."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, sparse: bool) -> Tensor:

@@ -17,13 +17,14 @@ from trainpipe.tables import torchrec_private
 from trainpipe.tables.adapters.survey import sharded_adapter, survey
 from trainpipe.tables.adapters.torchrec.rates import RateFollower
 from trainpipe.tables.assign import borrow_rule, place_dense_state
+from trainpipe.tables.direct.use import DirectUse
 from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.exchange.distinct import Found, Repeats
 from trainpipe.tables.exchange.layout import Layout
 from trainpipe.tables.exchange.lookup import Lookup, Wiring
 from trainpipe.tables.exchange.outbox import Outbox
 from trainpipe.tables.exchange.serving import Server
-from trainpipe.tables.explain import explain
+from trainpipe.tables.explain import Counts, explain
 from trainpipe.tables.fused import SparseGradient
 from trainpipe.tables.gradients import TableGradients
 from trainpipe.tables.optim.declarations import groups_of, move_state, parts
@@ -66,7 +67,7 @@ class ModelTables:
         options: Options,
         earlier: ModelTables | None,
     ) -> None:
-        self._found = found = survey(model, peers.size, serve_unsharded)
+        self._found = found = survey(model, peers.size, serve_unsharded, options.window)
         self._optimizer = optimizer
         self._peers = peers
         self._prefetch = options.prefetch
@@ -86,13 +87,14 @@ class ModelTables:
         self._empty = Outbox([], peers.rank)
         self.exchanged = self._layout.exchanged
         self.sizes_a_rank = 2 * self._layout.most_fused  # the length of a row of `sizes`
-        self.server = Server(found.collections, self._layout, streams, options)
         self.follower = RateFollower(found.collections, optimizer, options.schedulers, peers)
         self.watched = WatchedParameters(self.all)
         self.markers = GradientMarkers(self.all)
+        self.direct = DirectUse(self.all, self.markers, peers, streams.device)
+        self.server = Server(found.collections, self._layout, self.direct, streams, options)
         for collection in found.collections:
             collection.on_backward = self.markers.on_backward
-        self._gradients = TableGradients(found.collections, self._layout.fused, peers)
+        self._gradients = TableGradients(found.collections, self._layout.fused, self.direct.reads, peers)
         self._table_modules = [module for collection in found.collections for module in collection.modules]
         self._caches = [cache for fused in self._layout.fused for cache in fused.caches]
         self.cached = any(peers.gather(bool(self._caches)))  # on any rank
@@ -222,6 +224,7 @@ class ModelTables:
 
     def end_window(self, stepped: bool) -> None:
         self.markers.has_gradient = False
+        self.direct.reads.end_window()
         for fused in self._layout.fused:
             fused.end_window(stepped)
         for table in self.all:
@@ -249,7 +252,8 @@ class ModelTables:
         return sum(asked for asked, _ in counts), sum(fetched for _, fetched in counts)
 
     def explain(self) -> str:
-        return explain(self._found, self.server.counts, self._prefetch, self._layout.fused, self._peers.size)
+        counts = Counts(self.server.counts, self.direct.counts)
+        return explain(self._found, counts, self._prefetch, self._layout.fused, self._peers.size)
 
     def send_gradients(self, lookups: Sequence[Lookup], boost: float) -> Pending[list[SparseGradient]]:
         """See TableGradients.send."""

@@ -64,14 +64,14 @@ def _module_for(table: Table, kind: Any, device: torch.device | str | None, **op
     module = kind.from_pretrained(weight.uniform_(-table.bound, table.bound), freeze=False, **options)
     if is_mapped:
         module.num_embeddings = table.rows
-        module.weight = nn.Parameter(_mapped_weight(table, weight.device))
+        module.weight = nn.Parameter(mapped_weight(table, weight.device))
     if is_mapped or table.dtype != torch.float32:
         as_table_leaf(module)
     table_for(module, table)
     return module
 
 
-def _mapped_weight(table: Table, device: torch.device) -> Weight:
+def mapped_weight(table: Table, device: torch.device) -> Weight:
     """A mapped table starts with no rows, so it has nothing to gain from the meta device."""
     from trainpipe.tables.store.mapped import MappedRows  # It imports NumPy, which other tables do without.
 

@@ -5,22 +5,24 @@ shard for the table:
 
     an index or a slice                     gives a view, which can be written to
     element-wise work, nn.init, a write     each rank does it to the rows that it owns, as views.py shows
-    any other read                          gives the table if it is all in this process, and else raises
+    any other read                          gets a copy of the whole table, as whole_reads.py shows
+
+Inside a pipeline's forward each rank has another batch, so element-wise work is left to tables/direct/.
 """
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from trainpipe.comm import ranks
-from trainpipe.tables import views
+from trainpipe.tables import views, whole_reads
+from trainpipe.tables.derived import DerivedTensor, Reshaped, facts_of, flat_arguments, written_arguments
 from trainpipe.tables.store.rows import WEIGHT, Rows
+from trainpipe.tables.uncompiled import uncompiled
 from trainpipe.tables.views import View
 
 _ALIASES = ("detach", "alias")
@@ -29,6 +31,7 @@ _FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strid
 _FILLED = ("empty_like", "zeros_like", "ones_like", "full_like")
 _COPIES = ("clone", "_to_copy")
 _ALSO_ELEMENT_WISE = ("copy_", "fill_", "zero_", "masked_fill_", "lerp_", *_FILLED, *_COPIES)
+_REDUCED_BY_OWNERS = (torch.ops.aten.sum.default, torch.ops.aten.any.default, torch.ops.aten.all.default)
 _WRITES_TO_ROWS = ("index_put_", "index_copy_", "index_fill_", "index_add_")
 
 
@@ -36,6 +39,7 @@ class ViewTensor(Tensor):
     """A tensor with the shape of a View, and no memory of its own."""
 
     view_of_rows: View
+    recipe = 0  # This is a checksum of how it was computed from the table. The ranks compare it in a read.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, source: Rows | View, name: str = WEIGHT) -> Self:
@@ -61,13 +65,37 @@ class ViewTensor(Tensor):
         """Return the tensor that stands for an operator's result."""
         raise NotImplementedError
 
+    def read(self) -> Tensor:
+        """Return the numbers as an ordinary tensor, which may be a copy."""
+        view = self.view_of_rows
+        if view.has_every_mapped_id or (view.rows.is_mapped and view.rows.placement.is_sharded):
+            refuse_reading(view.rows)
+        if not view.rows.placement.is_sharded:
+            return view.read_all().to(self.device)
+        batch = whole_reads.running_batch()
+        if batch is None or not batch.serves(view):
+            return whole_reads.read_together(view, self.recipe).to(self.device)
+        rows, columns = view.ranges
+        return batch.whole(view)[rows.start : rows.stop, columns.start : columns.stop].view(view.shape)
+
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _dispatch(operator, args, kwargs or {})
+        if any(issubclass(each, DerivedTensor) for each in types):
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():  # The model's own call has been watched already.
+            return _dispatch(operator, args, kwargs or {})
 
 
 def is_one_tensor(view: View) -> bool:
     return not (view.rows.placement.is_sharded or view.rows.is_lazy)
+
+
+def refuse_cached(table: str) -> NoReturn:
+    raise NotImplementedError(
+        f'this reads the weights of table "{table}" directly, for a gradient or an address, but only the '
+        "rows in use are on the device; look the rows up, or read the weights under torch.no_grad()"
+    )
 
 
 def refuse_reading(rows: Rows) -> NoReturn:
@@ -77,56 +105,82 @@ def refuse_reading(rows: Rows) -> NoReturn:
             f'this reads the weights of table "{table}" directly, but only the ids that it has admitted have '
             "rows; look the rows up, or use trainpipe.id_vectors or trainpipe.checkpoint"
         )
+    if rows.is_lazy or rows.cache is not None:
+        refuse_cached(table)
     raise NotImplementedError(
-        f'this reads the weights of table "{table}" directly, but a rank has only a shard of them, or the '
-        "rows in use; look the rows up, make the table data-parallel, or get a whole copy by calling "
+        f'this reads the memory of table "{table}" directly, but a rank has only a shard of it; look the '
+        "rows up, make the table data-parallel, or get a whole copy by calling "
         "trainpipe.checkpoint.gather(model) on every rank"
     )
 
 
-def read(weight: ViewTensor, as_view: bool = False) -> Tensor:
-    """Return an ordinary tensor. With `as_view` it must be the table's own memory, as it may be written."""
-    view = weight.view_of_rows
-    if view.rows.placement.is_sharded or view.has_every_mapped_id or (as_view and view.rows.is_lazy):
-        refuse_reading(weight.rows)
-    return view.read_all().to(weight.device)
-
-
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    name = operator.overloadpacket.__name__
-    weights = [each for each in tree_leaves((args, kwargs)) if isinstance(each, ViewTensor)]
+    name, _, is_view, changes_shape, _ = facts_of(operator)
+    batch = whole_reads.running_batch()
+    if batch is not None and (deferred := batch.defer(operator, args, kwargs)) is not None:
+        return deferred
+    leaves = flat_arguments(args, kwargs)
+    weights = [each for each in leaves if isinstance(each, ViewTensor)]
     first = weights[0]
     if (view := _view(name, args)) is not None:
-        return first.of(view)
+        result = first.of(view)
+        result.recipe = first.recipe
+        return result
     if name in _FACTORIES:
-        return operator(
-            first.view_of_rows.nothing(),
-            *args[1:],
-            **kwargs | {"device": kwargs.get("device") or first.device},
-        )
-    if name.startswith(("_foreach_", "_fused_")):
-        return _for_each(operator, args, kwargs)
+        device = kwargs.get("device") or first.device
+        return operator(first.view_of_rows.nothing(), *args[1:], **kwargs | {"device": device})
     if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-
-    if torch.Tag.inplace_view in operator.tags:  # It would change a shape or swap memory.
+    if changes_shape:
         _refuse_writing(name, first)
-    written = _written(operator, args, kwargs)
+    if is_view and not is_one_tensor(first.view_of_rows):
+        return Reshaped.of(first, operator, args, kwargs)
+
+    written = written_arguments(operator, args, kwargs)
+    if batch is None or not any(batch.serves(each.view_of_rows) for each in weights):
+        return _on_own_rows(operator, args, kwargs, weights, written)
+    targets = [each.view_of_rows for each in flat_arguments(written, {}) if isinstance(each, ViewTensor)]
+    if served := list(filter(batch.serves, targets)):
+        with batch.writing(served, _recipe(operator, leaves)):
+            return _on_own_rows(operator, args, kwargs, weights, written)
+    if targets:
+        return _on_own_rows(operator, args, kwargs, weights, written)
+    return _on_copies(operator, args, kwargs)
+
+
+def _on_own_rows(
+    operator: Any, args: Sequence[Any], kwargs: dict[str, Any], weights: list[ViewTensor], written: list[Any]
+) -> Any:
+    """Apply an operator that every rank applies, as far as possible without reading another's rows."""
+    if operator.overloadpacket.__name__.startswith(("_foreach_", "_fused_")):
+        return _for_each(operator, args, kwargs)
     if not all(is_one_tensor(each.view_of_rows) for each in weights):
         if written and isinstance(written[0], ViewTensor):
             _write(operator, args, kwargs, written[0])
             return written[0]
-        if not written and (result := _compute(operator, args, kwargs, first)) is not None:
+        if not written and (result := _compute(operator, args, kwargs, weights[0])) is not None:
             return result
     result = _on_copies(operator, args, kwargs)
     return written[0] if written else result
 
 
 def _on_copies(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(
-        ViewTensor, lambda each: read(each, as_view=operator.is_view), (args, kwargs)
-    )
+    for target in flat_arguments(written_arguments(operator, args, kwargs), {}):
+        if isinstance(target, ViewTensor) and not is_one_tensor(target.view_of_rows):
+            _refuse_writing(facts_of(operator).name, target)  # The write would go to a copy.
+    args, kwargs = tree_map_only(ViewTensor, ViewTensor.read, (args, kwargs))
     return operator(*args, **kwargs)
+
+
+def _recipe(operator: Any, leaves: Sequence[Any]) -> int:
+    """Return a checksum of the operator and its operands, which is the same on ranks that do the same."""
+
+    def described(leaf: Any) -> Any:
+        if not isinstance(leaf, ViewTensor):
+            return leaf
+        return leaf.rows.name, leaf.view_of_rows.ranges, leaf.recipe
+
+    return whole_reads.checksum([operator.__name__, *map(described, leaves)])
 
 
 def _view(name: str, args: Sequence[Any]) -> View | None:
@@ -144,13 +198,6 @@ def _view(name: str, args: Sequence[Any]) -> View | None:
     narrowed = view.narrowed(dim, slice(start, stop))
     leaves_out_mapped_ids = view.has_every_mapped_id and narrowed.ranges[0] != view.ranges[0]
     return None if step != 1 or leaves_out_mapped_ids else narrowed
-
-
-def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Return the arguments that the operator changes."""
-    described = operator._schema.arguments
-    given = dict(zip([each.name for each in described], args, strict=False)) | kwargs
-    return [given[each.name] for each in described if each.is_write and each.name in given]
 
 
 def _is_element_wise(operator: Any) -> bool:
@@ -173,7 +220,7 @@ def _operands(
         return operator(*its_args, **its_kwargs)
 
     def operand(weight: ViewTensor) -> Any:
-        return weight.view_of_rows if weight.view_of_rows.lines_up_with(view) else read(weight)
+        return weight.view_of_rows if weight.view_of_rows.lines_up_with(view) else weight.read()
 
     return call, [operand(each) if isinstance(each, ViewTensor) else each for each in leaves]
 
@@ -182,12 +229,16 @@ def _compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], first: 
     """Return the result of an operator that writes nothing, if it can be had without reading the table."""
     name = operator.overloadpacket.__name__
     view = first.view_of_rows
-    if name == "any" and len(args) == 1 and not view.rows.is_mapped and _is_inside_nn_init():
-        # trunc_normal_ draws again for as long as any number is out of bounds.
-        found = any(bool(view.read(*region).any()) for region in view.own_regions())
-        return torch.tensor(any(ranks.gather(found)))
-    shapes = [each.shape for each in tree_leaves(args) if isinstance(each, Tensor)]
-    if not (_is_element_wise(operator) and view.is_whole and torch.broadcast_shapes(*shapes) == first.shape):
+    is_stored_in_shards = view.rows.placement.is_sharded and not view.rows.is_mapped
+    if operator in _REDUCED_BY_OWNERS and is_stored_in_shards and not kwargs:
+        return whole_reads.reduce_together(operator, view, first.recipe).to(first.device)
+    tensors = [each for each in flat_arguments(args, {}) if isinstance(each, Tensor)]
+    shape = torch.broadcast_shapes(*[each.shape for each in tensors]) if _is_element_wise(operator) else None
+    if not (view.is_whole and shape == first.shape):
+        return None
+    plain_tensors = [each for each in tensors if not isinstance(each, ViewTensor)]
+    # An ordinary operand, such as a query, may differ from rank to rank.
+    if is_stored_in_shards and any(each.dim() for each in plain_tensors):
         return None
     if view.rows.is_lazy and name in _COPIES + _FILLED:
         like = operator(view.nothing().new_zeros(1, 1), *args[1:], **kwargs)
@@ -196,15 +247,10 @@ def _compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], first: 
     if view.rows.is_lazy and not (view.rows.placement.is_sharded or view.rows.is_mapped):
         return None
     call, operands = _operands(operator, args, kwargs, view)
-    return first.of(views.compute(call, operands, view))
-
-
-def _is_inside_nn_init() -> bool:
-    """Every rank initialises a table, so there a read can be a collective without leaving one waiting."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") != nn.init.__name__:
-        frame = frame.f_back
-    return frame is not None
+    result = first.of(views.compute(call, operands, view))
+    if all(each.is_cpu and not each.dim() for each in plain_tensors):  # Nothing is fetched from a GPU for it.
+        result.recipe = _recipe(operator, [each.item() if type(each) is Tensor else each for each in args])
+    return result
 
 
 def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], target: ViewTensor) -> None:
@@ -241,7 +287,9 @@ def _write_rows(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], targ
     if mask is not None and (mask.dtype, mask.shape, args[2].dim()) == (torch.bool, target.shape, 0):
         target.masked_fill_(mask, args[2])
         return
-    _, *rest = tree_map_only(Tensor, Tensor.cpu, [None, *tree_map_only(ViewTensor, read, list(args[1:]))])
+    _, *rest = tree_map_only(
+        Tensor, Tensor.cpu, [None, *tree_map_only(ViewTensor, ViewTensor.read, list(args[1:]))]
+    )
     if name != "index_put_" and rest[0] in (0, -len(view.dims)):
         views.write_rows(lambda rows, places: operator(rows, 0, places, *rest[2:], **kwargs), view, rest[1])
         return
@@ -254,13 +302,13 @@ def _write_rows(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], targ
 def _for_each(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Apply an operator on lists of tensors, as optimizers and averages use, to one place at a time."""
     name = operator.overloadpacket.__name__
-    if name.startswith(("_foreach_norm", "_foreach_max", "_foreach_powsum")):
+    if name in ("_foreach_norm", "_foreach_max", "_foreach_powsum"):
         return _on_copies(operator, args, kwargs)
     results: list[Tensor] = []
     for place in range(len(args[0])):
         own = [_at(each, place, len(args[0]), name) for each in args]
         weights = [each for each in tree_leaves(own) if isinstance(each, ViewTensor)]
-        written = tree_leaves(_written(operator, own, kwargs))
+        written = tree_leaves(written_arguments(operator, own, kwargs))
         changed = [each.view_of_rows for each in written if isinstance(each, ViewTensor)]
         if all(is_one_tensor(each.view_of_rows) for each in weights) or (written and not changed):
             results += _on_copies(operator, own, kwargs) or []

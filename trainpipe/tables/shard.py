@@ -22,6 +22,7 @@ from trainpipe.tables.adapters.survey import find_collections, spans_ranks, tabl
 from trainpipe.tables.adapters.torchrec.plans import planned_blocks
 from trainpipe.tables.adapters.wrappers import process_group
 from trainpipe.tables.allocate import Allocation
+from trainpipe.tables.dtensors import is_dtensor
 from trainpipe.tables.optim.declarations import declarations, undeclare
 from trainpipe.tables.optim.kinds import NEEDS_WHOLE_ROWS, TableOptimizer, as_table_optimizer, row_optimizer
 from trainpipe.tables.optim.plain import HALF
@@ -41,7 +42,7 @@ def shard(
     plan: Any = None,
     *,
     cache: Cache | None = None,
-    embeddings: bool | Collection[str] = False,
+    embeddings: bool | Collection[str] | Mapping[str, Mapping[str, Any]] = False,
     batch_size: int | None = None,
     bag_lengths: Mapping[str, float] | None = None,
 ) -> nn.Module:
@@ -55,7 +56,8 @@ def shard(
     `batch_size`, the rows of one rank's batch, and `bag_lengths`, the mean number of ids by feature name.
 
     `cache` limits the device memory of a rank's tables. `embeddings` makes tables of the model's nn.Embedding
-    and nn.EmbeddingBag modules: all, or those with these names, which become the tables' names.
+    and nn.EmbeddingBag modules: all, or those with these names, which become the tables' names. A dict by
+    name also gives them settings, such as `{"users": {"ids": "hash", "dtype": torch.bfloat16}}`.
     """
     device = resolve(device)
     known = filter(None, map(table_of, model.modules()))
@@ -218,7 +220,7 @@ def _start_from_rank_0(model: nn.Module, tables: Sequence[ShardedTable]) -> None
     """Give every rank the same dense weights, and have a DDP wrapper leave the shards alone."""
     placed = {table.parameter for table in tables}
     for tensor in (*model.parameters(), *model.buffers()):
-        if tensor not in placed and not is_lazy(tensor) and tensor.numel():
+        if tensor not in placed and not (is_lazy(tensor) or is_dtensor(tensor)) and tensor.numel():
             tensor.detach().copy_(ranks.broadcast(tensor.detach(), 0, dist.group.WORLD))  # type: ignore[arg-type]
     sharded = {table.parameter for table in tables if not table.is_whole}
     names = [name for name, each in model.named_parameters(remove_duplicate=False) if each in sharded]

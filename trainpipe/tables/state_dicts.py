@@ -18,12 +18,13 @@ import torch
 from torch import Tensor
 
 from trainpipe.comm import ranks
+from trainpipe.tables.dtensors import is_dtensor
 from trainpipe.tables.store.initializer import Initializer
 from trainpipe.tables.store.placement import within
 from trainpipe.tables.store.row_store import Column
 from trainpipe.tables.store.rows import IN_A_WINDOW, WEIGHT, Header, RowBlock, Rows, SavedRows
 from trainpipe.tables.table import ShardedTable
-from trainpipe.tables.weight import Weight, saved_rows
+from trainpipe.tables.weight import Weight, rows_of, saved_rows
 
 _STATE = "state."
 
@@ -122,6 +123,8 @@ class Spread(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor, first_row: int = 0, total_rows: int | None = None) -> Spread:
         """An ordinary tensor may be only this rank's rows of a longer one."""
+        if is_dtensor(tensor):
+            tensor = Weight(rows_of(tensor)[0]) if tensor.dim() == 2 else tensor.detach().full_tensor()  # type: ignore[attr-defined]
         if isinstance(tensor, Weight):
             view = tensor.view_of_rows
             return cls(view.shape, tensor.dtype, list(view.own_regions()), view.read)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainpipe.tables.optim.declarations import declared, groups_of
+from trainpipe.tables.optim.declarations import declared, groups_of, parts
 from trainpipe.tables.table import ShardedTable
 
 CARRIED = "table_states"
@@ -88,7 +88,8 @@ def share_state(optimizer: Any, owners: Sequence[StateOwner], even_if_empty: boo
             carried.append(owner)
         elif even_if_empty or has_state[holder]:
             holder.state[owner.parameter] = owner.state
-    carry_state(optimizer, carried)
+    # A script saves each optimizer of a list, and the first one carries the tables' state.
+    carry_state(next(part for part in parts(optimizer) if hasattr(part, "state_dict")), carried)
 
 
 def carry_state(optimizer: Any, owners: Sequence[StateOwner]) -> None:

@@ -18,7 +18,7 @@ from trainpipe.tables.optim.rates import Rate
 from trainpipe.tables.store.dense_rows import DenseRows
 from trainpipe.tables.store.row_store import Column
 from trainpipe.tables.store.rows import WEIGHT, Ids, RowBlock, Rows
-from trainpipe.tables.weight import Weight, rows_of, saved_rows
+from trainpipe.tables.weight import Weight, local_tensors, rows_of, saved_rows
 
 _ATTRIBUTE = "sharded_table"
 
@@ -268,14 +268,20 @@ class ShardedTable:
         parameter = self.parameter
         if self.finds_slots_on_host:
             raise NotImplementedError(needs_a_table_optimizer(self.name))
-        gradient: Tensor
-        if isinstance(parameter, Weight):
-            shards = {(shard.row, shard.column): shard.weight for shard in self.rows.shards()}
-            own = [by_shard[at] if at in by_shard else torch.zeros_like(each) for at, each in shards.items()]
-            gradient = Weight(DenseRows.placed_like(self.rows, WEIGHT, own, parameter))
-        else:
+        if not isinstance(parameter, Weight):
             gradient = concat(list(by_shard.values())) if by_shard else torch.zeros_like(parameter)
-        parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+            return
+        rows = parameter.rows
+        corners = [(own.rows.start, own.columns.start) for own in rows.placement.own]
+        if parameter.grad is None:
+            shards = zip(corners, local_tensors(parameter), strict=True)
+            own = [by_shard[at] if at in by_shard else torch.zeros_like(each) for at, each in shards]
+            parameter.grad = Weight(DenseRows.placed_like(rows, WEIGHT, own, parameter))
+            return
+        for corner, so_far in zip(corners, local_tensors(parameter.grad), strict=True):
+            if corner in by_shard:
+                so_far.add_(by_shard[corner])
 
     # A copy or a pickle of the model has its own tables.
 

@@ -36,7 +36,8 @@ class View(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.shape == self.rows.shape_of(self.name)
+        rows, columns = self.ranges
+        return len(self.dims) == 2 and (len(rows), len(columns)) == self.rows.shape_of(self.name)
 
     @property
     def has_every_mapped_id(self) -> bool:

@@ -1,4 +1,4 @@
-"""Noticing what a model's forward, or a script, does to a table in a way that would miss its rows.
+"""Noticing what a model's forward, or a script, does to a table without going through a lookup.
 
 Until a window closes, the tables' gradients are with its lookups and not in `.grad`. So `autograd.grad` finds
 no way to a table, and `zero_grad()` nothing to clear.
@@ -12,19 +12,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from trainpipe.tables.derived import flat_arguments
 from trainpipe.tables.operators import refuse_reading
 from trainpipe.tables.table import ShardedTable
+from trainpipe.tables.uncompiled import uncompiled
+from trainpipe.tables.whole_reads import running_batch
 
 # These say nothing about a tensor's values.
 _HARMLESS = {
     *("device", "dtype", "layout", "shape", "size", "dim", "ndim", "numel", "element_size", "data_ptr"),
     *("requires_grad", "grad", "grad_fn", "is_leaf", "retains_grad", "__hash__", "__len__", "__repr__"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
-    *("_backward_hooks", "_post_accumulate_grad_hooks", "requires_grad_"),
+    *("_backward_hooks", "_post_accumulate_grad_hooks", "requires_grad_", "_version"),
 }
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _watched: dict[int, ShardedTable] = {}  # The keys are the ids of the tables' parameters.
 
 
@@ -33,23 +36,37 @@ def _is_harmless(function: Callable[..., Any]) -> bool:
     name = function.__name__
     if name in ("__get__", "__set__"):  # It belongs to a property.
         name = function.__self__.__name__  # type: ignore[attr-defined]
-    return name in _HARMLESS or name.startswith("is_")
+    return function not in _AUTOGRAD and (name in _HARMLESS or name.startswith("is_"))
 
 
+@uncompiled
 def _check_use(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
     with torch._C.DisableTorchFunctionSubclass():
-        asks_autograd = function in _AUTOGRAD
-        used = tree_leaves((args, kwargs)) if asks_autograd or not _is_harmless(function) else []
-        for table in (_watched[id(each)] for each in used if id(each) in _watched):
-            if asks_autograd:
-                raise NotImplementedError(
-                    f'the model asks autograd for the gradient of table "{table.name}", but the graph is cut '
-                    "at the lookup; ask for that of the table module's output instead"
-                )
-            is_all_here = table.is_whole or (table.is_external and not table.rows.placement.is_sharded)
-            if not is_all_here:
-                refuse_reading(table.rows)
-        return function(*args, **(kwargs or {}))
+        if _is_harmless(function) or (batch := running_batch()) is None:
+            return function(*args, **kwargs)
+        tables = [_watched[id(each)] for each in flat_arguments(args, kwargs) if id(each) in _watched]
+        for table in tables:
+            _require_possible(table, function)
+            needs_gradient = torch.is_grad_enabled() and function is not Tensor.detach
+            batch.note_use(table, table.parameter, needs_gradient and table.parameter.requires_grad)
+        if (total := batch.total(function, args, kwargs)) is not None:
+            return total
+        result = function(*args, **kwargs)
+        if function == _GET_DATA and tables:
+            batch.note_use(tables[0], result, False)
+        return result
+
+
+def _require_possible(table: ShardedTable, function: Any) -> None:
+    if function in _AUTOGRAD:
+        raise NotImplementedError(
+            f'the model asks autograd for the gradient of table "{table.name}", but the graph is cut at the '
+            "lookup; ask for that of the table module's output instead"
+        )
+    is_torchrecs_shard = table.is_external and table.rows.placement.is_sharded
+    if is_torchrecs_shard or table.rows.is_mapped:
+        refuse_reading(table.rows)
 
 
 @functools.cache
@@ -91,13 +108,17 @@ class GradientMarkers:
         self.backward_ran = False  # A backward has reached a lookup since this was last reset.
         self.has_gradient = False  # One has reached a lookup of the open window.
         self.is_in_forward = False
+        self.discards = False  # The backward that is running is to leave the tables as they are.
 
-    def on_backward(self) -> None:
-        """A backward has reached a lookup. If it runs inside the forward, the model may clear it again."""
+    def on_backward(self) -> bool:
+        """Note that a backward has reached a lookup, and say whether its gradient is to be kept."""
+        if self.discards:
+            return False
         self.backward_ran = True
         self.has_gradient = True
-        if self.is_in_forward:
+        if self.is_in_forward:  # The model may clear the gradients again.
             self.place()
+        return True
 
     def place(self) -> None:
         for parameter in self._leaves:

@@ -14,12 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from trainpipe.comm import ranks
-from trainpipe.tables.operators import ViewTensor, is_one_tensor, read, refuse_reading
+from trainpipe.tables import dtensors
+from trainpipe.tables.derived import read_only_array
+from trainpipe.tables.operators import ViewTensor, is_one_tensor, refuse_reading
 from trainpipe.tables.store.dense_rows import DenseRows
 from trainpipe.tables.store.initializer import Initializer
 from trainpipe.tables.store.placement import Block, Placement
 from trainpipe.tables.store.rows import WEIGHT, RowBlock, Rows, SavedRows
+from trainpipe.tables.uncompiled import uncompiled
 from trainpipe.tables.views import View
+from trainpipe.tables.whole_reads import running_batch
 
 
 class Weight(ViewTensor):
@@ -36,19 +40,24 @@ class Weight(ViewTensor):
     # These methods of a tensor go to its memory without an operator.
 
     def numpy(self, *, force: bool = False) -> Any:
-        return read(self).numpy(force=force)
+        if is_one_tensor(self.view_of_rows):
+            return self.read().numpy(force=force)
+        return read_only_array(self.read(), force)
 
     def tolist(self) -> Any:
-        return read(self).tolist()
+        return self.read().tolist()
 
     def data_ptr(self) -> int:
-        return read(self, as_view=True).data_ptr()
+        if not is_one_tensor(self.view_of_rows):
+            refuse_reading(self.rows)
+        return self.read().data_ptr()
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
         return self.detach()
 
     @data.setter
+    @uncompiled
     def data(self, value: Tensor) -> None:
         """Give the table other memory. Views that were taken before keep the old, as they do in torch."""
         old = self.rows
@@ -58,6 +67,14 @@ class Weight(ViewTensor):
                 "or has another shape or dtype; copy values in with `copy_` or load_state_dict"
             )
         assert isinstance(old, DenseRows)
+        if running_batch() is not None:
+            # The open window needs the table's memory, so the earlier views get other memory in its place.
+            new = copy.copy(old)
+            old.tensors = old.tensors | {WEIGHT: [shard.clone() for shard in old.tensors[WEIGHT]]}
+            self.view_of_rows = View.of(new, WEIGHT)
+            with torch.no_grad():
+                Weight(new).copy_(value)
+            return
         fits = isinstance(value, Weight) and value.view_of_rows.lines_up_with(self.view_of_rows)
         source: Any = value if fits and value.device == self.device else self.detach().clone().copy_(value)
         new = copy.copy(old)
@@ -78,7 +95,7 @@ class Weight(ViewTensor):
             return _as_parameter, (self.rows, self.requires_grad)
         view = self.view_of_rows
         if is_one_tensor(view) or not view.is_whole:
-            return read(self).clone().__reduce_ex__(protocol)
+            return self.read().clone().__reduce_ex__(protocol)
         if view.rows.is_mapped:
             refuse_reading(self.rows)
         saved = view.rows.save(view.name)
@@ -172,12 +189,14 @@ def rows_of(matrix: Tensor, table: str = "") -> tuple[Rows, str]:
     """Return the rows behind any matrix, and the name of its column there."""
     if isinstance(matrix, Weight) and matrix.view_of_rows.is_whole:
         return matrix.rows, matrix.view_of_rows.name
-    return DenseRows.of(read(matrix) if isinstance(matrix, Weight) else matrix, table), WEIGHT
+    if dtensors.is_dtensor(matrix):
+        return dtensors.rows_of_matrix(matrix, table), WEIGHT
+    return DenseRows.of(matrix.read() if isinstance(matrix, Weight) else matrix, table), WEIGHT
 
 
 def saved_rows(matrix: Any) -> SavedRows:
     """Return what this rank has of a Weight, a ShardedTensor, a DTensor or an ordinary matrix."""
-    if isinstance(matrix, Weight):
+    if isinstance(matrix, Weight) or dtensors.is_dtensor(matrix):
         rows, name = rows_of(matrix)
         return rows.save(name)
     if hasattr(matrix, "to_local"):  # torchrec's DTensor has several shards in its local part.
@@ -199,5 +218,8 @@ def saved_rows(matrix: Any) -> SavedRows:
 def local_tensors(tensor: Tensor) -> list[Tensor]:
     """Return the memory that this rank has of a tensor, such as a gradient."""
     if not isinstance(tensor, Weight):
-        return [tensor]
+        return [tensor.detach().to_local() if dtensors.is_dtensor(tensor) else tensor]  # type: ignore[attr-defined]
+    view = tensor.view_of_rows
+    if isinstance(view.rows, DenseRows) and view.rows.cache is None and view.is_whole:
+        return view.rows.tensors[view.name]
     return [block.values[WEIGHT] for block in saved_rows(tensor).blocks]

@@ -134,8 +134,8 @@ class ReduceOnPlateau(Callback):
         if best is None or best["step"] == results["step"]:
             return
         groups = []
-        if pipeline.optimizer is not None:
-            groups += pipeline.optimizer.param_groups
+        if pipeline.engine.optimizer is not None:
+            groups += pipeline.engine.optimizer.param_groups
         with suppress(ValueError):  # It raises if no table has an optimizer of its own.
             groups += table_optimizer(pipeline.model).param_groups
         for group in groups:

@@ -24,6 +24,17 @@ def test_a_vector_of_losses_is_summed_and_loss_weight_replaces_the_rows():
     check(TwoTasks(), data, 3, loss_weight=lambda batch: batch.label.sum())
 
 
+def test_predictions_in_place_of_a_loss_draw_one_warning():
+    class Predicts(Model):
+        def forward(self, batch):
+            logits = self.logits(batch)
+            return logits.sigmoid(), logits.square().mean()
+
+    with pytest.warns(UserWarning, match=r"taken for its loss, but has the shape \[3\] for 3 rows") as said:
+        list(build(Predicts()).run(make_data([3])[0]))
+    assert len(said) == 1
+
+
 @pytest.mark.parametrize("scaling", [False, True])
 def test_amp_is_bfloat16_and_weights_stay_float32(scaling):
     data = make_data([4])

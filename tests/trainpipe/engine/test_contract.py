@@ -239,13 +239,7 @@ class ReadsATable(Model):
 
 @case
 def reading_a_table_directly(plan):
-    if plan in (None, "data_parallel"):
-        check(ReadsATable(), each(4), 2, plan=plan, clip_norm=0.1)
-    else:
-        with pytest.raises(
-            (NotImplementedError, RankError), match='reads the weights of table "item" directly'
-        ):
-            check(ReadsATable(), each(4), 2, plan=plan)
+    check(ReadsATable(), each(4), 2, plan=plan, clip_norm=0.1)
 
 
 @case

@@ -342,11 +342,7 @@ class ScoresTheCatalogue(Model):
 def reading_without_a_gradient(plan):
     batch, pipeline = each(1)[0][0], build(ScoresTheCatalogue(), plan=plan)
     pipeline.model.eval()
-    if plan == "data_parallel":
-        torch.testing.assert_close(pipeline.progress([batch]), ScoresTheCatalogue()(batch)[1].detach())
-        return
-    with pytest.raises(NotImplementedError, match='reads the weights of table "item" directly'):
-        pipeline.progress([batch])
+    torch.testing.assert_close(pipeline.progress([batch]), ScoresTheCatalogue()(batch)[1].detach())
 
 
 @pytest.mark.parametrize("plan", [*PLANS, "column_wise"])

@@ -20,6 +20,7 @@ from batches import Jagged
 from tests.oracle import rank, world
 from trainpipe import Cache, Table, TableOptimizer, TrainPipelineSparseDist, checkpoint
 from trainpipe.checkpoint import CheckpointError
+from trainpipe.comm import meeting, ranks
 from trainpipe.retrieval import Catalogue
 from trainpipe.tables.store import growing
 from trainpipe.tables.store.rows import RowBlock
@@ -116,7 +117,7 @@ def refused(text):
 
 
 @case
-def the_weight_has_the_whole_shape_and_other_reads_raise(kind, plan):
+def the_weight_has_the_whole_shape_and_reads_give_the_whole_table(kind, plan):
     model = Net(kind)
     before = model.weight
     assert shard(kind, plan, model=model) is model and model.weight is before
@@ -124,7 +125,7 @@ def the_weight_has_the_whole_shape_and_other_reads_raise(kind, plan):
     train(pipeline_of(model))
     whole = table(model)
     for read in (torch.sum, lambda weight: weight.norm(), lambda weight: torch.tensor(weight.tolist()).sum()):
-        if is_sharded(plan) or kind == "mapped":
+        if kind == "mapped":
             with refused('table "item"'):
                 read(model.weight)
         else:
@@ -204,14 +205,18 @@ def a_scripts_own_state_dicts_resume(kind, plan):
 
 
 @case
-def another_ranks_state_dict_is_refused(kind, plan):
+def a_ranks_state_dict_never_passes_for_the_whole(kind, plan):
     model = train(pipeline_of(shard(kind, plan)))
     saved = through_a_file(model.state_dict())
     plain = Net("index" if kind == "lazy" else kind, seed=1)
-    if not is_sharded(plan):
+    if is_sharded(plan) and kind != "mapped" and rank() == 0:
+        with mock.patch.object(meeting, "PATIENCE_SECONDS", 0.01), refused("trainpipe.checkpoint"):
+            plain.load_state_dict(saved)
+    ranks.gather(None)
+    if not is_sharded(plan) or kind != "mapped":  # All ranks together have the whole table.
         plain.load_state_dict(saved)
         assert_same(plain, model)
-    elif plan != "table_wise" or rank() == 1 or kind != "mapped":  # Rank 0 has all of a table-wise one.
+    elif plan != "table_wise" or rank() == 1:  # Rank 0 has all of a table-wise one.
         with refused("trainpipe.checkpoint"):
             plain.load_state_dict(saved)
 

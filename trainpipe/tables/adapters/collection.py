@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainpipe.tables.config import Table
+from trainpipe.tables.dtensors import is_dtensor
 from trainpipe.tables.leaves import TableEmbedding, TableEmbeddingBag
 from trainpipe.tables.optim.in_backward import has_gradient_hooks
 from trainpipe.tables.optim.plain import HALF
@@ -36,7 +37,8 @@ class Collection:
     plain: bool = False  # Each table is an nn.Embedding or nn.EmbeddingBag that the model calls itself.
     sharded: bool = False  # The user's DistributedModelParallel has made the module.
     owner: Any = None  # This is that DistributedModelParallel.
-    on_backward: Callable[[], None] = lambda: None  # It is called as a backward reaches one of its lookups.
+    # This is called as a backward reaches one of its lookups, and says whether to keep the gradient.
+    on_backward: Callable[[], bool] = lambda: True
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -94,6 +96,8 @@ def obstacle_to_placing(collection: Collection, tied: set[Tensor]) -> str | None
             any(hook_dicts(leaf)) and not table.is_plain
         ):  # A plain one is called, with its hooks.
             return f'table "{table.name}" is wrapped or has hooks'
+        if is_dtensor(table.parameter):
+            return f'table "{table.name}" is a DTensor'
         if has_gradient_hooks(table.parameter):
             return f'table "{table.name}" has a gradient hook'
         has_padding = leaf.padding_idx is not None and not table.is_plain

@@ -13,8 +13,11 @@ from trainpipe.tables.adapters.collection import Collection, leaves_attribute, l
 from trainpipe.tables.adapters.torchrec import unsharded
 from trainpipe.tables.adapters.wrappers import Found, has_sharded_processors, is_sharded, walk
 from trainpipe.tables.assign import follow_declarations
-from trainpipe.tables.leaves import require_own_parameter, require_own_ranks
+from trainpipe.tables.leaves import require_own_parameter
 from trainpipe.tables.table import ShardedTable, table_of
+from trainpipe.tables.whole_reads import require_own_ranks
+
+_WORTH_SERVING_BYTES = 1 << 20
 
 
 def sharded_adapter() -> Any:
@@ -87,7 +90,7 @@ class Survey:
         return [table for collection in self.collections for table in collection.tables]
 
 
-def survey(model: nn.Module, ranks: int, serve_unsharded: bool) -> Survey:
+def survey(model: nn.Module, ranks: int, serve_unsharded: bool, window: int) -> Survey:
     """Raise NotImplementedError for whatever would not equal the plain loop."""
     found = Survey()
     for path, module, _ in _distinct_modules(model):
@@ -101,6 +104,8 @@ def survey(model: nn.Module, ranks: int, serve_unsharded: bool) -> Survey:
         found.keys.update(zip(collection.tables, collection.keys, strict=True))
         if not collection.sharded:
             _find_obstacle(collection, tied, ranks, serve_unsharded)
+            if ranks == 1 and _is_faster_by_itself(collection, window):
+                collection.obstacle = "in one process that is faster, unless it has a table optimizer"
         if collection.obstacle is not None:
             found.unserved.append(collection)
             continue
@@ -130,6 +135,15 @@ def _find_obstacle(collection: Collection, tied: set[Any], ranks: int, serve_uns
                 f'table "{table.name}" has not been sharded over the ranks that are to train it; see '
                 "trainpipe.shard"
             )
+
+
+def _is_faster_by_itself(collection: Collection, window: int) -> bool:
+    """Serving a plain embedding that needs a dense gradient only spares it one for each further batch."""
+    if not collection.plain or collection.obstacle is not None:
+        return False
+    (table,) = collection.tables
+    needs_dense_gradient = table.is_whole and table.rule is None and table.config.ids == "index"
+    return needs_dense_gradient and (window - 1) * table.parameter.nbytes < _WORTH_SERVING_BYTES
 
 
 def _plain_ones_together(collections: list[Collection]) -> list[Collection]:

@@ -82,6 +82,11 @@ class ModuleCall:
             for pieces, flags in zip(by_bucket, reached, strict=True)
         ]
 
+    @property
+    def tables(self) -> set[ShardedTable]:
+        """These are the tables that the call reads."""
+        return self.router.tables_of(set(range(len(self.router.features))))
+
     def used_tables(self) -> set[ShardedTable]:
         return self.router.tables_of(self._reached)
 
@@ -97,8 +102,8 @@ class Cut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None]:
-        if any(gradient is not None for gradient in gradients):
+        is_reached = any(gradient is not None for gradient in gradients)
+        if is_reached and ctx.call.router.collection.on_backward():
             with torch.no_grad():
                 ctx.call.add_gradients(gradients)
-            ctx.call.router.collection.on_backward()
         return None, None

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +22,26 @@ from trainpipe.errors import BatchError
 from trainpipe.options import Options
 from trainpipe.streams import Handoff, Streams
 from trainpipe.tables.adapters.collection import Collection
+from trainpipe.tables.direct.use import DirectUse, OtherRanks
 from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.exchange.features import select
+from trainpipe.tables.exchange.guesses import Guesses
 from trainpipe.tables.exchange.layout import Layout
-from trainpipe.tables.exchange.plain import Guesses, PlainServer
+from trainpipe.tables.exchange.plain import PlainServer
 from trainpipe.tables.exchange.routing import Request, Router
 from trainpipe.tables.patching import Patches
 from trainpipe.tables.table import ShardedTable
+from trainpipe.tables.uncompiled import uncompiled
+
+_WRITTEN = "the forward writes to the table"
+_NOT_RECORDING = nullcontext()
+
+
+class Engine(OtherRanks, Protocol):
+    """What the engine does for the batch that is running."""
+
+    def look_up(self, module_call: ModuleCall) -> None:
+        """Get the vectors of a call that was not prepared."""
 
 
 class Candidate:
@@ -74,7 +88,12 @@ class Server:
     """Finds the candidates in each batch, and stands in for the table modules while that batch runs."""
 
     def __init__(
-        self, collections: Sequence[Collection], layout: Layout, streams: Streams, options: Options
+        self,
+        collections: Sequence[Collection],
+        layout: Layout,
+        direct: DirectUse,
+        streams: Streams,
+        options: Options,
     ) -> None:
         routers, self._plain = [], None
         for number, collection in enumerate(collections):
@@ -84,23 +103,23 @@ class Server:
             else:
                 routers.append(make_router())
         self._routers, self._streams = routers, streams
+        self._direct = direct
+        self._writes = direct.writes
         self._needs = [set(router.features) for router in routers]
         # For each module: how many calls were not prepared, by reason. None counts those that were.
         self.counts: dict[nn.Module, Counter[str | None]] = defaultdict(Counter)
         # Of the batch that is running:
         self._prepared: PreparedCalls = {}
         self._unprepared: list[tuple[Request, ModuleCall]] = []
-        self._look_up: Callable[[ModuleCall], None] | None = None
+        self._engine: Engine | None = None
 
-        serve = torch.compiler.disable(self._serve) if options.compile else self._serve
         patches = []
         for router in routers:
-            patches.append((router.collection.module, "forward", functools.partial(serve, router)))
+            patches.append((router.collection.module, "forward", functools.partial(self._serve, router)))
             if router.collection.sharded:
                 patches.append((router.collection.module, "input_dist", functools.partial(_refuse, router)))
-        serve_plain = torch.compiler.disable(self._serve_plain) if options.compile else self._serve_plain
         for table in self._plain.tables if self._plain else ():
-            patches.append((table.module, "forward", functools.partial(serve_plain, table)))
+            patches.append((table.module, "forward", functools.partial(self._serve_plain, table)))
         self._patches = Patches(patches)
         # For each module: its tables' own dicts of parameters, and what they are to hold.
         self._weights = {router: _parameter_dicts(router.collection) for router in routers}
@@ -116,13 +135,20 @@ class Server:
         ]
         return [*found, self._plain.guess(batch)] if self._plain else found
 
-    def serving(self, prepared: PreparedCalls, look_up: Callable[[ModuleCall], None]) -> Server:
-        """For a `with` block around one batch. `look_up` gets the vectors of an unprepared call."""
-        self._prepared, self._look_up = prepared, look_up
+    def serving(self, prepared: PreparedCalls, lookup: object, engine: Engine) -> Server:
+        """Return the context for one batch, whose `prepared` calls are a part of that lookup."""
+        self._prepared = prepared
+        self._engine = engine
+        self._direct.begin_batch(engine, lookup)
         for guesses, call in prepared.items():
             if isinstance(guesses, Guesses) and self._plain is not None:
                 self._plain.begin(guesses, call)
         return self
+
+    def recording(self) -> AbstractContextManager[Any]:
+        """Return the context for the batch's forward, which now and then learns how its ids are computed."""
+        recorder = None if self._plain is None else self._plain.guesser.recorder
+        return recorder or _NOT_RECORDING
 
     def __enter__(self) -> None:
         self._patches.__enter__()
@@ -131,15 +157,26 @@ class Server:
         self._patches.__exit__()
         if self._plain is not None:
             self._plain.end()
-        # The loader thread holds this object, and must not keep the pipeline alive through `look_up`.
-        self._prepared, self._unprepared, self._look_up = {}, [], None
+        self._direct.end_batch()
+        # The loader thread holds this object, and must not keep the pipeline alive through the engine.
+        self._prepared = {}
+        self._unprepared = []
+        self._engine = None
 
+    @uncompiled
     def _serve(self, router: Router, features: Any) -> Any:
         swapped = any([own.get("weight") is not weight for own, weight in self._weights[router]])
-        if swapped or _under_torch_func():
+        tables = router.collection.tables
+        if (
+            swapped
+            or _under_torch_func()
+            or (self._writes.suspects and any(map(self._writes.was_moved, tables)))
+        ):
             return self._leave_to_the_module(router.collection, features)
         per_id = not router.collection.pooled or _learns_weights(router, features)
-        call, reason = self._find(router, features)
+        call, reason = None, self._outdated(tables)
+        if reason is None:
+            call, reason = self._find(router, features)
         self.counts[router.collection.module][reason] += 1
         if call is None:
             call = self._look_up_now(router, router.bucketize(features, per_id))
@@ -148,16 +185,32 @@ class Server:
             return _sequences(router, features, vectors)
         return router.collection.wrap(_pool_here(router, features, vectors) if per_id else vectors[0])
 
+    @uncompiled
     def _serve_plain(self, table: ShardedTable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         assert self._plain is not None
         module: Any = table.module
-        if module._parameters.get("weight") is not table.parameter or _under_torch_func():
+        is_suspect = table in self._writes.suspects
+        swapped = module._parameters.get("weight") is not table.parameter
+        if swapped or _under_torch_func() or (is_suspect and self._writes.was_moved(table)):
             return self._leave_to_the_module(
                 Collection(table.name, module, tables=[table]), input, *args, **kwargs
             )
-        vectors, reason = self._plain.vectors(table, input, self._look_up_now)
+        outdated = self._outdated([table]) if is_suspect else None
+        vectors, reason = self._plain.vectors(table, input, self._look_up_now, outdated)
+        with torch._C.DisableTorchFunctionSubclass():  # This is no use of the table that needs watching.
+            is_frozen = not table.parameter.requires_grad
+        if is_frozen:
+            vectors = vectors.detach()
         self.counts[module][reason] += 1
         return module.finish(vectors, input, *args, **kwargs)
+
+    def _outdated(self, tables: Sequence[ShardedTable]) -> str | None:
+        """Say why no earlier lookup of these tables may be used, if that is so."""
+        if not (self._writes.suspects and any(map(self._writes.was_written, tables))):
+            return None
+        if not _in_backward():  # A forward that is recomputed there must still find its vectors.
+            self._unprepared = [each for each in self._unprepared if set(tables).isdisjoint(each[1].tables)]
+        return _WRITTEN
 
     def _leave_to_the_module(self, collection: Collection, *args: Any, **kwargs: Any) -> Any:
         """Its own forward takes whatever weights it has just now. Their gradient comes through `.grad`."""
@@ -193,14 +246,18 @@ class Server:
         for earlier, call in self._unprepared:
             if call.router is router and earlier.same_as(request):
                 return call
-        assert self._look_up is not None
+        assert self._engine is not None
         call = ModuleCall(router, self._streams.hand_off(request))
-        self._look_up(call)
+        self._engine.look_up(call)
         self._unprepared.append((request, call))
         return call
 
 
 _under_torch_func = torch._C._are_functorch_transforms_active
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def _parameter_dicts(collection: Collection) -> list[tuple[dict[str, Any], Tensor]]:

@@ -39,6 +39,8 @@ class Rate:
         return [optimizer.param_groups[number] for optimizer, number in self._followed] + [self.group]
 
     def __call__(self) -> float:
+        if not self._followed and self.group["lr"] == self._seen[0]:  # Every step asks every table.
+            return self._value
         for index, group in enumerate(self._groups()):
             if (lr := group["lr"]) != self._seen[index]:
                 self._value = self._seen[index] = float(lr)

@@ -47,7 +47,7 @@ class Net(nn.Module):
 class Computes(Net):
     def forward(self, batch):
         batch["tags"].remainder_(7)
-        return super().forward(batch | {"x": batch["x"].float().long()})
+        return super().forward(batch | {"x": batch["x"].float().exp().log().round().long()})
 
 
 def make_data(counts):

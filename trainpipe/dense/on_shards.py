@@ -1,0 +1,73 @@
+"""Letting one of torch's own optimizers step the shards of a table as ordinary tensors.
+
+A sharded table's `weight` works with any optimizer, but each operator on it costs a detour through Python. An
+optimizer that is known to work element by element gives the same result on the shards themselves, so for the
+length of its step it holds those in place of the tables.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainpipe.tables.weight import local_tensors
+
+_ELEMENT_WISE = (
+    *(torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad, torch.optim.RMSprop),
+    *(torch.optim.Adadelta, torch.optim.Adamax, torch.optim.RAdam),
+)
+
+
+def works_on_shards(optimizer: Any) -> bool:
+    """A subclass may do anything. The state of these is tensors like the parameter, and a count of steps."""
+    return type(optimizer) in _ELEMENT_WISE
+
+
+@contextmanager
+def holding_shards(optimizer: Any, tables: Container[Tensor]) -> Iterator[None]:
+    """Return the context for one step of the optimizer. `tables` are the sharded tables' parameters."""
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:  # They expect the tables.
+        yield
+        return
+    lists = [group["params"] for group in optimizer.param_groups]
+    stand_ins: list[Tensor] = []
+    try:
+        for group in optimizer.param_groups:
+            stepped = []
+            for parameter in group["params"]:
+                # The first step goes the long way, which makes the state a sharded tensor too.
+                if parameter in tables and parameter.grad is not None and optimizer.state.get(parameter):
+                    shards = _as_parameters(optimizer, parameter)
+                    stand_ins += shards
+                    stepped += shards
+                else:
+                    stepped.append(parameter)
+            group["params"] = stepped
+        yield
+    finally:
+        for group, parameters in zip(optimizer.param_groups, lists, strict=True):
+            group["params"] = parameters
+        for shard in stand_ins:
+            del optimizer.state[shard]
+
+
+def _as_parameters(optimizer: Any, parameter: Tensor) -> list[Tensor]:
+    """Return the table's shards, each with its part of the gradient and of the optimizer's state."""
+    state = optimizer.state[parameter]
+    shards = [shard.detach() for shard in local_tensors(parameter)]
+    gradients = local_tensors(parameter.grad)  # type: ignore[arg-type]
+    for number, (shard, gradient) in enumerate(zip(shards, gradients, strict=True)):
+        shard.grad = gradient
+        own = optimizer.state[shard] = {}
+        for name, value in state.items():
+            if name == "step":
+                own[name] = value.clone() if number else value
+            else:
+                own[name] = local_tensors(value)[number]
+    if not shards and "step" in state:
+        state["step"] += 1
+    return shards

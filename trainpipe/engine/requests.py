@@ -1,0 +1,61 @@
+"""What a model may need of the other ranks in the middle of its forward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from trainpipe.engine.binding import Binding
+from trainpipe.engine.call import Call, Point
+from trainpipe.engine.lockstep import Failure
+from trainpipe.tables.direct.reads import Wish
+from trainpipe.tables.exchange.calls import ModuleCall
+from trainpipe.tables.exchange.lookup import Lookup
+
+
+class Requests:
+    """Makes the requests of one `progress()` call. Each raises another rank's failure if it hears of one."""
+
+    def __init__(self, call: Call, bound: Binding) -> None:
+        self._call = call
+        self._bound = bound
+
+    def look_up(self, module_call: ModuleCall) -> None:
+        """Get the vectors of a module's call that was not prepared."""
+        if self._bound.tables.exchanged:
+            self._refuse_in_backward("looks up ids")
+        self._keep(self._bound.lockstep.look_up(module_call, *self._facts()))
+
+    def read(self, wish: Wish) -> None:
+        """Get a whole table, or sums over tables."""
+        self._refuse_in_backward("reads a sharded table")
+        self._keep(self._bound.lockstep.read(wish, *self._facts()))
+
+    def meet(self, point: int, complaint: str) -> None:
+        """Wait until every rank is at the point of this number. If one is elsewhere, all raise."""
+        self._refuse_in_backward("writes to a sharded table")
+        self._keep(self._bound.lockstep.wait_for_all(point, complaint, *self._facts()))
+
+    @contextmanager
+    def discarding_table_gradients(self) -> Iterator[None]:
+        """Return the context for a backward that is to leave the tables as they are."""
+        markers = self._bound.tables.markers
+        markers.discards = True
+        try:
+            yield
+        finally:
+            markers.discards = False
+
+    def _facts(self) -> tuple[bool, bool]:
+        return self._call.training, self._bound.guard.backward_ran
+
+    def _refuse_in_backward(self, action: str) -> None:
+        """By then the other ranks have had this rank's header, and no longer listen."""
+        if self._call.point is Point.BACKWARD:
+            raise NotImplementedError(f"the model {action} during backward, as its forward did not")
+
+    def _keep(self, result: Sequence[Lookup] | Failure) -> None:
+        """The lookups that were made on the way, for any rank, get their gradients as the window closes."""
+        if isinstance(result, Failure):
+            self._call.fail_with(result)
+        self._call.unprepared += result

@@ -1,0 +1,50 @@
+"""The dense parameters that FSDP2 has sharded, which are DTensors, as checkpoints need to see them.
+
+A matrix is stored block by block, like a sharded table. Any other tensor is small, and is stored whole.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from trainpipe.tables.store.dense_rows import DenseRows
+from trainpipe.tables.store.placement import Block, Placement
+from trainpipe.tables.store.rows import WEIGHT
+
+
+def is_dtensor(value: Any) -> bool:
+    """Say whether it is a DTensor with an ordinary local tensor. torchrec's has several shards in that."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None or not isinstance(value, module.DTensor):
+        return False
+    return not hasattr(value.detach().to_local(), "local_shards")
+
+
+def own_ranges(tensor: Any) -> list[range]:
+    """Return the indices that this rank has, in each dimension. They are divided as by `torch.chunk`."""
+    ranges = [range(size) for size in tensor.shape]
+    mesh = tensor.device_mesh
+    for placement, place, parts in zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True):
+        if placement.is_shard():
+            size = -(-len(ranges[placement.dim]) // parts)
+            ranges[placement.dim] = ranges[placement.dim][place * size : (place + 1) * size]
+    return ranges
+
+
+def rows_of_matrix(matrix: Any, name: str = "") -> DenseRows:
+    """Return rows whose memory is this rank's part of the matrix. They know nothing of the other ranks'."""
+    local = matrix.detach().to_local()
+    own = [Block(matrix.device_mesh.get_rank(), *own_ranges(matrix))] if local.numel() else []
+    placement = Placement(tuple(own), tuple(own), matrix.device_mesh.size())
+    rows = DenseRows(name, matrix.shape, placement, matrix.dtype, local.device)
+    rows.tensors[WEIGHT] = [local] * len(own)
+    return rows
+
+
+def fill(target: Any, whole: Tensor) -> None:
+    """Copy this rank's part of a whole tensor into a DTensor."""
+    own = tuple(slice(each.start, each.stop) for each in own_ranges(target))
+    target.detach().to_local().copy_(whole[own])
