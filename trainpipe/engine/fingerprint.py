@@ -32,6 +32,8 @@ class Fingerprint:
 
     def __init__(self, model: nn.Module, optimizer: Any, tables: ModelTables) -> None:
         self._model = model
+        # A table that runs its own forward takes whatever memory it has, as any dense layer does.
+        self._unserved = {table.parameter for table in tables.keys.keys() - set(tables.all)}
         groups = groups_of(optimizer)
         self._holders = list(
             {groups[each.parameter][0] for each in tables.state_owners if each.parameter in groups}
@@ -68,7 +70,9 @@ class Fingerprint:
         self._plain_tables = [table for table in tables if isinstance(table, (nn.Embedding, nn.EmbeddingBag))]
         self._weights = [weight for table in tables for weight in table.parameters()]
         self._partial = [weight for weight in self._weights if isinstance(weight, Weight)]
-        self._in_memory = [weight for weight in self._weights if not isinstance(weight, Weight)]
+        self._in_memory = [
+            weight for weight in self._weights if not (isinstance(weight, Weight) or weight in self._unserved)
+        ]
         self._declared = [own for weight in self._weights for own in declared(weight) if own.param_groups]
         self._stateful = self._declared + self._holders
         self._hook_dicts = [hooks for table in tables for hooks in hook_dicts(table)]

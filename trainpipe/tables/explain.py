@@ -63,7 +63,8 @@ def _overlap(calls: Counter[str | None], prefetch: int, expected: str) -> str:
         if not calls[None]:
             return f"not overlapped yet: no input has been predicted ({calls.total()} calls)"
         return f"overlapped ({calls[None]} calls, and {calls[NOT_KNOWN_YET]} before its input was known)"
-    if slow := [f"{reason} ({n} of {calls.total()} calls)" for reason, n in calls.items() if reason]:
+    reasons = [reason for reason in calls if reason not in (None, NOT_KNOWN_YET)] or filter(None, calls)
+    if slow := [f"{reason} ({calls[reason]} of {calls.total()} calls)" for reason in reasons]:
         return f"not overlapped: {'; '.join(slow)}"
     if not prefetch:
         return "not overlapped: prefetch is 0"
