@@ -99,6 +99,8 @@ def totals(schema: Schema, settings: Settings) -> str:
     if any(column.mapped for column in schema.inputs):  # A mapped table takes memory as its ids arrive.
         take = "take at most"
     memory = f"{tables} tables of dimension {settings.dim} {take} {size(rows * settings.dim * 4)}"
+    if tables == 1:
+        memory = f"1 table of dimension {settings.dim} takes {size(rows * settings.dim * 4)}"
     return f"{schema.rows:,} rows{rate}; {memory}"
 
 
