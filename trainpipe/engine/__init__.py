@@ -1,1 +1,7 @@
-"""One `progress()` call, the window, what runs ahead of it, and the update."""
+"""The engine, which runs each `progress()` call of a pipeline.
+
+A *window* is the batches of one optimizer step. Start with loop.py, which is one call from top to bottom.
+lookahead.py sends later batches' ids ahead, lockstep.py keeps the ranks in step, and update.py steps the
+weights. call.py decides what an error does to the pipeline, and binding.py has what the engine derives from
+the model. The engine runs the model through dense/, the tables through tables/, and gets batches from feed/.
+"""

@@ -1,4 +1,7 @@
-"""All that the engine has worked out from the model and the optimizer. It is a cache: they are the truth."""
+"""Everything that the engine derives from the model and the optimizer.
+
+A binding is a cache. When the user changes either object, the engine builds a new one.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ from trainpipe.tables.model_tables import ModelTables
 
 
 class Lasting(NamedTuple):
-    """What stays the same for as long as a pipeline lives."""
+    """The objects that stay the same for as long as a pipeline lives, and that every binding shares."""
 
     step: DenseStep[Any]
     peers: Peers
@@ -34,11 +37,16 @@ class Lasting(NamedTuple):
 
 
 class Binding:
-    """Every rank builds it together with the others. `earlier` is the one that it replaces."""
+    """The engine's parts for one state of the model and the optimizer.
+
+    All ranks must build it together. `earlier` is the binding that it replaces.
+    """
 
     def __init__(self, lasting: Lasting, optimizer: Any, earlier: Binding | None) -> None:
         step, peers, streams, options, stats, counters = lasting
-        before = None if earlier is None else earlier.tables
+        before = None
+        if earlier is not None:
+            before = earlier.tables
         self.tables: ModelTables = ModelTables(
             step.model, step.serves_unsharded, optimizer, peers, streams, options, before
         )
@@ -47,7 +55,7 @@ class Binding:
         self.updater = Updater(self.dense, self.tables, counters, peers, streams, options)
         self.lockstep = Lockstep(peers, self.tables, options, self.updater.mask_bits)
         self.lookahead = Lookahead(self.tables, self.lockstep, peers, stats, options, step.leads)
-        # What the loader thread does for the tables: to each batch, and to each window.
+        # The loader thread does these for the tables: the first to each batch, the second to each window.
         self.preparations: tuple[Any, Any] = None, None
         if step.leads:
             repeats = self.tables.repeats

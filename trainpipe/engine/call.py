@@ -1,4 +1,4 @@
-"""The facts of one `progress()` or `flush()` call, and what an error in it does to the pipeline."""
+"""The record of one `progress()` or `flush()` call, and the rules for recovering from an error in it."""
 
 from __future__ import annotations
 
@@ -16,36 +16,38 @@ from trainpipe.tables.exchange.lookup import Lookup
 
 
 class Point(Enum):
-    """How far a call has come."""
+    """The stage that a call has reached."""
 
-    TAKING = auto()  # the batch, and its lookup
-    CHECKING = auto()  # that nothing has disturbed the open window
+    TAKING = auto()  # The call is getting its batch and that batch's lookup.
+    CHECKING = auto()  # The call is checking that nothing has disturbed the open window.
     FORWARD = auto()
-    BACKWARD = auto()  # the header has left
+    BACKWARD = auto()  # This rank's header has been sent.
     UPDATING = auto()
     DONE = auto()
 
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """The engine fills it in as the call goes on. `recovery` reads nothing else."""
+    """The state of one call, which the engine fills in as it goes. `recovery` decides from this alone."""
 
     training: bool
     point: Point = Point.TAKING
     epoch: Epoch | None = None
-    index: int = 0  # of the batch in its epoch
-    window: Window | None = None  # None when evaluating
-    batch: LoadedBatch | None = None  # None on a rank that has run out before the others
-    unprepared: list[Lookup] = field(default_factory=list)  # lookups made on the spot, for any rank
-    adds_gradient: bool = False  # this rank has begun to change the window's gradient
-    failure: Failure | None = None  # set once every rank knows of it, and raises at this very call
+    index: int = 0  # This is the batch's index in its epoch.
+    window: Window | None = None  # An evaluation has no window.
+    batch: LoadedBatch | None = None  # A rank that has run out before the others has no batch.
+    unprepared: list[Lookup] = field(default_factory=list)  # These lookups were made on demand, for any rank.
+    adds_gradient: bool = False  # This rank has begun to change the window's gradient.
+    failure: Failure | None = None  # It is set once every rank knows of the failure and raises in this call.
     loss: Losses | None = None
     output: Any = None
-    ran: bool = False  # some rank had a batch
+    ran: bool = False  # At least one rank had a batch.
 
     @property
     def rows(self) -> int:
-        return 0 if self.batch is None else self.batch.rows
+        if self.batch is None:
+            return 0
+        return self.batch.rows
 
     def fail_with(self, failure: Failure) -> NoReturn:
         """Raise another rank's failure, as every rank does at this very call."""
@@ -53,12 +55,12 @@ class Call:
         raise RankError(failure.text)
 
     def locate(self, error: BaseException, rank: int) -> BaseException:
-        """The error to raise for one that the batch caused: it says which batch, and on which rank."""
+        """Return the error to raise for one that the batch caused, with the batch and the rank named."""
         where = f"batch {self.index} on rank {rank}"
         if isinstance(error, BatchError):
             located: BaseException = BatchError(f"{where}: {error}").with_traceback(error.__traceback__)
             located.__suppress_context__ = True
-        elif isinstance(error, StopIteration):  # it would pass for the end of the data
+        elif isinstance(error, StopIteration):  # The caller would take it for the end of the data.
             located = RuntimeError(f"{where}: the model or the transform raised StopIteration")
             located.__cause__ = error
         else:
@@ -68,7 +70,7 @@ class Call:
 
 
 class Recovery(NamedTuple):
-    """What becomes of the pipeline, of the call's batch and of the open window."""
+    """What the engine must do after an error: stop for good, or drop the batch, the window or both."""
 
     stop: bool = False
     drop_batch: bool = False
@@ -76,7 +78,10 @@ class Recovery(NamedTuple):
 
 
 def recovery(call: Call, alone: bool) -> Recovery:
-    """The table of cases; the first that applies counts. docs/guarantees.md gives it by cause."""
+    """Decide how to recover from an error in this call.
+
+    The first case that applies counts. docs/guarantees.md lists the same cases by their cause.
+    """
     failure = call.failure
     # Some weights have stepped and others have not.
     if call.point is Point.UPDATING:

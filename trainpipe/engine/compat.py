@@ -1,4 +1,4 @@
-"""What scripts that were written for torchrec's pipeline expect of one."""
+"""Support for scripts that were written for torchrec's pipeline: its grad scaler, and its subclasses."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from trainpipe.engine.counters import Counters
 
-# The methods that subclasses of torchrec's pipeline override, and what does their job here.
+# Subclasses of torchrec's pipeline override these methods. Each maps to advice on what to use here.
 _OVERRIDES = {
     "_backward": "return the loss that you want from the model or custom_model_fwd; see also enable_amp",
     "_optimizer_step": "use grad_accum, clip_norm or scheduler, or a post-hook on the optimizer",
@@ -30,6 +30,7 @@ _OVERRIDES = {
 
 
 def refuse_overrides(kind: type, context_type: Any) -> None:
+    """Raise if a subclass overrides a torchrec method that is never called here, or needs a context."""
     for name, remedy in _OVERRIDES.items():
         if hasattr(kind, name):
             raise NotImplementedError(
@@ -40,7 +41,7 @@ def refuse_overrides(kind: type, context_type: Any) -> None:
 
 
 class GradScalerView:
-    """The loss scale, with the methods by which scripts save and read a torch.amp.GradScaler's."""
+    """A view of the loss scale with the methods that scripts use to save and read a torch.amp.GradScaler."""
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters

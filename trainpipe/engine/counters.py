@@ -1,20 +1,24 @@
-"""The steps and the skips so far, and the loss scale that follows from them."""
+"""The engine's counts of optimizer steps and skipped windows, and the loss scale that they determine."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-_FIRST_SCALE, _GROWTH_INTERVAL = 65536.0, 2000  # as in torch.amp.GradScaler
+# These are torch.amp.GradScaler's defaults.
+_FIRST_SCALE = 65536.0
+_GROWTH_INTERVAL = 2000
 
 
 class Counters:
-    """The same on every rank."""
+    """Counts steps and skips, and adjusts the loss scale as GradScaler does. All ranks count the same."""
 
     def __init__(self, scales_loss: bool) -> None:
         self.scales_loss = scales_loss
         self.steps = self.skipped = self.skipped_in_a_row = self._steps_at_scale = 0
-        self.loss_scale = _FIRST_SCALE if scales_loss else 1.0
+        self.loss_scale = 1.0
+        if scales_loss:
+            self.loss_scale = _FIRST_SCALE
 
     def count_step(self) -> None:
         self.steps += 1
@@ -22,13 +26,15 @@ class Counters:
         if self.scales_loss:
             self._steps_at_scale += 1
             if self._steps_at_scale == _GROWTH_INTERVAL:
-                self.loss_scale, self._steps_at_scale = self.loss_scale * 2, 0
+                self.loss_scale = self.loss_scale * 2
+                self._steps_at_scale = 0
 
     def count_skip(self) -> None:
         self.skipped += 1
         self.skipped_in_a_row += 1
         if self.scales_loss:
-            self.loss_scale, self._steps_at_scale = self.loss_scale / 2, 0
+            self.loss_scale = self.loss_scale / 2
+            self._steps_at_scale = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -40,7 +46,9 @@ class Counters:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.steps, self.skipped = state["steps"], state["skipped"]
-        self.skipped_in_a_row, self._steps_at_scale = state["skipped_in_a_row"], state["steps_at_scale"]
+        self.steps = state["steps"]
+        self.skipped = state["skipped"]
+        self.skipped_in_a_row = state["skipped_in_a_row"]
+        self._steps_at_scale = state["steps_at_scale"]
         if state["loss_scale"] is not None:
             self.loss_scale = state["loss_scale"]

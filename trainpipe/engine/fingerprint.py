@@ -1,4 +1,7 @@
-"""Noticing, cheaply enough for every call, that the user has changed the model or optimizer."""
+"""Detects that the user has changed the model or the optimizer, cheaply enough to run at every call.
+
+When it finds a change, the engine builds a new binding (see binding.py).
+"""
 
 from __future__ import annotations
 
@@ -23,8 +26,10 @@ _STATE = attrgetter("state")
 
 
 class Fingerprint:
-    """What a binding relies on: which parameters there are, which optimizers hold them, and the tables'
-    memory, hooks and options. Other changes, such as a hook on a dense layer, are none of its business.
+    """A snapshot of the facts that a binding relies on.
+
+    These are the parameters, the optimizers that train them, and the tables' memory, hooks and options. Other
+    changes, such as a hook on a dense layer, are ignored.
 
     Walking the model would be too slow for every call. So this keeps the model's own dicts, and looks into
     them; it walks again only when a submodule has come or gone.
@@ -42,16 +47,17 @@ class Fingerprint:
         self._lent_groups = list(
             {groups[table.parameter] for table in tables.all if table.lender is not None}
         )
-        # The state that these load for a sharded table may be whole, and has to be sharded like it.
+        # The state that these optimizers load for a sharded table may be whole, and must then be sharded.
         self._holders += {
             groups[t.parameter][0] for t in tables.all if t.parameter in groups and not t.is_whole
         }
         self._find(optimizer)
-        self._objects = self._objects_now(optimizer)  # They are kept, so that no others can take their ids
+        # Keeping these objects alive stops new ones from reusing their `id()`.
+        self._objects = self._objects_now(optimizer)
         self._facts = self._facts_now(self._objects)
 
     def holds(self, optimizer: Any) -> bool:
-        """Whether the model, and this optimizer, are as they were."""
+        """Return whether the model and this optimizer still match the snapshot."""
         if list(map(id, _values(self._child_dicts))) != self._child_ids or self._shallow() != self._seen:
             self._find(optimizer)
         return self._facts_now(self._objects_now(optimizer)) == self._facts
@@ -81,7 +87,10 @@ class Fingerprint:
         self._seen = self._shallow()
 
     def _shallow(self) -> list[Any]:
-        """If this changes, look again. It may come to nothing, as our own hooks count here too."""
+        """Return a cheap summary of the weights' gradient hooks and in-backward optimizers.
+
+        A change in it calls for a new walk. That may find nothing, since trainpipe's own hooks count too.
+        """
         hooks = chain.from_iterable(map(_GRADIENT_HOOKS, self._weights))
         declarations = [len(getattr(weight, "_in_backward_optimizers", ())) for weight in self._weights]
         return [[list(each) for each in hooks if each], declarations]
@@ -89,7 +98,7 @@ class Fingerprint:
     def _objects_now(self, optimizer: Any) -> list[Any]:
         objects = [optimizer, *_values(self._parameter_dicts), *self._collections, *self._declared]
         objects += [weight.rows.memory for weight in self._partial]
-        objects += map(_STATE, self._stateful)  # torch's load_state_dict replaces it
+        objects += map(_STATE, self._stateful)  # torch's load_state_dict replaces an optimizer's `state`.
         for group in () if optimizer is None else optimizer.param_groups:
             objects += group["params"]
         return objects
@@ -100,7 +109,7 @@ class Fingerprint:
             list(map(Tensor.data_ptr, self._in_memory)),
             [_settings(holder.param_groups[number]) for holder, number in self._lent_groups],
             list(map(bool, self._hook_dicts)),
-            list(map(type, self._tables)),  # a parametrization changes it
+            list(map(type, self._tables)),  # A parametrization changes a module's type.
             list(map(_OPTIONS, self._plain_tables)),
             ["forward" in vars(module) for module in self._collections],
             self._hooked,

@@ -1,4 +1,4 @@
-"""Refusing what user code does to gradients that would miss the tables.
+"""Detects changes that user code makes to the gradients and that would miss the tables.
 
 Until a window closes, the tables' gradients are not in `.grad` but with its lookups. So `zero_grad()` would
 clear the dense gradients and leave theirs, and `autograd.grad` would find no way to a table at all.
@@ -35,7 +35,7 @@ class GradientGuard:
         return self._markers.backward_ran
 
     def mark(self) -> None:
-        """Call this after a batch that leaves its window open."""
+        """Remember the gradients as they are now. Call this after a batch that leaves its window open."""
         if self._is_active:
             self._marks = self._dense.gradient_marks()
             # With no dense gradient, nothing else would show that the gradients have been cleared.
@@ -58,7 +58,10 @@ class GradientGuard:
         return self._dense.gradients_changed(self._marks)
 
     def check(self, after_a_forward: bool = False) -> None:
-        """A backward inside the forward may add to the gradients. Nothing else may change them."""
+        """Raise if the gradients have changed since `mark`.
+
+        Only a backward in the forward may add to them.
+        """
         if self._have_changed(may_have_grown=after_a_forward and self.backward_ran):
             raise NotImplementedError(
                 "gradients were cleared or changed inside an open window, as by zero_grad() or by another "

@@ -1,4 +1,4 @@
-"""Keeping the ranks in step, by one header from every rank to every other at fixed points.
+"""Keeps the ranks in step: at fixed points, every rank sends a small header to every other.
 
 Each `progress()` call has one. It leaves after the forward and travels during the backward. A rank whose
 model needs an unprepared lookup sends an extra one early. The others meet it with their own, serve that
@@ -32,52 +32,59 @@ _GRACE_SECONDS = 10.0
 
 
 class Failure(NamedTuple):
-    """An error that every rank has heard of."""
+    """An error that has been reported to every rank."""
 
     text: str
-    here: bool  # this rank is one of those that failed
-    gradient_added: bool = False  # some rank has begun its backward
+    here: bool  # This rank is one of those that failed.
+    gradient_added: bool = False  # At least one rank has begun its backward.
 
 
 class Agreement(NamedTuple):
-    """What all ranks' headers come to. Only `incoming` and `failure.here` differ between the ranks."""
+    """The combination of all ranks' headers. Only `incoming` and `failure.here` differ between ranks."""
 
-    weight: float = 0.0  # of all ranks' batches
+    weight: float = 0.0  # This is the total loss weight of all ranks' batches.
     masks: Sequence[int] = ()
     announced: Announcement = Announcement()
-    incoming: Sequence[Sequence[int]] = ()  # the sizes that each rank announced to this one
-    lookups: Sequence[Lookup] = ()  # the unprepared ones, made on the way
-    fewest: int = 0  # of the batches that any rank announced
-    failure: Failure | None = None  # if there is one, the rest means nothing
+    incoming: Sequence[Sequence[int]] = ()  # Each rank announced these sizes to this one.
+    lookups: Sequence[Lookup] = ()  # These unprepared lookups were served during the wait.
+    fewest: int = 0  # This is the smallest number of batches that any rank announced.
+    failure: Failure | None = None  # If this is set, the other fields mean nothing.
 
 
 class Sent(NamedTuple):
-    """A header on its way."""
+    """A header that this rank has sent, with the means to wait for those of the other ranks."""
 
     header: Header
     sizes: list[list[int]] | None
-    wait: Pending[Received] | None  # None for a rank that is alone
+    wait: Pending[Received] | None  # A rank that is alone has nothing to wait for.
 
 
 class Lockstep:
-    """Sends headers and works out what they come to. It keeps nothing from one call to the next."""
+    """Exchanges headers and combines them into an `Agreement`. It keeps no state between calls."""
 
     def __init__(self, peers: Peers, tables: ModelTables, options: Options, mask_bits: int) -> None:
-        self._peers, self._tables = peers, tables
+        self._peers = peers
+        self._tables = tables
         self._channel = HeaderChannel(peers, mask_bits, tables.sizes_a_rank)
-        self._batches_for_all = min if options.uneven == "stop" else max
+        if options.uneven == "stop":
+            self._batches_for_all = min
+        else:
+            self._batches_for_all = max
 
     def send(self, header: Header, outbox: Outbox | None = None) -> Sent:
-        """`outbox` has the ids of the batches that the header announces."""
+        """Start sending the header. `outbox` has the ids of the batches that it announces."""
         if not self._peers.others:
             return Sent(header, None, None)
-        sizes = None if outbox is None else self._tables.sizes(outbox)
+        if outbox is None:
+            sizes = None
+        else:
+            sizes = self._tables.sizes(outbox)
         return Sent(header, sizes, self._channel.send(header, sizes))
 
     def agree(self, sent: Sent, complaint: str | None = None) -> Agreement:
         """Wait for every rank's header, serving those that are still in the middle of their forward.
 
-        `complaint` is that of `wait_for_all`.
+        `complaint` is the error text to use if the ranks turn out to be at different meeting points.
         """
         header, sizes, wait = sent
         if wait is None:
@@ -96,14 +103,17 @@ class Lockstep:
             wait = self._channel.send(header, sizes)
 
     def meet(self, header: Header, outbox: Outbox | None = None) -> Agreement:
-        """Send and agree, at a point where no batch runs. A rank that fails in one now is out of step."""
+        """Exchange headers at a point where no batch runs.
+
+        A rank that reports a failed batch here is out of step, so the whole job fails.
+        """
         agreement = self.agree(self.send(header, outbox))
         if agreement.failure is not None:
             raise RankError(self._peers.watchdog.fail(agreement.failure.text))
         return agreement
 
     def look_up(self, call: ModuleCall, training: bool, gradient_added: bool) -> list[Lookup] | Failure:
-        """Get the vectors of a call that was not prepared, now."""
+        """Look up the vectors of a module's call that was not prepared, and wait for them."""
         if not self._tables.exchanged:
             return [self._look_up([call], Received([], []), training)]
         sizes = self._tables.sizes(self._tables.outbox([call]))
@@ -112,7 +122,10 @@ class Lockstep:
         return self._check(received.headers) or self._serve(received, training, calls=[call])
 
     def read(self, wish: Wish, training: bool, gradient_added: bool) -> list[Lookup] | Failure:
-        """Get what the wish asks for, now. The result has any lookup that another rank needed meanwhile."""
+        """Read the whole table or the sums that `wish` asks for.
+
+        The result has any lookup that another rank needed meanwhile.
+        """
         header = Header(Activity.READING, training, adds_gradient=gradient_added)
         received = self._channel.send(header)()
         return self._check(received.headers) or self._serve(received, training, wish=wish)
@@ -138,10 +151,12 @@ class Lockstep:
         activities = [other.activity for other in received.headers]
         if Activity.READING in activities:
             self._tables.direct.reads.serve(wish, training)
-        return [self._look_up(calls, received, training)] if Activity.LOOKING_UP in activities else []
+        if Activity.LOOKING_UP in activities:
+            return [self._look_up(calls, received, training)]
+        return []
 
     def report(self, error: BaseException, text: str, gradient_added: bool) -> Failure | None:
-        """Send this rank's failure in place of its header. None if the others could not be reached."""
+        """Send this rank's failure in place of its header. Return None if the others cannot be reached."""
         if not self._peers.others:
             return Failure(text, True, gradient_added)
         try:
@@ -150,7 +165,7 @@ class Lockstep:
             return self._check(received.headers, text)
         except RankError as verdict:
             if self._peers.watchdog.failure not in (None, text):
-                raise verdict from error  # another rank failed first; this error only followed
+                raise verdict from error  # Another rank failed first, and this error followed from that.
             return None
 
     def _check(self, headers: Sequence[Header], own_failure: str | None = None) -> Failure | None:
@@ -161,7 +176,7 @@ class Lockstep:
         return None
 
     def _with_names(self, received: Received, own: Header) -> Received:
-        """Named weights follow in a message of their own, so only models that have them pay for it."""
+        """Fetch the named loss weights, if any. They travel separately, so other models do not pay."""
         if not any([other.named for other in received.headers]):
             return received
         return received._replace(headers=self._peers.gather(own))
@@ -185,5 +200,8 @@ class Lockstep:
 
 
 def failure_text(rank: int, batch: int | None, error: BaseException) -> str:
-    where = "" if batch is None else f" at batch {batch}"
+    if batch is None:
+        where = ""
+    else:
+        where = f" at batch {batch}"
     return f"rank {rank} failed{where}: {describe(error)}"

@@ -1,4 +1,4 @@
-"""What runs ahead of the batch that is running: announcing later ones, and sending their ids.
+"""Works ahead of the running batch: it announces later batches to the other ranks, and sends their ids.
 
 A *segment* is the batches that share one lookup: a window, what is left of one whose lookup was thrown away,
 or one batch to evaluate. Every rank has the same segments, whatever its loader does.
@@ -27,37 +27,42 @@ from trainpipe.tables.model_tables import ModelTables
 
 
 class Proposal(NamedTuple):
-    """This rank's part of a segment, before the others have told theirs."""
+    """This rank's part of a segment, before the other ranks have announced theirs."""
 
-    size: int  # how many batches were wanted
+    size: int  # This many batches were wanted.
     training: bool
-    first_index: int  # in the epoch
+    first_index: int  # This is the first batch's index in the epoch.
     batches: list[LoadedBatch]
-    prepared: Sequence[PreparedCalls]  # for each batch
+    prepared: Sequence[PreparedCalls]  # There is one entry for each batch.
     outbox: Outbox
     announcement: Announcement
 
 
 @dataclass(eq=False, slots=True)
 class Segment:
-    """A proposal, and what the ranks agreed about it."""
+    """The batches that share one lookup: this rank's proposal, and what the ranks agreed about it."""
 
     own: Proposal
-    agreed: Announcement  # `batches` is the number of calls: fewer than wanted at the end of the data
-    fewest: int  # batches on any rank
+    # Its `batches` is the number of calls, which is below `size` at the end of the data.
+    agreed: Announcement
+    fewest: int  # This is the smallest number of batches on any rank.
     lookup: Lookup
-    done: int = 0  # calls
-    version: int | None = None  # of the weights that the lookup is good for, once it has started
+    done: int = 0  # This many calls have run.
+    version: int | None = None  # Once started, the lookup is valid for this version of the weights.
 
     @property
     def batch(self) -> LoadedBatch | None:
-        """This rank's for the next call, unless it has run out."""
-        return self.own.batches[self.done] if self.done < len(self.own.batches) else None
+        """This rank's batch for the next call, or None if it has run out."""
+        if self.done < len(self.own.batches):
+            return self.own.batches[self.done]
+        return None
 
     @property
     def prepared(self) -> PreparedCalls:
-        """For that batch."""
-        return {} if self.batch is None else self.own.prepared[self.done]
+        """The prepared table calls of this rank's next batch."""
+        if self.batch is None:
+            return {}
+        return self.own.prepared[self.done]
 
     @property
     def at_last_call(self) -> bool:
@@ -65,7 +70,7 @@ class Segment:
 
 
 class Lookahead:
-    """For each epoch, its segments in order. The batches stay with the epoch until they have run."""
+    """Keeps each epoch's queue of segments. The batches stay with the epoch until they have run."""
 
     def __init__(
         self,
@@ -76,8 +81,12 @@ class Lookahead:
         options: Options,
         leads: bool,
     ) -> None:
-        self._tables, self._lockstep, self._peers, self._stats = tables, lockstep, peers, stats
-        self._options, self._leads = options, leads
+        self._tables = tables
+        self._lockstep = lockstep
+        self._peers = peers
+        self._stats = stats
+        self._options = options
+        self._leads = leads
         # Alone and without a cache there is no reason to wait for the next window's batches.
         self._looks_ahead = bool(options.staleness or ((peers.others or tables.cached) and options.prefetch))
         self._segments: weakref.WeakKeyDictionary[Epoch, deque[Segment]] = weakref.WeakKeyDictionary()
@@ -85,7 +94,7 @@ class Lookahead:
 
     @property
     def version(self) -> int:
-        """Of the weights. A stale lookup is good for the next version, so a load skips that one."""
+        """The version of the weights. A stale lookup is valid for the next one, so a load adds two."""
         return self._windows + 2 * self._tables.loads()
 
     def window_ended(self) -> None:
@@ -97,7 +106,10 @@ class Lookahead:
         return segments
 
     def current(self, epoch: Epoch, size: int, training: bool) -> Segment:
-        """The segment for the next `size` calls. A lookup dies when the weights or the mode have changed."""
+        """Return the segment for the next `size` calls.
+
+        A lookup that was made ahead is discarded if the weights or the mode have changed since.
+        """
         segments = self.segments(epoch)
         if segments:
             front = segments[0]
@@ -108,10 +120,10 @@ class Lookahead:
         return self._announce(epoch, size, training)
 
     def look_up(self, epoch: Epoch, segment: Segment) -> None:
-        """Start the segment's vectors, and send the next one's ids. What is needed first leaves first."""
+        """Start looking up the segment's vectors, and send the next segment's ids, most urgent first."""
         if not (self._tables.all or self._looks_ahead):
             return
-        self._send_ids(segment)  # unless they left a window ago
+        self._send_ids(segment)  # This does nothing if they were sent a window ago.
         following = self._following(epoch)
         self._start_vectors(segment, self.version)
         if following is not None and following.agreed.batches:
@@ -120,8 +132,9 @@ class Lookahead:
                 self._start_vectors(following, self.version + 1)
 
     def before_update(self, epoch: Epoch) -> None:
-        """What the next window can have done while this one's backward and update are still running."""
-        if self._options.staleness:  # its lookup starts as the window before it opens, so its ids leave now
+        """Start the next window's work that can overlap with this window's backward and update."""
+        # A stale lookup starts as the window before it opens, so its ids must leave now.
+        if self._options.staleness:
             for later in self.segments(epoch):
                 self._send_ids(later)
         elif self._tables.cached and (segments := self.segments(epoch)) and segments[0].agreed.batches:
@@ -145,7 +158,7 @@ class Lookahead:
                 self._stats.count_cache(*self._tables.take_cache_counts())
 
     def _following(self, epoch: Epoch) -> Segment | None:
-        """The segment after the current one. At an epoch's start it takes a header of its own."""
+        """Return the segment after the current one. At an epoch's start this takes an extra header."""
         if not self._looks_ahead:
             return None
         segments = self.segments(epoch)
@@ -155,7 +168,10 @@ class Lookahead:
         return segments[1]
 
     def propose(self, epoch: Epoch, current: Segment) -> Proposal | None:
-        """What this call's header should announce: in a segment's last call, the one after next."""
+        """Return what this call's header should announce.
+
+        A segment's last call announces the segment after next. Other calls announce nothing.
+        """
         if not (self._peers.others and current.at_last_call and self._looks_ahead):
             return None
         if current.agreed.failing is not None or not self.segments(epoch)[-1].agreed.batches:
@@ -169,26 +185,32 @@ class Lookahead:
         return segment
 
     def advance(self, epoch: Epoch) -> None:
-        """One call of the current segment has run."""
+        """Record that one call of the current segment has run."""
         segments = self.segments(epoch)
         front = segments[0]
         front.lookup.wait_vectors()
         front.done += 1
         if front.done == front.own.size:
             segments.popleft()
-        elif front.done == front.agreed.batches:  # the end; under uneven="stop" some ranks have batches left
+        # The data has ended, though under uneven="stop" some ranks have batches left.
+        elif front.done == front.agreed.batches:
             segments.clear()
 
     def forget(self, epoch: Epoch) -> None:
-        """Throw away what was agreed and looked up. No batch is lost by it."""
+        """Discard the epoch's segments and their lookups. The batches stay with the epoch."""
         self._segments.pop(epoch, None)
 
     def forget_all(self) -> None:
         self._segments.clear()
 
     def _full_size(self, training: bool) -> int:
-        """An evaluation looks up batch by batch, as its caller may change weights between any two."""
-        return self._options.window if training else 1
+        """Return the length of a full segment.
+
+        An evaluation looks up batch by batch, because its caller may change weights between any two.
+        """
+        if training:
+            return self._options.window
+        return 1
 
     def _announce(self, epoch: Epoch, size: int, training: bool) -> Segment:
         own = self._take(epoch, size, training)
@@ -204,8 +226,13 @@ class Lookahead:
         for call in filter(None, prepared[-1].values() if prepared else ()):
             call.is_in_last_batch = True
         outbox = self._tables.outbox(calls, batches[-1].of_window if batches else None, may_wait=False)
-        weight = sum([batch.weight for batch in batches]) if self._leads else 0.0
-        failing = len(batches) - 1 if batches and batches[-1].failure(training) else None
+        if self._leads:
+            weight = sum([batch.weight for batch in batches])
+        else:
+            weight = 0.0
+        failing = None
+        if batches and batches[-1].failure(training):
+            failing = len(batches) - 1
         announcement = Announcement(len(batches), weight, failing)
         return Proposal(size, training, epoch.next_index + skip, batches, prepared, outbox, announcement)
 

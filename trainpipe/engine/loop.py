@@ -47,25 +47,32 @@ class Engine:
     def __init__(
         self, step: DenseStep[Any], optimizer: Any, peers: Peers, streams: Streams, options: Options
     ) -> None:
-        self.model, self.optimizer = step.model, optimizer
-        self.peers, self.device, self.options = peers, streams.device, options
-        self.stats, self.counters = Stats(streams.clock()), Counters(options.scales_loss)
+        self.model = step.model
+        self.optimizer = optimizer
+        self.peers = peers
+        self.device = streams.device
+        self.options = options
+        self.stats = Stats(streams.clock())
+        self.counters = Counters(options.scales_loss)
         self.feed = Feed(options, streams, self.stats)
         self._stop_reading = weakref.finalize(self, self.feed.close)
-        self._step, self._streams = step, streams
+        self._step = step
+        self._streams = streams
         self._lasting = Lasting(step, peers, streams, options, self.stats, self.counters)
         self._use(Binding(self._lasting, optimizer, None))
         self._bound.dense.warn_of_untrained()
 
         self._window: Window | None = None
-        self._bound_for_window = self._bound  # an evaluation inside a window may swap weights, and swap back
-        self._start: WindowStart | None = None  # before the batches that have run but taken no step
-        self._unusable: str | None = None  # why, once it is
+        # An evaluation inside a window may swap the weights and swap them back.
+        self._bound_for_window = self._bound
+        # This is the state before the batches that have run but have taken no step.
+        self._start: WindowStart | None = None
+        self._unusable: str | None = None  # Once the pipeline is unusable, this says why.
         self._half_stepped = False
-        self._stop_requested = False  # on this rank, and not yet told to the others
+        self._stop_requested = False  # This rank wants a stop and has not told the others yet.
         self._own_collectives = OwnCollectives(step, peers, options.uneven == "join")
         self.last_step = Step()
-        self.batches_left = 0  # on this rank, when uneven="stop" last ended an epoch
+        self.batches_left = 0  # This rank had so many left when uneven="stop" last ended an epoch.
 
     @property
     def training(self) -> bool:
@@ -76,7 +83,7 @@ class Engine:
         return self._bound.tables
 
     def progress(self, data: Iterable[Any]) -> tuple[bool, Any]:
-        """Whether any rank had a batch, and this rank's output."""
+        """Run one batch. Return whether any rank had a batch, and this rank's output."""
         if self.optimizer is None and self.training and self._bound.dense.untrained and not self._unusable:
             raise ValueError("training needs an optimizer; to predict without one, call model.eval() first")
         call = self._guarded(self._progress, data)
@@ -94,7 +101,7 @@ class Engine:
                 "gradients are disabled, but the model would train; to evaluate, call pipeline.model.eval()"
             )
 
-        # The user's objects are the truth: check that they are still what we took them for.
+        # The user may have changed the model or the optimizer since the last call.
         self._check_the_model(call, continues_window=call.training)
         bound = self._bound
 
@@ -107,15 +114,16 @@ class Engine:
         if not segment.agreed.batches:
             self._end_epoch(call, epoch)
             return
-        call.index, call.batch = epoch.next_index, segment.batch
+        call.index = epoch.next_index
+        call.batch = segment.batch
 
-        # If it opens a window: get the window's vectors, and send the next window's ids.
+        # If the batch opens a window, get the window's vectors and send the next window's ids.
         if not segment.done:
             bound.lookahead.look_up(epoch, segment)
         if call.training:
             call.window = self._join_window(epoch, segment)
 
-        # Forward; send the header; backward; agree on the headers.
+        # Run the forward, send the header, run the backward, and then agree on the headers.
         requests = Requests(call, bound)
         serving = bound.tables.server.serving(segment.prepared, segment.lookup, requests)
         with (
@@ -132,19 +140,21 @@ class Engine:
             # The header travels beside the backward, unless that would wait for a rank that is still waiting
             # for our part in a lookup, or would start to sum large dense gradients.
             early = call.training and segment.at_last_call and bound.updater.sums_early
-            agreement = self._agree(call, sent) if self._step.backward_needs_peers or early else None
+            agreement = None
+            if self._step.backward_needs_peers or early:
+                agreement = self._agree(call, sent)
             with bound.updater.summing_early(agreement.masks) if early and agreement else nullcontext():
                 if forward is not None:
                     self._backward(call, forward)
             agreement = agreement or self._agree(call, sent)
 
-        # Every rank's batch has run: it counts from here on.
+        # Every rank's batch has run, so it counts from here on.
         closes = segment.at_last_call
         if proposal is not None:
             bound.lookahead.accept(epoch, proposal, agreement)
         self._count(call, epoch, agreement)
 
-        # If it closes the window: table gradients out, dense gradients summed, clip or skip, step.
+        # If the batch closes the window, exchange the gradients, clip them or skip the window, and step.
         if call.window is not None and closes:
             bound.lookahead.before_update(epoch)
             self._close_window(call, call.window, agreement.masks)
@@ -158,7 +168,8 @@ class Engine:
     def _check_the_model(self, call: Call, continues_window: bool) -> None:
         self.follow_changes()
         if continues_window and self._window is not None:
-            call.point, call.window = Point.CHECKING, self._window
+            call.point = Point.CHECKING
+            call.window = self._window
             if self._bound is not self._bound_for_window:
                 raise NotImplementedError(
                     "parameters, the optimizer or a table's hooks were changed inside an open window, whose "
@@ -166,7 +177,8 @@ class Engine:
                 )
             self._bound.guard.check()
             self.tables.require_claim(self._window)
-            call.point, call.window = Point.TAKING, None
+            call.point = Point.TAKING
+            call.window = None
 
     def follow_changes(self) -> None:
         """If the user has changed the model or the optimizer, bind to what they are now, on every rank."""
@@ -195,7 +207,8 @@ class Engine:
         if self._window is None:
             self._bound.guard.forget()
             self._bound.dense.clear_gradients()
-            self._window, self._bound_for_window = Window(epoch), self._bound
+            self._window = Window(epoch)
+            self._bound_for_window = self._bound
             self._start = self._window_start(epoch)
             self.tables.claim(self._window)
         if not segment.done:
@@ -209,10 +222,14 @@ class Engine:
         return WindowStart(epoch.position, position.random_state(self._streams), buffers)
 
     def _forward(self, call: Call, segment: Segment) -> Forward | None:
-        """An error here is told to the other ranks in place of the header, so that all raise it together."""
-        batch, guard = call.batch, self._bound.guard
+        """Run the batch's forward.
+
+        An error is sent to the other ranks in place of the header, so that all ranks raise it together.
+        """
+        batch = call.batch
+        guard = self._bound.guard
         try:
-            if segment.agreed.failing == segment.done:  # some rank's loader raised, so no rank runs
+            if segment.agreed.failing == segment.done:  # Some rank's loader raised, so no rank runs.
                 if batch is not None and (error := batch.failure(call.training)) is not None:
                     raise error
                 return None
@@ -220,7 +237,10 @@ class Engine:
                 self._own_collectives.refuse_if_any(call.training)
             if batch is None or batch.data is None:
                 return self._step.idle()
-            share = 0.0 if call.window is None else call.window.share_of(batch.weight)
+            if call.window is None:
+                share = 0.0
+            else:
+                share = call.window.share_of(batch.weight)
             try:
                 with guard, self._own_collectives.watching(call.training), self.tables.server.recording():
                     forward = self._step.forward(
@@ -233,7 +253,7 @@ class Engine:
                 guard.check(after_a_forward=True)
             return forward
         except BaseException as caught:
-            if call.failure is not None:  # another rank's, met during an unprepared lookup
+            if call.failure is not None:  # This is another rank's failure, met during an unprepared lookup.
                 raise
             error = call.locate(caught, self.peers.rank)
             text = failure_text(self.peers.rank, call.index, error)
@@ -243,11 +263,20 @@ class Engine:
     def _send_header(
         self, call: Call, segment: Segment, forward: Forward | None, own: Proposal | None
     ) -> Sent:
-        weight = call.batch.weight if call.batch is not None and self._step.leads else 0.0
+        if call.batch is not None and self._step.leads:
+            weight = call.batch.weight
+        else:
+            weight = 0.0
         # A step that agrees first adds nothing if another rank has failed.
         follows = forward is not None and forward.adds_gradient and not self._step.backward_needs_peers
-        announced = Announcement() if own is None else own.announcement
-        mask = self._bound.updater.mask(self._stop_requested) if call.training and segment.at_last_call else 0
+        if own is None:
+            announced = Announcement()
+        else:
+            announced = own.announcement
+        if call.training and segment.at_last_call:
+            mask = self._bound.updater.mask(self._stop_requested)
+        else:
+            mask = 0
         header = Header(
             Activity.RUNNING_A_BATCH, call.training, weight, call.adds_gradient or follows, announced, mask
         )
@@ -274,7 +303,9 @@ class Engine:
         return agreement
 
     def _exchanging(self, index: int) -> AbstractContextManager[Any]:
-        return self.stats.timed("exchange", index) if self.peers.others else nullcontext()
+        if self.peers.others:
+            return self.stats.timed("exchange", index)
+        return nullcontext()
 
     def _count(self, call: Call, epoch: Epoch, agreement: Agreement) -> None:
         call.ran = True
@@ -299,37 +330,46 @@ class Engine:
                 'other data, a failed batch or uneven="stop", so each loss would need another correction; '
                 "let every window run to its end"
             )
-            call.point, call.window, call.failure = Point.CHECKING, window, Failure(text, here=True)
+            call.point = Point.CHECKING
+            call.window = window
+            call.failure = Failure(text, here=True)
             raise NotImplementedError(text)
         call.point = Point.UPDATING
         self._bound.guard.forget()
         with self.stats.timed("update", window.epoch.next_index - 1):
             update = self._bound.updater.apply(window, masks)
         if update.skipped and self._start is not None:
-            for buffer, before in self._start.buffers.items():  # such as BatchNorm's, which a NaN poisons
+            # A NaN would otherwise stay in buffers such as BatchNorm's.
+            for buffer, before in self._start.buffers.items():
                 buffer.copy_(before)
         self._end_window(update.stepped)
         if stop := any_requests_a_stop(masks):
             self._stop_requested = False
-        self._start, self.last_step = None, Step(call.loss, call.rows, self.counters.steps, update, stop)
+        self._start = None
+        self.last_step = Step(call.loss, call.rows, self.counters.steps, update, stop)
         call.point = Point.DONE
         if update.skipped and self.counters.skipped_in_a_row >= self.options.max_skips:
             text = (
                 f"{self.counters.skipped_in_a_row} windows in a row were skipped for a NaN or infinite "
                 "loss or gradient; check the data and the learning rate, or raise max_skips"
             )
-            call.failure = Failure(text, here=True)  # every rank has counted the same skips
+            call.failure = Failure(text, here=True)  # Every rank has counted the same skips.
             raise FloatingPointError(text)
 
     def _end_window(self, stepped: bool) -> None:
         if self._window is not None:
-            self._window.lookups.clear()  # an error's traceback may keep the window, but not their memory
+            # An error's traceback may keep the window alive, and must not keep the lookups' memory too.
+            self._window.lookups.clear()
         self._bound_for_window.tables.end_window(stepped)
-        self._window, self._bound_for_window = None, self._bound
+        self._window = None
+        self._bound_for_window = self._bound
         self._bound.lookahead.window_ended()
 
     def _drop_window(self) -> None:
-        """`_start` stays, so that a checkpoint saved now goes back to the window's first batch."""
+        """Discard the open window and its gradient.
+
+        `_start` stays, so that a checkpoint saved now goes back to the window's first batch.
+        """
         self._bound_for_window.guard.forget()
         self._bound_for_window.dense.clear_gradients()
         self._end_window(stepped=False)
@@ -340,7 +380,10 @@ class Engine:
         if self.options.uneven == "stop":
             self.batches_left, exact = epoch.left()
             if self.batches_left:
-                count = self.batches_left if exact else f"at least {self.batches_left}"
+                if exact:
+                    count = self.batches_left
+                else:
+                    count = f"at least {self.batches_left}"
                 log.warning("rank %d left %s batches: another rank ran out", self.peers.rank, count)
         self._bound.lookahead.forget(epoch)
         self.feed.finish(epoch)
@@ -357,7 +400,7 @@ class Engine:
         return call
 
     def _recover(self, call: Call, error: BaseException) -> None:
-        """Do what the table in call.py says."""
+        """Apply the recovery that `recovery` in call.py chooses for this error."""
         todo = recovery(call, alone=not self.peers.others)
         if todo.stop:
             self._unusable = f"the pipeline stopped at an earlier error: {describe(error)}"
@@ -378,7 +421,7 @@ class Engine:
             self._drop_window()
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in the data, the random state and the buffers that differ, as of the last update."""
+        """Return the data position, the random state and any changed buffers, as of the last update."""
         if self._half_stepped:
             raise CheckpointError(
                 "an error interrupted the last update or load, so the weights are half stepped"
@@ -395,7 +438,7 @@ class Engine:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Around the writing of loaded weights, for which everything has been checked and reserved."""
+        """Return the context in which a checkpoint's weights are written, once all checks have passed."""
         self._drop_window()
         try:
             yield
@@ -405,10 +448,11 @@ class Engine:
             raise
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """After the weights have been loaded. With None, the data goes on from where it is."""
+        """Restore the data position, after the weights have been loaded. With None it stays as it is."""
         self.tables.follower.accept()
         self.tables.share_state(even_if_empty=True)
-        self._start, self.last_step = None, Step(step=self.counters.steps)
+        self._start = None
+        self.last_step = Step(step=self.counters.steps)
         if state is not None:
             self.feed.load_state_dict(state)
 

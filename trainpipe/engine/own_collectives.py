@@ -1,4 +1,7 @@
-"""Noticing a model that issues collectives itself, in which a rank without a batch would be missing."""
+"""Detects a model that issues collectives itself.
+
+A rank that has run out of batches would never join them, so the engine raises an error instead of hanging.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +17,24 @@ _UNWATCHED = nullcontext()
 
 
 class OwnCollectives:
-    """For training and for evaluation: whether every forward so far had a collective among all the ranks.
+    """Tracks whether every forward so far issued a collective among all ranks, separately for each mode.
 
-    Every one, because the count is the whole process's, and another thread may add to it now and then.
+    It must be every forward, because the count is process-wide and another thread may add to it at times.
     """
 
     def __init__(self, step: DenseStep[Any], peers: Peers, ranks_may_run_out: bool) -> None:
         self._step = step
         self._size = peers.size
-        unknown = None if peers.others and ranks_may_run_out else False
+        unknown = False
+        if peers.others and ranks_may_run_out:
+            unknown = None
         self._always: dict[bool, bool | None] = {True: unknown, False: unknown}
 
     def watching(self, training: bool) -> AbstractContextManager[None]:
-        """Around a forward."""
-        return _UNWATCHED if self._always[training] is False else self._count(training)
+        """Return the context that counts the collectives of one forward."""
+        if self._always[training] is False:
+            return _UNWATCHED
+        return self._count(training)
 
     @contextmanager
     def _count(self, training: bool) -> Iterator[None]:
@@ -39,7 +46,7 @@ class OwnCollectives:
         return users_collectives(self._size) - self._step.joined_collectives
 
     def refuse_if_any(self, training: bool) -> None:
-        """Some rank has no batch for this call."""
+        """Raise if the model issues collectives. Call this when some rank has no batch."""
         if self._always[training]:
             raise NotImplementedError(
                 "a rank has run out of batches, and would never join the collective in the model's own "

@@ -1,4 +1,7 @@
-"""What a model may need of the other ranks in the middle of its forward."""
+"""The requests that a model may make of the other ranks in the middle of its forward.
+
+The tables and the dense step make them through this module, and lockstep.py carries them out.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ class Requests:
         self._keep(self._bound.lockstep.look_up(module_call, *self._facts()))
 
     def read(self, wish: Wish) -> None:
-        """Get a whole table, or sums over tables."""
+        """Read a whole sharded table, or sums over such tables."""
         self._refuse_in_backward("reads a sharded table")
         self._keep(self._bound.lockstep.read(wish, *self._facts()))
 
@@ -50,12 +53,12 @@ class Requests:
         return self._call.training, self._bound.guard.backward_ran
 
     def _refuse_in_backward(self, action: str) -> None:
-        """By then the other ranks have had this rank's header, and no longer listen."""
+        """Raise during the backward, when the others have this rank's header and no longer listen."""
         if self._call.point is Point.BACKWARD:
             raise NotImplementedError(f"the model {action} during backward, as its forward did not")
 
     def _keep(self, result: Sequence[Lookup] | Failure) -> None:
-        """The lookups that were made on the way, for any rank, get their gradients as the window closes."""
+        """Keep the lookups made on the way, for any rank, so they get gradients as the window closes."""
         if isinstance(result, Failure):
             self._call.fail_with(result)
         self._call.unprepared += result

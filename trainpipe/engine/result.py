@@ -1,4 +1,4 @@
-"""What a call of the pipeline did."""
+"""The result of a pipeline's call, which users read as `pipeline.last_step`."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from trainpipe.comm.loss_weights import Losses, total
 
 
 class Norms(NamedTuple):
-    """Of a window's gradient, before clipping."""
+    """The norms of a window's gradient, before clipping."""
 
     whole: Tensor
     by_table: dict[str, Tensor] | None
 
 
 class Update(NamedTuple):
-    """What closing a window came to."""
+    """The outcome of closing a window."""
 
     stepped: bool = False
     skipped: bool = False
@@ -25,7 +25,7 @@ class Update(NamedTuple):
 
 
 class Step:
-    """What the last `progress` or `flush` did. On a GPU, reading `loss` or `grad_norm` waits for it."""
+    """The result of the last `progress` or `flush`. On a GPU, reading `loss` or `grad_norm` waits for it."""
 
     __slots__ = ("_loss", "_norms", "rows", "skipped", "step", "stepped", "stop_requested")
 
@@ -37,32 +37,41 @@ class Step:
         update: Update | None = None,
         stop_requested: bool = False,
     ) -> None:
-        self._loss, self.rows = loss, rows  # of this rank's batch
-        self.stop_requested = stop_requested  # by any rank; all hear of it as the same window ends
-        self.step = step  # optimizer steps so far
+        self._loss = loss
+        self.rows = rows  # This counts the rows of this rank's batch.
+        # Any rank may have asked. All hear of it as the same window ends.
+        self.stop_requested = stop_requested
+        self.step = step  # This counts the optimizer steps so far.
         self.stepped, self.skipped, self._norms = update or Update()
 
     @property
     def loss(self) -> float | None:
-        """Of named losses, their sum."""
+        """The loss of the batch. If the model names its losses, this is their sum."""
         loss = total(self._loss)
-        return None if loss is None else float(loss)
+        if loss is None:
+            return None
+        return float(loss)
 
     @property
     def losses(self) -> dict[str, float] | None:
-        """Each named loss that had any weight in the batch. None unless the model names its losses."""
-        return (
-            {name: float(loss) for name, loss in self._loss.items()} if isinstance(self._loss, dict) else None
-        )
+        """The named losses that had any weight in the batch, or None if the model does not name them."""
+        if isinstance(self._loss, dict):
+            return {name: float(loss) for name, loss in self._loss.items()}
+        return None
 
     @property
     def grad_norm(self) -> float | None:
-        """Before clipping. None unless a window ended under an option that needs it, like `clip_norm`."""
-        return None if self._norms is None else float(self._norms.whole)
+        """The gradient's norm before clipping.
+
+        It is None unless a window ended under an option that needs the norm, such as `clip_norm`.
+        """
+        if self._norms is None:
+            return None
+        return float(self._norms.whole)
 
     @property
     def table_grad_norms(self) -> dict[str, float] | None:
-        """The same for each table, over all its shards. None unless a window ended under `table_norms`."""
+        """Each table's gradient norm over all its shards, or None unless `table_norms` computed them."""
         if self._norms is None or self._norms.by_table is None:
             return None
         return {name: float(norm) for name, norm in self._norms.by_table.items()}

@@ -1,4 +1,4 @@
-"""What is checked before an engine is built."""
+"""Connects the ranks before an engine is built, and checks their devices and options."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trainpipe.tables.weight import Weight
 
 
 def connect(model: nn.Module, streams: Streams, options: Options) -> Peers:
-    """The ranks that train the model together, once it is clear that they can."""
+    """Return the ranks that train the model together, after checking that they can."""
     _check_devices(model, streams.device)
     peers = Peers(options.process_group or process_group(model), streams, options.timeout)
     _check_options(peers, options)
@@ -24,14 +24,17 @@ def connect(model: nn.Module, streams: Streams, options: Options) -> Peers:
 def _check_devices(model: nn.Module, device: torch.device) -> None:
     for name, parameter in model.named_parameters():
         # The rows of a cached table are on the host, but its cache is on the device.
-        found = parameter.rows.device if isinstance(parameter, Weight) else parameter.device
+        if isinstance(parameter, Weight):
+            found = parameter.rows.device
+        else:
+            found = parameter.device
         # torchrec leaves an empty parameter, on any device, where a rank has no shard.
         if found != device and (is_lazy(parameter) or parameter.numel()):
             raise ValueError(f"{name} is on {found}, not {device}; see trainpipe.shard or model.to")
 
 
 def _check_options(peers: Peers, options: Options) -> None:
-    """These decide which collectives there are, or what they carry."""
+    """Raise if the ranks differ in an option that decides which collectives run or what they carry."""
     own = {
         "prefetch": options.prefetch > 0,
         "grad_accum": options.window,

@@ -1,4 +1,4 @@
-"""Closing a window: gather the whole gradient, clip it or skip it, and step every weight once."""
+"""Closes a window: it gathers the whole gradient, clips it or skips the window, and steps every weight once."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from trainpipe.streams import Streams
 from trainpipe.tables.fused import SparseGradient
 from trainpipe.tables.model_tables import ModelTables
 
-_RATES_CHANGED, _STOP_REQUESTED = 1, 2
+_RATES_CHANGED = 1
+_STOP_REQUESTED = 2
 _FLAGS = 2
 
 
@@ -30,7 +31,7 @@ def any_requests_a_stop(masks: Sequence[int]) -> bool:
 
 
 class Updater:
-    """Steps the weights."""
+    """Applies a window's gradient to the tables and the dense parameters, and steps the schedulers."""
 
     def __init__(
         self,
@@ -41,28 +42,39 @@ class Updater:
         streams: Streams,
         options: Options,
     ) -> None:
-        self._dense, self._tables, self._counters = dense, tables, counters
-        self._peers, self._device, self._options = peers, streams.device, options
+        self._dense = dense
+        self._tables = tables
+        self._counters = counters
+        self._peers = peers
+        self._device = streams.device
+        self._options = options
         self._needs_norm = options.may_skip or options.clip_norm is not None or options.table_norms
         self.mask_bits = _FLAGS + len(dense.replicas.parameters)
         self.sums_early = dense.replicas.sums_early
         self._early: EarlySums | None = None
 
     def mask(self, stop_requested: bool) -> int:
-        """For the header. The flags below; and above them, the replicas' mask."""
+        """Return this rank's mask for the header: the flags in the low bits, then the replicas' mask."""
         due = {table.parameter for table in self._tables.all if table.trained_earlier}
-        replicas = self._dense.replicas.mask(due) if self._peers.others else 0
+        if self._peers.others:
+            replicas = self._dense.replicas.mask(due)
+        else:
+            replicas = 0
         flags = _RATES_CHANGED * self._tables.follower.changed() | _STOP_REQUESTED * stop_requested
         return replicas << _FLAGS | flags
 
     def summing_early(self, masks: Sequence[int]) -> AbstractContextManager[None]:
-        """Around a window's last backward, once all ranks have agreed that their forward is done."""
+        """Return the context that sums dense gradients during a window's last backward.
+
+        All ranks must first have agreed that their forward is done.
+        """
         self._early = self._dense.replicas.early_sums([mask >> _FLAGS for mask in masks])
         return self._early.during_backward()
 
     def apply(self, window: Window, masks: Sequence[int]) -> Update:
-        """`masks` are every rank's."""
-        early, self._early = self._early, None
+        """Step the weights by the window's gradient, or skip the window. `masks` has every rank's mask."""
+        early = self._early
+        self._early = None
         if not window.weight:
             return Update()
         if any([mask & _RATES_CHANGED for mask in masks]):
@@ -71,7 +83,7 @@ class Updater:
         self._dense.undo_averaging()
         scale: Tensor | float = window.correction() / self._counters.loss_scale
         if not (self._tables.all or self._peers.others or self._needs_norm or scale != 1):
-            return self._step(None)  # the gradient is whole as it is
+            return self._step(None)  # The gradient is already complete.
 
         with self._peers.merging("closing a window"):
             wait_for_tables = self._tables.send_gradients(window.lookups, self._boost(window))
@@ -87,7 +99,7 @@ class Updater:
             if self._options.may_skip and not self._accept(norms.whole):
                 self._counters.count_skip()
                 return Update(skipped=True, norms=norms)
-            if self._options.clip_norm is not None:  # as clip_grad_norm_
+            if self._options.clip_norm is not None:  # This is the formula of clip_grad_norm_.
                 scale = (self._options.clip_norm / (norms.whole + 1e-6)).clamp(max=1.0) * scale
 
         for table in sparse:
@@ -108,27 +120,38 @@ class Updater:
         return Update(stepped=True, norms=norms)
 
     def _boost(self, window: Window) -> float:
-        """A mean loss leaves gradients about 1 / rows small, which a float16 wire would flush to zero."""
+        """Return the factor by which table gradients are multiplied for sending.
+
+        A mean loss leaves gradients of about 1 / rows, which float16 would flush to zero.
+        """
         if self._options.wire_dtype is not torch.float16 or self._options.scales_loss:
             return 1.0
         return 2.0 ** min(12, max(0, round(math.log2(window.expected))))
 
     def _norms(self, sparse: list[SparseGradient], window: Window, scale: Tensor | float) -> Norms:
-        """The same on every rank. That of the whole gradient is NaN too if a loss that counts is."""
-        squares: dict[Tensor, Tensor] = {}  # by parameter; over the ranks, these hold each gradient once
-        dense, sums = self._dense.counted_gradients(), []
+        """Return the gradient's norms, which are the same on every rank.
+
+        The overall norm is also NaN if one of the window's watched losses is not finite.
+        """
+        # These are keyed by parameter. Over all ranks, they count each gradient once.
+        squares: dict[Tensor, Tensor] = {}
+        dense = self._dense.counted_gradients()
+        sums = []
         for dtype in dict.fromkeys(gradient.dtype for gradient in dense.values()):
             alike = {parameter: gradient for parameter, gradient in dense.items() if gradient.dtype == dtype}
             lengths = torch._foreach_norm(list(alike.values()), 2, torch.promote_types(dtype, torch.float32))
             sums.append(torch.stack(lengths).double().square())
             squares |= zip(alike, sums[-1].unbind(), strict=True)
-        if self._peers.rank:  # rank 0 counts the replicas
+        if self._peers.rank:  # Only rank 0 counts the replicas.
             sparse = [table for table in sparse if not table.replicated]
         by_shard = [table.squared_norms() for table in sparse]
         zero = torch.zeros((), dtype=torch.float64, device=self._device)
         terms = [zero[None], *sums, *by_shard, *(loss.double().view(1) * 0 for loss in window.losses)]
         totals = [torch.cat(terms).sum()]
-        named = self._tables.by_name if self._options.table_norms else {}
+        if self._options.table_norms:
+            named = self._tables.by_name
+        else:
+            named = {}
         if named:
             for gradient, each in zip(sparse, by_shard, strict=True):
                 for table, square in zip(gradient.tables, each, strict=True):
@@ -140,12 +163,12 @@ class Updater:
         )
 
     def _accept(self, norm: Tensor) -> bool:
-        """Whether the window may step. On a GPU the host waits for the answer."""
+        """Return whether the window may step. On a GPU the host waits for the answer."""
         return bool(norm.isfinite())
 
 
 def _multiply(gradients: list[Tensor], scale: Tensor | float) -> None:
-    """In one launch, where they are all dense."""
+    """Scale the gradients in place. The dense ones share one kernel launch."""
     for gradient in gradients:
         if gradient.is_sparse:
             gradient.mul_(scale)

@@ -1,4 +1,4 @@
-"""The batches of one optimizer step, from the first one's forward to the update."""
+"""The state of a window, which is the batches of one optimizer step, from its first forward to its update."""
 
 from __future__ import annotations
 
@@ -16,20 +16,26 @@ from trainpipe.tables.exchange.lookup import Lookup
 
 @dataclass(eq=False)
 class Window:
-    """Each loss is scaled by its batch's weight over `expected`, the weight that the ranks announced.
+    """An open window, with its lookups and the loss weight of its batches so far.
+
+    Each loss is scaled by its batch's weight over `expected`, the weight that the ranks announced.
 
     A window that ends early, as by flush(), corrects its gradient by `expected / weight`.
     """
 
     epoch: Epoch
     expected: float = 0.0
-    weight: float = 0.0  # of all ranks' batches so far
-    calls: int = 0  # of progress(), so far
+    weight: float = 0.0  # This is the total of all ranks' batches so far.
+    calls: int = 0  # This counts the progress() calls so far.
     lookups: list[Lookup] = field(default_factory=list)
-    losses: list[Tensor] = field(default_factory=list)  # if a NaN among them is to skip the window
+    losses: list[Tensor] = field(default_factory=list)  # They are kept only if a NaN is to skip the window.
 
     def add_segment(self, lookup: Lookup, weight: float) -> None:
-        """A later segment replaces one whose lookup died. `expected` stays, as losses were scaled by it."""
+        """Add a segment's lookup.
+
+        A later segment replaces one whose lookup was discarded. `expected` stays, as losses were scaled by
+        it.
+        """
         self.lookups.append(lookup)
         self.expected = self.expected or weight
 
@@ -44,17 +50,23 @@ class Window:
         return share(weight, self.expected)
 
     def correctable(self) -> bool:
-        """Named losses are mixed in one gradient, so only a factor that suits them all can correct it."""
+        """Return whether one factor can correct all the named losses, which share one gradient."""
         return in_proportion(self.expected, self.weight)
 
     def correction(self) -> float:
-        """The two sums were made in different orders, so rounding alone does not count as a difference."""
-        return 1.0 if math.isclose(self.expected, self.weight, rel_tol=1e-12) else self.expected / self.weight
+        """Return the factor that corrects the gradient of a window that ended early.
+
+        The two sums were made in different orders, so rounding alone does not count as a difference.
+        """
+        if math.isclose(self.expected, self.weight, rel_tol=1e-12):
+            return 1.0
+        return self.expected / self.weight
 
 
 class WindowStart(NamedTuple):
-    """All that a window's batches change before its update. A checkpoint or a skip goes back to it."""
+    """The state that a window's batches change before its update. A checkpoint or a skip goes back to it."""
 
     position: Position
-    random: dict[str, Any] | None  # None where nothing can go back: a window of one batch, never skipped
-    buffers: dict[Tensor, Tensor]  # each of the model's, and its value
+    # This is None for a window of one batch that is never skipped, since nothing can go back.
+    random: dict[str, Any] | None
+    buffers: dict[Tensor, Tensor]  # This maps each of the model's buffers to its value at the start.
