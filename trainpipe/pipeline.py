@@ -1,4 +1,4 @@
-"""What users call."""
+"""The pipeline classes that users call. They check the arguments and hand the work to engine/."""
 
 from __future__ import annotations
 
@@ -20,17 +20,19 @@ from trainpipe.engine.setup import connect
 from trainpipe.options import Options
 from trainpipe.streams import streams_for
 
-In = TypeVar("In")  # a batch
-Out = TypeVar("Out")  # its output
+In = TypeVar("In")  # This is the type of a batch.
+Out = TypeVar("Out")  # This is the type of a batch's output.
 
 
 class Pipeline:
-    """The calls of every pipeline, whatever its dense step. All ranks make the same, in the same mode."""
+    """The methods that every pipeline has. All ranks must make the same calls, in the same mode."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine  # for the other parts of this package; no promise covers it
+        self.engine = engine  # This is for the other parts of the package, and is not public API.
         self.device = self._device = engine.device
-        self.rank, self.world_size, self.stats = engine.peers.rank, engine.peers.size, engine.stats
+        self.rank = engine.peers.rank
+        self.world_size = engine.peers.size
+        self.stats = engine.stats
 
     @property
     def model(self) -> nn.Module:
@@ -43,14 +45,16 @@ class Pipeline:
 
     @property
     def optimizer(self) -> Any:
-        """Assign another on every rank, between windows, to train with that from then on."""
+        """The optimizer. To train with another, assign it on every rank, between windows."""
         return as_given(self.engine.optimizer)
 
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
         self.engine.optimizer = as_one_optimizer(optimizer)
 
-    _model, _optimizer = model, optimizer  # torchrec's scripts use the names with an underscore
+    # Scripts written for torchrec use these names.
+    _model = model
+    _optimizer = optimizer
 
     @property
     def last_step(self) -> Step:
@@ -66,7 +70,7 @@ class Pipeline:
 
     @property
     def batches_left(self) -> int:
-        """On this rank, when uneven="stop" last ended an epoch."""
+        """The number of batches that this rank had left when uneven="stop" last ended an epoch."""
         return self.engine.batches_left
 
     def progress(self, batches: Iterable[Any]) -> Any:
@@ -81,7 +85,7 @@ class Pipeline:
         return output
 
     def run(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """The outputs of `progress`, up to the end of the data."""
+        """Yield the outputs of `progress`, up to the end of the data."""
         training = self.engine.training
         try:
             while True:
@@ -90,7 +94,7 @@ class Pipeline:
                     return
                 yield output
         finally:
-            if not isinstance(batches, Iterator):  # as in a for loop, a loader starts afresh after a break
+            if not isinstance(batches, Iterator):  # As in a for loop, a loader starts afresh after a break.
                 self.engine.feed.release(batches, training)
 
     def flush(self) -> None:
@@ -98,8 +102,11 @@ class Pipeline:
         self.engine.flush()
 
     def request_stop(self) -> None:
-        """From any one rank, and from a signal handler too. It stops nothing by itself: as a window ends,
-        `last_step.stop_requested` is true on every rank, once, and that is the moment to save and leave."""
+        """Ask all ranks to stop. Any one rank may call this, even from a signal handler.
+
+        It stops nothing by itself. As a window ends, `last_step.stop_requested` is true on every rank, once,
+        and that is the moment to save and leave.
+        """
         self.engine.request_stop()
 
     def release(self, batches: Iterable[Any]) -> None:
@@ -114,13 +121,14 @@ class Pipeline:
         return text
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a resumed run needs. Inside a window, that is the state before its first batch."""
-        from trainpipe.checkpoint import state  # here, because torch's checkpointing takes a second to load
+        """Return all that a resumed run needs. Inside a window, that is the state before its first batch."""
+        # This import is late because torch's checkpointing takes a second to load.
+        from trainpipe.checkpoint import state
 
         return state.for_the_user(self.engine)
 
     def load_state_dict(self, state_dict: dict[str, Any], *, position: bool = True) -> None:
-        """With `position`, the next training data is taken up where the saved run stood."""
+        """Load a saved state. With `position`, the training data resumes where the saved run stood."""
         from trainpipe.checkpoint import state
 
         restore = state.Restore(self.engine, position)
@@ -149,7 +157,7 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
             under `fully_shard`.
         optimizer: One, or a list, for the parameters that have none of their own. None if there are none,
             or to predict.
-        device: This rank's.
+        device: The device of this rank.
         custom_model_fwd: Called with each batch in place of `model`, as in torchrec.
         context_type: None or torchrec's default. This pipeline has no contexts.
         execute_all_batches, apply_jit, pipeline_postproc, dmp_collection_sync_interval_batches,
@@ -159,8 +167,8 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
         enable_amp: Run the forward under autocast. Weights stay float32.
         amp_dtype: bfloat16, the default, or float16. Giving one turns autocast on.
         enable_grad_scaling: Scale the loss as GradScaler does, under float16 only.
-        grad_accum: Batches a window; 1 by default.
-        scheduler: One, or a list. Stepped once a window.
+        grad_accum: The number of batches in a window; 1 by default.
+        scheduler: A learning-rate scheduler, or a list of them. Each is stepped once a window.
         transform: Applied to each batch on the loader thread, before the copy to the device.
         loss_weight: A function of the batch: what its loss is a mean over. By default, its rows.
             If the model returns a dict of losses, this may give a dict with a weight for each.
@@ -219,20 +227,27 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
         refuse_overrides(type(self), context_type)
         streams = streams_for(device, overlap=options.prefetch > 0)
         peers = connect(model, streams, options)
-        kind = FullyShardedStep if sharded_blocks(model) else ModelStep
+        if sharded_blocks(model):
+            kind = FullyShardedStep
+        else:
+            kind = ModelStep
         step = kind(model, peers, streams, options, custom_model_fwd)
         super().__init__(Engine(step, as_one_optimizer(optimizer), peers, streams, options))
 
     def detach(self) -> nn.Module:
-        """The model. torchrec undoes its rewriting here; this pipeline changes nothing outside `progress`."""
+        """Return the model. torchrec undoes its rewriting here, but this pipeline has nothing to undo."""
         return self.model
 
     def attach(self, model: nn.Module | None = None, sparse_dist: bool = True) -> None:
-        """The reverse of `detach`, and so nothing. Another model is refused."""
-        self.model = self.model if model is None else model
+        """Do nothing, since `detach` changes nothing. A model other than the pipeline's is refused."""
+        if model is not None:
+            self.model = model
 
     def reset(self) -> None:
-        """Drop the batches read ahead from all iterators and loaders. The next to train ends the window."""
+        """Drop the batches read ahead from all iterators and loaders.
+
+        The next call that trains ends the open window.
+        """
         self.engine.feed.close()
 
     @property

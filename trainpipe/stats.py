@@ -1,4 +1,4 @@
-"""Where the time goes."""
+"""Measures the time that a pipeline spends in each phase. Users read the result as `pipeline.stats`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ class Span(NamedTuple):
 
 
 class Stats:
-    """`seconds[phase]` is what the training thread spent on a phase; `hidden[phase]` ran beside it.
+    """The time spent in each phase of training.
+
+    `seconds[phase]` is what the training thread spent on a phase, and `hidden[phase]` ran beside it.
 
     These are host times. On a GPU they show what it costs to issue the work, not to run it, so there
     `bottleneck` goes by the device's own clock. `record_event` records an event for timing on its stream.
@@ -48,7 +50,9 @@ class Stats:
     def reset(self) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self._beside = dict.fromkeys(PHASES, 0.0)
-        self._on_device = None if self._record_event is None else _DeviceTimes(self._record_event)
+        self._on_device = None
+        if self._record_event is not None:
+            self._on_device = _DeviceTimes(self._record_event)
         self.batches = 0
         self._cached_ids = self._fetched_rows = 0
         self.spans: list[Span] = []
@@ -58,16 +62,21 @@ class Stats:
         # While the training thread waited for the loader thread, that one's work was not hidden.
         beside = dict(self._beside)
         loading = beside["data"] + beside["copy"]
-        share = max(0.0, 1 - self.seconds["data"] / loading) if loading else 0.0
+        share = 0.0
+        if loading:
+            share = max(0.0, 1 - self.seconds["data"] / loading)
         return beside | {"data": beside["data"] * share, "copy": beside["copy"] * share}
 
     @property
     def hit_rate(self) -> float | None:
-        """Of the ids looked up in cached tables, the share for which no row had to be fetched."""
-        return max(0.0, 1 - self._fetched_rows / self._cached_ids) if self._cached_ids else None
+        """The share of the ids looked up in cached tables for which no row had to be fetched."""
+        if self._cached_ids:
+            return max(0.0, 1 - self._fetched_rows / self._cached_ids)
+        return None
 
     def count_cache(self, ids: int, fetched: int) -> None:
-        self._cached_ids, self._fetched_rows = self._cached_ids + ids, self._fetched_rows + fetched
+        self._cached_ids = self._cached_ids + ids
+        self._fetched_rows = self._fetched_rows + fetched
 
     def record_spans(self, limit: int = 100_000) -> None:
         """Keep the next `limit` timed ranges in `spans`."""
@@ -82,8 +91,11 @@ class Stats:
             self.spans.append(Span(phase, batch, start, end, hidden))
 
     def bottleneck(self, spelling: Mapping[str, str] | None = None) -> str:
-        """Name the slowest phase, and what may help. `spelling` has other names for the options in that."""
-        seconds = self.seconds if self._on_device is None else self._on_device.seconds()
+        """Name the slowest phase and what may help. `spelling` renames the options in that advice."""
+        if self._on_device is None:
+            seconds = self.seconds
+        else:
+            seconds = self._on_device.seconds()
         if not (total := sum(seconds.values())):
             return "No batch has run yet."
         phase = max(PHASES, key=seconds.__getitem__)
@@ -92,7 +104,8 @@ class Stats:
         return f"The bottleneck, at {seconds[phase] / total:.0%} of the time, is {advice}."
 
     def __str__(self) -> str:
-        scale, hidden = 1000 / max(self.batches, 1), self.hidden
+        scale = 1000 / max(self.batches, 1)
+        hidden = self.hidden
         lines = [
             f"{name:<10}{self.seconds[name] * scale:>9.3f}{hidden[name] * scale:>9.3f}" for name in PHASES
         ]
@@ -102,12 +115,14 @@ class Stats:
 
 
 class _DeviceTimes:
-    """How long a GPU's stream took over each phase: running its work, or idle until it was issued."""
+    """Measures how long a GPU's stream spent in each phase, running its work or waiting for it."""
 
     def __init__(self, record_event: Callable[[], Any]) -> None:
-        self._record_event, self._seconds = record_event, dict.fromkeys(PHASES, 0.0)
-        self._open: list[str] = []  # the phases that the training thread is in, the innermost last
-        self._marks: deque[tuple[Any, str | None]] = deque()  # an event, and the phase that runs from it on
+        self._record_event = record_event
+        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._open: list[str] = []  # The training thread is in these phases, the innermost last.
+        # Each mark is an event and the phase that starts at it.
+        self._marks: deque[tuple[Any, str | None]] = deque()
 
     def enter(self, phase: str) -> None:
         self._open.append(phase)
@@ -119,14 +134,14 @@ class _DeviceTimes:
         self._collect()
 
     def _collect(self) -> None:
-        """What the device has finished by now. It never waits."""
+        """Add up the phases that the device has finished by now, without waiting."""
         while len(self._marks) > 1 and self._marks[1][0].query() and self._marks[0][0].query():
             start, phase = self._marks.popleft()
             if phase is not None:
                 self._seconds[phase] += start.elapsed_time(self._marks[0][0]) / 1000
 
     def seconds(self) -> dict[str, float]:
-        """Waits for the work that has been issued."""
+        """Return the seconds of each phase, after waiting for the work that has been issued."""
         if self._marks:
             self._marks[-1][0].synchronize()
         self._collect()
@@ -139,11 +154,15 @@ class _Range:
     __slots__ = ("_batch", "_hidden", "_label", "_outer", "_phase", "_start", "_stats")
 
     def __init__(self, stats: Stats, phase: str, batch: int, hidden: bool) -> None:
-        self._stats, self._phase, self._batch, self._hidden = stats, phase, batch, hidden
+        self._stats = stats
+        self._phase = phase
+        self._batch = batch
+        self._hidden = hidden
         self._label: Any = None
 
     def __enter__(self) -> None:
-        if torch.autograd.profiler._is_profiler_enabled:  # a range costs microseconds even when unobserved
+        # A range costs microseconds even when no profiler is on.
+        if torch.autograd.profiler._is_profiler_enabled:
             self._label = torch.profiler.record_function(f"trainpipe {self._phase} {self._batch}")
             self._label.__enter__()
         if self._stats._on_device is not None and not self._hidden:
@@ -152,7 +171,9 @@ class _Range:
         self._start = perf_counter()
 
     def __exit__(self, *error: object) -> None:
-        stats, end, inner = self._stats, perf_counter(), 0.0
+        stats = self._stats
+        end = perf_counter()
+        inner = 0.0
         if not self._hidden:
             inner = stats._nested - self._outer
             stats._nested = self._outer + end - self._start

@@ -1,4 +1,4 @@
-"""The device seam: the one place that knows whether there are streams.
+"""Hides the difference between a CPU and a GPU. No other module knows whether there are streams.
 
     copy       batches go up; ids are checked and bucketized    (loader thread)
     exchange   ids go to the ranks that own their rows          (training thread)
@@ -29,12 +29,14 @@ class Handoff(Generic[T]):
     __slots__ = ("_event", "_streams", "value")
 
     def __init__(self, value: T, streams: Streams, event: Any = None) -> None:
-        self.value, self._streams, self._event = value, streams, event
+        self.value = value
+        self._streams = streams
+        self._event = event
 
     def take(self) -> T:
         """Make the value safe to use on the current stream."""
         if self._event is not None:
-            self._streams.wait(self._event)  # the event, not its stream: that would wait for later batches
+            self._streams.wait(self._event)  # Waiting for the whole stream would wait for later batches too.
             self._streams.retain(self.value)
         return self.value
 
@@ -45,18 +47,22 @@ class Streams:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.on_host = device.type == "cpu"
-        self.backend = "gloo" if self.on_host else "nccl"
+        self.backend = "nccl"
+        if self.on_host:
+            self.backend = "gloo"
 
     def on(self, name: str) -> AbstractContextManager[Any]:
-        """Issue work on the stream of that name."""
+        """Return the context that issues work on the stream of that name."""
         return nullcontext()
 
     def enter_thread(self) -> AbstractContextManager[Any]:
-        """The current device is per thread."""
-        return nullcontext() if self.on_host else torch.cuda.device(self.device)
+        """Return the context that selects this device in a new thread, as each thread has its own."""
+        if self.on_host:
+            return nullcontext()
+        return torch.cuda.device(self.device)
 
     def hand_off(self, value: T) -> Handoff[T]:
-        """The value as of now on the current stream, for another stream to take."""
+        """Wrap the value, as of now on the current stream, for another stream to take."""
         return Handoff(value, self)
 
     def wait(self, event: Any) -> None:
@@ -68,35 +74,40 @@ class Streams:
         raise NotImplementedError
 
     def snapshot(self, batch: T) -> T:
-        """A private copy of a batch: its loader is free to overwrite the original."""
+        """Return a private copy of a batch, because its loader is free to overwrite the original."""
         return tree.snapshot(batch)
 
     def upload(self, value: T, is_snapshot: bool = False) -> Handoff[T]:
         """Copy a pytree to the device. `is_snapshot` says that it came from `snapshot`."""
         if self.on_host and not is_snapshot:
             return Handoff(value, self)
-        # On a CPU too: a batch may have its own `to`.
+        # This is needed on a CPU too, because a batch may have its own `to`.
         return Handoff(tree.to_device(value, self.device), self)
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
-        """A buffer of the current stream."""
+        """Allocate a buffer on the current stream."""
         return torch.empty(size, dtype=dtype, device=self.device)
 
     def constant(self, values: list[Any], dtype: torch.dtype) -> Tensor:
-        """A small tensor on the device, without making the host wait."""
+        """Return a small tensor of these values on the device, without making the host wait."""
         return self.put(torch.tensor(values, dtype=dtype))
 
     def put(self, value: T) -> T:
-        """A pytree of host tensors on the device, for the current stream."""
-        return value if self.on_host else tree.to_device(value, self.device)
+        """Copy a pytree of host tensors to the device, for use on the current stream."""
+        if self.on_host:
+            return value
+        return tree.to_device(value, self.device)
 
     def read(self, tensor: Tensor) -> Any:
-        """A few numbers, as `tolist` gives them. This thread waits for the current stream, and no other."""
+        """Return a small tensor's `tolist()`. This thread waits for the current stream and no other."""
         return tensor.tolist()
 
     def download(self, value: T) -> Callable[[], T]:
         """Start copying a pytree to the host, on the current stream. The result waits for that alone."""
-        on_host = value if self.on_host else tree.map_tensors(Tensor.cpu, value)
+        if self.on_host:
+            on_host = value
+        else:
+            on_host = tree.map_tensors(Tensor.cpu, value)
         return lambda: on_host
 
     def beside(self, name: str, function: Callable[[Any], T], argument: Any) -> Handoff[T]:
@@ -106,7 +117,7 @@ class Streams:
             return self.hand_off(function(given.take()))
 
     def clock(self) -> Callable[[], Any] | None:
-        """On a GPU, a function that records an event for timing on the current stream."""
+        """Return a function that records a timing event on the current stream, or None without a GPU."""
         if self.device.type != "cuda":
             return None
         return lambda: torch.cuda.current_stream(self.device).record_event(
@@ -134,7 +145,7 @@ class SideStreams(Streams):
 
     def on(self, name: str) -> AbstractContextManager[Any]:
         if name not in self._side:
-            # Their kernels are small, and must not queue behind the dense network's.
+            # The side streams' kernels are small, and must not queue behind the dense network's.
             self._side.setdefault(name, self._api.Stream(self.device, priority=-1))
         return self._api.stream(self._side[name])
 
@@ -156,10 +167,13 @@ class SideStreams(Streams):
         )
 
     def upload(self, value: T, is_snapshot: bool = False) -> Handoff[T]:
-        value = value if is_snapshot else self.snapshot(value)
+        if not (is_snapshot):
+            value = self.snapshot(value)
         resident = [tensor for tensor in tree.tensors(value) if self._holds(tensor)]
         # What is on the device already was made by the current stream, which the copy stream must wait for.
-        made = self.hand_off(resident) if resident else None
+        made = None
+        if resident:
+            made = self.hand_off(resident)
         with self.on("copy"):
             if made is not None:
                 made.take()
@@ -187,7 +201,7 @@ class SideStreams(Streams):
         return not tensor.is_cpu
 
     def _pin(self, tensor: Tensor) -> Tensor:
-        # Always a new buffer: torch's pinned allocator reuses it only after the copy has finished.
+        # A new buffer is safe, because torch's pinned allocator reuses it only after the copy has finished.
         if tensor.layout != torch.strided:
             return tensor.clone()
         return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
@@ -197,14 +211,17 @@ class SideStreams(Streams):
 
 
 def _to_pinned(tensor: Tensor) -> Tensor:
-    """The copy is complete only once the current stream has got this far."""
+    """Start copying a tensor to pinned memory. The copy is complete once the current stream gets here."""
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     return pinned.copy_(tensor, non_blocking=True)
 
 
 def resolve(device: torch.device | str | int) -> torch.device:
-    """The device with its index, or an error if this machine lacks it."""
-    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    """Return the device with its index, or raise if this machine lacks it."""
+    if isinstance(device, int):
+        device = torch.device("cuda", device)
+    else:
+        device = torch.device(device)
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":
@@ -220,4 +237,6 @@ def streams_for(device: torch.device | str | int | Streams, overlap: bool = True
     if isinstance(device, Streams):
         return device
     device = resolve(device)
-    return SideStreams(device) if overlap and device.type == "cuda" else Streams(device)
+    if overlap and device.type == "cuda":
+        return SideStreams(device)
+    return Streams(device)

@@ -1,1 +1,6 @@
-"""The dense step, and the parameters that take whole gradients."""
+"""The dense side of training: running a batch through the model, and stepping its ordinary parameters.
+
+step.py defines the dense step that the engine calls, and fully_sharded.py is the one for FSDP2. parameters.py
+finds the parameters that take whole gradients and steps them. replicas.py and early.py sum their gradients
+over the ranks in place of DDP, which ddp.py bypasses. Row-by-row updates of tables are in tables/.
+"""

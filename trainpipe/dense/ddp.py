@@ -1,4 +1,7 @@
-"""Running a model past its DDP wrappers, which would all-reduce every batch and cannot follow a branch."""
+"""Bypasses a model's DDP wrappers, which would all-reduce every batch and cannot follow a branch.
+
+replicas.py sums the gradients instead, once a window.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trainpipe.tables.patching import Patches
 
-# The wrappers whose autograd hooks are off, each with the forward pre-hook that will put them back.
+# These wrappers have their autograd hooks off. Each maps to the forward pre-hook that will restore them.
 _asleep: weakref.WeakKeyDictionary[nn.Module, RemovableHandle] = weakref.WeakKeyDictionary()
 
 
@@ -33,7 +36,7 @@ class WithoutDDP(Patches):
         super().__enter__()
 
     def rank_local(self) -> set[nn.Parameter]:
-        """The parameters that DDP was told to leave alone."""
+        """Return the parameters that DDP was told to ignore."""
         return {
             parameter
             for wrapper in self.wrappers

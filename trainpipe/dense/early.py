@@ -1,4 +1,4 @@
-"""Summing large dense gradients in buckets, while the window's last backward is still running.
+"""Sums large dense gradients in buckets, while the window's last backward is still running.
 
     backward      [ layer 4 ][ layer 3 ][ layer 2 ][ layer 1 ]
     collectives              [ bucket  ][ bucket  ][ bucket  ][ table gradients ][ the rest ]
@@ -23,7 +23,10 @@ Bucket = list[nn.Parameter]
 
 
 def early_buckets(parameters: Sequence[nn.Parameter]) -> list[Bucket]:
-    """From the last parameter back, as gradients tend to come. None has the first one, or several dtypes."""
+    """Group the parameters into buckets from the last one back, as their gradients tend to arrive.
+
+    No bucket has the first parameter, and all of them have the last parameter's dtype.
+    """
     buckets: list[Bucket] = []
     filling: Bucket = []
     for parameter in reversed(parameters[1:]):
@@ -36,14 +39,17 @@ def early_buckets(parameters: Sequence[nn.Parameter]) -> list[Bucket]:
 
 
 class EarlySums:
-    """Those of one window. `start` starts the sum of a bucket, and its wait puts that into `.grad`."""
+    """The bucketed sums of one window. `start` begins a bucket's sum, and its wait puts that in `.grad`."""
 
     def __init__(self, buckets: list[Bucket], start: Callable[[Bucket], Pending[None]], peers: Peers) -> None:
-        self._buckets, self._start, self._peers = buckets, start, peers
+        self._buckets = buckets
+        self._start = start
+        self._peers = peers
         self.parameters = {parameter for bucket in buckets for parameter in bucket}
         self._missing = [{p for p in bucket if p.requires_grad} for bucket in buckets]
         self._started: list[Pending[None]] = []
-        self._sent: list[tuple[nn.Parameter, Tensor | None, int]] = []  # with the gradient, and its version
+        # Each entry has a parameter, the gradient that was sent, and that gradient's version.
+        self._sent: list[tuple[nn.Parameter, Tensor | None, int]] = []
 
     @contextmanager
     def during_backward(self) -> Iterator[None]:
@@ -57,7 +63,10 @@ class EarlySums:
             self._start_next()
 
     def _arrived(self, missing: set[nn.Parameter], parameter: nn.Parameter) -> None:
-        """On a GPU this runs on autograd's thread, while the training thread waits for it."""
+        """Note that a gradient is ready, and start the buckets that are now complete.
+
+        On a GPU this runs on autograd's thread, while the training thread waits for it.
+        """
         missing.discard(parameter)
         while len(self._started) < len(self._buckets) and not self._missing[len(self._started)]:
             self._start_next()
@@ -68,7 +77,7 @@ class EarlySums:
         self._started.append(self._start(bucket))
 
     def confirm(self) -> Pending[None]:
-        """After the backward. The sums are in `.grad` after the wait.
+        """Check, after the backward, that the sums are still valid. They are in `.grad` after the wait.
 
         A gradient can grow after it has left: reentrant checkpointing adds to a shared weight's once for
         each use. Then all ranks sum again.

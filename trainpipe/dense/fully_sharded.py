@@ -40,11 +40,16 @@ def sharded_blocks(model: nn.Module) -> dict[Any, str]:
 
 
 def _parameter_groups(block: Any) -> list[Any]:
-    """FSDP2 has no public way to ask for these. Before torch 2.12 a block had at most one."""
+    """Return a block's FSDP2 parameter groups.
+
+    FSDP2 has no public way to ask for them. Before torch 2.12 a block had at most one.
+    """
     state = block._get_fsdp_state()
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
-    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
+    if state._fsdp_param_group is None:
+        return []
+    return [state._fsdp_param_group]
 
 
 class FullyShardedStep(ModelStep):
@@ -133,7 +138,10 @@ class FullyShardedStep(ModelStep):
             return
         self.joined_collectives += users_collectives(self._peers.size)
         # Scaling the loss by zero is not enough, since the loss of a batch of no weight may be NaN.
-        gathered = set(block.parameters()) - set(self._unsharded) if self._discards else ()
+        if self._discards:
+            gathered = set(block.parameters()) - set(self._unsharded)
+        else:
+            gathered = ()
         for parameter in gathered:
             if parameter.requires_grad and not is_dtensor(parameter):
                 self._cleanup.enter_context(parameter.register_hook(torch.zeros_like))
@@ -162,26 +170,33 @@ class FullyShardedStep(ModelStep):
             self._is_in_forward = False
 
     def _batch_of(self, lender: int, own: Any) -> Any:
-        on_host = tree.map_tensors(Tensor.cpu, own) if self._peers.rank == lender else None
+        on_host = None
+        if self._peers.rank == lender:
+            on_host = tree.map_tensors(Tensor.cpu, own)
         return self._peers.gather(on_host)[lender]
 
     def idle(self) -> ModelForward:
         return self.forward(None, 0, 0.0)
 
     def backward(self, forward: ModelForward) -> tuple[Losses | None, Any]:
-        loss = total(forward.loss) if self._discards else None
+        if self._discards:
+            loss = total(forward.loss)
+        else:
+            loss = None
         if loss is not None and loss.requires_grad:
             assert self._others is not None
             with self._others.discarding_table_gradients(), _keeping_gradients(self._unsharded):
                 loss.backward()
         result = super().backward(forward)
         self._has_finished = True
-        return (None, None) if self._is_stand_in else result
+        if self._is_stand_in:
+            return (None, None)
+        return result
 
 
 @contextmanager
 def _keeping_buffers(model: nn.Module) -> Iterator[None]:
-    """A stand-in must leave no trace in BatchNorm's statistics and their like."""
+    """Restore the buffers afterwards, so that a stand-in leaves no trace in statistics like BatchNorm's."""
     before = {buffer: buffer.clone() for buffer in model.buffers()}
     try:
         yield

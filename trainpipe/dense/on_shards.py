@@ -1,4 +1,4 @@
-"""Letting one of torch's own optimizers step the shards of a table as ordinary tensors.
+"""Lets one of torch's own optimizers step the shards of a table as ordinary tensors.
 
 A sharded table's `weight` works with any optimizer, but each operator on it costs a detour through Python. An
 optimizer that is known to work element by element gives the same result on the shards themselves, so for the
@@ -23,7 +23,11 @@ _ELEMENT_WISE = (
 
 
 def works_on_shards(optimizer: Any) -> bool:
-    """A subclass may do anything. The state of these is tensors like the parameter, and a count of steps."""
+    """Return whether this optimizer is known to work element by element.
+
+    A subclass may do anything, so it does not count. The known ones keep only a step count and tensors shaped
+    like the parameter.
+    """
     return type(optimizer) in _ELEMENT_WISE
 
 
@@ -65,7 +69,10 @@ def _as_parameters(optimizer: Any, parameter: Tensor) -> list[Tensor]:
         own = optimizer.state[shard] = {}
         for name, value in state.items():
             if name == "step":
-                own[name] = value.clone() if number else value
+                if number:
+                    own[name] = value.clone()
+                else:
+                    own[name] = value
             else:
                 own[name] = local_tensors(value)[number]
     if not shards and "step" in state:

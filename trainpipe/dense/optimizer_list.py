@@ -36,16 +36,23 @@ def as_one_optimizer(given: Any) -> Any:
     """Return what the engine steps, given one optimizer, a list of them, or None."""
     if not isinstance(given, list | tuple):
         return given
-    return OptimizerList(given) if given else None
+    if given:
+        return OptimizerList(given)
+    return None
 
 
 def as_given(optimizer: Any) -> Any:
     """Return what the user gave. This is the reverse of `as_one_optimizer`."""
-    return optimizer.given if isinstance(optimizer, OptimizerList) else optimizer
+    if isinstance(optimizer, OptimizerList):
+        return optimizer.given
+    return optimizer
 
 
 def _require_distinct_parameters(optimizers: Sequence[Any]) -> None:
-    """A checkpoint has one optimizer state for each parameter, and a second step is nearly always a slip."""
+    """Raise if two optimizers share a parameter.
+
+    A checkpoint has one optimizer state for each parameter, and a second step is nearly always a slip.
+    """
     holders: dict[Any, int] = {}
     for number, optimizer in enumerate(optimizers):
         if not hasattr(optimizer, "param_groups"):

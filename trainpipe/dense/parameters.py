@@ -1,4 +1,4 @@
-"""The parameters that take whole gradients: which they are, and stepping each by its optimizer."""
+"""Finds the parameters that take whole gradients, and steps each by its optimizer when a window closes."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from trainpipe.tables.optim.declarations import declared, groups_of, parts
 from trainpipe.tables.optim.in_backward import HeldBack
 from trainpipe.tables.weight import Weight, local_tensors
 
-Mark = tuple[Tensor, Tensor, int]  # a parameter, its gradient, and the version of that
-_USERS_FRAME = 4  # from a warning here up to the line that builds the pipeline
+Mark = tuple[Tensor, Tensor, int]  # A mark is a parameter, its gradient, and that gradient's version.
+_USERS_FRAME = 4  # This stack level points a warning at the line that builds the pipeline.
 
 
 class DenseParameters:
@@ -50,10 +50,13 @@ class DenseParameters:
         _refuse_max_norm(step.model, groups)
         sparse = _with_sparse_gradients(step.model)
         # A step that needs the other ranks has an order of its own in its backward.
-        late = set(shared) if step.backward_needs_peers else sparse | {p.parameter for p in tables.all}
+        if step.backward_needs_peers:
+            late = set(shared)
+        else:
+            late = sparse | {p.parameter for p in tables.all}
         ordinary = {p for p in shared if type(p) is nn.Parameter and p not in late and not declared(p)}
         self.replicas = Replicas(groups, sparse, ordinary, peers, streams)
-        # Tables, or their shards, that live on this rank alone and train by an ordinary optimizer.
+        # These tables or shards are on this rank alone, and train by an ordinary optimizer.
         dense_tables = [table for table in tables.all if table.rule is None and not table.replicated]
         owned: list[Any] = [t.parameter for t in dense_tables if t.rows.placement.own or not t.is_external]
         self._stepped = self.replicas.parameters + owned
@@ -66,7 +69,10 @@ class DenseParameters:
         self._sharded = {table.parameter for table in dense_tables if isinstance(table.parameter, Weight)}
         holders = dict.fromkeys(optimized[each][0] for each in self._sharded if each in optimized)
         # A wrapper around an optimizer, as torchrec has them, may look at the gradients too.
-        outermost = optimizer.given if isinstance(optimizer, OptimizerList) else [optimizer]
+        if isinstance(optimizer, OptimizerList):
+            outermost = optimizer.given
+        else:
+            outermost = [optimizer]
         self._on_shards = [each for each in holders if works_on_shards(each) and each in outermost]
         self._first_step = True
         self.held_back = HeldBack(self._everything)
@@ -100,13 +106,16 @@ class DenseParameters:
             parameter.grad = None
 
     def undo_averaging(self) -> None:
-        """FSDP2 averages its gradients over the ranks, but each loss has been scaled by its share already."""
+        """Undo FSDP2's averaging over the ranks, because each loss is already scaled by its share."""
         for parameter, divisor in self._divisors.items():
             if parameter.grad is not None:
                 local_tensors(parameter.grad)[0].mul_(divisor)
 
     def gradient_marks(self) -> list[Mark]:
-        """For `gradients_changed`. torchrec's parameters are left out: each `.grad` is a new view."""
+        """Return a record of the current gradients, for `gradients_changed`.
+
+        torchrec's parameters are left out, because each read of their `.grad` makes a new view.
+        """
         leaves = (parameter for parameter in self._stepped if parameter.is_leaf)
         return [(p, gradient, gradient._version) for p in leaves if (gradient := p.grad) is not None]
 
@@ -119,12 +128,12 @@ class DenseParameters:
         return [tensor for gradient in found for tensor in local_tensors(gradient)]
 
     def counted_gradients(self) -> dict[Tensor, Tensor]:
-        """By parameter. Over all ranks, these hold each gradient once."""
+        """Return the gradients that this rank adds to the norm. Over all ranks, each is counted once."""
         found = {p: gradient for p in self._counted if (gradient := p.grad) is not None}
         return {parameter: _values(gradient) for parameter, gradient in found.items()}
 
     def step(self) -> None:
-        """A parameter with an optimizer of its own is stepped by that alone."""
+        """Step every parameter. One that has an optimizer of its own is stepped by that alone."""
         for parameter, table in self._unserved.items():
             if parameter.grad is not None:
                 table.step_on_gradient()
@@ -133,10 +142,10 @@ class DenseParameters:
                 continue
             if (rate := self._rates.get(parameter)) is not None:
                 declared(parameter)[0].param_groups[0]["lr"] = lr = rate()
-                rate.settle(lr)  # or it would take that for a change
+                rate.settle(lr)  # Otherwise the write above would look like the user's change.
             for optimizer in declared(parameter):
                 optimizer.step()
-            parameter.grad = None  # the pipeline's optimizer may hold it too
+            parameter.grad = None  # The pipeline's optimizer may have this parameter too.
         if self._optimizer is not None:
             with self._around_the_step() if self._stepped_elsewhere or self._on_shards else nullcontext():
                 self._optimizer.step()
@@ -155,9 +164,12 @@ class DenseParameters:
 
     @contextmanager
     def _checking_hooks(self) -> Iterator[None]:
-        """A pre-hook that clips the optimizer's gradients would leave out those of its tables."""
+        """Raise if a step pre-hook changes the gradients, since it would miss those of the tables."""
         hooked = [part for part in parts(self._optimizer) if getattr(part, "_optimizer_step_pre_hooks", None)]
-        marks = self.gradient_marks() if hooked else []
+        if hooked:
+            marks = self.gradient_marks()
+        else:
+            marks = []
 
         def last_hook(*_: Any) -> None:
             if self.gradients_changed(marks):
@@ -182,7 +194,10 @@ def _values(gradient: Tensor) -> Tensor:
 
 
 def _is_a_further_copy(parameter: Any) -> bool:
-    """Under hybrid sharding several ranks have the same shard, of which the norm counts the first."""
+    """Return whether this rank's shard is a copy that the norm must not count.
+
+    Under hybrid sharding several ranks have the same shard, and only the first counts it.
+    """
     if not is_dtensor(parameter):
         return False
     places = zip(parameter.placements, parameter.device_mesh.get_coordinate(), strict=True)

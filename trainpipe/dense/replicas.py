@@ -1,4 +1,4 @@
-"""Parameters that several ranks hold: starting them equal, and summing their gradients once a window."""
+"""Keeps replicated parameters equal across ranks, by a broadcast at the start and a gradient sum each window."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from trainpipe.streams import Streams
 
 
 class ReplicaGroup(NamedTuple):
-    """Parameters of which each of `ranks` holds a replica, in this order."""
+    """Parameters of which each of `ranks` has a replica, in this order."""
 
     parameters: list[nn.Parameter]
     ranks: tuple[int, ...]
-    process_group: dist.ProcessGroup | None = None  # None if they are all ranks, or this one alone
+    process_group: dist.ProcessGroup | None = None  # It is None for all ranks, or for this one alone.
 
 
 class Replicas:
@@ -40,9 +40,12 @@ class Replicas:
         peers: Peers,
         streams: Streams,
     ) -> None:
-        self._groups, self._sparse, self._peers, self._streams = groups, sparse, peers, streams
+        self._groups = groups
+        self._sparse = sparse
+        self._peers = peers
+        self._streams = streams
         self.parameters = [parameter for group in groups for parameter in group.parameters]
-        # Those that this rank answers for: over all ranks, each parameter comes up once.
+        # This rank counts these in the gradient norm. Over all ranks, each parameter comes up once.
         self.counted = [p for group in groups if group.ranks[0] == peers.rank for p in group.parameters]
         self._first_bits = _first_bits(groups, peers)
         self._early_buckets: list[list[nn.Parameter]] = []
@@ -51,7 +54,7 @@ class Replicas:
         self.sums_early = bool(self._early_buckets)
 
     def broadcast(self, but_for: Collection[Tensor]) -> None:
-        """Start every replica from the first rank's values, but for those that have been started before."""
+        """Copy the first rank's values to every replica, except for the parameters in `but_for`."""
         for group in self._groups:
             if len(group.ranks) == 1:
                 continue
@@ -62,12 +65,15 @@ class Replicas:
                     parameter.detach().copy_(value.view_as(parameter))
 
     def mask(self, due: Collection[Tensor]) -> int:
-        """A bit for each parameter that has a gradient here, or may yet get one, as those that are `due`."""
+        """Return a mask with a bit set for each parameter that has a gradient here or may yet get one.
+
+        The parameters in `due` always count.
+        """
         may_have = (p.requires_grad or p.grad is not None or p in due for p in self.parameters)
         return sum(1 << n for n, bit in enumerate(may_have) if bit)
 
     def early_sums(self, masks: Sequence[int]) -> EarlySums:
-        """For the window's last backward, if `sums_early`."""
+        """Return the bucketed sums for the window's last backward. Call this only if `sums_early`."""
         chosen = set(self._with_a_gradient_anywhere(0, masks))
         buckets = [
             [parameter for parameter in bucket if parameter in chosen] for bucket in self._early_buckets
@@ -83,8 +89,14 @@ class Replicas:
 
     def sum_gradients(self, masks: Sequence[int], early: EarlySums | None) -> Pending[None]:
         """Start summing over the ranks, whose masks these are. The sums are in `.grad` after the wait."""
-        started = [] if early is None else [early.confirm()]
-        gone = set() if early is None else early.parameters
+        if early is None:
+            started = []
+        else:
+            started = [early.confirm()]
+        if early is None:
+            gone = set()
+        else:
+            gone = early.parameters
         for number, group in enumerate(self._groups):
             if len(group.ranks) > 1:
                 chosen = [p for p in self._with_a_gradient_anywhere(number, masks) if p not in gone]
@@ -97,7 +109,10 @@ class Replicas:
         return finish
 
     def _sum(self, parameters: list[nn.Parameter], process_group: dist.ProcessGroup | None) -> Pending[None]:
-        """A flag travels with each gradient: a parameter that no rank used keeps None, and is not stepped."""
+        """Start summing these parameters' gradients over the ranks.
+
+        A flag travels with each gradient, so a parameter that no rank used keeps None and is not stepped.
+        """
         sparse = [parameter for parameter in parameters if parameter in self._sparse]
         here = [parameter.grad is not None for parameter in parameters]
         pieces = [
@@ -105,7 +120,10 @@ class Replicas:
             for p in parameters
         ]
         touched = [_touched_rows(parameter) for parameter in sparse]
-        flags = pieces[0].new_ones(len(here)) if all(here) else self._streams.constant(here, pieces[0].dtype)
+        if all(here):
+            flags = pieces[0].new_ones(len(here))
+        else:
+            flags = self._streams.constant(here, pieces[0].dtype)
         wait = self._peers.sum(
             "summing dense gradients", torch.cat([*pieces, *touched, flags]), process_group
         )
@@ -116,7 +134,10 @@ class Replicas:
             *sums, flags = wait().split_with_sizes(sizes)
             rows = dict(zip(sparse, sums[len(parameters) :], strict=True))
             # Only a rank that lacks a gradient has to read the flags, and so to wait for a GPU.
-            anywhere = here if all(here) else flags.tolist()
+            if all(here):
+                anywhere = here
+            else:
+                anywhere = flags.tolist()
             for parameter, flat, used in zip(parameters, sums, anywhere, strict=False):
                 if used:
                     parameter.grad = _laid_out_for(parameter, flat.view(parameter.shape), rows.get(parameter))
@@ -125,15 +146,21 @@ class Replicas:
 
 
 def _touched_rows(parameter: Tensor) -> Tensor:
-    """1 for the rows in its sparse gradient. SparseAdam moves those even if their gradient is zero."""
-    flags, gradient = parameter.new_zeros(len(parameter)), parameter.grad
+    """Return a flag for each row, which is 1 if the row is in the parameter's gradient.
+
+    SparseAdam moves those rows even if their gradient is zero.
+    """
+    flags = parameter.new_zeros(len(parameter))
+    gradient = parameter.grad
     if gradient is None:
         return flags
-    return flags.index_fill_(0, gradient.coalesce().indices()[0], 1) if gradient.is_sparse else flags.fill_(1)
+    if gradient.is_sparse:
+        return flags.index_fill_(0, gradient.coalesce().indices()[0], 1)
+    return flags.fill_(1)
 
 
 def _laid_out_for(parameter: Tensor, gradient: Tensor, touched: Tensor | None) -> Tensor:
-    """As autograd would have left it: optimizers insist on that."""
+    """Return the gradient in the layout that autograd would have given it, which optimizers require."""
     if touched is not None:
         rows = touched.nonzero().t()
         return torch.sparse_coo_tensor(rows, gradient[rows[0]], gradient.shape, check_invariants=False)
@@ -150,19 +177,19 @@ def _by_dtype(parameters: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
 
 
 def _first_bits(own: list[ReplicaGroup], peers: Peers) -> list[list[int]]:
-    """For each of `own`: where its bits start in the mask of each of its ranks."""
-    if not peers.others:  # and the parameters may be lazy, with no shape yet
+    """Return, for each group in `own`, where its bits start in the mask of each of its ranks."""
+    if not peers.others:  # A single rank's parameters may be lazy, with no shape yet.
         return [[0] for _ in own]
     reports = peers.gather([(g.ranks, [(tuple(p.shape), p.dtype) for p in g.parameters]) for g in own])
     first_bit: dict[object, int] = {}
     shapes: dict[object, object] = {}
     for rank, report in enumerate(reports):
         bit = 0
-        for ranks, held in report:
-            if shapes.setdefault(ranks, held) != held:
+        for ranks, layout in report:
+            if shapes.setdefault(ranks, layout) != layout:
                 raise ValueError(
                     f"ranks {ranks[0]} and {rank} have different dense parameters; build one model on all"
                 )
             first_bit[ranks, rank] = bit
-            bit += len(held)
+            bit += len(layout)
     return [[first_bit[group.ranks, rank] for rank in group.ranks] for group in own]

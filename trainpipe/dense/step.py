@@ -1,4 +1,8 @@
-"""The dense step: what the engine asks of a model, and the answer for an ordinary one."""
+"""The dense step, which runs one batch through the model for the engine.
+
+`DenseStep` is the interface, and `ModelStep` implements it for an ordinary model. The other implementations
+are in fully_sharded.py and stages/step.py.
+"""
 
 from __future__ import annotations
 
@@ -24,18 +28,18 @@ _NOTHING_TO_DO = nullcontext()
 
 
 class Forward(Protocol):
-    """What a step's `forward` hands to its `backward`. The engine reads this one field."""
+    """The result that a step's `forward` hands to its `backward`. The engine reads only this one field."""
 
     @property
     def adds_gradient(self) -> bool:
-        """From the start of `backward` on, the window's gradient holds part of this batch."""
+        """Whether `backward` adds this batch to the window's gradient."""
 
 
 F = TypeVar("F", bound=Forward)
 
 
 class OtherRanks(Protocol):
-    """What the engine does for a step whose model has collectives that every rank must join."""
+    """The services that the engine gives a step whose model has collectives that every rank must join."""
 
     def meet(self, point: int, complaint: str) -> None:
         """Wait until every rank is at the point of this number. If one is elsewhere, all raise."""
@@ -45,7 +49,7 @@ class OtherRanks(Protocol):
 
 
 class DenseStep(Protocol[F]):
-    """One batch through the model, in two halves. The engine sends its header between them.
+    """Runs one batch through the model, in two halves. The engine sends its header between them.
 
     Table modules may be called in `forward`, and each such call may be a collective. In `backward` they may
     only be called again with the same input, as recomputing does. A step itself sums no gradient over ranks
@@ -58,15 +62,15 @@ class DenseStep(Protocol[F]):
     @property
     def training(self) -> bool: ...
 
-    leads: bool  # this rank's rows count, and it looks up its batches' ids
-    serves_unsharded: bool  # every rank has the model's unsharded table modules
+    leads: bool  # This rank's rows count, and it looks up its batches' ids.
+    serves_unsharded: bool  # Every rank has the model's unsharded table modules.
     # `backward` waits for other ranks, so all must first have agreed that their `forward` is done.
     backward_needs_peers: bool
     shares_loss: bool  # The loss that `backward` returns is that of all ranks' batches.
-    joined_collectives: int  # The model has issued so many that a rank without a batch joins too.
+    joined_collectives: int  # This counts the model's collectives that a rank without a batch joins too.
 
     def replica_groups(self, parameters: Sequence[nn.Parameter]) -> list[ReplicaGroup]:
-        """Which ranks share which of these dense parameters. No two entries have the same ranks."""
+        """Return which ranks share which of these dense parameters. No two groups have the same ranks."""
 
     def sharded_parameters(self) -> dict[Tensor, float]:
         """Return the parameters whose gradients the model itself sums over the ranks, with each divisor."""
@@ -75,21 +79,24 @@ class DenseStep(Protocol[F]):
         """Return the context for one batch's forward and backward."""
 
     def forward(self, batch: Any, rows: int, scale: float) -> F:
-        """`scale` is the share of this batch's loss in the window's gradient; it may be NamedWeights."""
+        """Run the forward of a batch.
+
+        `scale` is the share of this batch's loss in the window's gradient. It may be NamedWeights.
+        """
 
     def idle(self) -> F:
-        """In place of `forward`, when this rank has no batch but others do."""
+        """Run in place of `forward`, when this rank has no batch but others do."""
 
     def backward(self, forward: F) -> tuple[Losses | None, Any]:
-        """The rest of the batch, in any mode. Returns its loss and its output, detached."""
+        """Finish the batch, in training or evaluation, and return its loss and its output, detached."""
 
 
 class ModelForward(NamedTuple):
-    """What an ordinary model's forward returned."""
+    """The loss and the output that an ordinary model's forward returned."""
 
     loss: Losses | None = None
     output: Any = None
-    scaled: Tensor | None = None  # the loss times its share, if there is anything to differentiate
+    scaled: Tensor | None = None  # This is the loss times its share, if there is anything to differentiate.
 
     @property
     def adds_gradient(self) -> bool:
@@ -124,10 +131,15 @@ class ModelStep:
         return self._inner.training
 
     def replica_groups(self, parameters: Sequence[nn.Parameter]) -> list[ReplicaGroup]:
-        ignored = self._without_ddp.rank_local() if self._peers.others else set()
+        if self._peers.others:
+            ignored = self._without_ddp.rank_local()
+        else:
+            ignored = set()
         shared = ReplicaGroup([p for p in parameters if p not in ignored], tuple(range(self._peers.size)))
         own = ReplicaGroup([p for p in parameters if p in ignored], (self._peers.rank,))
-        return [shared, own] if own.parameters else [shared]
+        if own.parameters:
+            return [shared, own]
+        return [shared]
 
     def sharded_parameters(self) -> dict[Tensor, float]:
         return {}
@@ -145,14 +157,18 @@ class ModelStep:
                 # Another rank's failure and a refusal are RuntimeErrors too, whatever the rows of this batch.
                 if rows or isinstance(error, (RankError, NotImplementedError)):
                     raise
-                return ModelForward()  # view(0, -1) and its like; the batch adds nothing anyway
+                # Code like view(0, -1) fails on an empty batch, which adds nothing anyway.
+                return ModelForward()
             loss, output = _unpack(result, training)
             if training and isinstance(result[0], Tensor) and result[0].dim():
                 self._warn_of_predictions(result[0], rows)
         if loss is None or not (training and scale):
             return ModelForward(loss, output)
         whole = isinstance(loss, Tensor) and scale == 1 and not isinstance(scale, NamedWeights)
-        scaled = cast(Tensor, loss) if whole else weighted_sum(loss, scale)
+        if whole:
+            scaled = cast(Tensor, loss)
+        else:
+            scaled = weighted_sum(loss, scale)
         if not scaled.requires_grad:
             raise RuntimeError(
                 "the loss needs no gradient: it was detached, or every weight behind it is frozen; "
@@ -161,7 +177,10 @@ class ModelStep:
         return ModelForward(loss, output, scaled)
 
     def _warn_of_predictions(self, loss: Tensor, rows: int) -> None:
-        """Predictions have a number for each row, as few losses do, and their sum can be minimised too."""
+        """Warn once if the loss looks like predictions.
+
+        Predictions have a number for each row, as few losses do, and their sum would be minimised silently.
+        """
         if not self._has_warned and rows and loss.numel() > 1 and loss.numel() % rows == 0:
             self._has_warned = True
             warnings.warn(
@@ -179,14 +198,16 @@ class ModelStep:
         if loss is None:
             return None, output
         if scaled is not None:
-            with self._without_ddp:  # activation checkpointing runs parts of the forward again
+            with self._without_ddp:  # Activation checkpointing runs parts of the forward again.
                 scaled.backward()
         return detached(loss), _detach(output) if self.training else output
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    """To be entered anew for each forward: it caches its casts of the weights."""
-    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+    """Return an autocast context. Enter a new one for each forward, since it caches the weights' casts."""
+    if dtype is None:
+        return nullcontext()
+    return torch.autocast(device.type, dtype)
 
 
 def _unpack(result: Any, training: bool) -> tuple[Losses | None, Any]:
@@ -196,7 +217,10 @@ def _unpack(result: Any, training: bool) -> tuple[Losses | None, Any]:
     if is_pair and not predictions and (loss := as_losses(result[0])) is not None:
         return loss, result[1]
     if training:
-        found = f"a {type(result[0]).__name__} as its loss" if is_pair else f"a {type(result).__name__}"
+        if is_pair:
+            found = f"a {type(result[0]).__name__} as its loss"
+        else:
+            found = f"a {type(result).__name__}"
         raise TypeError(
             f"the model's forward must return (loss, output) with a tensor as the loss, not {found}; "
             "several losses go in a dict"
@@ -212,7 +236,7 @@ def _scalars(values: dict[str, Any]) -> bool:
 
 
 def _detach(output: Any) -> Any:
-    """An output with nothing to detach stays the very object that the model returned."""
+    """Detach the output's tensors. An output with nothing to detach is returned as the same object."""
     if isinstance(output, Tensor):
         return output.detach()
     if any(tensor.requires_grad for tensor in tree.tensors(output)):
