@@ -75,8 +75,8 @@ class Stats:
         return None
 
     def count_cache(self, ids: int, fetched: int) -> None:
-        self._cached_ids = self._cached_ids + ids
-        self._fetched_rows = self._fetched_rows + fetched
+        self._cached_ids += ids
+        self._fetched_rows += fetched
 
     def record_spans(self, limit: int = 100_000) -> None:
         """Keep the next `limit` timed ranges in `spans`."""

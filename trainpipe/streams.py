@@ -167,7 +167,7 @@ class SideStreams(Streams):
         )
 
     def upload(self, value: T, is_snapshot: bool = False) -> Handoff[T]:
-        if not (is_snapshot):
+        if not is_snapshot:
             value = self.snapshot(value)
         resident = [tensor for tensor in tree.tensors(value) if self._holds(tensor)]
         # What is on the device already was made by the current stream, which the copy stream must wait for.

@@ -190,7 +190,7 @@ class FullyShardedStep(ModelStep):
         result = super().backward(forward)
         self._has_finished = True
         if self._is_stand_in:
-            return (None, None)
+            return None, None
         return result
 
 

@@ -1,4 +1,4 @@
-"""Keeps replicated parameters equal across ranks, by a broadcast at the start and a gradient sum each window."""
+"""Keeps replicated parameters equal on all ranks, by one broadcast and a sum of gradients each window."""
 
 from __future__ import annotations
 
@@ -89,13 +89,10 @@ class Replicas:
 
     def sum_gradients(self, masks: Sequence[int], early: EarlySums | None) -> Pending[None]:
         """Start summing over the ranks, whose masks these are. The sums are in `.grad` after the wait."""
-        if early is None:
-            started = []
-        else:
+        started = []
+        gone = set()
+        if early is not None:
             started = [early.confirm()]
-        if early is None:
-            gone = set()
-        else:
             gone = early.parameters
         for number, group in enumerate(self._groups):
             if len(group.ranks) > 1:

@@ -26,14 +26,14 @@ class Counters:
         if self.scales_loss:
             self._steps_at_scale += 1
             if self._steps_at_scale == _GROWTH_INTERVAL:
-                self.loss_scale = self.loss_scale * 2
+                self.loss_scale *= 2
                 self._steps_at_scale = 0
 
     def count_skip(self) -> None:
         self.skipped += 1
         self.skipped_in_a_row += 1
         if self.scales_loss:
-            self.loss_scale = self.loss_scale / 2
+            self.loss_scale /= 2
             self._steps_at_scale = 0
 
     def state_dict(self) -> dict[str, Any]:

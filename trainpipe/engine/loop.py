@@ -381,7 +381,7 @@ class Engine:
             self.batches_left, exact = epoch.left()
             if self.batches_left:
                 if exact:
-                    count = self.batches_left
+                    count = str(self.batches_left)
                 else:
                     count = f"at least {self.batches_left}"
                 log.warning("rank %d left %s batches: another rank ran out", self.peers.rank, count)

@@ -1,4 +1,4 @@
-"""Closes a window: it gathers the whole gradient, clips it or skips the window, and steps every weight once."""
+"""Closes a window: it gathers the whole gradient, clips or skips it, and steps every weight once."""
 
 from __future__ import annotations
 
