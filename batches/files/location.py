@@ -167,9 +167,14 @@ def _local_files(pattern: str | os.PathLike[str], all_json: bool) -> list[Locati
     else:
         found = [str(Path(name)) for name in glob.glob(str(path), recursive=True) if os.path.isfile(name)]
         problem = "no file matches" if glob.has_magic(str(path)) else "no such file"
-    if not found:
+    files = []
+    for name in found:
+        with suppress(FileNotFoundError):  # Another program may have renamed or removed it just now.
+            stamp = file_stamp(name)
+            files.append(Location(name, name, os.path.getsize(name), root=str(path), stamp=stamp))
+    if not files:
         raise DataError(f"{pattern}: {problem}")
-    return [Location(name, name, os.path.getsize(name), None, str(path), file_stamp(name)) for name in found]
+    return files
 
 
 def _data_files(paths: list[str], folder: str, all_json: bool) -> list[str]:

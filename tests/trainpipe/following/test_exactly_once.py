@@ -167,6 +167,18 @@ def test_the_ledger_hands_out_every_row_once(steps, slice_rows):
     assert sorted(trained) == list(range(written))
 
 
+def test_the_files_of_a_folder_that_was_out_of_reach_do_not_train_again(monkeypatch):
+    monkeypatch.setattr(ledger, "MOST_GONE", 1)
+    write_hours(range(3), rows=20)
+    follow("mounted/*.csv")
+    os.rename("hours", "away")
+    write_hours([3], "mounted", rows=20)
+    os.mkdir("hours")
+    assert "holds no data file" in follow("mounted/*.csv").err
+    follow("--init", "run", out="next", folder="away")
+    assert times_trained("next") == once_each(*(hour(number, 20) for number in range(4)))
+
+
 def test_the_ledger_and_the_history_stay_small(monkeypatch):
     monkeypatch.setattr(ledger, "MOST_GONE", 10)
     book = ledger.Ledger()

@@ -103,7 +103,7 @@ class Learner:
         self._is_ahead = False
 
     def _publish(self) -> None:
-        self.ledger.forget(as_rank_0_finds(lambda: self.ledger.outdated(self._plan.arrivals.present)))
+        self.ledger.forget(as_rank_0_finds(self._outdated_records))
         check_only_writer(self._folder)
         # The ranks' clocks differ, and so do the times in their histories.
         history = as_rank_0_finds(self.history.as_json)
@@ -112,6 +112,13 @@ class Learner:
             self._pipeline, self._folder.checkpoints, incremental=True, keep=_KEPT_CHECKPOINTS, extra=extra
         )
         self._is_ahead = False
+
+    def _outdated_records(self) -> list[int]:
+        arrivals = self._plan.arrivals
+        # A folder that is out of reach still has its files, and they must not train again when it is back.
+        if arrivals.problem is not None or not arrivals.present:
+            return []
+        return self.ledger.outdated(arrivals.present)
 
     def request_stop(self) -> None:
         """Make all ranks raise Stopped soon. One rank may call this alone, also from a signal handler."""

@@ -81,13 +81,13 @@ class _Loop:
             if news.arrival is not None:
                 self._take(news.arrival)
                 self._idle_since = time.monotonic()
-            elif news.gives_up:
+                continue
+            if news.remark is not None and news.remark != said:
+                said = news.remark
+                self._audience.say(said)
+            if news.gives_up:
                 return
-            else:
-                if news.remark not in (None, said):
-                    said = news.remark
-                    self._audience.say(str(said))
-                time.sleep(news.pause)
+            time.sleep(news.pause)
 
     def _look(self) -> _News:
         settings = self._plan.settings
