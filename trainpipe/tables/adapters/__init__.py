@@ -1,1 +1,6 @@
-"""An adapter turns one kind of module into tables. Only the one in torchrec/ imports torchrec."""
+"""The adapters, each of which describes one kind of module as tables that the pipeline can serve.
+
+own.py is for trainpipe's modules, plain.py for nn.Embedding and nn.EmbeddingBag, and torchrec/ for torchrec's
+collections. Each returns a `Collection` (collection.py). survey.py runs them over a model, and wrappers.py
+sees through DDP and its like. Only torchrec/ imports torchrec.
+"""

@@ -1,4 +1,4 @@
-"""What every adapter makes of a table module."""
+"""The description of a table module that every adapter returns, and the checks of whether it can be served."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Collection:
     wrap: Callable[..., Any] = list  # This builds what the module returns from the looked-up tensors.
     tables: list[ShardedTable] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)  # Each table has this key in the plain model's state dict.
-    starts: Sequence[Start] = ()  # Each table starts so, if it was built on the meta device.
+    starts: Sequence[Start] = ()  # These initialise the tables that were built on the meta device.
     obstacle: str | None = None  # For this reason the module has to run its own forward.
     plain: bool = False  # Each table is an nn.Embedding or nn.EmbeddingBag that the model calls itself.
     sharded: bool = False  # The user's DistributedModelParallel has made the module.
@@ -42,12 +42,14 @@ class Collection:
 
     @property
     def modules(self) -> list[nn.Module]:
-        """The model calls these."""
-        return [table.module for table in self.tables] if self.plain else [self.module]
+        """The modules that the model calls to look these tables up."""
+        if self.plain:
+            return [table.module for table in self.tables]
+        return [self.module]
 
     @property
     def has_id_weights(self) -> bool:
-        """A mean is a weighted sum too, which stays right when a bag's rows live on several ranks."""
+        """Whether ids have weights. A mean counts, as only a weighted sum can be split over ranks."""
         return self.weighted or any(table.config.pooling == "mean" for table in self.tables)
 
     def add(self, config: Table, leaf: nn.Module, path: str) -> None:
@@ -61,7 +63,9 @@ class Collection:
 
 def leaves_attribute(module: Any) -> str:
     """Return the attribute under which a collection keeps one submodule for each table."""
-    return "embedding_bags" if hasattr(module, "embedding_bags") else "embeddings"
+    if hasattr(module, "embedding_bags"):
+        return "embedding_bags"
+    return "embeddings"
 
 
 def leaves_of(module: Any) -> Mapping[str, nn.Module]:
@@ -92,9 +96,8 @@ def obstacle_to_placing(collection: Collection, tied: set[Tensor]) -> str | None
         leaf = table.module
         dtype = table.parameter.dtype
         is_wrapped = type(leaf) not in _LEAVES or WEIGHT not in leaf._parameters
-        if is_wrapped or (
-            any(hook_dicts(leaf)) and not table.is_plain
-        ):  # A plain one is called, with its hooks.
+        has_unserved_hooks = any(hook_dicts(leaf)) and not table.is_plain  # A plain one runs its hooks.
+        if is_wrapped or has_unserved_hooks:
             return f'table "{table.name}" is wrapped or has hooks'
         if is_dtensor(table.parameter):
             return f'table "{table.name}" is a DTensor'

@@ -26,9 +26,10 @@ def is_plain(module: nn.Module) -> bool:
 
 
 def _as_it_is_now(config: Table, module: Any) -> Table:
-    """The user may have given the module another weight, or another dtype."""
+    """Update the config from the module, which the user may have given another weight or dtype."""
     dtype = next(module.parameters()).dtype
-    dtype = dtype if dtype in DTYPES else torch.float32
+    if not (dtype in DTYPES):
+        dtype = torch.float32
     return dataclasses.replace(config, rows=module.num_embeddings, dim=module.embedding_dim, dtype=dtype)
 
 
@@ -41,7 +42,7 @@ def describe(path: str, module: Any) -> Collection:
 
 
 def adopt(model: nn.Module, wanted: Any, taken: Container[nn.Module], tied: set[Tensor]) -> None:
-    """Make tables of the model's embeddings, but for those that are `taken` by a collection.
+    """Make tables of the model's embeddings, except for those that are `taken` by a collection.
 
     `wanted` is the `embeddings` of `shard`. A name stands for an embedding, or for all those in a module.
     """
@@ -78,7 +79,9 @@ def adopt(model: nn.Module, wanted: Any, taken: Container[nn.Module], tied: set[
 def _by_name(wanted: Any) -> Mapping[str, Any]:
     """Return the settings by module name, where the empty name is the whole model's."""
     if isinstance(wanted, bool):
-        return {"": {}} if wanted else {}
+        if wanted:
+            return {"": {}}
+        return {}
     if isinstance(wanted, Mapping):
         return wanted
     names: Iterable[str] = [wanted] if isinstance(wanted, str) else wanted
@@ -94,7 +97,10 @@ def _checked(name: str, given: Any) -> dict[str, Any]:
 
 
 def _make_table(module: Any, config: Table) -> None:
-    """The parameter stays the same object, because the model or an optimizer may refer to it."""
+    """Turn an embedding module into a table.
+
+    Its parameter stays the same object, because the model or an optimizer may refer to it.
+    """
     weight = module.weight
     if config.dtype != weight.dtype:
         module.result_dtype = weight.dtype
@@ -103,8 +109,9 @@ def _make_table(module: Any, config: Table) -> None:
     table.is_plain = True
     as_table_leaf(module)
     if config.ids == "map":
-        # An id's first values are drawn as those of the module's rows seem to have been.
-        mean, deviation = 0.0, 1.0
+        # New ids are initialised with the mean and the deviation of the module's present rows.
+        mean = 0.0
+        deviation = 1.0
         if not weight.is_meta:
             mean = weight.detach().float().mean().item()
             deviation = weight.detach().float().std(correction=0).item()
@@ -122,4 +129,6 @@ def _obstacle(module: nn.Embedding | nn.EmbeddingBag, tied: set[Tensor]) -> str 
         return "it is under fully_shard; list its weight in the `ignored_params` of that"
     if module.weight in tied:
         return "it shares its weights with another module"
-    return None if module.weight.dtype in DTYPES else f"it is {module.weight.dtype}"
+    if module.weight.dtype in DTYPES:
+        return None
+    return f"it is {module.weight.dtype}"

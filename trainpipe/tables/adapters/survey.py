@@ -1,4 +1,7 @@
-"""Finding the table modules of a model, and which of them the pipeline can serve."""
+"""Finds the table modules of a model, and decides which of them the pipeline can serve.
+
+To *serve* a module is to do its lookups in place of its forward. The others run as ordinary dense layers.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,9 @@ def table_leaves(module: nn.Module) -> list[nn.Module]:
         return [module]
     has_leaves = is_sharded(module) and hasattr(module, leaves_attribute(module))
     is_collection = has_leaves or own.is_own(module) or unsharded.is_collection(module)
-    return list(leaves_of(module).values()) if is_collection else []
+    if is_collection:
+        return list(leaves_of(module).values())
+    return []
 
 
 def spans_ranks(module: nn.Module) -> bool:
@@ -43,7 +48,7 @@ def spans_ranks(module: nn.Module) -> bool:
 
 
 def _distinct_modules(model: nn.Module) -> list[Found]:
-    """A module with several paths goes by the first."""
+    """Return each module once. One that has several paths goes by the first."""
     modules: dict[nn.Module, Found] = {}
     for each in walk(model):
         modules.setdefault(each.module, each)
@@ -57,11 +62,13 @@ def _describe(path: str, module: nn.Module) -> Collection | None:
         return own.describe(path, module)
     if unsharded.is_collection(module):
         return unsharded.describe(path, module)
-    return plain.describe(path, module) if plain.is_plain(module) else None
+    if plain.is_plain(module):
+        return plain.describe(path, module)
+    return None
 
 
 def find_collections(model: nn.Module) -> list[Collection]:
-    """Return one for each table module. Their tables follow the optimizers that were declared for them."""
+    """Return a collection for each table module, with the declared optimizers applied to its tables."""
     found = []
     for path, module, owner in _distinct_modules(model):
         if (collection := _describe(path, module)) is None:
@@ -86,12 +93,12 @@ class Survey:
 
     @property
     def tables(self) -> list[ShardedTable]:
-        """These are the tables that are served."""
+        """The tables that the pipeline serves."""
         return [table for collection in self.collections for table in collection.tables]
 
 
 def survey(model: nn.Module, ranks: int, serve_unsharded: bool, window: int) -> Survey:
-    """Raise NotImplementedError for whatever would not equal the plain loop."""
+    """Survey the model's table modules. Raise NotImplementedError if one would not equal the plain loop."""
     found = Survey()
     for path, module, _ in _distinct_modules(model):
         unsharded.refuse_other_tables(path, module, ranks)
@@ -138,7 +145,10 @@ def _find_obstacle(collection: Collection, tied: set[Any], ranks: int, serve_uns
 
 
 def _is_faster_by_itself(collection: Collection, window: int) -> bool:
-    """Serving a plain embedding that needs a dense gradient only spares it one for each further batch."""
+    """Return whether a plain embedding is faster on its own forward.
+
+    If it needs a dense gradient, serving only saves building one for each batch after a window's first.
+    """
     if not collection.plain or collection.obstacle is not None:
         return False
     (table,) = collection.tables

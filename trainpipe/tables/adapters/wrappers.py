@@ -1,4 +1,4 @@
-"""Seeing through DDP, DistributedModelParallel and torch.compile, without importing torchrec."""
+"""Finds the user's modules inside DDP, DistributedModelParallel and torch.compile. It imports no torchrec."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ def is_sharded(module: nn.Module) -> bool:
 
 
 def has_sharded_processors(module: nn.Module) -> bool:
-    """We see it as the ordinary module that it was: dense feature processors, and a sharded collection."""
+    """Return whether this is torchrec's sharded collection with feature processors.
+
+    It is treated as the ordinary module that it was: dense processors, and a sharded collection.
+    """
     return _is_torchrec(module, "fp_embeddingbag", "ShardedFeatureProcessedEmbeddingBagCollection")
 
 
@@ -32,7 +35,7 @@ def _is_sharded_model(module: nn.Module) -> bool:
 
 
 def _layers(module: Any) -> Iterator[nn.Module]:
-    """The wrappers from the outside in, and last the user's own module."""
+    """Yield the wrappers from the outside in, and last the user's own module."""
     while True:
         yield module
         if isinstance(module, DistributedDataParallel) or _is_sharded_model(module):
@@ -44,7 +47,7 @@ def _layers(module: Any) -> Iterator[nn.Module]:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The user's own module."""
+    """Return the user's own module from inside its wrappers."""
     *_, inner = _layers(module)
     return inner
 
@@ -58,7 +61,7 @@ class Found(NamedTuple):
 
 
 def walk(module: nn.Module, path: str = "", owner: Any = None) -> Iterator[Found]:
-    """Each module of the plain model. What lies inside a sharded one is torchrec's own."""
+    """Yield each module of the plain model, without descending into torchrec's sharded modules."""
     *wrappers, inner = _layers(module)
     owner = next(filter(_is_sharded_model, wrappers), owner)
     yield Found(path, inner, owner)
@@ -68,10 +71,12 @@ def walk(module: nn.Module, path: str = "", owner: Any = None) -> Iterator[Found
 
 
 def process_group(model: nn.Module) -> dist.ProcessGroup | None:
-    """The ranks that train the model together."""
+    """Return the process group of the ranks that train the model together."""
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             return module.process_group
         if is_sharded(module):
             return getattr(torchrec_private.environment(module), "process_group", None)
-    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    if dist.is_available() and dist.is_initialized():
+        return dist.group.WORLD
+    return None

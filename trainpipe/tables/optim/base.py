@@ -1,4 +1,4 @@
-"""The seam for table optimizers: named state, and one rule for a row that a window touched.
+"""The base class of the row optimizers. Each has named state, and a rule for a row that a window touched.
 
 All of ours are cases of one formula, which is what each kernel implements:
 
@@ -21,13 +21,13 @@ from trainpipe.tables.store.row_store import Column
 class State(NamedTuple):
     """One tensor of an optimizer's state."""
 
-    name: str  # in the plain optimizer's state, and so in checkpoints
-    fused_name: str  # in the state of torchrec's fused optimizer
-    row_wise: bool = False  # one number a row, not one a weight
+    name: str  # This is its name in the plain optimizer's state, and so in checkpoints.
+    fused_name: str  # This is its name in the state of torchrec's fused optimizer.
+    row_wise: bool = False  # If true, it has one number for each row instead of one for each weight.
 
 
 class Factors(NamedTuple):
-    """What changes in the formula from step to step. Numbers, or tensors with a number for each row."""
+    """The terms of the formula that change from step to step. Each is a number, or has one for each row."""
 
     rate: Any
     root_scale: Any = 1.0
@@ -42,10 +42,11 @@ class RowOptimizer:
     A new kind is a subclass and a line in kinds.py. If it overrides `step`, it runs on the torch kernel.
     """
 
-    kind: ClassVar[str]  # as users and checkpoints spell it
-    plain: ClassVar[Any]  # the torch.optim class that gives the same weights
-    fused_name: ClassVar[str | None] = None  # fbgemm's
-    state: ClassVar[tuple[State, ...]] = ()  # in the formula: the first moment if there are two; the second
+    kind: ClassVar[str]  # Users and checkpoints call the optimizer by this name.
+    plain: ClassVar[Any]  # This torch.optim class gives the same weights.
+    fused_name: ClassVar[str | None] = None  # This is fbgemm's name for the optimizer.
+    # The last entry is the formula's second moment. If there are two, the other is the first moment.
+    state: ClassVar[tuple[State, ...]] = ()
 
     eps: float = 1e-10
     betas: tuple[float, float] = (0.9, 0.999)
@@ -53,11 +54,11 @@ class RowOptimizer:
     decoupled: bool = False
     lr_decay: float = 0.0
     initial_accumulator_value: float = 0.0
-    seed: int = 0  # of the rounding of half-precision rows
+    seed: int = 0  # This seeds the stochastic rounding of half-precision rows.
 
     @classmethod
     def needs_whole_rows(cls) -> bool:
-        """State that belongs to a row as a whole cannot be kept by a column-wise shard."""
+        """Return whether any state belongs to a whole row, which a column-wise shard cannot keep."""
         return any(each.row_wise for each in cls.state)
 
     def state_columns(self, width: int) -> dict[str, Column]:
@@ -82,28 +83,35 @@ class RowOptimizer:
 
     @property
     def is_lazy(self) -> bool:
-        """Whether it moves a row whose gradient is zero: a dense gradient would give other weights."""
+        """Whether it moves a row whose gradient is zero, so that a dense gradient gives other weights."""
         return self.has_first_moment or bool(self.weight_decay)
 
     @property
     def l2(self) -> float:
-        return 0.0 if self.decoupled else self.weight_decay
+        if self.decoupled:
+            return 0.0
+        return self.weight_decay
 
     @property
     def keep_and_take(self) -> tuple[float, float]:
-        return (self.betas[1], 1 - self.betas[1]) if self.has_first_moment else (1.0, 1.0)
+        if self.has_first_moment:
+            return (self.betas[1], 1 - self.betas[1])
+        return (1.0, 1.0)
 
     def factors(self, lr: float, step: int) -> Factors:
-        """For a table's `step`th step, counted from 1."""
-        shrink = 1 - lr * self.weight_decay if self.decoupled else 1.0
+        """Return the factors of a table's `step`th step, counted from 1."""
+        shrink = 1.0
+        if self.decoupled:
+            shrink = 1 - lr * self.weight_decay
         return Factors(lr / (1 + (step - 1) * self.lr_decay), 1.0, shrink)
 
     def step(self, weight: Tensor, gradient: Tensor, state: dict[str, Tensor], factors: Factors) -> None:
-        """Step some float32 rows and their state in place. `gradient` is each row's sum, and is used up."""
+        """Step float32 rows and their state in place. `gradient` has each row's sum, and is overwritten."""
         if self.l2:
             gradient.add_(weight, alpha=self.l2)
         if self.state:
-            squares, (keep, take) = gradient.square(), self.keep_and_take
+            squares = gradient.square()
+            (keep, take) = self.keep_and_take
             if self.state[-1].row_wise:
                 squares = squares.mean(1, keepdim=True)
             second = state[self.state[-1].name].mul_(keep).add_(squares, alpha=take)

@@ -25,7 +25,10 @@ class Declaration(NamedTuple):
     instance: torch.optim.Optimizer | None = None
 
     def plain(self) -> Declaration:
-        """Give it a class that can step. torchrec.optim's SGD, Adagrad and Adam only name a fused one."""
+        """Return the declaration with a class that can step.
+
+        torchrec.optim's SGD, Adagrad and Adam cannot, as they only name a fused optimizer.
+        """
         if self.instance is not None or is_ours(self.optimizer_class):
             return self
         name = self.optimizer_class.__name__
@@ -73,7 +76,7 @@ def undeclare(weight: Tensor) -> None:
 
 
 def move_declarations(old: Tensor, new: Tensor) -> None:
-    """A table keeps its optimizers when its parameter is replaced, as by `load_state_dict(assign=True)`."""
+    """Carry a table's optimizers over to a new parameter, as after `load_state_dict(assign=True)`."""
     if not hasattr(old, "_optimizer_classes") or declarations(new):
         return
     if old.shape != new.shape or old.is_meta:
@@ -86,11 +89,11 @@ def move_declarations(old: Tensor, new: Tensor) -> None:
 
 
 def move_state(weight: Tensor) -> None:
-    """`model.to` leaves behind the state of an optimizer that was built before it."""
+    """Move the declared optimizers' state to the weight's device, since `model.to` leaves it behind."""
     for optimizer in declared(weight):
         state = optimizer.state.get(weight, {})
         for name, value in state.items():
-            # Not counts, which torch keeps on the CPU, nor the sharded tensors that torchrec has placed.
+            # Step counts stay on the CPU, and sharded tensors stay where torchrec has placed them.
             if type(value) is Tensor and value.dim() and not value.is_meta:
                 state[name] = value.to(weight.device)
 

@@ -1,4 +1,7 @@
-"""Declared optimizers step inside backward(), except while a pipeline runs the batch."""
+"""Stops the optimizers of `apply_optimizer_in_backward` from stepping while a pipeline runs a batch.
+
+They would step inside every backward(), before the window's whole gradient is known.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ _OURS = "belongs_to_a_table"  # Our own gradient hook has this attribute.
 
 @contextmanager
 def _thawed(parameter: Tensor) -> Iterator[Tensor]:
-    """A frozen parameter takes no hook, but may thaw later."""
+    """Unfreeze a parameter for a moment. A frozen one takes no hook, but may be unfrozen later."""
     trains = parameter.requires_grad
     yield parameter.requires_grad_()
     parameter.requires_grad_(trains)
@@ -30,7 +33,7 @@ def register_own_hook(parameter: Tensor, hook: Any) -> None:
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
-    """Say whether the user has hooks on it. They expect a gradient to pass through the parameter."""
+    """Say whether the user has hooks on the parameter, which expect a gradient to pass through it."""
     before = (parameter._backward_hooks or {}).values()
     after = (parameter._post_accumulate_grad_hooks or {}).values()
     ours = [hasattr(hook, _OURS) for hook in before]
@@ -44,13 +47,17 @@ class HeldBack:
     Inside a `with` block, each is taken out of `.grad` as it arrives. Outside, the hook works as it did.
     """
 
-    blocks_entered: ClassVar[int] = 0  # of any instance; our own hook reads it, and needs no more
+    # This counts the open blocks of all instances, for trainpipe's own gradient hook.
+    blocks_entered: ClassVar[int] = 0
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         self._is_entered = False
         self.gradients: dict[Tensor, Tensor] = {}
         registry = torchs_registry()
-        hooked = {} if registry is None else registry.param_to_optim_hook_handle_map
+        if registry is None:
+            hooked = {}
+        else:
+            hooked = registry.param_to_optim_hook_handle_map
         self._handles = []
         for parameter in parameters:
             if parameter.is_leaf and parameter in hooked:
@@ -68,7 +75,10 @@ class HeldBack:
     def _take(self, parameter: Tensor) -> None:
         if self._is_entered and parameter.grad is not None:
             earlier = self.gradients.get(parameter)
-            self.gradients[parameter] = parameter.grad if earlier is None else earlier + parameter.grad
+            if earlier is None:
+                self.gradients[parameter] = parameter.grad
+            else:
+                self.gradients[parameter] = earlier + parameter.grad
             parameter.grad = None
 
     def give_back(self) -> None:

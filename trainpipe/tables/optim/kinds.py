@@ -1,4 +1,4 @@
-"""The row optimizers that there are, and which of them an optimizer class and its settings amount to."""
+"""The registry of row optimizers, and the translation of a user's optimizer class and settings to one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from trainpipe.tables.optim.rules import RULES
 
 KINDS: dict[str, type[RowOptimizer]] = {each.kind: each for each in RULES}
 
-# The classes of torch.optim and torchrec.optim, by name.
+# This maps the class names of torch.optim and torchrec.optim to kinds.
 _OF_LIBRARIES = {
     "SGD": "sgd",
     "Adagrad": "adagrad",
@@ -24,7 +24,7 @@ _OF_LIBRARIES = {
     "SparseAdam": "adam",
     "PartialRowWiseAdam": "partial_rowwise_adam",
 }
-_LAZY_WHEN_FUSED = {"Adam": "adamw", "AdamW": "adamw"}  # unfused, these move every row at every step
+_LAZY_WHEN_FUSED = {"Adam": "adamw", "AdamW": "adamw"}  # Unfused, these move every row at every step.
 _OF_TORCH = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}
 
 # No row optimizer has these settings.
@@ -35,7 +35,7 @@ NEEDS_WHOLE_ROWS = "a row-wise optimizer needs whole rows, but the plan shards t
 
 @dataclass(frozen=True)
 class TableOptimizer:
-    """How a table trains. Each kind steps only the rows that a window looked up.
+    """The optimizer and the settings that a table trains with. Each kind steps only the rows looked up.
 
     `kind` is "sgd", "adagrad", "rowwise_adagrad", "adam", "adamw" or "partial_rowwise_adam". `weight_decay`
     is L2 or `decoupled`; by default the latter for the last two kinds. `lr_decay` and
@@ -71,8 +71,9 @@ class TableOptimizer:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The arguments of the plain optimizer class of this kind, but for those that need not be given."""
-        defaults, rule = _defaults(KINDS[self.kind].plain), row_optimizer(self)
+        """The arguments for this kind's plain optimizer class, without most of those at their default."""
+        defaults = _defaults(KINDS[self.kind].plain)
+        rule = row_optimizer(self)
         given = {name: getattr(rule, name) for name in _SETTINGS if name in defaults}
         return {"lr": self.lr} | {n: v for n, v in given.items() if n == "eps" or v != defaults[n]}
 
@@ -95,14 +96,14 @@ def is_ours(optimizer_class: type) -> bool:
 
 
 def kind_of(optimizer_class: type, fused: bool = False) -> str | None:
-    """The kind of one of torch's, torchrec's or our classes. A subclass may do anything, so it has none."""
+    """Return the kind of a class of torch, torchrec or trainpipe. A subclass may differ, so has none."""
     if optimizer_class.__module__.startswith(("torch.optim.", "torchrec.optim.")):
         return (_OF_LIBRARIES | _LAZY_WHEN_FUSED if fused else _OF_LIBRARIES).get(optimizer_class.__name__)
     return next((kind for kind, rule in KINDS.items() if optimizer_class is rule.plain), None)
 
 
 def kind_of_fused(name: str) -> str | None:
-    """The kind of one of fbgemm's optimizers."""
+    """Return the kind of the fbgemm optimizer of this name, if there is one."""
     return next((kind for kind, rule in KINDS.items() if rule.fused_name == name), None)
 
 
@@ -111,7 +112,7 @@ def needs_whole_rows(kind: str | None) -> bool:
 
 
 def _in_our_words(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """torchrec passes fbgemm's names through."""
+    """Rename the settings that have fbgemm's names, which torchrec passes through."""
     found = dict(settings)
     if "learning_rate" in found:
         found["lr"] = found.pop("learning_rate")
@@ -125,7 +126,10 @@ def _in_our_words(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sparse_form(kind: str | None, name: str, settings: Mapping[str, Any]) -> TableOptimizer:
-    """Raises ValueError, with the reason, if there is no such optimizer for the rows that were used."""
+    """Return the optimizer that applies these settings to the used rows alone.
+
+    If there is none, raise ValueError with the reason.
+    """
     if kind is None:
         raise ValueError(f"{name} cannot update only the rows used; use SGD, Adagrad or Adam")
     if unmet := [setting for setting in _MUST_BE_OFF if settings.get(setting)]:
@@ -136,21 +140,22 @@ def sparse_form(kind: str | None, name: str, settings: Mapping[str, Any]) -> Tab
 
 
 def fused_form(optimizer_class: type, settings: Mapping[str, Any]) -> TableOptimizer:
-    """What a class and its settings mean on a fused table. Raises ValueError as `sparse_form` does."""
+    """Return what a class and its settings mean on a fused table. Raise as `sparse_form` does."""
     kind = kind_of(optimizer_class, fused=True)
-    # Such as AdamW's weight decay, which it has unasked.
+    # The class's defaults count too, such as AdamW's weight decay.
     return sparse_form(kind, optimizer_class.__name__, _defaults(optimizer_class) | _in_our_words(settings))
 
 
 def dense_form(kind: str | None, name: str, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The plain optimizer class, and its arguments with "lr" among them, for a fused optimizer's settings."""
+    """Return the plain optimizer class and its arguments, with "lr", for a fused optimizer's settings."""
     if name.upper() == "ADAM":
         plain: Any = torch.optim.Adam
     elif kind is not None:
         plain = _OF_TORCH.get(kind, KINDS[kind].plain)
     else:
         raise NotImplementedError(f"the optimizer {name} exists only in fused kernels")
-    accepted, given = _defaults(plain), _in_our_words(settings)
+    accepted = _defaults(plain)
+    given = _in_our_words(settings)
     for key in (*_MUST_BE_OFF, "weight_decay", "decoupled", "lr_decay", "initial_accumulator_value"):
         if given.get(key) and key not in accepted:
             raise NotImplementedError(f"the optimizer {name} is not supported with {key}={given[key]}")
@@ -158,7 +163,7 @@ def dense_form(kind: str | None, name: str, settings: Mapping[str, Any]) -> tupl
 
 
 def as_table_optimizer(value: Any) -> TableOptimizer:
-    """From a kind, an optimizer class, `(class, settings)` or `functools.partial(class, ...)`."""
+    """Convert a kind, an optimizer class, `(class, settings)` or `functools.partial(class, ...)`."""
     if isinstance(value, TableOptimizer):
         return value
     settings: Mapping[str, Any] = {}
@@ -170,7 +175,8 @@ def as_table_optimizer(value: Any) -> TableOptimizer:
         return TableOptimizer(value, **settings)
     if not isinstance(value, type):
         raise TypeError(f'table_optimizer must be like TableOptimizer("adagrad", lr=0.05), not {value!r}')
-    chosen, settings = fused_form(value, settings), _in_our_words(settings)
+    chosen = fused_form(value, settings)
+    settings = _in_our_words(settings)
     known = {"lr", "eps", *_defaults(KINDS[chosen.kind].plain)}
     if unknown := [name for name in settings if name not in known and settings[name]]:
         raise ValueError(f"table_optimizer takes {', '.join(sorted(known))}, not {unknown[0]}")

@@ -1,4 +1,4 @@
-"""The table optimizers as ordinary `torch.optim` classes. A plain loop with one of them is the oracle.
+"""The table optimizers as ordinary `torch.optim` classes. The kernels must match a plain loop with these.
 
 Each steps the rows of a sparse gradient, even where it is zero, and no others; of a dense gradient, all rows.
 State is float32, and is made at the first step.
@@ -23,7 +23,7 @@ Group = dict[str, Any]
 
 
 class TouchedRows(torch.optim.Optimizer):
-    """What they all share. A subclass gives its first state, and how far a row moves."""
+    """The base of the sparse optimizers. A subclass gives the initial state, and how far a row moves."""
 
     def __init__(self, params: Iterable[Any], defaults: Group) -> None:
         if negative := [name for name in ("lr", "eps", "weight_decay") if not defaults.get(name, 0) >= 0]:
@@ -35,20 +35,23 @@ class TouchedRows(torch.optim.Optimizer):
         super().add_param_group(param_group)
         for weight in self.param_groups[-1]["params"]:
             if weight.dim() != 2:
-                name, shape = type(self).__name__, list(weight.shape)
+                name = type(self).__name__
+                shape = list(weight.shape)
                 raise ValueError(f"{name} trains tables, not a tensor of shape {shape}")
 
     def _first_state(self, group: Group, width: int) -> dict[str, tuple[int, float]]:
-        """Each tensor's width and value."""
+        """Return the width and the initial value of each state tensor."""
         return {}
 
     def _move(self, group: Group, gradient: Tensor, state: dict[str, Tensor], step: int) -> Tensor:
-        """What to subtract from the rows. It brings their state up to date."""
+        """Update the rows' state in place, and return what to subtract from the rows."""
         raise NotImplementedError
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None if closure is None else torch.enable_grad()(closure)()
+        loss = None
+        if closure is not None:
+            loss = torch.enable_grad()(closure)()
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None:
@@ -56,16 +59,19 @@ class TouchedRows(torch.optim.Optimizer):
         return loss
 
     def _step_table(self, group: Group, weight: Tensor, gradient: Tensor) -> None:
-        dtype, whole = torch.promote_types(weight.dtype, torch.float32), self.state[weight]
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        whole = self.state[weight]
         whole["step"] = step = int(whole.get("step", 0)) + 1
         for name, (width, value) in self._first_state(group, weight.shape[1]).items():
             if name not in whole:
                 whole[name] = weight.new_full((len(weight), width), value, dtype=dtype)
         if gradient.is_sparse:
             gradient = gradient.to(dtype).coalesce()
-            rows, gradient = gradient.indices()[0], gradient.values()
+            rows = gradient.indices()[0]
+            gradient = gradient.values()
         else:
-            rows, gradient = torch.arange(len(weight), device=weight.device), gradient.to(dtype)
+            rows = torch.arange(len(weight), device=weight.device)
+            gradient = gradient.to(dtype)
         values = weight[rows].to(dtype)
         if group["decoupled"]:
             values *= 1 - group["lr"] * group["weight_decay"]
@@ -83,7 +89,7 @@ class TouchedRows(torch.optim.Optimizer):
 
 
 class SparseSGD(TouchedRows):
-    """SGD, with weight decay for the rows that were looked up."""
+    """SGD for the rows that were looked up, with weight decay for those rows only."""
 
     def __init__(
         self,
@@ -197,11 +203,16 @@ def _settings(arguments: dict[str, Any]) -> Group:
 
 
 def _squares(gradient: Tensor, row_wise: bool) -> Tensor:
-    return gradient.square().mean(1, keepdim=True) if row_wise else gradient.square()
+    if row_wise:
+        return gradient.square().mean(1, keepdim=True)
+    return gradient.square()
 
 
 def keep_state_in_float32(optimizer: torch.optim.Optimizer) -> None:
-    """torch's `load_state_dict` gives state the dtype of its parameter, in which small sums become zero."""
+    """Keep a half-precision table's optimizer state in float32 through `load_state_dict`.
+
+    torch would give it the parameter's dtype, in which small sums become zero.
+    """
     if _set_aside not in optimizer._optimizer_load_state_dict_pre_hooks.values():
         optimizer.register_load_state_dict_pre_hook(_set_aside)
 

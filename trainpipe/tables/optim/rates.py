@@ -53,16 +53,16 @@ class Rate:
             group["lr"] = lr
 
     def settle(self, lr: float) -> None:
-        """Take `lr`, whatever the groups say now."""
+        """Use `lr` until a group next changes, whatever the groups say now."""
         self()
         self._value = lr
 
     def suggest(self, lr: float) -> None:
-        """Take a rate that was worked out for the table, if it is a new one and no group changes too."""
+        """Use a rate that was derived for the table, if it is new and no group changes too."""
         if lr != self._suggested:
             self._value = self._suggested = lr
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has today's rate, and follows no optimizer."""
+        """Return the state for a copy, which has the current rate and follows no optimizer."""
         lr = self()
         return vars(self) | {"group": self.group | {"lr": lr}, "_followed": [], "_seen": [lr]}

@@ -1,4 +1,4 @@
-"""The row optimizers: which state each gives the formula of base.py, and which factors."""
+"""The built-in row optimizers. Each gives its state and its factors to the formula in base.py."""
 
 from __future__ import annotations
 
@@ -7,29 +7,36 @@ from trainpipe.tables.optim.base import Factors, RowOptimizer, State
 
 
 class SGDRule(RowOptimizer):
-    """w -= lr g"""
+    """The rule of SGD: `w -= lr g`."""
 
-    kind, plain, fused_name = "sgd", classes.SparseSGD, "EXACT_SGD"
+    kind = "sgd"
+    plain = classes.SparseSGD
+    fused_name = "EXACT_SGD"
 
 
 class AdagradRule(RowOptimizer):
-    """s += g^2;  w -= lr g / (sqrt(s) + eps)"""
+    """The rule of Adagrad: `s += g^2; w -= lr g / (sqrt(s) + eps)`."""
 
-    kind, plain, fused_name = "adagrad", classes.SparseAdagrad, "EXACT_ADAGRAD"
+    kind = "adagrad"
+    plain = classes.SparseAdagrad
+    fused_name = "EXACT_ADAGRAD"
     state = (State("sum", "momentum1"),)
 
 
 class RowWiseAdagradRule(RowOptimizer):
-    """s += mean(g^2);  w -= lr g / (sqrt(s) + eps)"""
+    """The rule of row-wise Adagrad: `s += mean(g^2); w -= lr g / (sqrt(s) + eps)`."""
 
-    kind, plain, fused_name = "rowwise_adagrad", classes.RowWiseAdagrad, "EXACT_ROWWISE_ADAGRAD"
+    kind = "rowwise_adagrad"
+    plain = classes.RowWiseAdagrad
+    fused_name = "EXACT_ROWWISE_ADAGRAD"
     state = (State("sum", "momentum1", row_wise=True),)
 
 
 class AdamRule(RowOptimizer):
-    """w -= lr (m / c1) sqrt(c2) / (sqrt(v) + eps), where c = 1 - beta^step"""
+    """The rule of SparseAdam: `w -= lr (m / c1) sqrt(c2) / (sqrt(v) + eps)`, with `c = 1 - beta^step`."""
 
-    kind, plain = "adam", classes.SparseAdam
+    kind = "adam"
+    plain = classes.SparseAdam
     state = (State("exp_avg", "momentum1"), State("exp_avg_sq", "exp_avg_sq"))
 
     def factors(self, lr: float, step: int) -> Factors:
@@ -38,9 +45,11 @@ class AdamRule(RowOptimizer):
 
 
 class AdamWRule(RowOptimizer):
-    """w -= lr (m / c1) / (sqrt(v / c2) + eps)"""
+    """The rule of AdamW: `w -= lr (m / c1) / (sqrt(v / c2) + eps)`, with `c = 1 - beta^step`."""
 
-    kind, plain, fused_name = "adamw", classes.SparseAdamW, "ADAM"
+    kind = "adamw"
+    plain = classes.SparseAdamW
+    fused_name = "ADAM"
     state = AdamRule.state
 
     def factors(self, lr: float, step: int) -> Factors:
@@ -49,9 +58,11 @@ class AdamWRule(RowOptimizer):
 
 
 class PartialRowWiseAdamRule(AdamWRule):
-    """As AdamW, with v from mean(g^2)."""
+    """The rule of AdamW with one `v` for each row, which follows `mean(g^2)`."""
 
-    kind, plain, fused_name = "partial_rowwise_adam", classes.PartialRowWiseAdam, "PARTIAL_ROWWISE_ADAM"
+    kind = "partial_rowwise_adam"
+    plain = classes.PartialRowWiseAdam
+    fused_name = "PARTIAL_ROWWISE_ADAM"
     state = (State("exp_avg", "momentum1"), State("exp_avg_sq", "exp_avg_sq", row_wise=True))
 
 

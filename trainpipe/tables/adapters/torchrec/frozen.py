@@ -1,4 +1,4 @@
-"""Remembering which tables were frozen when torchrec replaces their module, since it forgets that.
+"""Remembers which tables were frozen when torchrec replaces their module, since torchrec forgets that.
 
 A sharded bag collection keeps its old parameters, but a sequence collection keeps nothing. So this module
 asks torch to tell it of every replacement, from the moment that it is imported.
@@ -25,5 +25,5 @@ register_module_module_registration_hook(_note_replacement)
 
 
 def frozen_tables(sharded: nn.Module) -> set[str] | None:
-    """Return the names of the tables that were frozen, or None if the module was sharded unseen."""
+    """Return the names of the tables that were frozen, or None if sharding came before this import."""
     return _frozen.get(sharded)

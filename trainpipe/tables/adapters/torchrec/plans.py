@@ -1,4 +1,4 @@
-"""Reading where one of torchrec's plans puts a table."""
+"""Translates a torchrec sharding plan into the blocks of a table that each rank owns."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def blocks_of(sharding: Any) -> list[Block]:
 
 
 def planned_blocks(plan: Any, path: str, table: Table, ranks: int) -> list[Block]:
-    """`plan` is a ShardingPlan, or one of torchrec's generators, such as `table_wise(rank=0)`."""
+    """Return the blocks that the plan gives the table.
+
+    `plan` is a ShardingPlan, or one of torchrec's generators, such as `table_wise(rank=0)`.
+    """
     from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
     if callable(plan):

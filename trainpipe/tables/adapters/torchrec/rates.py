@@ -1,4 +1,4 @@
-"""Keeping a learning-rate schedule independent of the plan.
+"""Makes a learning-rate schedule reach every table, whatever torchrec's sharding plan is.
 
 torchrec's `fused_optimizer` has no group for a replicated or dense-kernel table, so whatever changes that
 optimizer's rates misses such a table. Its rate is worked out from the groups that there are, on any rank.
@@ -24,7 +24,7 @@ _ONE_RATE_FOR_ALL = {"WarmupOptimizer", "OneCycleLR", "CyclicLR"}
 
 
 class _Sample(NamedTuple):
-    """What has become of one group's rate."""
+    """The initial and the current learning rate of one parameter group."""
 
     first: float
     now: float
@@ -49,11 +49,14 @@ class RateFollower:
     def __init__(
         self, collections: Sequence[Collection], optimizer: Any, schedulers: list[Any], peers: Peers
     ) -> None:
-        self._peers, self._optimizer, self._schedulers = peers, optimizer, schedulers
+        self._peers = peers
+        self._optimizer = optimizer
+        self._schedulers = schedulers
         sharded = [collection for collection in collections if collection.sharded]
         self._fused = [collection.module.fused_optimizer for collection in sharded]
         self._followers: list[_Follower] = []
-        self._leaders: list[tuple[float, ParamGroup]] = []  # a first rate, and the group that began with it
+        # Each entry is an initial rate and the group that began with it.
+        self._leaders: list[tuple[float, ParamGroup]] = []
         for collection in sharded:
             for table in collection.tables:
                 if table.rate is None:
@@ -67,7 +70,8 @@ class RateFollower:
             for each in collections
             for table in each.tables
         )
-        if self._followers and not any_fused and self._covers(optimizer):  # then the dense optimizer leads
+        # With no fused table, the rates follow the dense optimizer.
+        if self._followers and not any_fused and self._covers(optimizer):
             dense = [part for part in parts(optimizer) if "lr" in getattr(part, "defaults", {})]
             self._leaders = [(float(part.defaults["lr"]), part.param_groups[0]) for part in dense[:1]]
         self._seen: list[_Sample] = []
@@ -79,7 +83,7 @@ class RateFollower:
         return [_Sample(first, float(group["lr"])) for first, group in self._leaders]
 
     def changed(self) -> bool:
-        """If so on any rank, all call `catch_up`."""
+        """Return whether a rate has changed here. If it has on any rank, all must call `catch_up`."""
         return bool(self._followers) and self._samples() != self._seen
 
     def accept(self) -> None:
@@ -90,7 +94,7 @@ class RateFollower:
         self.accept()
         samples = [sample for theirs in self._peers.gather(self._seen) for sample in theirs]
         for follower in self._followers:
-            if "initial_lr" not in follower.rate.group:  # else it has a scheduler of its own
+            if "initial_lr" not in follower.rate.group:  # A group with this key has a scheduler of its own.
                 follower.rate.suggest(self._rate(follower, samples))
 
     def _rate(self, follower: _Follower, samples: list[_Sample]) -> float:
@@ -117,7 +121,7 @@ class RateFollower:
 
 
 def _flatten(scheduler: Any) -> Iterator[Any]:
-    """A SequentialLR's or ChainedScheduler's parts; any other scheduler itself."""
+    """Yield the parts of a SequentialLR or a ChainedScheduler, or else the scheduler itself."""
     if not hasattr(scheduler, "_schedulers"):
         yield scheduler
     for part in getattr(scheduler, "_schedulers", ()):

@@ -1,4 +1,4 @@
-"""The modules in a user's own DistributedModelParallel: their shards, optimizer state and learning rates.
+"""The adapter for the modules in a user's own DistributedModelParallel, with their shards and optimizers.
 
 torchrec plans, allocates and saves them. The pipeline looks rows up and updates them in place, because
 the fused kernels update inside backward(), before a window's whole gradient is known.
@@ -48,7 +48,7 @@ from trainpipe.tables.weight import Weight, saved_rows
 
 
 class _Freezable(TableBatchedEmbeddingSlice):
-    """torchrec's parameter is a view, whose `requires_grad` torch lets nobody change.
+    """A torchrec parameter that can be frozen. The original is a view, whose `requires_grad` is fixed.
 
     The user's optimizer may hold the parameter already, so it changes class, as torch's lazy parameters do.
     """
@@ -78,7 +78,7 @@ def _naming(table: str, path: str) -> Iterator[None]:
 
 
 def describe(path: str, module: Any) -> Collection:
-    """Raise NotImplementedError for whatever would not equal the plain loop."""
+    """Describe a sharded module. Raise NotImplementedError if it would not equal the plain loop."""
     name = type(module).__name__
     if "ManagedCollision" in name:
         raise NotImplementedError(
@@ -122,7 +122,7 @@ def _add_table(collection: Collection, config: Any, weights: dict[str, Any]) -> 
         table = table_for(leaf, unsharded.from_config(config), rows)
         if type(table.parameter) is TableBatchedEmbeddingSlice:
             table.parameter.__class__ = _Freezable
-        table.parameter.requires_grad_(not _was_frozen(module, table))  # From now on, that is the user's.
+        table.parameter.requires_grad_(not _was_frozen(module, table))  # From now on, the user controls this.
     collection.tables.append(table)
     collection.keys.append(f"{collection.path}.{key}".lstrip("."))
     # Lookups read the kernel's memory, and pass through neither the table's module nor its parameter.
@@ -166,8 +166,14 @@ def _rows_of(sharded: Any, name: str, blocks: list[Block], ranks: int) -> DenseR
     saved = saved_rows(sharded)
     own = tuple(Block(0, block.ids, block.columns(WEIGHT)) for block in saved.blocks)  # type: ignore[arg-type]
     tensors = [block.values[WEIGHT] for block in saved.blocks]
-    device = tensors[0].device if tensors else torch.device("cpu")
-    dtype = tensors[0].dtype if tensors else sharded.dtype
+    if tensors:
+        device = tensors[0].device
+    else:
+        device = torch.device("cpu")
+    if tensors:
+        dtype = tensors[0].dtype
+    else:
+        dtype = sharded.dtype
     rows = DenseRows(name, saved.shape, Placement(tuple(blocks), own, ranks), dtype, device)
     rows.tensors[WEIGHT] = tensors
     return rows
@@ -185,9 +191,15 @@ def live_tensors(module: Any) -> dict[str, Tensor]:
 def assign_optimizers(collection: Collection, owner: Any) -> None:
     """Give each table the optimizer that torchrec was told of. `owner` is the DistributedModelParallel."""
     module = collection.module
-    kind = EmbeddingBagCollection if collection.pooled else EmbeddingCollection
+    if collection.pooled:
+        kind = EmbeddingBagCollection
+    else:
+        kind = EmbeddingCollection
     sharders = [sharder for sharder in getattr(owner, "sharders", []) if sharder.module_type is kind]
-    of_sharder = (sharders[-1].fused_params or {}) if sharders else {}
+    if sharders:
+        of_sharder = sharders[-1].fused_params or {}
+    else:
+        of_sharder = {}
     settings = torchrec_private.fused_settings(module)
     for table in collection.tables:
         with _naming(table.name, collection.path):
@@ -199,7 +211,10 @@ def _assign_optimizer(table: ShardedTable, module: Any, settings: Any, of_sharde
     # Where the origin is unknown, a declaration shows as settings that differ from the sharder's.
     differs = any(settings.get(name) != of_sharder.get(name) for name in ("optimizer", "learning_rate"))
     was_declared = differs or bool(declarations(origin))
-    name = settings["optimizer"].name if "optimizer" in settings else "EXACT_SGD"
+    if "optimizer" in settings:
+        name = settings["optimizer"].name
+    else:
+        name = "EXACT_SGD"
     if module.module_sharding_plan[table.name].compute_kernel == "fused":
         _use_fused_optimizer(table, module, name, settings, was_declared)
     elif was_declared:
@@ -222,12 +237,15 @@ def _assign_optimizer(table: ShardedTable, module: Any, settings: Any, of_sharde
 def _use_fused_optimizer(
     table: ShardedTable, module: Any, name: str, settings: Any, was_declared: bool
 ) -> None:
-    """The rows step on torchrec's own state, so that its optimizer's `state_dict` stays true."""
+    """Give the table its row optimizer, on torchrec's own state, so torchrec's `state_dict` stays valid."""
     kind = kind_of_fused(name)
     if settings.get("weight_decay") and not _decays(kind, settings, was_declared):
         raise ValueError(f"fbgemm's {name} ignores this weight_decay; use trainpipe.shard")
     # apply_optimizer_in_backward means torch's defaults. Anything else means fbgemm's.
-    defaults = {} if was_declared else {"learning_rate": 0.01, "eps": 1e-8}
+    if was_declared:
+        defaults = {}
+    else:
+        defaults = {"learning_rate": 0.01, "eps": 1e-8}
     chosen = sparse_form(kind, f"the fused optimizer {name}", defaults | settings)
     if chosen.initial_accumulator_value:
         raise ValueError("torchrec's fused kernels start their sums at 0; use trainpipe.shard")
@@ -247,13 +265,16 @@ def _use_fused_optimizer(
 
 
 def _decays(kind: str | None, settings: dict[str, Any], was_declared: bool) -> bool:
-    """torchrec's RowWiseAdagrad class means L2, though fbgemm does nothing without a mode."""
+    """Return whether the fused optimizer applies weight decay.
+
+    torchrec's RowWiseAdagrad class means L2, though fbgemm does nothing without a mode.
+    """
     has_mode = was_declared or getattr(settings.get("weight_decay_mode"), "name", "NONE") != "NONE"
     return kind in ("adamw", "partial_rowwise_adam") or (kind == "rowwise_adagrad" and has_mode)
 
 
 def _declare_again(table: ShardedTable, name: str, settings: Any) -> None:
-    """torchrec drops the declared optimizer of a table that is data-parallel or on a dense kernel."""
+    """Restore the declared optimizer that torchrec drops for a data-parallel or dense-kernel table."""
     kind = kind_of_fused(name)
     declaration = Declaration(*dense_form(kind, name, settings))
     if is_ours(declaration.optimizer_class) and row_optimizer(sparse_form(kind, name, settings)).is_lazy:
@@ -279,20 +300,24 @@ def take_over(collection: Collection) -> None:
 
 
 def take_over_processors(module: Any) -> None:
-    """torchrec runs them on the owning rank, inside its own lookup. We run them before, as unsharded."""
+    """Run the feature processors before the lookup, as the unsharded module does.
+
+    torchrec would run them on the owning rank, inside its own lookup.
+    """
     vars(module).setdefault("forward", functools.partial(_process_and_look_up, module))
 
 
 def _process_and_look_up(module: Any, features: Any) -> Any:
     processors, collection = torchrec_private.processors_and_collection(module)
-    features = features.to_torchrec() if isinstance(features, Jagged) else features
+    if isinstance(features, Jagged):
+        features = features.to_torchrec()
     if isinstance(processors, nn.ModuleDict):
         return collection(apply_feature_processors_to_kjt(features, processors))
     return collection(processors(features))
 
 
 def _as_unsharded(module: Any, features: Any) -> Any:
-    """Outside the pipeline torchrec looks up, and must give what the dense layers were trained on.
+    """Run torchrec's own lookup, outside the pipeline, and return what the unsharded module would.
 
     Left alone it orders the output's columns by the plan, and applies weights to unweighted tables.
     """
@@ -314,7 +339,7 @@ def _as_unsharded(module: Any, features: Any) -> Any:
 
 
 def _pass_rates_to_the_kernels(module: Any) -> None:
-    """By torchrec's rule its fused tables step in backward(). They must do so at their latest rates."""
+    """Give torchrec's kernels the latest rates, since outside the pipeline they step in backward()."""
     rates: dict[Any, float] = {}
     for table in filter(None, map(table_of, leaves_of(module).values())):
         if table.rate is None or (optimizer := fused_optimizer_of(module, table)) is None:

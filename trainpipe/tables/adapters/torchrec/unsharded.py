@@ -1,4 +1,4 @@
-"""torchrec's EmbeddingBagCollection and EmbeddingCollection, and the values that they return.
+"""The adapter for torchrec's unsharded EmbeddingBagCollection and EmbeddingCollection, and their outputs.
 
 torchrec is imported only once a model has been found to use it.
 """
@@ -22,7 +22,9 @@ MAP_INSTEAD = 'use trainpipe.Table(name, rows, dim, ids="map") in trainpipe.Embe
 
 def _classes() -> tuple[Any, ...]:
     modules = sys.modules.get("torchrec.modules.embedding_modules")
-    return () if modules is None else (modules.EmbeddingBagCollection, modules.EmbeddingCollection)
+    if modules is None:
+        return ()
+    return (modules.EmbeddingBagCollection, modules.EmbeddingCollection)
 
 
 def is_collection(module: nn.Module) -> bool:
@@ -31,11 +33,17 @@ def is_collection(module: nn.Module) -> bool:
 
 def describe(path: str, module: Any) -> Collection:
     pooled = isinstance(module, _classes()[0])
-    configs = module.embedding_bag_configs() if pooled else module.embedding_configs()
+    if pooled:
+        configs = module.embedding_bag_configs()
+    else:
+        configs = module.embedding_configs()
     tables = [from_config(config) for config in configs]
     collection = Collection(path, module, pooled, starts=[_start(config.init_fn) for config in configs])
     collection.weighted = pooled and module.is_weighted()
-    collection.wrap = pooled_output(tables) if pooled else sequence_output(tables, module.need_indices())
+    if pooled:
+        collection.wrap = pooled_output(tables)
+    else:
+        collection.wrap = sequence_output(tables, module.need_indices())
     if "forward" in vars(module) or type(module).forward not in [each.forward for each in _classes()]:
         collection.obstacle = "it has a forward of its own"
     add_tables(collection, tables)
@@ -43,7 +51,10 @@ def describe(path: str, module: Any) -> Collection:
 
 
 def from_config(config: Any) -> Table:
-    pooling = "mean" if hasattr(config, "pooling") and config.pooling.name == "MEAN" else "sum"
+    if hasattr(config, "pooling") and config.pooling.name == "MEAN":
+        pooling = "mean"
+    else:
+        pooling = "sum"
     dtype = DTYPES.get(config.data_type.name, torch.float32)
     features = tuple(config.feature_names)
     return Table(config.name, config.num_embeddings, config.embedding_dim, features, pooling, dtype=dtype)
@@ -69,14 +80,14 @@ def refuse_other_tables(path: str, module: nn.Module, ranks: int) -> None:
 
 
 class _Ready:
-    """A sharded module returns an awaitable, which some models wait for."""
+    """A mixin that gives an output `wait`, because some models expect a sharded module's awaitable."""
 
     def wait(self) -> Any:
         return self
 
 
 class _ReadyDict(_Ready, dict):
-    """This is the output of a sequence collection."""
+    """The output of a sequence collection, as a dict that also has `wait`."""
 
 
 @functools.cache
@@ -99,13 +110,19 @@ def pooled_output(tables: Sequence[Table]) -> Callable[[Tensor], Any]:
 
 
 def sequence_output(tables: Sequence[Table], with_ids: bool) -> Callable[..., Any]:
-    """The result takes each output's vectors, each one's bag lengths, and a function that gives the ids."""
+    """Return the function that builds an EmbeddingCollection's output.
+
+    It takes each output's vectors, each one's bag lengths, and a function that gives the ids.
+    """
     from torchrec import JaggedTensor
 
     names = [output.name for output in outputs_of(tables)]
 
     def wrap(vectors: Sequence[Tensor], lengths: Sequence[Tensor], ids: Callable[[], list[Tensor]]) -> Any:
-        weights = ids() if with_ids else [None] * len(names)
+        if with_ids:
+            weights = ids()
+        else:
+            weights = [None] * len(names)
         return _ReadyDict(
             {name: JaggedTensor(vectors[n], weights[n], lengths[n]) for n, name in enumerate(names)}
         )
