@@ -1,1 +1,5 @@
-"""Pooling rows and stepping them: in plain torch anywhere, in C on a CPU, and in Triton on a GPU."""
+"""The kernels that pool a table's rows and update them.
+
+base.py defines the interface. reference.py implements it in plain torch for any device, native.py and c/ in C
+for a CPU, and gpu/ with fbgemm and Triton. A fused table (tables/fused.py) chooses its kernel.
+"""

@@ -1,4 +1,4 @@
-"""The seam for kernels, and the one primitive that they all implement: sum these bags of rows."""
+"""The interface that every kernel implements, and the bags of ids and the gradients that it works on."""
 
 from __future__ import annotations
 
@@ -22,31 +22,37 @@ class Bags(NamedTuple):
 
 
 def concat_bags(parts: Sequence[Bags], ids: Tensor | None = None) -> Bags:
-    """With other `ids`, if they are given."""
+    """Concatenate the bags. If `ids` is given, it replaces their ids."""
     if len(parts) == 1 and ids is None:
         return parts[0]
-    ids = concat([part.ids for part in parts]) if ids is None else ids
+    if ids is None:
+        ids = concat([part.ids for part in parts])
     lengths = concat([part.lengths for part in parts])
     weights = [part.weights for part in parts if part.weights is not None]
     return Bags(ids, lengths, concat(weights) if weights else None)
 
 
 def split_bags(whole: Bags, bags: list[int], ids: list[int]) -> list[Bags]:
-    """Into parts of so many bags and ids."""
-    weights = [None] * len(ids) if whole.weights is None else whole.weights.split_with_sizes(ids)
+    """Split the bags into parts. `bags` and `ids` say how many of each a part has."""
+    if whole.weights is None:
+        weights = [None] * len(ids)
+    else:
+        weights = whole.weights.split_with_sizes(ids)
     return list(map(Bags, whole.ids.split_with_sizes(ids), whole.lengths.split_with_sizes(bags), weights))
 
 
 def sort_by_row(bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The ids in ascending order, as `dtype`; and each one's bag and weight. Equal ids keep their order."""
+    """Return the ids sorted stably, as `dtype`, with each one's bag and weight."""
     ids, order = bags.ids.to(dtype).sort(stable=True)
     bag = torch.repeat_interleave(bags.lengths, output_size=len(ids)).index_select(0, order)
     return ids, bag, None if bags.weights is None else bags.weights.index_select(0, order)
 
 
 def side_by_side(pooled: Tensor, features: int) -> Tensor:
-    """Lay `[bags, width]` out as `Kernel.pool` returns it. It is for a kernel that cannot write it so."""
-    return pooled if features == 1 else torch.cat(pooled.tensor_split(features), dim=1)
+    """Lay `[bags, width]` out as `Kernel.pool` returns it, for a kernel that cannot write that layout."""
+    if features == 1:
+        return pooled
+    return torch.cat(pooled.tensor_split(features), dim=1)
 
 
 class BagGradients(NamedTuple):
@@ -62,7 +68,7 @@ class BagGradients(NamedTuple):
 
 
 def reached_bags(gradients: Sequence[BagGradients]) -> Tensor | None:
-    """The flags of all pieces; None if the backward reached every bag."""
+    """Return the `reached` flags of all pieces as one tensor, or None if every bag was reached."""
     if all([each.reached is None for each in gradients]):
         return None
     one = gradients[0].values.new_ones(())
@@ -70,7 +76,7 @@ def reached_bags(gradients: Sequence[BagGradients]) -> Tensor | None:
 
 
 class ShardStep(NamedTuple):
-    """What one shard's rows are stepped by. The last three fields are for rounding half-precision rows.
+    """The values for one shard's optimizer step. The last three fields are for stochastic rounding.
 
     A row's draws are `random.draws(salt, its key, its columns in the whole table)`. Its key is in
     `Slots.keys`; without those, it is its slot plus `key_shift`.
@@ -79,13 +85,16 @@ class ShardStep(NamedTuple):
     factors: Factors
     salt: int = 0
     key_shift: int = 0
-    column: int = 0  # the shard's first
+    column: int = 0  # This is the shard's first column in the whole table.
 
 
 class Kernel(Protocol):
-    """Works on slots alone: it knows no table, no rank and no id map. No call makes the host wait."""
+    """Pools and updates rows by their slot, which is their index in a fused table's memory.
 
-    name: str  # for `explain()`
+    A kernel knows nothing of tables, ranks or id maps. No call makes the host wait.
+    """
+
+    name: str  # `explain()` shows this name.
 
     def pool(self, weight: Tensor, bags: Bags, features: int = 1) -> Tensor:
         """Return each bag's sum, which is made in float32 whatever the rows' dtype.
@@ -98,7 +107,7 @@ class Kernel(Protocol):
         """Sort the ids into a run for each row. It needs neither weights nor gradients."""
 
     def squared_norms(self, runs: Any, gradients: Sequence[BagGradients], ends: list[int]) -> Tensor:
-        """Of each shard's gradient by row, in float64. `ends` are those of `Slots`. It changes nothing."""
+        """Return the squared norm of each shard's gradient, in float64. `ends` are those of `Slots`."""
 
     def update(
         self,

@@ -15,31 +15,34 @@ from trainpipe.tables.kernels.base import BagGradients, Bags, ShardStep
 from trainpipe.tables.optim.base import RowOptimizer
 from trainpipe.tables.store.row_store import Slots
 
-# The dtypes of c/native.h, and the structs Step and Table of c/update.c.
+# These mirror the dtypes of c/native.h, and the structs Step and Table of c/update.c.
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_STEP, _TABLE = struct.Struct("4q3d"), struct.Struct("6q6f")
+_STEP = struct.Struct("4q3d")
+_TABLE = struct.Struct("6q6f")
 
 
 class _Runs(NamedTuple):
-    """`keys` are in ascending order. Each holds an id in its upper half, and that id's place in the lower."""
+    """A window's ids, sorted by row. Each key has an id in its upper half and its place in the lower."""
 
     keys: Tensor
     bags: Bags
-    slots: int  # every id is below this
+    slots: int  # Every id is below this.
 
 
 class NativeKernel:
-    """Sums each row's gradients and steps the row while it is in the cache. One seed gives one result."""
+    """The C kernel. It sums a row's gradients and steps it in one pass, with the same result every run."""
 
     name = "C"
 
     @staticmethod
     def can_train(slots: Slots, optimizer: RowOptimizer | None) -> bool:
         has_rule = optimizer is None or optimizer.follows_the_formula
-        return extension is not None and has_rule and len(slots.weight) < 2**32  # an id has half of a key
+        # An id must fit in half of a key.
+        return extension is not None and has_rule and len(slots.weight) < 2**32
 
     def pool(self, weight: Tensor, bags: Bags, features: int = 1) -> Tensor:
-        (rows, width), count = weight.shape, bags.lengths.numel()
+        rows, width = weight.shape
+        count = bags.lengths.numel()
         assert count % features == 0
         sums = weight.new_empty(count // features, features * width, dtype=torch.float32)
         table = _address(weight), rows, _DTYPES[weight.dtype], width
@@ -85,7 +88,8 @@ class NativeKernel:
 
 
 def _visit(runs: _Runs, gradients: Sequence[BagGradients], step: tuple[Any, ...]) -> None:
-    bags, width = runs.bags, gradients[0].values.shape[1]
+    bags = runs.bags
+    width = gradients[0].values.shape[1]
     table: list[int] = []
     copies = []  # This list keeps them alive while C reads them.
     for values, reached in gradients:

@@ -1,4 +1,4 @@
-"""The kernel in plain torch: it runs anywhere and for any row optimizer, and the others are held to it."""
+"""The kernel in plain torch. It runs anywhere, for any row optimizer, and the others must match it."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ from trainpipe.tables.kernels.base import (
 from trainpipe.tables.optim.base import Factors, RowOptimizer
 from trainpipe.tables.store.row_store import Slots
 
-BLOCK_ELEMENTS = 1 << 23  # of a temporary with a row for each id
+BLOCK_ELEMENTS = 1 << 23  # A temporary tensor with a row for each id has at most this many elements.
 
 
 class _Runs(NamedTuple):
-    """The ids in ascending order, and for each of them:"""
+    """The ids in ascending order. A run is all occurrences of one id, and each field has an entry per id."""
 
     ids: Tensor
-    bag: Tensor  # the bag that it came from
+    bag: Tensor  # The id came from this bag.
     weights: Tensor | None
-    first: Tensor  # where its run begins
-    last: Tensor  # and where that ends
+    first: Tensor  # Its run begins at this index.
+    last: Tensor  # Its run ends at this index, inclusive.
 
 
 def pool_bags(weight: Tensor, bags: Bags) -> Tensor:
@@ -47,24 +47,27 @@ def pool_bags(weight: Tensor, bags: Bags) -> Tensor:
         _sum_ranges(columns.index_select(0, bags.ids).float(), every_id, starts, bags.weights)
         for columns in weight.split(max(1, BLOCK_ELEMENTS // len(bags.ids)), dim=1)
     ]
-    return sums[0] if len(sums) == 1 else torch.cat(sums, dim=1)
+    if len(sums) == 1:
+        return sums[0]
+    return torch.cat(sums, dim=1)
 
 
 def _sum_ranges(matrix: Tensor, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
-    """It adds in order, with no atomics, and makes no copy of the rows."""
+    """Sum ranges of the chosen rows, in order, with no atomics and no copy of the rows."""
     return torch.embedding_bag(matrix, rows, starts, False, 0, False, weights)[0]
 
 
 class TorchKernel:
-    """No shape here depends on a value, so the host never waits for a GPU.
+    """The kernel in plain torch. No shape in it depends on a value, so the host never waits for a GPU.
 
     The number of distinct rows is such a value. So every id of a run steps a copy of the row by the run's
     whole sum, and they all write the same result back. The ids are taken a block at a time.
     """
 
     def __init__(self, streams: Streams, name: str = "torch") -> None:
-        self._streams, self.name = streams, name
-        self._ends: dict[tuple[int, ...], Tensor] = {}  # on the device
+        self._streams = streams
+        self.name = name
+        self._ends: dict[tuple[int, ...], Tensor] = {}  # This caches the shards' ends on the device.
 
     def pool(self, weight: Tensor, bags: Bags, features: int = 1) -> Tensor:
         return side_by_side(pool_bags(weight, bags), features)
@@ -96,10 +99,16 @@ class TorchKernel:
     ) -> None:
         touched = _touched(runs, gradients)
         for block, sums in _sums_by_block(runs, gradients):
-            ids, last = runs.ids[block], runs.last[block]
-            steps_now = None if touched is None else touched[block]
-            if block.stop < len(runs.ids):  # a run that goes on steps in the block in which it ends
-                steps_now = last < block.stop if steps_now is None else steps_now & (last < block.stop)
+            ids = runs.ids[block]
+            last = runs.last[block]
+            steps_now = None
+            if touched is not None:
+                steps_now = touched[block]
+            if block.stop < len(runs.ids):  # A run that spans blocks steps in the block in which it ends.
+                if steps_now is None:
+                    steps_now = last < block.stop
+                else:
+                    steps_now = steps_now & (last < block.stop)
             sums = sums.index_select(0, last.clamp(max=block.stop - 1) - block.start)
             if isinstance(scale, Tensor) or scale != 1:
                 sums *= scale
@@ -112,7 +121,7 @@ class TorchKernel:
     def _stepped(
         self, ids: Tensor, sums: Tensor, slots: Slots, optimizer: RowOptimizer, steps: Sequence[ShardStep]
     ) -> list[Tensor]:
-        """Copies of these rows, and of their state, after the step."""
+        """Return stepped copies of these rows and of their state."""
         weight = slots.weight.index_select(0, ids).float()
         state = {name: tensor.index_select(0, ids) for name, tensor in slots.state.items()}
         by_factor = zip(*(step.factors for step in steps), strict=True)
@@ -127,12 +136,15 @@ class TorchKernel:
             self._of_each(ids, slots, [getattr(step, name) for step in steps], torch.int64)
             for name in ("salt", "key_shift", "column")
         )
-        keys = ids[:, None] + key_shift if slots.keys is None else slots.keys[ids, None]
+        if slots.keys is None:
+            keys = ids[:, None] + key_shift
+        else:
+            keys = slots.keys[ids, None]
         drawn = random.draws(salt, keys, torch.arange(rows.shape[1], device=ids.device) + column)
         return random.round_stochastically(rows, slots.weight.dtype, drawn)
 
     def _of_each(self, ids: Tensor, slots: Slots, by_shard: Sequence[Any], dtype: torch.dtype) -> Any:
-        """The value of each id's shard, as `[ids, 1]`; or a number, if all have the same."""
+        """Return the value of each id's shard, as `[ids, 1]`, or one number if all shards agree."""
         if len(set(by_shard)) == 1:
             return by_shard[0]
         shard = torch.bucketize(ids, self._on_device(slots.ends), right=True)
@@ -140,15 +152,15 @@ class TorchKernel:
 
     def _on_device(self, ends: list[int]) -> Tensor:
         if (key := tuple(ends)) not in self._ends:
-            self._ends = {
-                key: self._streams.constant(ends, torch.int64)
-            }  # a keyed table's change as it grows
+            # Only the latest is kept, because a growing table's ends keep changing.
+            self._ends = {key: self._streams.constant(ends, torch.int64)}
         return self._ends[key]
 
 
 def _sums_by_block(runs: _Runs, gradients: Sequence[BagGradients]) -> Iterator[tuple[slice, Tensor]]:
-    """For each block of ids: at a run's last id there, the run's sum so far; and zeros at the others."""
-    values, carried = concat([each.values for each in gradients]).float(), None
+    """Yield each block of ids with its sums: a run's sum so far at its last id, and zeros elsewhere."""
+    values = concat([each.values for each in gradients]).float()
+    carried = None
     size = max(1, BLOCK_ELEMENTS // values.shape[1])
     for start in range(0, len(runs.ids), size):
         block = slice(start, min(start + size, len(runs.ids)))
@@ -165,7 +177,7 @@ def _sums_by_block(runs: _Runs, gradients: Sequence[BagGradients]) -> Iterator[t
 
 
 def _touched(runs: _Runs, gradients: Sequence[BagGradients]) -> Tensor | None:
-    """For each id, whether the backward reached any bag that holds it; None if it reached every bag."""
+    """Return for each id whether the backward reached any bag that has it, or None if it reached all."""
     if (by_bag := reached_bags(gradients)) is None:
         return None
     before = torch.nn.functional.pad((by_bag[runs.bag] > 0).cumsum(0), (1, 0))

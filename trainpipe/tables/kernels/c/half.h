@@ -3,7 +3,8 @@
 INLINE uint32_t bits_of(float value) { return (union { float f; uint32_t u; }){.f = value}.u; }
 INLINE float float_of(uint32_t bits) { return (union { uint32_t u; float f; }){.u = bits}.f; }
 
-/* By hand and without branches: not every compiler has a type for float16, and these loops vectorise. */
+/* This converts by hand, as not every compiler has a float16 type, and without branches, so that loops
+ * vectorise. */
 INLINE float from_float16(uint32_t half) {
     const uint32_t size = half & 0x7FFF, subnormal = -(size < 0x400), infinite = -(size >= 0x7C00);
     const uint32_t normal = ((size << 13) + (112 << 23)) | (infinite & 0x7F800000);
@@ -26,7 +27,7 @@ INLINE uint16_t round_to_float16(float value, uint32_t drawn) {
     return (small & subnormal) | (normal & ~subnormal) | (bits_of(value) >> 16 & 0x8000);
 }
 
-/* A NaN stays one: the carry could turn it into zero. */
+/* A NaN is handled separately, because the carry could turn it into zero. */
 INLINE uint16_t round_to_bfloat16(float value, uint32_t drawn) {
     return value != value ? 0x7FC0 : (bits_of(value) + (drawn >> 8)) >> 16;
 }

@@ -1,12 +1,12 @@
-/* Work on ids alone. `sort` orders them by row, `number` finds the distinct ones, and `draws` makes random
- * numbers from them. */
+/* The functions that work on ids alone. `sort` orders them by row, `number` finds the distinct ones, and
+ * `draws` makes random numbers from them. */
 
 #include "native.h"
 
 enum { MOST_DIGIT_BITS = 11 };
 
-/* A radix sort. It is stable, so a row's gradients are always added in one order. Fails on an id that is out of
- * range. */
+/* Sorts the ids with a radix sort, which is stable, so a row's gradients are always added in one order.
+ * Returns 0 if an id is out of range. */
 static int sort_by_row(const int64_t *ids, int64_t count, int64_t rows, uint64_t *result, uint64_t *spare) {
     int bits = 1;
     while ((rows - 1) >> bits > 0) bits++;
@@ -67,7 +67,8 @@ ENTRY(number) {
     long long ids, count, most, distinct, places, found;
     if (!PyArg_ParseTuple(args, "LLLLL", &ids, &count, &most, &distinct, &places)) return NULL;
     int bits = 1;
-    while (((int64_t)1 << bits) < 2 * most) bits++; /* so that half of the entries stay free */
+    /* At least half of the entries stay free. */
+    while (((int64_t)1 << bits) < 2 * most) bits++;
     uint32_t *entries = calloc((size_t)1 << bits, sizeof *entries);
     if (!entries) return PyErr_NoMemory();
     Py_BEGIN_ALLOW_THREADS
@@ -85,7 +86,7 @@ VECTORIZED static void draw_rows(uint64_t salt, const int64_t *keys, int64_t cou
     }
 }
 
-/* For each key, a row of ../../random.py's draws, times `scale` and plus `shift`. */
+/* Writes a row of ../../random.py's draws for each key, times `scale` and plus `shift`. */
 ENTRY(draws) {
     long long salt, keys, count, column, width, result;
     float scale, shift;

@@ -1,4 +1,5 @@
-/* What the files of the C kernel share. Tensors come as addresses: their Python callers have checked them. */
+/* The definitions that the files of the C kernel share. Tensors arrive as addresses, which their Python
+ * callers have checked. */
 
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
@@ -8,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Such a function is compiled once for each kind of processor. All of them give the same bits. */
+/* A VECTORIZED function is compiled once for each kind of processor. All versions give the same bits. */
 #if !defined(__x86_64__) || !defined(__GLIBC__) || defined(__clang__)
 #define VECTORIZED
 #elif __GNUC__ >= 12
@@ -20,14 +21,15 @@
 #define INLINE __attribute__((always_inline)) static inline
 
 enum { FLOAT32, FLOAT16, BFLOAT16 };
-enum { AHEAD = 32 }; /* ids, whose rows are asked for before they are needed */
+/* A row is prefetched this many ids before it is needed. */
+enum { AHEAD = 32 };
 enum { BYTES_A_LINE = 64, FLOATS_A_LINE = 16, FLOATS_A_THREAD = 1 << 15 };
 
 /* A key has an id's row in its upper half, and the id's place among all ids in the lower. */
 INLINE int64_t row_of(uint64_t key) { return key >> 32; }
 INLINE uint32_t place_of(uint64_t key) { return (uint32_t)key; }
 
-/* These two are those of ../../random.py. */
+/* `mix` and `draw` must give the same numbers as ../../random.py. */
 INLINE uint64_t mix(uint64_t value) {
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9u;
     value = (value ^ value >> 27) * 0x94D049BB133111EBu;
@@ -36,7 +38,7 @@ INLINE uint64_t mix(uint64_t value) {
 
 INLINE uint32_t draw(uint64_t mixed_key, uint64_t column) { return mix(mixed_key + column * 0x9E3779B97F4A7C15u) >> 40; }
 
-/* What Python calls. */
+/* Python calls these entry points. */
 #define ENTRY(name) __attribute__((visibility("hidden"))) PyObject *name(PyObject *self, PyObject *args)
 ENTRY(sort);
 ENTRY(number);

@@ -4,18 +4,20 @@
 
 #include "half.h"
 
-enum { MOST_COLUMNS = 128 }; /* whose sums fit in a processor's registers */
+/* The sums of this many columns fit in a processor's registers. */
+enum { MOST_COLUMNS = 128 };
 
 typedef struct {
     const char *rows;
     const int64_t *ids, *lengths;
-    const float *weights; /* of the ids, or NULL */
+    /* This has a weight for each id, or is NULL. */
+    const float *weights;
     float *sums;
     int64_t row_count, dtype, width, count, bags;
     int64_t features; /* The bags come feature by feature, and the sums have the features side by side. */
 } Job;
 
-/* Some columns of the bags from `bag` to `end`, whose ids begin at `i`. */
+/* Pools `columns` columns, from `first` on, of the bags from `bag` to `end`. Their ids begin at `i`. */
 INLINE void pool_columns(const Job *job, int64_t bag, int64_t end, int64_t i, int64_t first, const int64_t columns,
                          const int64_t dtype) {
     const int64_t bytes = dtype == FLOAT32 ? 4 : 2, stride = job->width * bytes, count = job->count, *ids = job->ids;
@@ -55,10 +57,11 @@ VECTORIZED static void pool_bags(const Job *job, int64_t bag, int64_t end, int64
     }
 }
 
-/* Whether every id is in range, and the lengths add up. */
+/* Returns whether every id is in range and the lengths add up. */
 VECTORIZED static int is_sound(const Job *job) {
     const uint64_t *ids = (const uint64_t *)job->ids, *lengths = (const uint64_t *)job->lengths;
-    uint64_t faults = 0, total = 0; /* a negative number counts as a huge one */
+    /* As unsigned, a negative number counts as a huge one. */
+    uint64_t faults = 0, total = 0;
     for (int64_t i = 0; i < job->count; i++) faults |= ids[i] >= (uint64_t)job->row_count;
     for (int64_t bag = 0; bag < job->bags; bag++) {
         faults |= lengths[bag] > (uint64_t)job->count;
@@ -74,7 +77,8 @@ static void pool_all(const Job *job, int threads) {
     }
 #pragma omp parallel for num_threads(threads)
     for (int share = 0; share < threads; share++) {
-        /* A thread takes the bags that begin in its share of the ids; the last one, all that are left. */
+        /* A thread takes the bags that begin in its share of the ids. The last thread takes all that are
+         * left. */
         int64_t bag = 0, i = 0;
         while (i < job->count * share / threads) i += job->lengths[bag++];
         int64_t end = share + 1 == threads ? job->bags : bag;

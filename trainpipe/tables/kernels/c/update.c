@@ -31,15 +31,18 @@ typedef struct {
     const uint64_t *keys;
     const int64_t *lengths;
     int64_t count, bags, width;
-    const float *weights; /* of the ids, or NULL */
+    /* This has a weight for each id, or is NULL. */
+    const float *weights;
     const Piece *pieces;
     const Step *steps;
-    double *squares; /* if there are any, each shard's is added to in place of stepping `table` */
+    /* If this is set, each shard's squared norm is added to it, and `table` is not stepped. */
+    double *squares;
     Table table;
     int threads;
 } Job;
 
-/* sources[i] is the gradient of id i's bag, or NULL if none reached it. Fails if the lengths do not add up. */
+/* Sets sources[i] to the gradient of id i's bag, or NULL if the backward did not reach that bag. Returns 0
+ * if the lengths do not add up. */
 static int find_sources(const Job *job, const float **sources) {
     int64_t i = 0, bag = 0;
     for (const Piece *piece = job->pieces; bag < job->bags; piece++) {
@@ -53,7 +56,7 @@ static int find_sources(const Job *job, const float **sources) {
     return i == job->count;
 }
 
-/* In eight partial sums, so that the compiler can use vectors without reordering anything. */
+/* This keeps eight partial sums, so that the compiler can use vectors without reordering anything. */
 INLINE float sum_of_squares(const float *restrict values, int64_t width) {
     float partial[FLOATS_A_VECTOR] = {0}, total = 0;
     int64_t j = 0;
@@ -74,7 +77,7 @@ INLINE void narrow(const Table *table, const Step *step, int64_t row, int64_t wi
         for (int64_t j = 0; j < width; j++) stored[j] = round_to_bfloat16(values[j], draw(key, column + j));
 }
 
-/* `gradient` is used up. */
+/* Steps one row and its state, and overwrites `gradient`. */
 INLINE void apply_formula(const Table *table, const Step *step, int64_t row, int64_t width, float *restrict weight,
                           float *restrict gradient) {
     const float l2 = table->l2, take_first = table->take_first, keep = table->keep, take = table->take;
@@ -98,7 +101,7 @@ INLINE void apply_formula(const Table *table, const Step *step, int64_t row, int
     for (int64_t j = 0; j < width; j++) weight[j] = shrink * weight[j] - rate * gradient[j];
 }
 
-/* `sum` has room for a second row behind it. */
+/* Steps a row of any dtype by the gradient in `sum`, which must have room for a second row behind it. */
 INLINE void step_row(const Table *table, const Step *step, int64_t row, int64_t width, float *sum) {
     if (table->dtype == FLOAT32) {
         apply_formula(table, step, row, width, (float *)table->rows + row * width, sum);
@@ -125,7 +128,7 @@ INLINE void fetch_ahead(const Job *job, const uint64_t *key, const float **sourc
     if (table->row_wise) __builtin_prefetch(table->second + row, 1, 2);
 }
 
-/* `sum` is room for two rows. */
+/* Sums each row's gradients, and steps the row or adds to the norm. `sum` is scratch space for two rows. */
 INLINE void visit_rows_of_width(const Job *job, const uint64_t *keys, int64_t count, const float **sources,
                                 float *restrict sum, const int64_t width) {
     const float scale = job->table.scale;
@@ -168,7 +171,7 @@ VECTORIZED static void visit_rows(const Job *job, const uint64_t *keys, int64_t 
     }
 }
 
-/* Where a thread's share begins. No row is split, so the result does not depend on the threads. */
+/* Returns where a thread's share begins. No row is split, so the result does not depend on the threads. */
 static int64_t share_start(const Job *job, int share, int shares) {
     int64_t i = job->count * share / shares;
     while (0 < i && i < job->count && row_of(job->keys[i]) == row_of(job->keys[i - 1])) i++;
@@ -199,7 +202,8 @@ ENTRY(visit) {
     job.keys = (uint64_t *)keys, job.weights = (float *)weights, job.lengths = (int64_t *)lengths;
     job.squares = (double *)squares, job.table = *table;
 
-    const int64_t stride = 2 * job.width + 2 * FLOATS_A_LINE; /* the threads' sums share no cache line */
+    /* The padding keeps the threads' sums out of each other's cache lines. */
+    const int64_t stride = 2 * job.width + 2 * FLOATS_A_LINE;
     const float **sources = malloc(job.count * sizeof *sources + job.threads * stride * sizeof(float));
     if (!sources) return PyErr_NoMemory();
     int adds_up;

@@ -2,7 +2,7 @@
 
     fbgemm_kernel.py   calls fbgemm's table-batched embedding, for the tables that it trains exactly
     triton_kernel.py   launches the programs of triton_*.py, which serve every table
-    check.py           holds a kernel to the torch kernel on a tiny table, before its first use
+    check.py           compares a kernel with the torch kernel on a tiny table, before its first use
 
 A kernel that is absent, or that fails its check, gives way to the next. The last is the torch kernel.
 """
@@ -25,7 +25,7 @@ from trainpipe.tables.kernels.reference import TorchKernel
 from trainpipe.tables.optim.base import RowOptimizer
 from trainpipe.tables.optim.rules import SGDRule
 
-_faults: dict[object, str | None] = {}  # What the check has found, for each kernel and kind of table.
+_faults: dict[object, str | None] = {}  # This caches the check's finding for each kernel and kind of table.
 
 
 def kernel_for_a_gpu(
@@ -94,7 +94,9 @@ def _obstacle_to_triton(optimizer: RowOptimizer, device: torch.device) -> str | 
         return f"{optimizer.kind} has a step of its own"
     if not (_is_nvidia(device) or os.environ.get("TRITON_INTERPRET") == "1"):
         return "this is no NVIDIA GPU"
-    return None if importlib.util.find_spec("triton") else "Triton is not installed"
+    if importlib.util.find_spec("triton"):
+        return None
+    return "Triton is not installed"
 
 
 def _triton(streams: Streams) -> Kernel:

@@ -179,11 +179,15 @@ def _scaled(gradients: Sequence[BagGradients], scale: Tensor | float) -> Tensor:
 def _on_host_and_device(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Return the tensor, flattened, in the one of fbgemm's two places where it is. The other is empty."""
     flat = tensor.view(-1)
-    return (flat, flat[:0]) if tensor.is_cpu else (flat[:0], flat)
+    if tensor.is_cpu:
+        return (flat, flat[:0])
+    return (flat[:0], flat)
 
 
 def _weighting(bags: Bags) -> str:
-    return "unweighted" if bags.weights is None else "weighted"
+    if bags.weights is None:
+        return "unweighted"
+    return "weighted"
 
 
 def _operator(name: str) -> Any:

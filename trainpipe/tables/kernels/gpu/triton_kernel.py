@@ -34,9 +34,9 @@ _PROGRAMS_A_PROCESSOR = 32  # A multiprocessor runs at most this many at a time.
 class Tuning(NamedTuple):
     """How much one program works on at a time. More takes more registers, so fewer programs run at once."""
 
-    depth: int  # The rows that it reads of each item.
-    columns: int  # The most columns of each item.
-    elements: int  # The items times their columns.
+    depth: int  # A program reads this many rows of each item at once.
+    columns: int  # It takes at most this many columns of each item.
+    elements: int  # This limits the items times their columns.
 
     def tiling(self, width: int) -> dict[str, int]:
         """Return the constants of triton_tiles.py for rows of this width."""
@@ -62,15 +62,15 @@ class _Runs(NamedTuple):
     """The ids in ascending order, and the runs of equal ids among them."""
 
     ids: Tensor
-    bag: Tensor  # The bag of each id.
+    bag: Tensor  # This has the bag of each id.
     weights: Tensor | None
-    starts: Tensor  # Where each run starts. After the last run, it is filled with the number of ids.
-    chunk_starts: Tensor  # For each chunk, where the run of its first id starts.
-    chunk_ends: Tensor  # And where that run ends.
+    starts: Tensor  # This has each run's start. After the last run, it is filled with the number of ids.
+    chunk_starts: Tensor  # For each chunk, this has the start of the run of its first id.
+    chunk_ends: Tensor  # This has the end of that run.
 
 
 class _Terms(NamedTuple):
-    """What the runs' gradients are summed from. triton_sums.py describes it."""
+    """The terms that the runs' gradients are summed from, as triton_sums.py describes them."""
 
     arguments: tuple[Tensor, Tensor, int, int]
     memory: list[Any]  # The addresses point into these tensors, which must live until the last launch.
@@ -106,7 +106,10 @@ class TritonKernel:
             return sums.zero_()
         tiling = POOL.tiling(width)
         lengths = bags.lengths.contiguous()
-        id_weights = sums if bags.weights is None else bags.weights.contiguous()
+        if bags.weights is None:
+            id_weights = sums
+        else:
+            id_weights = bags.weights.contiguous()
         launch(
             triton_sums.pool,
             _grid(count, tiling),
@@ -160,9 +163,18 @@ class TritonKernel:
         any_floats = terms.arguments[1]
         first, second = [any_floats, any_floats, *(slots.state[each.name] for each in optimizer.state)][-2:]
         row_wise = optimizer.needs_whole_rows()
-        moments = (first, any_floats, second) if row_wise else (first, second, any_floats)
-        keys = (by_shard, 0) if slots.keys is None else (slots.keys, 1)
-        scales = (1.0, scale.float(), 1) if isinstance(scale, Tensor) else (float(scale), any_floats, 0)
+        if row_wise:
+            moments = (first, any_floats, second)
+        else:
+            moments = (first, second, any_floats)
+        if slots.keys is None:
+            keys = (by_shard, 0)
+        else:
+            keys = (slots.keys, 1)
+        if isinstance(scale, Tensor):
+            scales = (1.0, scale.float(), 1)
+        else:
+            scales = (float(scale), any_floats, 0)
         formula = optimizer.l2, 1 - optimizer.betas[0], *optimizer.keep_and_take, optimizer.eps
         launch(
             triton_step.step_runs,
@@ -190,7 +202,10 @@ class TritonKernel:
         records = self._upload(_packed_pieces(pieces))
         addresses = records.new_empty(count + 2 * chunks)
         partial_sums = records.new_empty(2 * chunks + 1, width, dtype=torch.float32)
-        id_weights = partial_sums if runs.weights is None else runs.weights
+        if runs.weights is None:
+            id_weights = partial_sums
+        else:
+            id_weights = runs.weights
         arguments = addresses, id_weights, count, int(runs.weights is not None)
 
         flat_grid = (-(-count // _FLAT_BLOCK),)
@@ -239,7 +254,10 @@ def _packed_pieces(pieces: Sequence[BagGradients]) -> list[bytes]:
     start = 0
     for values, reached in pieces:
         end = start + values.shape[0]
-        flags = 0 if reached is None else reached.data_ptr()
+        if reached is None:
+            flags = 0
+        else:
+            flags = reached.data_ptr()
         records.append(_PIECE.pack(end, start, values.data_ptr(), 4 * values.stride(0), flags))
         start = end
     return records
@@ -258,4 +276,6 @@ def _packed_steps(steps: Sequence[ShardStep], slots: Slots) -> list[bytes]:
 
 def _as_bits(weight: Tensor) -> Tensor:
     assert weight.is_contiguous()
-    return weight if weight.dtype == torch.float32 else weight.view(torch.int16)
+    if weight.dtype == torch.float32:
+        return weight
+    return weight.view(torch.int16)

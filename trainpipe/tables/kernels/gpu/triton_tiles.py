@@ -1,4 +1,4 @@
-"""What the Triton programs share: how a program's work is laid out, and how it reads rows.
+"""The helpers that the Triton programs share, for laying out their work and reading rows.
 
 A program is one warp, and works on a *tile* of `TILE` items, which are bags or runs of equal ids. Whatever
 belongs to an item has the shape `[TILE, 1]`. Every index into a table is an int64.
