@@ -1,4 +1,4 @@
-"""The description of a table module that every adapter returns, and the checks of whether it can be served."""
+"""The description of a table module that every adapter returns, and whether the module can be served."""
 
 from __future__ import annotations
 

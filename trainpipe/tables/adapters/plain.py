@@ -28,7 +28,7 @@ def is_plain(module: nn.Module) -> bool:
 def _as_it_is_now(config: Table, module: Any) -> Table:
     """Update the config from the module, which the user may have given another weight or dtype."""
     dtype = next(module.parameters()).dtype
-    if not (dtype in DTYPES):
+    if dtype not in DTYPES:
         dtype = torch.float32
     return dataclasses.replace(config, rows=module.num_embeddings, dim=module.embedding_dim, dtype=dtype)
 

@@ -95,8 +95,8 @@ class RowOptimizer:
     @property
     def keep_and_take(self) -> tuple[float, float]:
         if self.has_first_moment:
-            return (self.betas[1], 1 - self.betas[1])
-        return (1.0, 1.0)
+            return self.betas[1], 1 - self.betas[1]
+        return 1.0, 1.0
 
     def factors(self, lr: float, step: int) -> Factors:
         """Return the factors of a table's `step`th step, counted from 1."""
@@ -111,7 +111,7 @@ class RowOptimizer:
             gradient.add_(weight, alpha=self.l2)
         if self.state:
             squares = gradient.square()
-            (keep, take) = self.keep_and_take
+            keep, take = self.keep_and_take
             if self.state[-1].row_wise:
                 squares = squares.mean(1, keepdim=True)
             second = state[self.state[-1].name].mul_(keep).add_(squares, alpha=take)

@@ -168,11 +168,9 @@ def _rows_of(sharded: Any, name: str, blocks: list[Block], ranks: int) -> DenseR
     tensors = [block.values[WEIGHT] for block in saved.blocks]
     if tensors:
         device = tensors[0].device
-    else:
-        device = torch.device("cpu")
-    if tensors:
         dtype = tensors[0].dtype
     else:
+        device = torch.device("cpu")
         dtype = sharded.dtype
     rows = DenseRows(name, saved.shape, Placement(tuple(blocks), own, ranks), dtype, device)
     rows.tensors[WEIGHT] = tensors

@@ -24,7 +24,7 @@ def _classes() -> tuple[Any, ...]:
     modules = sys.modules.get("torchrec.modules.embedding_modules")
     if modules is None:
         return ()
-    return (modules.EmbeddingBagCollection, modules.EmbeddingCollection)
+    return modules.EmbeddingBagCollection, modules.EmbeddingCollection
 
 
 def is_collection(module: nn.Module) -> bool:

@@ -180,8 +180,8 @@ def _on_host_and_device(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Return the tensor, flattened, in the one of fbgemm's two places where it is. The other is empty."""
     flat = tensor.view(-1)
     if tensor.is_cpu:
-        return (flat, flat[:0])
-    return (flat[:0], flat)
+        return flat, flat[:0]
+    return flat[:0], flat
 
 
 def _weighting(bags: Bags) -> str:
