@@ -1,6 +1,6 @@
 """What an incremental checkpoint costs: its bytes, its time, and the time of a step. All data is synthetic.
 
-Run it as `PYTHONPATH=scripts .venv/bin/python scripts/benchmark_increments.py [saves] [steps]`.
+Run it as `PYTHONPATH=scripts .venv/bin/python scripts/benchmark_increments.py`.
 """
 
 from __future__ import annotations
@@ -205,9 +205,8 @@ def steps(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"saves": saves, "steps": steps}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    parser.add_argument("--only", choices=["saves", "steps"])
     parser.add_argument("--rows", type=int, default=2_000_000, help="of the table that is saved")
     parser.add_argument("--saves", type=int, default=3, help="of each size")
     parser.add_argument("--workload", choices=WORKLOADS, default="wide")
@@ -219,10 +218,10 @@ def main() -> None:
     )
     parser.add_argument("--folder", help="on a disk, for the checkpoints")
     options = parser.parse_args()
-    if unknown := set(options.parts) - parts.keys():
-        parser.error(f"no part is named {unknown.pop()}")
-    for name in options.parts:
-        parts[name](options)
+    if options.only != "steps":
+        saves(options)
+    if options.only != "saves":
+        steps(options)
 
 
 if __name__ == "__main__":

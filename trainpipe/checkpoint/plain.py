@@ -21,9 +21,10 @@ from trainpipe.tables.adapters import wrappers
 
 def gather(model: nn.Module) -> dict[str, Any]:
     """Return a copy of the whole model on the CPU of every rank, which the unsharded model can load."""
-    whole = {
-        name: each.whole() if isinstance(each, Streamed) else each for name, each in streamed(model).items()
-    }
+    whole = streamed(model)
+    for name, each in whole.items():
+        if isinstance(each, Streamed):
+            whole[name] = each.whole()
     state_dicts.put_in_order(whole, weights.live_state(model))
     return whole
 

@@ -72,8 +72,9 @@ def reader_of(checkpoint: AnyPath, manifest: Mapping[str, Any], verifies: bool) 
     """Return the reader for one checkpoint. If it `verifies`, it checks whatever it reads."""
     files = manifest["files"]
     if manifest["version"] == 1:
-        for name in files if verifies else ():
-            folders.verify(checkpoint, name, files[name])
+        if verifies:
+            for name, checksums in files.items():
+                folders.verify(checkpoint, name, checksums)
         return _OfVersion1(checkpoint)
     if verifies:
         return Reader(lambda part: checkpoint / part / TENSORS, lambda part: files[f"{part}/{TENSORS}"])

@@ -40,13 +40,13 @@ def collect(engine: Engine) -> dict[str, Any]:
     optimizers.refuse_partitioned(engine.optimizer)
     live = weights.live_state(engine.model)
     before_window = own.pop("buffers")
-    model = {
-        name: matrices.stored(before_window.get(value, value)) if isinstance(value, Tensor) else value
-        for name, value in live.items()
-    }
-    # Each rank has buffers of its own, and `model` will hold only one rank's.
-    rank_local = _buffer_names(engine.model, live) if engine.peers.others else []
-    own["buffers"] = {name: model[name] for name in rank_local}
+    model = dict(live)
+    for name, value in live.items():
+        if isinstance(value, Tensor):
+            model[name] = matrices.stored(before_window.get(value, value))
+    own["buffers"] = {}
+    if engine.peers.others:  # Each rank has buffers of its own, and `model` will have only one rank's.
+        own["buffers"] = {name: model[name] for name in _buffer_names(engine.model, live)}
     return {
         "version": VERSION,
         "world_size": engine.peers.size,
@@ -197,7 +197,9 @@ class Restore:
         engine = self._engine
         own = state["ranks"][self.own_part(state)]
         same_ranks = state["world_size"] == engine.peers.size
-        model = {**state["model"], **(own["buffers"] if same_ranks else {})}
+        model = dict(state["model"])
+        if same_ranks:
+            model.update(own["buffers"])
         self._prepare(model, own, same_ranks)
         with engine.loading(), torch.no_grad():
             weights.put(engine.model, self.live, model)

@@ -72,7 +72,9 @@ def _rows(own: Spread | None, outline: _Outline, group: Any) -> Iterator[Tensor]
                 piece = own.read(rows, columns)
             else:
                 piece = incoming.resize_(target.shape)
-            target.copy_(piece if is_alone else ranks.broadcast(piece, rank, group))
+            if not is_alone:
+                piece = ranks.broadcast(piece, rank, group)
+            target.copy_(piece)
         yield result.view(len(wanted), *outline.shape[1:])
 
 

@@ -73,7 +73,9 @@ class DenseRows(Rows):
     def write(self, block: RowBlock) -> None:
         for number, target in enumerate(self.read(list(block.values))):
             assert isinstance(target.ids, range)
-            wanted = block.among(target.ids) if isinstance(block.ids, range) else block
+            wanted = block
+            if isinstance(block.ids, range):  # Then the rows of other shards need not be read from disk.
+                wanted = block.among(target.ids)
             for piece in wanted.pieces():
                 own = piece.among(target.ids)
                 _put(own, target)
@@ -121,7 +123,9 @@ class DenseRows(Rows):
     def _fresh(self, block: Block, column: Column) -> Tensor:
         tensor = self.allocate(block, column, self.storage_device)
         is_zeros_already = self.folder is not None and not column.first_value
-        return tensor if is_zeros_already else tensor.fill_(column.first_value)
+        if not is_zeros_already:
+            tensor.fill_(column.first_value)
+        return tensor
 
     def allocate(self, block: Block, column: Column, device: torch.device) -> Tensor:
         """Return memory for one column of a shard. It is in a scratch file if the rows have a folder."""

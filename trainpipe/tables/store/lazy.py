@@ -115,7 +115,9 @@ class LazyRows(Rows, IdMap):
 
     def _stored(self, name: str) -> Tensor:
         slots = self.store.slots
-        return (slots.weight if name == WEIGHT else slots.state[name])[: len(self)]
+        if name == WEIGHT:
+            return slots.weight[: len(self)]
+        return slots.state[name][: len(self)]
 
     def _values(self, name: str, ids: Tensor) -> Tensor:
         """Return a copy of these rows, whether they are stored or not. It changes nothing."""
@@ -163,9 +165,10 @@ class LazyRows(Rows, IdMap):
         return {"header": torch.tensor(header, device="cpu"), "ids": self.ids}
 
     def save(self, name: str) -> SavedRows:
-        first_value = self.columns[name].first_value
-        initializer = self.initializer if name == WEIGHT else Initializer.constant(first_value)
-        metadata = [self.metadata()] if self.placement.own else []
+        initializer = self.initializer
+        if name != WEIGHT:
+            initializer = Initializer.constant(self.columns[name].first_value)
+        metadata = [self.metadata() for _ in self.placement.own]
         return super().save(name)._replace(initializer=initializer, metadata=metadata)
 
     def layout(self) -> str:
