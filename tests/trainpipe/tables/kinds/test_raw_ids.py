@@ -156,8 +156,9 @@ class ByDict:
 
     def forget(self, n):
         self.table.weight.data[n] = 0
-        for name in ("exp_avg", "exp_avg_sq"):
-            self.optimizers[1].state[self.table.weight][name][n] = 0
+        state = self.optimizers[1].state[self.table.weight]  # It is empty until the table has had a gradient.
+        for name in state.keys() & {"exp_avg", "exp_avg_sq"}:
+            state[name][n] = 0
 
     def step(self, batches):
         batches, self.now = list(map(self.numbered, batches)), self.now + 1
