@@ -10,8 +10,9 @@ pytest.importorskip("numpy")
 
 import trainpipe
 from tests.cuda.test_one_device import UNEVEN, UNPREPARED
-from tests.oracle import make_data, rank, world
+from tests.oracle import Plain, make_data, rank, world
 from tests.trainpipe.checkpoint import chains
+from tests.trainpipe.tables import test_direct_use as direct
 from tests.trainpipe.tables.kinds import test_embeddings as plain
 from tests.trainpipe.tables.kinds.nets import ADAM, OPTIMIZERS, Net, SparsePlain, assert_same, start, train
 from tests.trainpipe.tables.kinds.test_cache import TALL, cache_of, tall_data
@@ -122,3 +123,25 @@ def test_plain_embeddings():
     pipeline = train(plain.start(plain.Net(), device="cuda"), copy.deepcopy(data))
     assert_same(pipeline.model, plain.plain_loop(plain.Net(), data, 1))
     assert pipeline.explain().count("): overlapped") == 6
+
+
+def reads_and_computed_ids():
+    def extra(model, query, batch):
+        computed = model.items(batch["user"].float().long() + torch.ones((), device=query.device).long())
+        whole = direct.READS["a full softmax"](model, query, batch)
+        return whole + direct.SUMS["L2"](model, query, batch) + (computed * query).mean()
+
+    data = direct.make_data([8, 8])
+    adam = direct.OPTIMIZERS["dense Adam"][1]
+    expected = Plain(direct.Net(extra), optimizers=adam, loss_weight=direct.rows_of).train(data)
+    model = trainpipe.shard(direct.Net(extra), device(), plan="row_wise", embeddings=True)
+    options = {"loss_weight": direct.rows_of, "prefetch": 1}
+    pipeline = train(trainpipe.TrainPipelineSparseDist(model, adam(model), device(), **options), data)
+    assert_same(model, expected)
+    assert "items (Embedding): overlapped" in pipeline.explain()
+
+
+# A sum over a table and its gradient pass through the host, and so does the comparison of computed ids.
+@pytest.mark.cuda(waits=[*UNPREPARED, "WholeReads._sum", "WholeReads.send_gradients"])
+def test_whole_reads_and_computed_ids(on_ranks):
+    on_ranks(2, reads_and_computed_ids, backend="nccl")

@@ -121,10 +121,10 @@ class ModelStep:
         self._dtype = options.autocast
         self._inner = unwrap(model)
         self._without_ddp = WithoutDDP(model)
-        self._call = call or model
+        self._call = model if call is None else call
         self._has_warned = False
         if options.compile:
-            self._call = torch.compile(call or self._inner, dynamic=True)
+            self._call = torch.compile(self._inner if call is None else call, dynamic=True)
 
     @property
     def training(self) -> bool:

@@ -16,6 +16,7 @@ from trainpipe.streams import Streams
 from trainpipe.tables import torchrec_private
 from trainpipe.tables.adapters.survey import sharded_adapter, survey
 from trainpipe.tables.adapters.torchrec.rates import RateFollower
+from trainpipe.tables.adapters.wrappers import has_compiled_parts
 from trainpipe.tables.assign import borrow_rule, place_dense_state
 from trainpipe.tables.direct.use import DirectUse
 from trainpipe.tables.exchange.calls import ModuleCall
@@ -92,6 +93,8 @@ class ModelTables:
         self.markers = GradientMarkers(self.all)
         self.direct = DirectUse(self.all, self.markers, peers, streams.device)
         self.server = Server(found.collections, self._layout, self.direct, streams, options)
+        if options.compile or has_compiled_parts(model):
+            self.server.never_record()
         for collection in found.collections:
             collection.on_backward = self.markers.on_backward
         self._gradients = TableGradients(found.collections, self._layout.fused, self.direct.reads, peers)

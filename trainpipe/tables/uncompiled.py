@@ -23,6 +23,7 @@ def uncompiled(function: F) -> F:
             return function(*args, **kwargs)
         if disabled is None:
             disabled = torch.compiler.disable(function)
+            torch._dynamo.eval_frame.skip_code(call.__code__)  # Compiling this wrapper would gain nothing.
         return disabled(*args, **kwargs)
 
     return cast(F, call)

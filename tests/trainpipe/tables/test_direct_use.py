@@ -406,11 +406,21 @@ def test_a_cached_table_is_read_whole_only_without_a_gradient(on_ranks):
 
 def compiled():
     data = make_data([4, 3])
-    extra = READS["a full softmax"]
+
+    def extra(model, query, batch):
+        computed = model.items(batch["user"] + 1).sum() * query.mean()
+        return READS["a full softmax"](model, query, batch) + model.users.weight.square().mean() + computed
+
     sgd = OPTIMIZERS["borrowed SGD"][1]
     plain = Plain(Net(extra), optimizers=sgd, loss_weight=rows_of).train(data)
     model = torch.compile(trainpipe.shard(Net(extra), "cpu", embeddings=True), backend="aot_eager")
     train(trainpipe.TrainPipelineSparseDist(model, sgd(model), "cpu", loss_weight=rows_of), data)
+    assert_same(model, plain)
+
+    # The pipeline cannot see that this model is compiled, and so records one of its forwards.
+    model = trainpipe.shard(Net(extra), "cpu", embeddings=True)
+    options = {"loss_weight": rows_of, "custom_model_fwd": torch.compile(model, backend="eager")}
+    train(trainpipe.TrainPipelineSparseDist(model, sgd(model), "cpu", **options), data)
     assert_same(model, plain)
 
 

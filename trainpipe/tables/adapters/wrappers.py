@@ -46,6 +46,13 @@ def _layers(module: Any) -> Iterator[nn.Module]:
             return
 
 
+def has_compiled_parts(model: nn.Module) -> bool:
+    """Say whether `torch.compile` has been put around the model or one of its modules."""
+    return any(
+        "_orig_mod" in each._modules or each._compiled_call_impl is not None for each in model.modules()
+    )
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     """Return the user's own module from inside its wrappers."""
     *_, inner = _layers(module)

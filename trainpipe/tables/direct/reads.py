@@ -115,8 +115,8 @@ class WholeReads:
         for place, value in zip(places, torch.stack(sums).tolist() if sums else [], strict=True):
             own[place] += value
         told = self._peers.tell("summing over a table", [own] * self._peers.size)()
-        values = [sum(by_rank) for by_rank in zip(*told, strict=True)]
-        return list(map(Total, expressions, values))
+        totals = [sum(by_rank) for by_rank in zip(*told, strict=True)]
+        return list(map(Total, expressions, totals))
 
     def before_write(self, number: int) -> None:
         """Keep the weights from which the gradients of the window's sums will be worked out."""

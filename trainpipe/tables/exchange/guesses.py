@@ -109,6 +109,7 @@ class Guesser:
     def __init__(self, streams: Streams) -> None:
         self.expected: tuple[_Guess, ...] = ()
         self.recorder: Recorder | None = None  # The running batch's forward is to run under this.
+        self.may_record = True
         self._streams = streams
         self._history: dict[_Guess, tuple[int, int]] = {}  # These are the first and the last batch it fitted.
         self._batches = 0
@@ -181,6 +182,8 @@ class Guesser:
                 if ids is not None and self._are_equal(ids, input):
                     self._confirm(guess)
                     return NOT_KNOWN_YET
+        if not self.may_record:
+            return _UNPREDICTABLE
         if self.recorder is None:
             self._wants_recording = True
             return _UNPREDICTABLE if table in self._recorded_tables else NOT_KNOWN_YET

@@ -7,7 +7,9 @@ next forward may do something else. plain.py therefore compares its result with 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -110,7 +112,7 @@ def _name_of(function: Any) -> tuple[str, bool]:
 
 
 class Recorder(TorchFunctionMode):
-    """Inside a `with` block, this notes a recipe for each tensor that is computed from the batch's."""
+    """While it is recording, this notes a recipe for each tensor that is computed from the batch's."""
 
     def __init__(self, tensors: Sequence[Tensor], streams: Streams) -> None:
         super().__init__()
@@ -118,6 +120,13 @@ class Recorder(TorchFunctionMode):
         # The value is None for a tensor that depends on the batch in a way that cannot be repeated.
         self._recipes = WeakIdKeyDictionary({each: _BatchTensor(n) for n, each in enumerate(tensors)})
         self._steps: dict[str, Recipe] = {}  # Equal steps are one, so that a column is cast only once.
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Return the context for the forward. torch.compile can give wrong results under a function mode."""
+        has_compiler = "torch._dynamo" in sys.modules
+        with torch.compiler.set_stance("force_eager") if has_compiler else nullcontext(), self:
+            yield
 
     def recipe_of(self, tensor: Tensor) -> Recipe | None:
         """Return how to compute the tensor, if that is known. One that ignores the batch is a constant."""
@@ -132,8 +141,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            self._note(function, args, kwargs, result)
+        self._note(function, args, kwargs, result)
         return result
 
     def _note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:

@@ -145,10 +145,15 @@ class Server:
                 self._plain.begin(guesses, call)
         return self
 
+    def never_record(self) -> None:
+        """A recorded forward is not compiled, and so would draw other random numbers than the rest."""
+        if self._plain is not None:
+            self._plain.guesser.may_record = False
+
     def recording(self) -> AbstractContextManager[Any]:
         """Return the context for the batch's forward, which now and then learns how its ids are computed."""
         recorder = None if self._plain is None else self._plain.guesser.recorder
-        return recorder or _NOT_RECORDING
+        return _NOT_RECORDING if recorder is None else recorder.recording()
 
     def __enter__(self) -> None:
         self._patches.__enter__()
@@ -196,11 +201,10 @@ class Server:
                 Collection(table.name, module, tables=[table]), input, *args, **kwargs
             )
         outdated = self._outdated([table]) if is_suspect else None
-        vectors, reason = self._plain.vectors(table, input, self._look_up_now, outdated)
-        with torch._C.DisableTorchFunctionSubclass():  # This is no use of the table that needs watching.
-            is_frozen = not table.parameter.requires_grad
-        if is_frozen:
-            vectors = vectors.detach()
+        with torch._C.DisableTorchFunction():  # What follows is not the model's work, to watch or to record.
+            vectors, reason = self._plain.vectors(table, input, self._look_up_now, outdated)
+            if not table.parameter.requires_grad:
+                vectors = vectors.detach()
         self.counts[module][reason] += 1
         return module.finish(vectors, input, *args, **kwargs)
 
