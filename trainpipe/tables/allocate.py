@@ -1,4 +1,4 @@
-"""Giving tables the memory that their plan and the cache's budget call for, and their first values."""
+"""Allocates and initialises tables for `shard`, as their plan and the cache's budget call for."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Allocation:
 
     table: ShardedTable
     collection: Collection
-    start: Start  # The table starts so, from `seed`, if it is on the meta device.
+    start: Start  # This and `seed` initialise the table, if it is on the meta device.
     placement: Placement
     seed: int = 0
     rule: RowOptimizer | None = None
@@ -54,7 +54,9 @@ class Allocation:
         return Column(width, self.table.config.dtype)
 
     def state_columns(self, width: int) -> dict[str, Column]:
-        return {} if self.rule is None else self.rule.state_columns(width)
+        if self.rule is None:
+            return {}
+        return self.rule.state_columns(width)
 
 
 def check(allocations: Sequence[Allocation], device: torch.device, cache: Cache | None) -> None:
@@ -107,8 +109,14 @@ def allocate(allocations: Sequence[Allocation], device: torch.device, cache: Cac
     _allocate_caches(allocations, device)
     _allocate_resident(allocations, device)
     for each in allocations:
-        folder = None if cache is None or each.share is None else cache.folder
-        rows = _lazy_rows(each, device, folder) if each.is_lazy else _dense_rows(each, device, folder)
+        if cache is None or each.share is None:
+            folder = None
+        else:
+            folder = cache.folder
+        if each.is_lazy:
+            rows = _lazy_rows(each, device, folder)
+        else:
+            rows = _dense_rows(each, device, folder)
         each.table.replace_rows(rows, each.is_whole)
         each.rooms = []
         if not each.is_whole or each.table.config.dtype.itemsize == 2:
@@ -118,7 +126,7 @@ def allocate(allocations: Sequence[Allocation], device: torch.device, cache: Cac
 
 
 def _allocate_caches(allocations: Sequence[Allocation], device: torch.device) -> None:
-    """The caches of tables that could be fused lie end to end."""
+    """Allocate the caches. Those of tables that could be fused lie end to end."""
     alike = defaultdict(list)
     for each in allocations:
         if each.share is not None:
@@ -143,12 +151,15 @@ def _stays(each: Allocation, device: torch.device) -> bool:
 
 
 def _allocate_resident(allocations: Sequence[Allocation], device: torch.device) -> None:
-    """The shards that could be fused lie end to end, so that they never have to move again."""
+    """Allocate the uncached shards. Those that could be fused lie end to end, so they never move again."""
     alike = defaultdict(list)
     for each in allocations:
         if each.is_lazy or each.share is not None or _stays(each, device):
             continue
-        module = None if each.collection.plain else each.collection
+        if each.collection.plain:
+            module = None
+        else:
+            module = each.collection
         each.rooms = [torch.empty(0)] * len(each.placement.own)
         for number, block in enumerate(each.placement.own):
             column = Column(len(block.columns), each.table.config.dtype)
@@ -163,7 +174,10 @@ def _allocate_resident(allocations: Sequence[Allocation], device: torch.device) 
 def _dense_rows(each: Allocation, device: torch.device, folder: Any) -> Rows:
     table = each.table
     whole = table.parameter.detach()
-    place = device if each.share is None else _HOST
+    if each.share is None:
+        place = device
+    else:
+        place = _HOST
     rows = DenseRows(table.name, whole.shape, each.placement, table.config.dtype, place)
     rows.folder = folder
     stays = _stays(each, place) and (folder is None or mapped_file(whole) is not None)
@@ -202,10 +216,15 @@ def _lazy_rows(each: Allocation, device: torch.device, folder: Any) -> Rows:
 
     old: Any = each.table.rows
     source = old
-    if old.is_mapped and each.placement.is_sharded:  # Its seed is to be rank 0's, and so are any rows.
+    # Every rank takes rank 0's seed, and any rows that it has.
+    if old.is_mapped and each.placement.is_sharded:
         source = ranks.gather(None if ranks.rank() else old.copy(WEIGHT, _HOST))[0]
-    kind = type(old) if old.is_mapped else LazyRows
-    initializer = source.initializer if old.is_mapped else Initializer.constant(0.0)
+    if old.is_mapped:
+        kind = type(old)
+        initializer = source.initializer
+    else:
+        kind = LazyRows
+        initializer = Initializer.constant(0.0)
     rows: Any = kind(old.name, old.shape, each.placement, each.table.config.dtype, _HOST, initializer)
     rows.set_state(each.state_columns(rows.shape[1]))
     if each.slots is None:

@@ -1,4 +1,4 @@
-"""Deciding which optimizer trains a table. The first of these that applies counts:
+"""Decides which optimizer trains a table. The first of these that applies counts:
 
 1. An optimizer that was declared on its parameter, as by `apply_optimizer_in_backward`.
 2. The table optimizer that `shard` was given.
@@ -45,7 +45,7 @@ def exact_rule(optimizer_class: type, group: dict[str, Any], dtype: torch.dtype)
 
 
 def _first_rate(group: dict[str, Any]) -> float:
-    """A scheduler may have moved it already."""
+    """Return the group's initial learning rate, which a scheduler may have changed since."""
     return float(group.get("initial_lr", group["lr"]))
 
 
@@ -104,7 +104,10 @@ def as_fused(table: ShardedTable) -> TableOptimizer:
 def replace_declaration(table: ShardedTable, chosen: TableOptimizer) -> None:
     """Train by `chosen` in place of the declared optimizer, from its state and at its rate."""
     instances = declared(table.parameter)[:1]
-    state = instances[0].state.pop(table.parameter, {}) if instances else {}
+    if instances:
+        state = instances[0].state.pop(table.parameter, {})
+    else:
+        state = {}
     undeclare(table.parameter)
     table.set_optimizer(chosen)
     table.state.update(state)
@@ -137,7 +140,7 @@ def borrow_rule(table: ShardedTable, optimizer: Any) -> None:
 
 
 def place_dense_state(table: ShardedTable, optimizer: Any) -> None:
-    """Lay the state that the pipeline's optimizer has for a table out like the table, if it steps that.
+    """Lay the pipeline optimizer's state for a table out like the table, if that optimizer steps it.
 
     An optimizer that was built before `shard`, or loaded from a plain model's, has whole tensors anywhere.
     """

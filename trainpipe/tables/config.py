@@ -57,16 +57,21 @@ class Table:
                     f'table "{self.name}" has ttl={self.ttl!r} and ids="{self.ids}"; ttl is a whole number '
                     'of optimizer steps, 1 or more, and needs ids="map"'
                 )
-        features = [self.features] if isinstance(self.features, str) else self.features
+        if isinstance(self.features, str):
+            features = [self.features]
+        else:
+            features = self.features
         object.__setattr__(self, "features", tuple(features) or (self.name,))
 
     @property
     def bound(self) -> float:
-        return self.rows**-0.5 if self.init_range is None else self.init_range
+        if self.init_range is None:
+            return self.rows**-0.5
+        return self.init_range
 
 
 class Output(NamedTuple):
-    """One feature, read through one table."""
+    """One output of a table module: a feature, read through one table."""
 
     name: str
     feature: str
@@ -74,7 +79,7 @@ class Output(NamedTuple):
 
 
 def outputs_of(tables: Sequence[Table]) -> list[Output]:
-    """A feature that several tables read comes out as "feature@table", as in torchrec."""
+    """Return the tables' outputs. A feature that several read is named "feature@table", as in torchrec."""
     readers = Counter(feature for table in tables for feature in table.features)
     return [
         Output(feature if readers[feature] == 1 else f"{feature}@{table.name}", feature, table)

@@ -18,13 +18,14 @@ from trainpipe.tables.uncompiled import uncompiled
 
 
 class OperatorFacts(NamedTuple):
-    """What kind of operator one is. torch takes longer to say so than most operators take to run."""
+    """Cached facts about an operator. torch takes longer to report them than most operators take to run."""
 
-    name: str  # It has no overload, as in "add_".
+    name: str  # The name leaves out the overload, as in "add_".
     is_pointwise: bool
     is_view: bool
-    changes_shape: bool  # It does so in place, or swaps the tensor's memory.
-    written: tuple[tuple[int, str], ...]  # Each argument that it changes has its position and its name.
+    changes_shape: bool  # It changes a shape in place, or swaps the tensor's memory.
+    # These are the position and the name of each argument that it changes.
+    written: tuple[tuple[int, str], ...]
 
 
 @functools.cache
@@ -106,7 +107,10 @@ class DerivedTensor(Tensor):
 
 
 def read_only_array(copied: Tensor, force: bool) -> Any:
-    """A write to the array of a plain model's weight would change the model, and this one could not."""
+    """Return a copied tensor as a read-only array.
+
+    A write to the array of a plain model's weight would change the model, and here it would be lost.
+    """
     array = copied.numpy(force=force)
     array.flags.writeable = False
     return array
@@ -118,7 +122,7 @@ class Reshaped(DerivedTensor):
     base: Any
 
     def __new__(cls, base: Tensor, layout: Tensor) -> Self:
-        """`layout` is the same view of a tensor on the meta device."""
+        """Create the view. `layout` is the same view of a tensor on the meta device."""
         with torch.inference_mode(False):
             view = cls._make_wrapper_subclass(
                 cls,
@@ -167,7 +171,9 @@ class Reshaped(DerivedTensor):
         written = written_arguments(operator, args, kwargs)
         if not (written and isinstance(written[0], Reshaped)) or facts_of(operator).changes_shape:
             result = cls.call_on_values(operator, args, kwargs)
-            return written[0] if written and isinstance(written[0], Tensor) else result
+            if written and isinstance(written[0], Tensor):
+                return written[0]
+            return result
         target = written[0]
         whole = target.base.read().clone(memory_format=torch.contiguous_format)
         args, kwargs = tree_map_only(

@@ -1,4 +1,4 @@
-"""The dense parameters that FSDP2 has sharded, which are DTensors, as checkpoints need to see them.
+"""Presents the dense parameters that FSDP2 has sharded, which are DTensors, in the form checkpoints need.
 
 A matrix is stored block by block, like a sharded table. Any other tensor is small, and is stored whole.
 """
@@ -16,7 +16,7 @@ from trainpipe.tables.store.rows import WEIGHT
 
 
 def is_dtensor(value: Any) -> bool:
-    """Say whether it is a DTensor with an ordinary local tensor. torchrec's has several shards in that."""
+    """Say whether the value is a DTensor with an ordinary local tensor, which torchrec's is not."""
     module = sys.modules.get("torch.distributed.tensor")
     if module is None or not isinstance(value, module.DTensor):
         return False
@@ -37,7 +37,10 @@ def own_ranges(tensor: Any) -> list[range]:
 def rows_of_matrix(matrix: Any, name: str = "") -> DenseRows:
     """Return rows whose memory is this rank's part of the matrix. They know nothing of the other ranks'."""
     local = matrix.detach().to_local()
-    own = [Block(matrix.device_mesh.get_rank(), *own_ranges(matrix))] if local.numel() else []
+    if local.numel():
+        own = [Block(matrix.device_mesh.get_rank(), *own_ranges(matrix))]
+    else:
+        own = []
     placement = Placement(tuple(own), tuple(own), matrix.device_mesh.size())
     rows = DenseRows(name, matrix.shape, placement, matrix.dtype, local.device)
     rows.tensors[WEIGHT] = [local] * len(own)

@@ -1,4 +1,4 @@
-"""The text of `pipeline.explain()`."""
+"""Builds the text of `pipeline.explain()`: where each table is, how it trains, and what is overlapped."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ from trainpipe.tables.table import ShardedTable
 
 
 class Counts(NamedTuple):
-    """What the model has done with its tables on this rank."""
+    """The counts of how the model has used its tables on this rank."""
 
-    calls: Mapping[nn.Module, Counter[str | None]]  # They go by the reason for which they were not prepared.
+    # Each module's calls are counted by the reason that they were not prepared.
+    calls: Mapping[nn.Module, Counter[str | None]]
     direct: Mapping[ShardedTable, Counter[str]]  # A table's `weight` is "read" whole, or "summed" over.
 
 
@@ -35,8 +36,13 @@ def explain(
     for collection in found.collections:
         for module in collection.modules:
             tables = [table for table in collection.tables if table.module is module or not collection.plain]
-            path = tables[0].name if collection.plain else collection.path or "model"
-            expected = "ids that come from the batch" if collection.plain else "the batch's own jagged tensor"
+            if collection.plain:
+                path = tables[0].name
+            else:
+                path = collection.path or "model"
+            expected = "the batch's own jagged tensor"
+            if collection.plain:
+                expected = "ids that come from the batch"
             overlap = _overlap(Counter(counts.calls.get(module, {})), prefetch, expected)
             lines.append(f"{path} ({type(module).__name__.removeprefix('Table')}): {overlap}")
             for table in tables:
@@ -87,13 +93,19 @@ def _direct_use(config: Table, counts: Counter[str]) -> list[str]:
 
 
 def _size(config: Table) -> str:
-    dtype = "" if config.dtype is torch.float32 else f" {str(config.dtype).removeprefix('torch.')}"
+    if config.dtype is torch.float32:
+        dtype = ""
+    else:
+        dtype = f" {str(config.dtype).removeprefix('torch.')}"
     ids = {"index": "", "hash": ", hashed ids", "map": ", mapped ids"}[config.ids]
     return f"{config.rows} x {config.dim}{dtype}{ids}"
 
 
 def _memory(rows: Any) -> list[str]:
-    facts = [f"{len(rows)} rows in use here"] if rows.is_lazy else []
+    if rows.is_lazy:
+        facts = [f"{len(rows)} rows in use here"]
+    else:
+        facts = []
     if rows.cache is not None:
         facts.append(f"behind a cache of {len(rows.cache.slots)} rows")
     return facts
@@ -103,6 +115,9 @@ def _training(table: ShardedTable) -> str:
     if not table.parameter.requires_grad:
         return "frozen"
     if table.rule is not None:
-        lazy = " (only the rows looked up move, as in fbgemm)" if table.rule.is_lazy else ""
+        if table.rule.is_lazy:
+            lazy = " (only the rows looked up move, as in fbgemm)"
+        else:
+            lazy = ""
         return f"sparse {table.rule.kind}{lazy}"
     return f"dense gradient for {'the dense' if table.rate is None else 'its own'} optimizer"

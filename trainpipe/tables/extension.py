@@ -1,4 +1,4 @@
-"""The compiled parts. Each is None where the project was installed without a C compiler."""
+"""Imports the C extensions. Each is None if the project was installed without a C compiler."""
 
 from importlib import import_module
 from typing import Any

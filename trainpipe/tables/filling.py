@@ -1,4 +1,4 @@
-"""Giving a rank's shards their first values, a few rows at a time."""
+"""Copies a whole table's values into this rank's shards for `shard`, a few rows at a time to save memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trainpipe.tables.store.dense_rows import DenseRows
 from trainpipe.tables.store.memory import ScratchFile, blocks, is_in_memory
 from trainpipe.tables.store.rows import WEIGHT, RowBlock, Rows
 
-WORTH_SETTING_ASIDE = 1 << 26  # This is in bytes, of all tables together.
+WORTH_SETTING_ASIDE = 1 << 26  # Tables go to a scratch file only if together they have this many bytes.
 
 
 def set_aside(weights: Sequence[Tensor], device: torch.device) -> ScratchFile | None:

@@ -1,4 +1,7 @@
-"""Bringing a window's gradients to the rows of the tables."""
+"""Routes a window's gradients to the table rows that they belong to, as the window closes.
+
+The result is a sparse gradient for each fused table, which engine/update.py clips and applies.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from trainpipe.tables.table import ShardedTable
 
 
 class TableGradients:
-    """Collects them from the lookups, and from `.grad` where the model has read a table by itself."""
+    """Collects the tables' gradients from the lookups, and from `.grad` if the model read a table itself."""
 
     def __init__(
         self, collections: Sequence[Collection], fused: Sequence[FusedTable], reads: WholeReads, peers: Peers
@@ -36,7 +39,7 @@ class TableGradients:
         self._used: set[ShardedTable] = set()
 
     def send(self, lookups: Sequence[Lookup], boost: float) -> Pending[list[SparseGradient]]:
-        """Start sending. The result is for the tables that take sparse updates.
+        """Start sending the gradients to their owners. The result has those for sparse updates.
 
         Other tables get `.grad`: replicated ones on return, ready to be summed like any dense gradient, and
         the rest once the result has been waited for.
@@ -57,7 +60,7 @@ class TableGradients:
             self._used |= used_elsewhere()
             returned += self._of_shards(of_whole_reads())
             sparse = self._by_table(returned + direct + summed())
-            for table in self._sharded_dense:  # momentum moves a shard even if none of the ids were its own
+            for table in self._sharded_dense:  # Momentum moves a shard even if none of the ids were its own.
                 has_parameter = table.rows.placement.own or not table.is_external
                 if table in self._used and has_parameter and table.parameter.grad is None:
                     table.add_to_grad({})
@@ -66,13 +69,13 @@ class TableGradients:
         return result
 
     def count_step(self) -> None:
-        """As in torch, a step counts for the tables that had a gradient."""
+        """Count a step for each table that had a gradient, as torch does."""
         for table in self._counting:
             if table in self._used:
                 table.steps += 1
 
     def _tell_what_was_used(self) -> Pending[set[ShardedTable]]:
-        """The tables that any rank's backward reached, of those for which that matters."""
+        """Start asking which tables any rank's backward reached, among those for which that matters."""
         tables = self._sharded_dense + self._counting
         if not (tables and self._peers.others):
             return set
@@ -81,14 +84,17 @@ class TableGradients:
         return lambda: {p for flags in wait() for p, flag in zip(tables, flags, strict=True) if flag}
 
     def _refuse_direct_reads(self) -> None:
-        """A custom autograd function can give a gradient to a table that the forward was not seen to read."""
+        """Raise if a table that cannot be read directly has a `.grad`.
+
+        A custom autograd function can give a gradient to a table that the forward was not seen to read.
+        """
         gradients = {table: g for table in self._unreadable if (g := table.parameter.grad) is not None}
         if gradients:
             # The tables of one kernel share a gradient buffer, so look for the one that is not all zeros.
             refuse_reading(max(gradients, key=lambda table: bool(gradients[table].any())).rows)
 
     def _separate_gradients(self) -> None:
-        """torchrec's replicated tables share one `.grad`, so that clearing one's would clear them all."""
+        """Give each of torchrec's replicated tables its own `.grad`, so that each can be cleared alone."""
         gradients = {p: g for p in self._torchrecs_replicas if (g := p.parameter.grad) is not None}
         for table in gradients:
             table.parameter.grad = None
@@ -106,7 +112,7 @@ class TableGradients:
             fused = self._fused[index]
             if fused.optimizer is None:
                 wanted = not self._used.isdisjoint(table for table, _ in fused.members)
-            else:  # another rank may have used it; the kernel skips the rows that none did
+            else:  # Another rank may have used it. The kernel skips the rows that no rank used.
                 wanted = fused.trains
             if not wanted:
                 continue
@@ -115,8 +121,13 @@ class TableGradients:
                 reached = reached_ids(part.asked, part.gradients)
                 fused.id_map.saw(part.asked.ids if reached is None else part.asked.ids[reached > 0])
             located = concat_bags([part.located for part in parts])
-            ahead = parts[0].runs if len(parts) == 1 else None
-            runs = fused.prepare(located) if ahead is None else ahead.take()
+            ahead = None
+            if len(parts) == 1:
+                ahead = parts[0].runs
+            if ahead is None:
+                runs = fused.prepare(located)
+            else:
+                runs = ahead.take()
             gradient = SparseGradient(fused, located, runs, [g for part in parts for g in part.gradients])
             if fused.optimizer is None:
                 gradient.add_to_grad(self._used)
@@ -125,7 +136,7 @@ class TableGradients:
         return sparse
 
     def _sum_over_ranks(self, own: dict[int, SparseGradient]) -> Pending[list[Returned]]:
-        """A replica with a row optimizer steps by all ranks' gradient, and only the rows that any touched."""
+        """Start summing the gradients of replicas that have a row optimizer, with the rows they touched."""
         replicas = {n: f for n, f in enumerate(self._fused) if f.replicated and f.optimizer and f.trains}
         if not replicas:
             return list
@@ -142,7 +153,8 @@ class TableGradients:
         sizes = [len(piece) for piece in pieces]
 
         def result() -> list[Returned]:
-            sums, returned = wait().split_with_sizes(sizes), []
+            sums = wait().split_with_sizes(sizes)
+            returned = []
             for index, values, touched in zip(replicas, sums[::2], sums[1::2], strict=True):
                 rows = torch.arange(len(touched), device=touched.device)
                 gradients = [BagGradients(values.view(len(rows), -1), touched.clamp(max=1))]
@@ -174,12 +186,13 @@ class TableGradients:
         return returned
 
     def _read_directly(self, replicated: bool) -> list[Returned]:
-        """Of the unsharded tables that the model has read as a matrix, or through their own module."""
+        """Take the gradients of unsharded tables that the model read as a matrix or through their module."""
         returned = []
         for index, fused in enumerate(self._fused):
             if fused.optimizer is None or fused.replicated != replicated or fused.on_host:
                 continue
-            rows, gradients = [], []
+            rows = []
+            gradients = []
             for (table, _), start in zip(fused.members, fused.starts, strict=True):
                 if (gradient := table.parameter.grad) is None or not table.is_whole:
                     continue

@@ -1,4 +1,6 @@
-"""nn.Embedding and nn.EmbeddingBag, for a table that is not an ordinary float32 parameter of a collection.
+"""Subclasses of nn.Embedding and nn.EmbeddingBag, for tables that torch's own forward cannot look up.
+
+Such a table is sharded, mapped, cached or half precision, or is a plain embedding that `shard` has adopted.
 
 The pipeline serves their calls itself. `forward` is for the calls made outside it.
 """
@@ -21,7 +23,7 @@ from trainpipe.tables.whole_reads import require_own_ranks
 
 
 class TableLeaf(nn.Module):
-    """This is what the two classes below add to torch's."""
+    """The behaviour that TableEmbedding and TableEmbeddingBag add to torch's classes."""
 
     sharded_table: ShardedTable
     weight: Any
@@ -41,7 +43,10 @@ class TableLeaf(nn.Module):
         if table.is_whole and table.is_plain and not (has_raw_ids or self.result_dtype):
             return super().forward(input, *args, **kwargs)
         ids = input.reshape(-1).long()
-        rows = hashed(ids, table.config.rows) if has_raw_ids and table.config.ids == "hash" else ids
+        if has_raw_ids and table.config.ids == "hash":
+            rows = hashed(ids, table.config.rows)
+        else:
+            rows = ids
         if table.is_whole:
             vectors = _FloatRows.apply(self.weight, rows, self.sparse)
         else:
@@ -51,7 +56,10 @@ class TableLeaf(nn.Module):
                 vectors = _OnlyInAPipeline.apply(vectors.requires_grad_(), table.name)
         if table.is_plain and self.padding_idx is not None:
             # The padding id never trains. Among raw ids it has no row of its own, and gives zeros.
-            untrained = torch.zeros_like(vectors) if has_raw_ids else vectors.detach()
+            if has_raw_ids:
+                untrained = torch.zeros_like(vectors)
+            else:
+                untrained = vectors.detach()
             vectors = untrained.where(ids[:, None] == self.padding_idx, vectors)
         return self.finish(vectors, input, *args, **kwargs)
 
@@ -60,12 +68,14 @@ class TableLeaf(nn.Module):
         raise NotImplementedError
 
     def _in_own_dtype(self, result: Tensor) -> Tensor:
-        """A collection gives float32, whatever its rows are."""
+        """Cast a plain embedding's result to its dtype. A collection gives float32, whatever its rows are."""
         table = self.sharded_table
-        return result.to(self.result_dtype or table.config.dtype) if table.is_plain else result
+        if table.is_plain:
+            return result.to(self.result_dtype or table.config.dtype)
+        return result
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """`model.to` moves the rows that this rank has, but leaves a cached table behind its cache."""
+        """Move this rank's rows for `model.to`. A cached table's rows stay behind its cache."""
         table = self._table()
         if table.is_whole:
             return super()._apply(fn, recurse)
@@ -102,7 +112,7 @@ class TableLeaf(nn.Module):
 
 
 def require_own_parameter(table: ShardedTable) -> None:
-    """Only a whole table can follow its module to another parameter."""
+    """Raise if the parameter of a table that is not whole has been replaced, which it cannot follow."""
     if not table.is_whole and next(table.module.parameters(), None) is not table.parameter:
         raise NotImplementedError(
             f'table "{table.name}" is sharded, mapped or cached, and its parameter was replaced; copy values '
@@ -114,7 +124,10 @@ def _look_up(rows: Rows, ids: Tensor) -> Tensor:
     """Return the float32 row of each id, on the host. If the table is sharded, every rank calls this."""
     require_own_ranks(rows)
     distinct, places = ids.unique(return_inverse=True)
-    everyones = ranks.gather(distinct) if rows.placement.is_sharded else [distinct]
+    if rows.placement.is_sharded:
+        everyones = ranks.gather(distinct)
+    else:
+        everyones = [distinct]
     for asked in everyones:
         if len(bad := asked[~rows.are_ids(asked)]):
             raise BatchError(f'table "{rows.name}" has {rows.shape[0]} rows, and no id {bad[0]}')
@@ -125,16 +138,16 @@ def _look_up(rows: Rows, ids: Tensor) -> Tensor:
 
 
 class TableEmbedding(TableLeaf, nn.Embedding):
-    """It gives one vector for each id."""
+    """An nn.Embedding whose weight is a trainpipe table. It gives one vector for each id."""
 
     def finish(self, vectors: Tensor, input: Tensor) -> Tensor:  # type: ignore[override]
-        if input.dim() != 1:  # a view costs a node of the graph, even if it changes nothing
+        if input.dim() != 1:  # A view costs a node of the graph, even if it changes nothing.
             vectors = vectors.view(*input.shape, self.embedding_dim)
         return self._in_own_dtype(vectors)
 
 
 class TableEmbeddingBag(TableLeaf, nn.EmbeddingBag):
-    """It gives one vector for each bag."""
+    """An nn.EmbeddingBag whose weight is a trainpipe table. It gives one vector for each bag."""
 
     def finish(  # type: ignore[override]
         self,
@@ -143,8 +156,9 @@ class TableEmbeddingBag(TableLeaf, nn.EmbeddingBag):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        """torch pools the vectors as if they were a table, so every mode and form of offsets is its own."""
-        places, padding = torch.arange(len(vectors), device=vectors.device).view(input.shape), None
+        """Pool the vectors with torch, as if they were a table, so that every mode and offset form works."""
+        places = torch.arange(len(vectors), device=vectors.device).view(input.shape)
+        padding = None
         if self.padding_idx is not None or not len(vectors):
             vectors, padding = nn.functional.pad(vectors, (0, 0, 0, 1)), len(vectors)
         if self.padding_idx is not None:
@@ -162,8 +176,11 @@ class TableEmbeddingBag(TableLeaf, nn.EmbeddingBag):
 
 
 def as_table_leaf(module: nn.Module) -> None:
-    """Change the module's class, as torch's parametrizations do, since users' code and hooks refer to it."""
-    module.__class__ = TableEmbeddingBag if isinstance(module, nn.EmbeddingBag) else TableEmbedding
+    """Change the module's class in place, as parametrizations do, since users' code and hooks refer to it."""
+    if isinstance(module, nn.EmbeddingBag):
+        module.__class__ = TableEmbeddingBag
+    else:
+        module.__class__ = TableEmbedding
 
 
 class _FloatRows(torch.autograd.Function):
@@ -172,7 +189,8 @@ class _FloatRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, sparse: bool) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.shape, ctx.sparse = weight.shape, sparse
+        ctx.shape = weight.shape
+        ctx.sparse = sparse
         if sparse and weight.is_leaf and weight.requires_grad:
             weight.grad_dtype = None  # type: ignore[attr-defined]  # any
         return weight.index_select(0, ids).float()
@@ -186,7 +204,7 @@ class _FloatRows(torch.autograd.Function):
 
 
 class _OnlyInAPipeline(torch.autograd.Function):
-    """Another loop would silently leave the table as it is."""
+    """Raises in a backward outside a pipeline, which would otherwise leave the table silently untrained."""
 
     @staticmethod
     def forward(ctx: Any, vectors: Tensor, table: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""What users can ask about tables with `ids="map"`. If the model is sharded, every rank asks."""
+"""Public functions that inspect tables with `ids="map"`. If the model is sharded, every rank calls them."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from trainpipe.tables.table import ShardedTable, table_of
 
 
 class IdCounts(NamedTuple):
-    """The counts of one table over all ranks, since its training began."""
+    """The id counts of one mapped table over all ranks, since its training began."""
 
-    rows: int  # It has this many now.
+    rows: int  # The table has this many rows now.
     admissions: int
     evictions: int  # The ids that have expired count here too.
     unknown: int  # These ids read as zeros, in evaluation and in the windows that stepped.
@@ -30,7 +30,9 @@ def _mapped(model: nn.Module) -> dict[str, ShardedTable]:
 
 
 def _of_all_ranks(table: ShardedTable, own: Any) -> list[Any]:
-    return ranks.gather(own) if table.rows.placement.is_sharded else [own]
+    if table.rows.placement.is_sharded:
+        return ranks.gather(own)
+    return [own]
 
 
 def id_counts(model: nn.Module) -> dict[str, IdCounts]:

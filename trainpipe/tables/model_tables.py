@@ -1,4 +1,4 @@
-"""All tables of a model, as the engine sees them: make lookups, and bring their gradients to their rows."""
+"""All tables of a model as one object, through which the engine looks rows up and sends their gradients."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _claims: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
 def _on_every_rank(action: Callable[[], None], peers: Peers) -> None:
-    """Only a table's owner may find fault with it, as when it is cached there. All ranks then raise."""
+    """Run the action, and raise on all ranks if it refuses on any. Only a table's owner may see a fault."""
     refusal = None
     try:
         action()
@@ -78,7 +78,10 @@ class ModelTables:
         # A table goes by its name, or by its key where two modules use one name.
         times = Counter(table.name for table in self.keys)
         self.by_name = {t.name if times[t.name] == 1 else key: t.parameter for t, key in self.keys.items()}
-        known = set() if earlier is None else set(earlier._bound_parameters.values())
+        if earlier is None:
+            known = set()
+        else:
+            known = set(earlier._bound_parameters.values())
         _on_every_rank(lambda: self._take_over(model, known), peers)
 
         self._layout = Layout(found.collections, peers, streams)
@@ -87,7 +90,7 @@ class ModelTables:
         self.repeats = Repeats(self._layout, peers.rank, streams, self._wiring.wire_dtype)
         self._empty = Outbox([], peers.rank)
         self.exchanged = self._layout.exchanged
-        self.sizes_a_rank = 2 * self._layout.most_fused  # the length of a row of `sizes`
+        self.sizes_a_rank = 2 * self._layout.most_fused  # This is the length of one row of `sizes`.
         self.follower = RateFollower(found.collections, optimizer, options.schedulers, peers)
         self.watched = WatchedParameters(self.all)
         self.markers = GradientMarkers(self.all)
@@ -100,7 +103,7 @@ class ModelTables:
         self._gradients = TableGradients(found.collections, self._layout.fused, self.direct.reads, peers)
         self._table_modules = [module for collection in found.collections for module in collection.modules]
         self._caches = [cache for fused in self._layout.fused for cache in fused.caches]
-        self.cached = any(peers.gather(bool(self._caches)))  # on any rank
+        self.cached = any(peers.gather(bool(self._caches)))  # It is true if any rank has a cache.
         self._mapped = [table for table in self.all if table.rows.is_mapped]
         if options.staleness and (self.cached or self._mapped):
             raise NotImplementedError("staleness does not work with mapped or cached tables")
@@ -161,7 +164,7 @@ class ModelTables:
             )
 
     def _let_fused_optimizers_save_the_rest(self) -> None:
-        """A torchrec script saves `fused_optimizer` for its tables, so that gets what torchrec leaves out."""
+        """Add the state that torchrec leaves out to `fused_optimizer`, which torchrec scripts save."""
         groups = groups_of(self._optimizer)
         sharded = [each for each in self._found.collections if each.owner is not None]
         for model in dict.fromkeys(each.owner for each in sharded):
@@ -174,7 +177,7 @@ class ModelTables:
         share_state(self._optimizer, self.state_owners, even_if_empty)
 
     def follow_parameters(self) -> None:
-        """The user has put back the parameters that these tables had, after swapping others in."""
+        """Point the tables back at their parameters, which the user has restored after swapping others in."""
         for table, parameter in self._bound_parameters.items():
             table.follow(parameter)
 
@@ -198,21 +201,24 @@ class ModelTables:
     def outbox(
         self, calls: Sequence[ModuleCall], ahead: Found | None = None, may_wait: bool = True
     ) -> Outbox:
-        """See Repeats.drop."""
-        outbox = Outbox(calls, self._peers.rank) if calls else self._empty
+        """Return an outbox with these calls' ids. `Repeats.drop` explains the other arguments."""
+        if calls:
+            outbox = Outbox(calls, self._peers.rank)
+        else:
+            outbox = self._empty
         self.repeats.drop(outbox, ahead, may_wait)
         return outbox
 
     def sizes(self, outbox: Outbox) -> list[list[int]]:
-        """What to announce to each rank before a lookup of this outbox."""
+        """Return the sizes to announce to each rank before a lookup of this outbox."""
         return outbox.sizes(self._layout, self._peers.size)
 
     def lookup(self, outbox: Outbox, incoming: Sequence[Sequence[int]], training: bool) -> Lookup:
-        """`incoming` is what each rank announced to this one."""
+        """Create the lookup of an outbox. `incoming` has the sizes that each rank announced to this one."""
         return Lookup(self._wiring, outbox, incoming, training)
 
     def loads(self) -> int:
-        """How often weights have been loaded into a table."""
+        """Return how often weights have been loaded into the tables."""
         return sum([table.loads for table in self.all])
 
     def flush(self) -> None:
@@ -221,7 +227,7 @@ class ModelTables:
             fused.store.flush()
 
     def keep_window_open(self) -> None:
-        """After a batch that does not close its window. The user may freeze tables before the next."""
+        """Note which tables trained in a batch that leaves its window open, as the user may freeze them."""
         for table in self.all:
             table.trained_earlier = table.trains
 
@@ -238,8 +244,8 @@ class ModelTables:
             self._evict()
 
     def _evict(self) -> None:
-        """A table that is spread over several ranks is full only as a whole, so they decide together."""
-        from trainpipe.tables.store.mapped import evict  # which imports NumPy
+        """Evict ids from the mapped tables. The ranks that share a table decide together if it is full."""
+        from trainpipe.tables.store.mapped import evict  # This import is late because it loads NumPy.
 
         alone: list[Any] = []
         spread: list[Any] = []
@@ -250,7 +256,7 @@ class ModelTables:
             evict(spread, self._peers.gather)
 
     def take_cache_counts(self) -> tuple[int, int]:
-        """The ids looked up in caches since this was last asked, and the rows that those fetched."""
+        """Return the numbers of ids looked up in caches and of rows fetched, since the last call."""
         counts = [cache.take_counts() for cache in self._caches]
         return sum(asked for asked, _ in counts), sum(fetched for _, fetched in counts)
 
@@ -259,5 +265,7 @@ class ModelTables:
         return explain(self._found, counts, self._prefetch, self._layout.fused, self._peers.size)
 
     def send_gradients(self, lookups: Sequence[Lookup], boost: float) -> Pending[list[SparseGradient]]:
-        """See TableGradients.send."""
-        return self._gradients.send(lookups, boost) if self.all else list
+        """Start sending a window's gradients to their rows, as `TableGradients.send` describes."""
+        if self.all:
+            return self._gradients.send(lookups, boost)
+        return list

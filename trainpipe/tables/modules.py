@@ -1,4 +1,7 @@
-"""Embedding tables in plain torch, with the inputs, outputs and parameter names of torchrec's."""
+"""The table modules that users build models from, with the inputs, outputs and parameter names of torchrec's.
+
+They are plain torch, and work without a pipeline too.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,9 @@ class Pooled:
     """Pooled embeddings side by side in one `[rows, total dim]` tensor, like torchrec's KeyedTensor."""
 
     def __init__(self, keys: list[str], length_per_key: list[int], values: Tensor) -> None:
-        self._keys, self._dims, self._values = keys, length_per_key, values
+        self._keys = keys
+        self._dims = length_per_key
+        self._values = values
 
     def keys(self) -> list[str]:
         return self._keys
@@ -45,7 +50,7 @@ class Pooled:
 
 
 class _Collection(nn.Module):
-    """What both kinds of table module share: their tables, checked, and the names of their outputs."""
+    """The base of both table modules. It checks their tables and names their outputs."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
         super().__init__()
@@ -72,12 +77,13 @@ def _module_for(table: Table, kind: Any, device: torch.device | str | None, **op
 
 
 def mapped_weight(table: Table, device: torch.device) -> Weight:
-    """A mapped table starts with no rows, so it has nothing to gain from the meta device."""
+    """Return the empty weight of a mapped table. It has no rows yet, so it is never on the meta device."""
     from trainpipe.tables.store.mapped import MappedRows  # It imports NumPy, which other tables do without.
 
     shape = (table.rows, table.dim)
     initializer = Initializer(random.new_seed(), (-table.bound, table.bound))
-    device = torch.device("cpu") if device.type == "meta" else device
+    if device.type == "meta":
+        device = torch.device("cpu")
     rows = MappedRows(table.name, shape, Placement.whole(shape), table.dtype, device, initializer)
     rows.min_count = table.min_count
     rows.ttl = table.ttl
@@ -87,7 +93,9 @@ def mapped_weight(table: Table, device: torch.device) -> Weight:
 def _ids(table: Table, bags: Any) -> Tensor:
     if table.ids == "index":
         return bags.values()
-    return random.hashed(bags.values().long(), table.rows) if table.ids == "hash" else bags.values().long()
+    if table.ids == "hash":
+        return random.hashed(bags.values().long(), table.rows)
+    return bags.values().long()
 
 
 class EmbeddingBags(_Collection):
@@ -111,14 +119,18 @@ class EmbeddingBags(_Collection):
         pooled = []
         for _, feature, table in self._outputs:
             bags = by_name[feature]
-            weights = bags.weights() if self.weighted else None
+            if self.weighted:
+                weights = bags.weights()
+            else:
+                weights = None
             pooled.append(self.embedding_bags[table.name](_ids(table, bags), bags.offsets(), weights))
-        names, dims = [out.name for out in self._outputs], [out.table.dim for out in self._outputs]
+        names = [out.name for out in self._outputs]
+        dims = [out.table.dim for out in self._outputs]
         return Pooled(names, dims, torch.cat(pooled, dim=1))
 
 
 class Embeddings(_Collection):
-    """Gives one vector an id, as `{feature: Jagged}`. Takes a Jagged or a KeyedJaggedTensor."""
+    """Looks up one vector for each id, as `{feature: Jagged}`. Takes a Jagged or a KeyedJaggedTensor."""
 
     def __init__(self, tables: Sequence[Table], device: torch.device | str | None = None) -> None:
         super().__init__(tables)

@@ -1,4 +1,4 @@
-"""What each of torch's operators does to a table that is not whole on this rank's device.
+"""Implements torch's operators for a table that is not whole on this rank's device.
 
 Every operator reaches `__torch_dispatch__`, also through `.data` and from TorchScript, so none can mistake a
 shard for the table:
@@ -39,13 +39,20 @@ class ViewTensor(Tensor):
     """A tensor with the shape of a View, and no memory of its own."""
 
     view_of_rows: View
-    recipe = 0  # This is a checksum of how it was computed from the table. The ranks compare it in a read.
+    # This is a checksum of how the tensor was computed from the table. Ranks compare it in a read.
+    recipe = 0
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, source: Rows | View, name: str = WEIGHT) -> Self:
-        view = source if isinstance(source, View) else View.of(source, name)
+        if isinstance(source, View):
+            view = source
+        else:
+            view = View.of(source, name)
         rows = view.rows
-        device = rows.device if rows.is_lazy else rows.storage_device
+        if rows.is_lazy:
+            device = rows.device
+        else:
+            device = rows.storage_device
         with torch.inference_mode(False):  # Its rows are not an inference tensor, whoever looks at them.
             weight = cls._make_wrapper_subclass(
                 cls, view.shape, dtype=rows.columns[view.name].dtype, device=device
@@ -161,7 +168,9 @@ def _on_own_rows(
         if not written and (result := _compute(operator, args, kwargs, weights[0])) is not None:
             return result
     result = _on_copies(operator, args, kwargs)
-    return written[0] if written else result
+    if written:
+        return written[0]
+    return result
 
 
 def _on_copies(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -197,7 +206,9 @@ def _view(name: str, args: Sequence[Any]) -> View | None:
     dim, start, stop, step = views.with_defaults(args[1:], 0, None, None, 1)
     narrowed = view.narrowed(dim, slice(start, stop))
     leaves_out_mapped_ids = view.has_every_mapped_id and narrowed.ranges[0] != view.ranges[0]
-    return None if step != 1 or leaves_out_mapped_ids else narrowed
+    if step != 1 or leaves_out_mapped_ids:
+        return None
+    return narrowed
 
 
 def _is_element_wise(operator: Any) -> bool:
@@ -220,7 +231,9 @@ def _operands(
         return operator(*its_args, **its_kwargs)
 
     def operand(weight: ViewTensor) -> Any:
-        return weight.view_of_rows if weight.view_of_rows.lines_up_with(view) else weight.read()
+        if weight.view_of_rows.lines_up_with(view):
+            return weight.view_of_rows
+        return weight.read()
 
     return call, [operand(each) if isinstance(each, ViewTensor) else each for each in leaves]
 
@@ -233,7 +246,10 @@ def _compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], first: 
     if operator in _REDUCED_BY_OWNERS and is_stored_in_shards and not kwargs:
         return whole_reads.reduce_together(operator, view, first.recipe).to(first.device)
     tensors = [each for each in flat_arguments(args, {}) if isinstance(each, Tensor)]
-    shape = torch.broadcast_shapes(*[each.shape for each in tensors]) if _is_element_wise(operator) else None
+    if _is_element_wise(operator):
+        shape = torch.broadcast_shapes(*[each.shape for each in tensors])
+    else:
+        shape = None
     if not (view.is_whole and shape == first.shape):
         return None
     plain_tensors = [each for each in tensors if not isinstance(each, ViewTensor)]
@@ -243,7 +259,9 @@ def _compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], first: 
     if view.rows.is_lazy and name in _COPIES + _FILLED:
         like = operator(view.nothing().new_zeros(1, 1), *args[1:], **kwargs)
         result = first.of(view.rows.copy(view.name, kwargs.get("device"), like.dtype))
-        return result.fill_(like.item()) if name in _FILLED[1:] else result
+        if name in _FILLED[1:]:
+            return result.fill_(like.item())
+        return result
     if view.rows.is_lazy and not (view.rows.placement.is_sharded or view.rows.is_mapped):
         return None
     call, operands = _operands(operator, args, kwargs, view)
@@ -283,7 +301,9 @@ def _refuse_writing(name: str, target: ViewTensor) -> NoReturn:
 def _write_rows(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], target: ViewTensor) -> None:
     name = operator.overloadpacket.__name__
     view = target.view_of_rows
-    mask = args[1][0] if name == "index_put_" else None
+    mask = None
+    if name == "index_put_":
+        mask = args[1][0]
     if mask is not None and (mask.dtype, mask.shape, args[2].dim()) == (torch.bool, target.shape, 0):
         target.masked_fill_(mask, args[2])
         return
@@ -293,7 +313,10 @@ def _write_rows(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], targ
     if name != "index_put_" and rest[0] in (0, -len(view.dims)):
         views.write_rows(lambda rows, places: operator(rows, 0, places, *rest[2:], **kwargs), view, rest[1])
         return
-    index = rest[0][0] if name == "index_put_" else None
+    if name == "index_put_":
+        index = rest[0][0]
+    else:
+        index = None
     if index is None or (index.dtype == torch.bool and index.dim() > 1):
         _refuse_writing(name, target)
     views.write_rows(lambda rows, places: operator(rows, [places, *rest[0][1:]], *rest[1:]), view, index)
@@ -325,4 +348,6 @@ def _for_each(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 def _at(argument: Any, place: int, count: int, name: str) -> Any:
     """Return one place of a list, or of the vector in which some operators take their scalars."""
     is_scalars = isinstance(argument, Tensor) and argument.shape == (count,) and name.startswith("_foreach_")
-    return argument[place : place + 1] if isinstance(argument, list | tuple) or is_scalars else argument
+    if isinstance(argument, list | tuple) or is_scalars:
+        return argument[place : place + 1]
+    return argument

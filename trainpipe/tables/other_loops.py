@@ -1,4 +1,4 @@
-"""What a backward() outside a pipeline does to a table that has an optimizer of its own.
+"""Handles a backward() outside a pipeline, for a table that has an optimizer of its own.
 
 As in a plain model, it leaves the gradient in `.grad` and steps nothing. The table steps with
 `trainpipe.table_optimizer(model)`, or with any optimizer that holds its parameter. A loop that steps neither
@@ -80,7 +80,7 @@ def _step(table: ShardedTable) -> None:
 
 
 class TableSchedule(torch.optim.Optimizer):
-    """An optimizer with a group for each of these tables. In a pipeline it only holds their rates."""
+    """An optimizer with a group for each of these tables. In a pipeline it only carries their rates."""
 
     def __init__(self, tables: Sequence[ShardedTable]) -> None:
         super().__init__([{"params": []}], {})
