@@ -1,4 +1,4 @@
-"""Laying the tables of one module end to end in memory, so that they can share one lookup and one update."""
+"""Lays the tables of one module end to end in memory, so that they can share one lookup and one update."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from trainpipe.tables.store.rows import WEIGHT
 from trainpipe.tables.table import ShardedTable
 
 _LITTLE_BYTES = 1 << 24
-_Shard = tuple[Any, int]  # These are a table's DenseRows, and the number of one of its shards.
+_Shard = tuple[Any, int]  # A shard is given by its table's DenseRows and its number there.
 
 
 def room_for(heights: Sequence[int], column: Column, device: torch.device) -> Sequence[Tensor]:
@@ -57,7 +57,10 @@ def _move_weights(tables: Sequence[ShardedTable]) -> None:
 
 
 def _groups(weights: list[Tensor]) -> Iterator[list[Tensor]]:
-    """What is being moved is there twice, and that is to be at most a quarter of the tables, or very little.
+    """Yield the groups of weights to move together.
+
+    Memory that is being moved exists twice, which must stay below a quarter of the tables or a small
+    constant.
 
     On a CPU it is one table at a time, as the new memory costs nothing until it is written. On a GPU it is
     the whole group. A table that is larger than that gains little from company.
@@ -87,13 +90,17 @@ def _lay_out_state(tables: Sequence[ShardedTable], name: str, column: Column) ->
             continue
         del old
         weights = [_weight(shard) for shard in run]
-        width = 1 if is_row_wise else weights[0].shape[1]
+        if is_row_wise:
+            width = 1
+        else:
+            width = weights[0].shape[1]
         rooms = room_for(list(map(len, weights)), column._replace(width=width), weights[0].device)
         for (rows, number), room in zip(run, rooms, strict=True):
             before = rows.tensors[name][number]
-            rows.tensors[name][number] = (
-                room.fill_(column.first_value) if before is None else room.copy_(before)
-            )
+            if before is None:
+                rows.tensors[name][number] = room.fill_(column.first_value)
+            else:
+                rows.tensors[name][number] = room.copy_(before)
 
 
 def _weight(shard: _Shard) -> Tensor:
@@ -105,7 +112,10 @@ def _runs(tables: Sequence[ShardedTable]) -> list[list[_Shard]]:
     shards = [(table.rows, number) for table in tables for number in range(len(table.rows.placement.own))]
     runs: list[list[_Shard]] = []
     for shard in sorted(shards, key=lambda shard: _weight(shard).data_ptr()):
-        pair = [_weight(runs[-1][-1]), _weight(shard)] if runs else []
+        if runs:
+            pair = [_weight(runs[-1][-1]), _weight(shard)]
+        else:
+            pair = []
         if pair and pair[0].shape[1] == pair[1].shape[1] and end_to_end(pair):
             runs[-1].append(shard)
         else:

@@ -1,4 +1,4 @@
-"""Standing in for methods of the model's modules, for the length of one batch."""
+"""Replaces methods of the model's modules for the length of one batch, so the pipeline can serve their calls."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Patches:
         self._patches = [(vars(module), name, function) for module, name, function in patches]
 
     def __enter__(self) -> None:
-        if not self._patches:  # as for most models' DDP wrappers, twice a batch
+        if not self._patches:  # This is the usual case for DDP's patches, and it runs twice a batch.
             return
         self._before = [attributes.get(name) for attributes, name, _ in self._patches]
         for attributes, name, function in self._patches:

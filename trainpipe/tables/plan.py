@@ -22,20 +22,23 @@ from trainpipe.tables.store.memory import physical_bytes
 from trainpipe.tables.store.placement import Block
 
 KINDS = ("table_wise", "row_wise", "column_wise", "data_parallel")
-_UNEVEN = 1.1  # the busiest rank's work over the mean, above which another table is spread
-_SHARE_FOR_TABLES = 0.85  # of a rank's memory; the rest is for the dense network and the batches
-_MOST_REPLICATED_BYTES = 1 << 22  # a replica's whole gradient is made, summed and applied in every step
+_UNEVEN = 1.1  # Another table is spread while the busiest rank's work exceeds the mean by this factor.
+# Tables may take this share of a rank's memory. The rest is for the dense network and the batches.
+_SHARE_FOR_TABLES = 0.85
+# Replicas are small, because their whole gradient is made, summed and applied in every step.
+_MOST_REPLICATED_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """What `shard` is told of the batches: their rows on one rank, and each feature's mean bag length."""
+    """The user's hints about the batches: their rows on one rank, and each feature's mean bag length."""
 
     batch_size: int | None = None
     bag_lengths: Mapping[str, float] | None = None
 
     def require_sense(self, tables: Sequence[Table]) -> None:
-        size, lengths = self.batch_size, self.bag_lengths
+        size = self.batch_size
+        lengths = self.bag_lengths
         if size is not None and not (isinstance(size, int) and size > 0):
             raise ValueError(f"batch_size must be a positive number of rows, not {size!r}")
         if not isinstance(lengths, Mapping | None):
@@ -56,14 +59,14 @@ class Traffic:
 
 
 class Choice(NamedTuple):
-    """One of KINDS, and the rank that has the table if it lies whole on one."""
+    """The planner's choice for a table: one of KINDS, and its rank if it is table-wise."""
 
     kind: str
     rank: int = 0
 
 
 class Demand(NamedTuple):
-    """What one table asks of the ranks. The user may have `given` it one of KINDS, or its very blocks."""
+    """A table to be placed. `given` is the user's own choice: one of KINDS, or its exact blocks."""
 
     table: Table
     rule: RowOptimizer | None
@@ -71,8 +74,11 @@ class Demand(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """This counts its optimizer's state too, where that is known."""
-        state = {} if self.rule is None else self.rule.state_columns(self.table.dim)
+        """The table's size in bytes, with its optimizer's state if the optimizer is known."""
+        if self.rule is None:
+            state = {}
+        else:
+            state = self.rule.state_columns(self.table.dim)
         state_width = sum(column.width for column in state.values())
         return self.table.rows * (self.table.dim * self.table.dtype.itemsize + 4 * state_width)
 
@@ -96,16 +102,20 @@ def plan_tables(
     ranks = world_size()
     # A mapped table grows as it needs to, and a cached one is not on the device.
     is_bounded = not is_cached and all(demand.table.ids != "map" for demand in demands)
-    memory = _memory_of(device) if is_bounded else math.inf
+    if is_bounded:
+        memory = _memory_of(device)
+    else:
+        memory = math.inf
     if is_cached:  # A batch size would ask for replicas, which cannot be cached.
         traffic = replace(traffic, batch_size=None)
     traffics, memories = zip(*gather((traffic, memory)), strict=True)
     choices = balance(demands, traffics[0], ranks, min(memories))
     planned = []
     for number, (demand, choice) in enumerate(zip(demands, choices, strict=True)):
-        blocks = (
-            demand.given if isinstance(demand.given, list) else _blocks(demand.table, choice, number, ranks)
-        )
+        if isinstance(demand.given, list):
+            blocks = demand.given
+        else:
+            blocks = _blocks(demand.table, choice, number, ranks)
         planned.append(_as_buckets(demand.table, blocks) if demand.table.ids == "map" else blocks)
     return planned
 
@@ -117,14 +127,19 @@ def _memory_of(device: torch.device) -> int:
 
 
 def _blocks(table: Table, choice: Choice, number: int, ranks: int) -> list[Block]:
-    """A narrow table has fewer shards than there are ranks, so each begins at the rank of its `number`."""
+    """Return the blocks for a choice.
+
+    Column-wise shards start at rank `number`, since a narrow table has fewer shards than there are ranks.
+    """
     rows = range(table.rows)
     columns = range(table.dim)
     if choice.kind == "row_wise":
         return [Block(rank, part, columns) for rank, part in enumerate(_divide(rows, ranks))]
     if choice.kind == "column_wise":
         return [Block((number + n) % ranks, rows, part) for n, part in enumerate(_divide(columns, ranks))]
-    return [Block(choice.rank, rows, columns)] if choice.kind == "table_wise" else []
+    if choice.kind == "table_wise":
+        return [Block(choice.rank, rows, columns)]
+    return []
 
 
 def _divide(whole: range, most: int) -> list[range]:
@@ -133,7 +148,7 @@ def _divide(whole: range, most: int) -> list[range]:
 
 
 def _as_buckets(table: Table, blocks: list[Block]) -> list[Block]:
-    """The ids of a mapped table are hashed to its blocks."""
+    """Turn a mapped table's blocks into the buckets that its ids are hashed to."""
     if not blocks or len(blocks[0].columns) < table.dim:
         raise NotImplementedError(f'table "{table.name}" maps its ids, so it is table-wise or row-wise')
     return [block._replace(rows=range(n, n + 1)) for n, block in enumerate(blocks)]
@@ -155,19 +170,25 @@ def balance(demands: Sequence[Demand], traffic: Traffic, ranks: int, memory: flo
 
 
 def _fixed_choice(demand: Demand, traffic: Traffic) -> Choice | None:
-    """Return what needs no balancing. A table that is to be table-wise still needs its rank."""
+    """Return the choice for a table that needs no balancing, or None if it still needs a rank."""
     given = demand.given
     if given is None:
-        return Choice("data_parallel") if _is_cheaper_replicated(demand, traffic) else None
+        if _is_cheaper_replicated(demand, traffic):
+            return Choice("data_parallel")
+        return None
     if isinstance(given, str):
-        return None if given == "table_wise" else Choice(given)
+        if given == "table_wise":
+            return None
+        return Choice(given)
     if len(given) == 1:
         return Choice("table_wise", given[0].rank)
     return Choice("row_wise" if given else "data_parallel")
 
 
 def _is_cheaper_replicated(demand: Demand, traffic: Traffic) -> bool:
-    """If it has no more rows than a batch has bags for it, its gradient is no more bytes than theirs.
+    """Return whether replicating the table is exact and sends no more than sharding it.
+
+    A table with no more rows than a batch has bags for it has a gradient no larger than theirs.
 
     A replica takes a dense gradient, which is exact unless the optimizer moves rows whose gradient is zero.
     """
@@ -190,7 +211,10 @@ def _place_whole(
 
     def put(n: int) -> None:
         kind, first = placed[n]
-        owners = [first] if kind == "table_wise" else range(ranks)
+        if kind == "table_wise":
+            owners = [first]
+        else:
+            owners = range(ranks)
         for rank in owners:
             busy[rank] += work[n] / len(owners)
             used[rank] += demands[n].bytes / (1 if kind == "data_parallel" else len(owners))

@@ -1,4 +1,7 @@
-"""shard(): choose each table's optimizer, plan where it goes, allocate it and fill it."""
+"""The public `shard` function, which chooses each table's optimizer, plans its place, allocates and fills it.
+
+`table_optimizer` and `placement`, which users call on a sharded model, are here too.
+"""
 
 from __future__ import annotations
 
@@ -90,7 +93,10 @@ def shard(
     converted = _converted_declarations(allocations, given, must=is_spread or cache is not None)
     for each in allocations:
         chosen = given.get(each.table) or converted.get(each.table)
-        each.rule = each.table.rule if chosen is None else row_optimizer(chosen)
+        if chosen is None:
+            each.rule = each.table.rule
+        else:
+            each.rule = row_optimizer(chosen)
     _plan(allocations, plan, traffic, device, cache)
     allocate.check(allocations, device, cache)
 
@@ -118,20 +124,23 @@ def _by_table(given: Any, allocations: Sequence[Allocation], argument: str) -> d
     """Return an argument of `shard` by table name. It is None, one value for all tables, or such a dict."""
     names = [each.table.name for each in allocations]
     if not isinstance(given, Mapping):
-        return {} if given is None else dict.fromkeys(names, given)
+        if given is None:
+            return {}
+        return dict.fromkeys(names, given)
     if unknown := [name for name in given if name not in names]:
         raise ValueError(f'{argument} names "{unknown[0]}", but the tables are {names}')
     return dict(given)
 
 
 def _draw_seeds(allocations: Sequence[Allocation]) -> None:
-    """The tables on the meta device start from rank 0's seeds."""
+    """Give each table on the meta device a seed. All ranks take rank 0's."""
     on_meta = [each for each in allocations if each.table.parameter.is_meta]
     if not on_meta:
         return
     for each, seed in zip(on_meta, ranks.gather([random.new_seed() for _ in on_meta])[0], strict=True):
         each.seed = seed
-    # A collection says how its tables start, and writes to them once. An nn.Embedding says nothing.
+    # A collection declares its tables' initialisation and writes to them once. An nn.Embedding declares none,
+    # so a custom one may have been lost.
     if names := [
         each.table.name for each in on_meta if each.table.is_plain or each.table.parameter._version > 1
     ]:
@@ -206,7 +215,8 @@ def _finish(collections: Sequence[Any], tied: set[Tensor]) -> None:
             watch_backward(table)
             # Through the module's own forward, a dense gradient would step every row, or be rounded.
             if table.optimizer is not None and (table.rule.is_lazy or table.parameter.dtype in HALF):
-                table.module.sparse = getattr(table.module, "mode", None) != "max"  # torch has none for it.
+                # torch has no sparse gradient for "max".
+                table.module.sparse = getattr(table.module, "mode", None) != "max"
         if obstacle_to_serving(collection, tied) is not None:
             continue
         if collection.plain:
@@ -249,7 +259,7 @@ def table_optimizer(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def placement(model: nn.Module) -> dict[str, str]:
-    """Say, for each table, where it is."""
+    """Return a description of where each table is, by table name."""
     group = process_group(model)
     tables = [table for collection in find_collections(model) for table in collection.tables]
     return {table.name: table.describe_placement(1 if group is None else group.size()) for table in tables}

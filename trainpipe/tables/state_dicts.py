@@ -1,4 +1,4 @@
-"""A table that is not whole, in its module's `state_dict`.
+"""Saves and loads a table that is not whole through its module's `state_dict`.
 
 Its "weight" is a live view of the whole table. Only a mapped table differs, as its rows have no numbers. It
 gives a copy of this rank's part:
@@ -114,7 +114,7 @@ class Spread(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     regions: list[tuple[range, range]]
-    read: Callable[[range, range], Tensor]  # It gives rows and columns that lie in one region.
+    read: Callable[[range, range], Tensor]  # This function reads rows and columns that lie in one region.
 
     @staticmethod
     def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
@@ -122,19 +122,25 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, first_row: int = 0, total_rows: int | None = None) -> Spread:
-        """An ordinary tensor may be only this rank's rows of a longer one."""
+        """Describe a tensor. With `total_rows`, an ordinary one is this rank's rows of a longer tensor."""
         if is_dtensor(tensor):
             tensor = Weight(rows_of(tensor)[0]) if tensor.dim() == 2 else tensor.detach().full_tensor()  # type: ignore[attr-defined]
         if isinstance(tensor, Weight):
             view = tensor.view_of_rows
             return cls(view.shape, tensor.dtype, list(view.own_regions()), view.read)
         height, width = cls.as_matrix(tensor.shape)
-        shape = tuple(tensor.shape) if total_rows is None else (total_rows, *tensor.shape[1:])
+        if total_rows is None:
+            shape = tuple(tensor.shape)
+        else:
+            shape = (total_rows, *tensor.shape[1:])
 
         def read(rows: range, _: range) -> Tensor:
             return torch.atleast_1d(tensor.detach())[within(rows, first_row)].reshape(len(rows), width)
 
-        regions = [(range(first_row, first_row + height), range(width))] if height else []
+        if height:
+            regions = [(range(first_row, first_row + height), range(width))]
+        else:
+            regions = []
         return cls(shape, tensor.dtype, regions, read)
 
 
@@ -156,12 +162,16 @@ def _as_one_part(rows: Any, gather: Callable[[Any], list[Any]]) -> dict[str, Spr
     header = Header(*part.pop("header").tolist())
     counts = part.pop("counts")
     own = {key: len(tensor) for key, tensor in part.items()}, counts, header
-    reports = gather(own) if rows.placement.is_sharded else [own]
-    rank = ranks.rank() if rows.placement.is_sharded else 0
+    if rows.placement.is_sharded:
+        reports = gather(own)
+        rank = ranks.rank()
+    else:
+        reports = [own]
+        rank = 0
     # A rank without a shard takes no part in a load, so only the others know the seed and the windows.
     _, its_counts, its_header = next(report for report in reports if report[2].part == 0)
     total = torch.stack([report[1] for report in reports]).sum(0)
-    total[0] = its_counts[0]  # These are the windows, which every rank counts.
+    total[0] = its_counts[0]  # This entry counts the windows, which are the same on every rank.
     entries = {
         "header": Spread.of(torch.tensor(its_header._replace(parts=1), device="cpu")),
         "counts": Spread.of(total),

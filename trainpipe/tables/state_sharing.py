@@ -1,4 +1,4 @@
-"""Keeping the state of a table's optimizer where a script's own checkpoint looks for it.
+"""Keeps the state of a table's optimizer where a script's own checkpoint looks for it.
 
 A script saves the optimizer that it built, and knows nothing of one that `shard` chose or that was declared.
 If its optimizer holds the parameter, it gets the owner's very dict as its state for it; it never steps that
@@ -33,17 +33,24 @@ class StateOwner:
     def of(cls, key: str, parameter: Tensor, table: ShardedTable | None) -> StateOwner | None:
         """Return the parameter's owner, unless its optimizer keeps nothing."""
         if table is not None and table.rule is not None:
-            is_elsewhere = table.is_external and not table.rule.counts_steps  # torchrec's optimizer has it.
+            # torchrec's optimizer has the state.
+            is_elsewhere = table.is_external and not table.rule.counts_steps
             keeps_state = table.rule.state or table.counts_steps
-            return cls(key, parameter, table) if keeps_state and not is_elsewhere else None
+            if keeps_state and not is_elsewhere:
+                return cls(key, parameter, table)
+            return None
         if len(own := declared(parameter)) != 1 or not own[0].param_groups:
             return None
         is_plain_sgd = type(own[0]) is torch.optim.SGD and not own[0].param_groups[0]["momentum"]
-        return None if is_plain_sgd else cls(key, parameter, None)
+        if is_plain_sgd:
+            return None
+        return cls(key, parameter, None)
 
     @property
     def state(self) -> dict[str, Any]:
-        return declared(self.parameter)[0].state[self.parameter] if self.table is None else self.table.state
+        if self.table is None:
+            return declared(self.parameter)[0].state[self.parameter]
+        return self.table.state
 
     def load(self, saved: Mapping[str, Any]) -> None:
         if self.table is not None:

@@ -1,4 +1,7 @@
-"""ShardedTable, the one object that is a table. A table in one process has one shard."""
+"""ShardedTable, which ties together a table's description, its rows and its optimizer.
+
+Every table is one, even in a single process, where it has one shard.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +49,7 @@ class ShardedTable:
         self.former_parameter: Tensor | None = None  # This is set if `shard` had to make a new parameter.
         self.loads = 0  # Each load of its weights outdates the lookups that were prepared.
 
-        self.optimizer: TableOptimizer | None = None  # `shard` was given this one.
+        self.optimizer: TableOptimizer | None = None  # This is the optimizer that `shard` was given.
         self.rule: RowOptimizer | None = None  # Without a rule, the gradient goes to `parameter.grad`.
         self.rate: Rate | None = None  # This is None unless it has an optimizer of its own, or a rule.
         self.lender: Any = None  # The rule, the rate and the state stand in for this optimizer of the user's.
@@ -55,7 +58,7 @@ class ShardedTable:
         self._shown: dict[str, Tensor] = {}
 
         # The pipeline that is bound to the table sets these.
-        self.replicated = False  # Every rank has all of it.
+        self.replicated = False  # Every rank has the whole table.
         self.trained_earlier = False  # It was not frozen for some earlier batch of the open window.
 
     @property
@@ -73,18 +76,20 @@ class ShardedTable:
 
     @property
     def trains(self) -> bool:
-        """As in torch, freezing a table does not take away the gradient that it has."""
+        """Whether the table steps in this window. As in torch, freezing it keeps the gradient that it has."""
         return self.trained_earlier or self.parameter.requires_grad
 
     def describe_placement(self, ranks: int) -> str:
         if self.rows.placement.blocks:
             return self.rows.placement.describe()
-        return "replicated on every rank" if ranks > 1 else "local"
+        if ranks > 1:
+            return "replicated on every rank"
+        return "local"
 
-    # A table gives and takes blocks of rows.
+    # These methods read and write blocks of rows.
 
     def read_rows(self, ids: Ids | None = None, names: Sequence[str] | None = None) -> list[RowBlock]:
-        """Return this rank's part of these rows, by default of all, and by default with their state."""
+        """Return this rank's part of the rows `ids`. The defaults are all rows, with their state."""
         return self.rows.read(list(self.rows.columns) if names is None else names, ids)
 
     def write_rows(self, block: RowBlock) -> None:
@@ -117,7 +122,7 @@ class ShardedTable:
         return Weight(self.rows, name)
 
     def view_of(self, tensor: Tensor) -> Tensor:
-        """Return the same for a matrix that is laid out like the parameter, as an optimizer's state is."""
+        """Return a live view, of the whole table's shape, of a matrix laid out like the parameter."""
         if not self.is_external:
             return tensor
         row_bytes = self.parameter.shape[1] * self.parameter.element_size()
@@ -130,7 +135,7 @@ class ShardedTable:
             rows.columns[WEIGHT] = Column(tensor.shape[1], tensor.dtype)
         return Weight(rows)
 
-    # The user's module is the truth.
+    # These methods keep the table and its module's parameter consistent.
 
     def follow(self, parameter: Tensor) -> None:
         """Take up whatever the user has done to the module's weight, such as moving or replacing it."""
@@ -156,7 +161,10 @@ class ShardedTable:
     def replace_rows(self, rows: Rows, is_whole: bool) -> None:
         """Make these the table's rows. The parameter stays the same object, as optimizers may hold it."""
         old = self.parameter
-        tensor = rows.read([WEIGHT])[0].values[WEIGHT] if is_whole else Weight(rows)
+        if is_whole:
+            tensor = rows.read([WEIGHT])[0].values[WEIGHT]
+        else:
+            tensor = Weight(rows)
         if is_whole and not old.is_meta:
             old.data = tensor
         else:
@@ -171,7 +179,7 @@ class ShardedTable:
         if is_whole:
             rows.tensors[WEIGHT] = [self.parameter]  # type: ignore[attr-defined]
 
-    # A table has its optimizer's rule, state, step count and learning rate.
+    # These methods manage the optimizer's rule, state, step count and learning rate.
 
     def set_optimizer(self, optimizer: TableOptimizer) -> None:
         """Train by this optimizer from now on, with a fresh state and rate."""
@@ -181,7 +189,10 @@ class ShardedTable:
         self.rate = Rate(self.name, optimizer.lr)
 
     def set_rule(self, rule: RowOptimizer | None) -> None:
-        """The state stays if only the settings differ. Else the optimizers that show the old one keep it."""
+        """Set the row optimizer.
+
+        The state stays if only the settings differ. Otherwise the optimizers that show the old state keep it.
+        """
         if type(rule) is not type(self.rule):
             if not self.is_whole:
                 self.state.update({name: view.clone() for name, view in self._shown.items()})
@@ -193,16 +204,18 @@ class ShardedTable:
 
     @property
     def state_columns(self) -> dict[str, Column]:
-        return {} if self.rule is None else self.rule.state_columns(self.rows.shape[1])
+        if self.rule is None:
+            return {}
+        return self.rule.state_columns(self.rows.shape[1])
 
     @property
     def counts_steps(self) -> bool:
-        """The rounding of half-precision rows goes by the step too."""
+        """Whether the step count matters, to the optimizer or to the rounding of half-precision rows."""
         return self.rule is not None and (self.rule.counts_steps or self.config.dtype.itemsize == 2)
 
     @property
     def steps(self) -> int:
-        """This is the number of updates in which any rank had a gradient for the table."""
+        """The number of updates in which any rank had a gradient for the table."""
         return int(self.state.get("step", 0))
 
     @steps.setter
@@ -241,8 +254,15 @@ class ShardedTable:
         self._show_state()
 
     def _show_state(self) -> None:
-        """torchrec's optimizer shows the state of its own tables, and a mapped table's module shows its."""
-        names = [] if self.is_external or self.rows.is_mapped else self.rows.state_columns
+        """Put live views of the optimizer state into `state`.
+
+        torchrec's optimizer shows the state of its own tables instead, and a mapped table's module shows its
+        own.
+        """
+        if self.is_external or self.rows.is_mapped:
+            names = []
+        else:
+            names = self.rows.state_columns
         for name in self.rows.state_columns:
             self.state.pop(name, None)
         self._shown = {name: self.view(name) for name in names}
@@ -264,13 +284,19 @@ class ShardedTable:
         self.parameter.grad = None
 
     def add_to_grad(self, by_shard: Mapping[tuple[int, int], Tensor]) -> None:
-        """Add dense gradients to `.grad`. They go by their shards' first row and column, in memory order."""
+        """Add dense gradients to `.grad`. They are keyed by their shard's first row and column."""
         parameter = self.parameter
         if self.finds_slots_on_host:
             raise NotImplementedError(needs_a_table_optimizer(self.name))
         if not isinstance(parameter, Weight):
-            gradient = concat(list(by_shard.values())) if by_shard else torch.zeros_like(parameter)
-            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+            if by_shard:
+                gradient = concat(list(by_shard.values()))
+            else:
+                gradient = torch.zeros_like(parameter)
+            if parameter.grad is None:
+                parameter.grad = gradient
+            else:
+                parameter.grad = gradient.add_(parameter.grad)
             return
         rows = parameter.rows
         corners = [(own.rows.start, own.columns.start) for own in rows.placement.own]
@@ -286,7 +312,7 @@ class ShardedTable:
     # A copy or a pickle of the model has its own tables.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTable | None:
-        """As with any copy of a model, the copy's optimizer starts afresh."""
+        """Copy the table. As with any copy of a model, the copy's optimizer starts afresh."""
         if self.is_external:  # The adapter finds the copy's memory anew.
             return None
         other = ShardedTable(
@@ -299,8 +325,11 @@ class ShardedTable:
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        """The rows have the state's tensors. The optimizers that showed them stay behind."""
-        state = {"step": self.state["step"]} if "step" in self.state else {}
+        """Return the state to pickle. The rows have the optimizer's tensors, so their views are left out."""
+        if "step" in self.state:
+            state = {"step": self.state["step"]}
+        else:
+            state = {}
         return vars(self) | {"state": state, "_shown": {}, "lender": None, "former_parameter": None}
 
 
@@ -333,7 +362,9 @@ def table_for(module: nn.Module, config: Table, external: Rows | None = None) ->
 def only_parameter(module: nn.Module) -> Tensor | None:
     """Return the module's one matrix. Pruning or a parametrization gives that another name than `weight`."""
     parameters = list(module.parameters())
-    return parameters[0] if len(parameters) == 1 and parameters[0].dim() == 2 else None
+    if len(parameters) == 1 and parameters[0].dim() == 2:
+        return parameters[0]
+    return None
 
 
 def count_load(module: nn.Module, _: object = None) -> None:

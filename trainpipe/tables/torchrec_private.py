@@ -9,17 +9,17 @@ from typing import Any
 
 
 def environment(module: Any) -> Any:
-    """The ShardingEnv; None for a sharded module that has none."""
+    """Return the module's ShardingEnv, or None if it has none."""
     return getattr(module, "_env", None)
 
 
 def configs(module: Any) -> list[Any]:
-    """The tables' configs, in the unsharded module's order."""
+    """Return the tables' configs, in the unsharded module's order."""
     return list(module._table_name_to_config.values())
 
 
 def fused_settings(module: Any) -> dict[str, dict[str, Any]]:
-    """For each table, the sharder's fused_params, overlaid with what was declared for the table."""
+    """Return for each table the sharder's fused_params, overlaid with what was declared for the table."""
     shardings = getattr(module, "_embedding_shardings", None) or module._sharding_type_to_sharding.values()
     return {
         table.name: table.fused_params or {}
@@ -31,7 +31,7 @@ def fused_settings(module: Any) -> dict[str, dict[str, Any]]:
 
 
 def unsharded_parameters(module: Any) -> dict[str, Any]:
-    """By table name, the parameters as they were before sharding, where torchrec has kept them."""
+    """Return the parameters as they were before sharding, by table name, if torchrec has kept them."""
     infos = getattr(module, "sharding_type_to_sharding_infos", {}).values()
     return {info.embedding_config.name: info.param for of_one_type in infos for info in of_one_type}
 
@@ -45,32 +45,32 @@ def needs_indices(module: Any) -> bool:
 
 
 def output_names(module: Any) -> list[str]:
-    """Of a bag collection, in the order of its output's columns."""
+    """Return the names of a bag collection's outputs, in the order of their columns."""
     return list(module._embedding_names)
 
 
 def without_weights(features: Any) -> Any:
-    """A KeyedJaggedTensor on the same ids. `to` is the one copy that keeps every kind of stride."""
+    """Return a KeyedJaggedTensor of the same ids without weights. Only `to` keeps every kind of stride."""
     copy = features.to(features.device())
     copy._weights = copy._jt_dict = None
     return copy
 
 
 def wrapped_optimizer(optimizer: Any) -> Any:
-    """The optimizer inside an OptimizerWrapper or a KeyedOptimizerWrapper; None for any other."""
+    """Return the optimizer inside an OptimizerWrapper or a KeyedOptimizerWrapper, or else None."""
     return getattr(optimizer, "_optimizer", None)
 
 
 def clips(optimizer: Any) -> bool:
-    """Whether this is a GradientClippingOptimizer."""
+    """Return whether the optimizer is a GradientClippingOptimizer."""
     return hasattr(optimizer, "_clipping")
 
 
 def clips_by_norm(optimizer: Any) -> bool:
-    """Whether this is a GradientClippingOptimizer of that kind."""
+    """Return whether the optimizer is a GradientClippingOptimizer that clips by norm."""
     return getattr(getattr(optimizer, "_clipping", None), "name", None) == "NORM"
 
 
 def processors_and_collection(module: Any) -> tuple[Any, Any]:
-    """Of a sharded collection with feature processors."""
+    """Return the feature processors of a sharded collection, and the collection inside it."""
     return module._feature_processors, module._embedding_bag_collection

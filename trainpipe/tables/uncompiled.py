@@ -1,4 +1,4 @@
-"""Keeping torch.compile out of the code that a compiled model calls when it uses a table."""
+"""A decorator that keeps torch.compile out of the code that a compiled model calls when it uses a table."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""How a rank carries out an operator on the rows that it owns, given a view of a whole table."""
+"""Views of a table, and the functions by which a rank applies an operator to the rows that it owns.
+
+operators.py decides which of them one of torch's operators needs.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +53,10 @@ class View(NamedTuple):
         if isinstance(index, slice):
             ranges[dim] = ranges[dim][index]
             return self._replace(ranges=tuple(ranges))
-        number = index if self.rows.is_mapped and dim == 0 else ranges[dim][index]
+        if self.rows.is_mapped and dim == 0:
+            number = index
+        else:
+            number = ranges[dim][index]
         ranges[dim] = range(number, number + 1)
         return self._replace(ranges=tuple(ranges), dims=tuple(each for each in self.dims if each != dim))
 
@@ -85,11 +91,9 @@ class View(NamedTuple):
     def read_all(self) -> Tensor:
         """Return the view as an ordinary tensor. All of its rows must be in this process."""
         ids, columns = self.ranges
-        return (
-            self.read(ids, columns).view(self.shape)
-            if ids and columns
-            else self.nothing().new_empty(self.shape)
-        )
+        if ids and columns:
+            return self.read(ids, columns).view(self.shape)
+        return self.nothing().new_empty(self.shape)
 
     def nothing(self) -> Tensor:
         """Return a matrix of no rows, on which an operator shows the dtype and the device of its result."""
@@ -99,7 +103,9 @@ class View(NamedTuple):
     def part_of(self, operand: Any, ids: Ids, columns: range) -> Any:
         """Return what an element-wise operator needs of one operand, for a region of this view."""
         if isinstance(operand, View):
-            return operand.read(ids, columns) if len(ids) else operand.nothing()
+            if len(ids):
+                return operand.read(ids, columns)
+            return operand.nothing()
         if not isinstance(operand, Tensor) or not operand.dim():
             return operand
         matrix = operand.to(self.rows.storage_device).broadcast_to(self.shape)
@@ -108,11 +114,13 @@ class View(NamedTuple):
         matrix = matrix[:, within(columns, self.ranges[1].start)]
         if isinstance(ids, range):
             return matrix[within(ids, self.ranges[0].start)]
-        return matrix[:1].expand(len(ids), -1) if matrix.stride(0) == 0 else matrix[ids.to(matrix.device)]
+        if matrix.stride(0) == 0:
+            return matrix[:1].expand(len(ids), -1)
+        return matrix[ids.to(matrix.device)]
 
 
 def with_defaults(arguments: Sequence[Any], *defaults: Any) -> list[Any]:
-    """The dispatcher leaves out an operator's last arguments if they have their default values."""
+    """Append the last arguments that the dispatcher leaves out when they have their default values."""
     return [*arguments, *defaults[len(arguments) :]]
 
 
@@ -165,7 +173,9 @@ def update(operator: Operator, name: str, operands: Sequence[Any], written: Sequ
 
 
 def _add_step(view: View, name: str, operands: Sequence[Any]) -> bool:
-    """Have the rows that are not stored yet follow an operator with plain numbers, if that can be done.
+    """Record an operator with plain numbers in the initializer, for the rows that are not initialised yet.
+
+    Return whether that could be done.
 
     The first values of a mapped table change in this way only until it has trained.
     """
@@ -183,7 +193,10 @@ def _add_step(view: View, name: str, operands: Sequence[Any]) -> bool:
 
 
 def _keeps_unused_rows(name: str, operands: Sequence[Any]) -> bool:
-    """A copy or an average of two lazy tables that started alike leaves the rows that neither has used."""
+    """Return whether the operator leaves uninitialised rows as they are.
+
+    A copy or an average of two lazy tables with the same initializer does.
+    """
     if name not in ("copy_", "lerp_") or not isinstance(operands[1], View):
         return False
     pair = operands[:2]
@@ -226,7 +239,10 @@ def draw(operator: Operator, view: View) -> None:
 def write_rows(operator: Operator, view: View, index: Tensor) -> None:
     """Apply an operator that writes to the rows in `index`. It is given those rows, and their places."""
     index = index.cpu()
-    ids = index.nonzero()[:, 0] if index.dtype == torch.bool else index.long()
+    if index.dtype == torch.bool:
+        ids = index.nonzero()[:, 0]
+    else:
+        ids = index.long()
     rows, columns = view.ranges
     if not view.rows.is_mapped:
         if len(bad := ids[(ids < -len(rows)) | (ids >= len(rows))]):

@@ -1,4 +1,4 @@
-"""Noticing what a model's forward, or a script, does to a table without going through a lookup.
+"""Detects what a model's forward, or a script, does to a table without going through a lookup.
 
 Until a window closes, the tables' gradients are with its lookups and not in `.grad`. So `autograd.grad` finds
 no way to a table, and `zero_grad()` nothing to clear.
@@ -106,7 +106,7 @@ class GradientMarkers:
         self._markers: dict[Tensor, Tensor] = {}
         self._placed: list[tuple[Tensor, Tensor, int]] = []  # Each is a parameter, a marker and its version.
         self.backward_ran = False  # A backward has reached a lookup since this was last reset.
-        self.has_gradient = False  # One has reached a lookup of the open window.
+        self.has_gradient = False  # A backward has reached a lookup of the open window.
         self.is_in_forward = False
         self.discards = False  # The backward that is running is to leave the tables as they are.
 

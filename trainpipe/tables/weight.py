@@ -34,7 +34,9 @@ class Weight(ViewTensor):
         return Weight(source)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        where = self.rows.placement.describe() if self.rows.placement.is_sharded else "in this process"
+        where = "in this process"
+        if self.rows.placement.is_sharded:
+            where = self.rows.placement.describe()
         return f'Weight(table "{self.rows.name}", shape {list(self.shape)}, {self.dtype}, {where})'
 
     # These methods of a tensor go to its memory without an operator.
@@ -59,7 +61,7 @@ class Weight(ViewTensor):
     @data.setter
     @uncompiled
     def data(self, value: Tensor) -> None:
-        """Give the table other memory. Views that were taken before keep the old, as they do in torch."""
+        """Give the table other memory. Views that were taken before keep the old memory, as in torch."""
         old = self.rows
         if old.is_lazy or old.cache is not None or (value.shape, value.dtype) != (self.shape, self.dtype):
             raise NotImplementedError(
@@ -84,13 +86,13 @@ class Weight(ViewTensor):
         self.view_of_rows = View.of(new, WEIGHT)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """The copy has no cache, and no optimizer state."""
+        """Copy the weights, without any cache or optimizer state."""
         if isinstance(self, nn.Parameter):
             return nn.Parameter(Weight(self.rows.copy(WEIGHT)), self.requires_grad)
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickle holds this rank's rows. Loading it where others are needed raises."""
+        """Pickle this rank's rows. Using the result where other rows are needed raises."""
         if isinstance(self, nn.Parameter):
             return _as_parameter, (self.rows, self.requires_grad)
         view = self.view_of_rows
@@ -163,7 +165,7 @@ def _plain(blocks: Sequence[Block]) -> list[tuple[int, ...]]:
 def rebuild_weight(
     name: str, shape: Any, layout: Any, like: Tensor, values: list[Tensor], lazy: Any
 ) -> Weight:
-    """Pickled state dicts name this function and these arguments, so they are a stored format."""
+    """Unpickle a Weight. Pickles name this function and its arguments, so they are a stored format."""
     blocks, own = (
         tuple(Block(rank, range(top, bottom), range(left, right)) for rank, top, bottom, left, right in each)
         for each in layout[:2]
@@ -209,7 +211,10 @@ def saved_rows(matrix: Any) -> SavedRows:
     blocks = []
     for offsets, tensor in shards:
         row, column = (*offsets, 0)[:2]
-        values = tensor.detach() if tensor.dim() == 2 else tensor.detach()[:, None]
+        if tensor.dim() == 2:
+            values = tensor.detach()
+        else:
+            values = tensor.detach()[:, None]
         if len(values):
             blocks.append(RowBlock(range(row, row + len(values)), {WEIGHT: values}, column))
     return SavedRows(tuple(matrix.size()), blocks)

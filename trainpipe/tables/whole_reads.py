@@ -1,4 +1,4 @@
-"""Reading a sharded table whole, which takes the help of every rank that owns a part of it.
+"""Reads a sharded table whole, which takes the help of every rank that owns a part of it.
 
 While a pipeline runs a batch, the `RunningBatch` arranges that help, and the other ranks need not make the
 same read; tables/direct/ implements it. Anywhere else every rank must make the read, as this file does it.
@@ -44,12 +44,14 @@ class RunningBatch(Protocol):
         """Take note that the model uses a table through this tensor, and raise if it cannot."""
 
 
-_running: tuple[RunningBatch, int] | None = None  # The number is that of the training thread.
+_running: tuple[RunningBatch, int] | None = None  # The number identifies the training thread.
 
 
 def set_running_batch(batch: RunningBatch | None) -> None:
     global _running
-    _running = None if batch is None else (batch, threading.get_ident())
+    _running = None
+    if batch is not None:
+        _running = (batch, threading.get_ident())
 
 
 def running_batch() -> RunningBatch | None:
@@ -58,7 +60,9 @@ def running_batch() -> RunningBatch | None:
         return None
     batch, thread = _running
     is_in_backward = torch._C._current_graph_task_id() != -1
-    return batch if is_in_backward or thread == threading.get_ident() else None
+    if is_in_backward or thread == threading.get_ident():
+        return batch
+    return None
 
 
 def checksum(values: Sequence[Any]) -> int:
@@ -74,7 +78,7 @@ def checksum(values: Sequence[Any]) -> int:
 
 
 def require_own_ranks(rows: Rows) -> None:
-    """A pickle of a sharded model may be opened anywhere."""
+    """Raise unless the rows were sharded for this rank and world size, which a pickle's may not be."""
     placement = rows.placement
     own = tuple(block for block in placement.blocks if block.rank == ranks.rank())
     if placement.is_sharded and (placement.ranks, placement.own) != (ranks.world_size(), own):
