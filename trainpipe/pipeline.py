@@ -227,10 +227,9 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
         refuse_overrides(type(self), context_type)
         streams = streams_for(device, overlap=options.prefetch > 0)
         peers = connect(model, streams, options)
+        kind: type[ModelStep] = ModelStep
         if sharded_blocks(model):
             kind = FullyShardedStep
-        else:
-            kind = ModelStep
         step = kind(model, peers, streams, options, custom_model_fwd)
         super().__init__(Engine(step, as_one_optimizer(optimizer), peers, streams, options))
 

@@ -138,11 +138,9 @@ class FullyShardedStep(ModelStep):
             return
         self.joined_collectives += users_collectives(self._peers.size)
         # Scaling the loss by zero is not enough, since the loss of a batch of no weight may be NaN.
-        if self._discards:
-            gathered = set(block.parameters()) - set(self._unsharded)
-        else:
-            gathered = ()
-        for parameter in gathered:
+        if not self._discards:
+            return
+        for parameter in set(block.parameters()) - set(self._unsharded):
             if parameter.requires_grad and not is_dtensor(parameter):
                 self._cleanup.enter_context(parameter.register_hook(torch.zeros_like))
 

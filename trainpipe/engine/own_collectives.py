@@ -25,7 +25,7 @@ class OwnCollectives:
     def __init__(self, step: DenseStep[Any], peers: Peers, ranks_may_run_out: bool) -> None:
         self._step = step
         self._size = peers.size
-        unknown = False
+        unknown: bool | None = False
         if peers.others and ranks_may_run_out:
             unknown = None
         self._always: dict[bool, bool | None] = {True: unknown, False: unknown}

@@ -57,10 +57,9 @@ class Table:
                     f'table "{self.name}" has ttl={self.ttl!r} and ids="{self.ids}"; ttl is a whole number '
                     'of optimizer steps, 1 or more, and needs ids="map"'
                 )
-        if isinstance(self.features, str):
-            features = [self.features]
-        else:
-            features = self.features
+        features = self.features
+        if isinstance(features, str):
+            features = [features]
         object.__setattr__(self, "features", tuple(features) or (self.name,))
 
     @property

@@ -38,11 +38,10 @@ def explain(
             tables = [table for table in collection.tables if table.module is module or not collection.plain]
             if collection.plain:
                 path = tables[0].name
+                expected = "ids that come from the batch"
             else:
                 path = collection.path or "model"
-            expected = "the batch's own jagged tensor"
-            if collection.plain:
-                expected = "ids that come from the batch"
+                expected = "the batch's own jagged tensor"
             overlap = _overlap(Counter(counts.calls.get(module, {})), prefetch, expected)
             lines.append(f"{path} ({type(module).__name__.removeprefix('Table')}): {overlap}")
             for table in tables:

@@ -30,7 +30,7 @@ class TableLeaf(nn.Module):
     embedding_dim: int
     padding_idx: int | None
     sparse: bool
-    result_dtype: torch.dtype | None = None  # The model expects this one, if `shard` has changed the rows'.
+    result_dtype: torch.dtype | None = None  # The model expects this dtype, if `shard` changed it.
 
     def _table(self) -> ShardedTable:
         return table_of(self) or self.sharded_table
@@ -160,7 +160,8 @@ class TableEmbeddingBag(TableLeaf, nn.EmbeddingBag):
         places = torch.arange(len(vectors), device=vectors.device).view(input.shape)
         padding = None
         if self.padding_idx is not None or not len(vectors):
-            vectors, padding = nn.functional.pad(vectors, (0, 0, 0, 1)), len(vectors)
+            padding = len(vectors)
+            vectors = nn.functional.pad(vectors, (0, 0, 0, 1))
         if self.padding_idx is not None:
             places = places.masked_fill(input == self.padding_idx, len(vectors) - 1)
         pooled = nn.functional.embedding_bag(
@@ -192,7 +193,7 @@ class _FloatRows(torch.autograd.Function):
         ctx.shape = weight.shape
         ctx.sparse = sparse
         if sparse and weight.is_leaf and weight.requires_grad:
-            weight.grad_dtype = None  # type: ignore[attr-defined]  # any
+            weight.grad_dtype = None  # type: ignore[attr-defined]  # This allows any dtype.
         return weight.index_select(0, ids).float()
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Replaces methods of the model's modules for the length of one batch, so the pipeline can serve their calls."""
+"""Replaces methods of the model's modules for one batch, so that the pipeline can serve their calls."""
 
 from __future__ import annotations
 

@@ -212,7 +212,7 @@ def _place_whole(
     def put(n: int) -> None:
         kind, first = placed[n]
         if kind == "table_wise":
-            owners = [first]
+            owners: Sequence[int] = [first]
         else:
             owners = range(ranks)
         for rank in owners:

@@ -62,7 +62,9 @@ def initial_rows(seed: int, keys: Tensor, columns: range, bounds: Bounds) -> Ten
         scale = (bounds[1] - bounds[0]) / 2**DRAW_BITS
         shift = bounds[0]
     if extension is not None and keys.is_cpu:  # C gives the same numbers in one pass.
-        keys, count, width = keys.contiguous(), keys.numel(), len(columns)
+        keys = keys.contiguous()
+        count = keys.numel()
+        width = len(columns)
         uniform = keys.new_empty(count, width, dtype=torch.float32)
         extension.draws(seed, keys.data_ptr(), count, columns.start, width, scale, shift, uniform.data_ptr())
     else:

@@ -6,7 +6,7 @@ Every table is one, even in a single process, where it has one shard.
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -260,7 +260,7 @@ class ShardedTable:
         own.
         """
         if self.is_external or self.rows.is_mapped:
-            names = []
+            names: Iterable[str] = []
         else:
             names = self.rows.state_columns
         for name in self.rows.state_columns:

@@ -34,6 +34,7 @@ def concat_bags(parts: Sequence[Bags], ids: Tensor | None = None) -> Bags:
 
 def split_bags(whole: Bags, bags: list[int], ids: list[int]) -> list[Bags]:
     """Split the bags into parts. `bags` and `ids` say how many of each a part has."""
+    weights: Sequence[Tensor | None]
     if whole.weights is None:
         weights = [None] * len(ids)
     else:

@@ -119,6 +119,7 @@ def sequence_output(tables: Sequence[Table], with_ids: bool) -> Callable[..., An
     names = [output.name for output in outputs_of(tables)]
 
     def wrap(vectors: Sequence[Tensor], lengths: Sequence[Tensor], ids: Callable[[], list[Tensor]]) -> Any:
+        weights: Sequence[Tensor | None]
         if with_ids:
             weights = ids()
         else:
