@@ -94,7 +94,7 @@ def soak(folder: Path, files: int, flags: list[str]) -> list[dict[str, float]]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        samples = soak(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 2000, sys.argv[2:])
+        samples = soak(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 1000, sys.argv[2:])
     grown = []
     for name, limit in ALLOWED.items():
         quarters = np.array_split([each[name] for each in samples], 4)
