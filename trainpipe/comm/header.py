@@ -1,6 +1,7 @@
 """The header: a few numbers that every rank sends to every other, from host memory, at fixed points.
 
 It says what the rank is doing and whether it has failed, and announces the sizes of what it will send later.
+This module is the format and the channel. engine/lockstep.py decides when headers are sent.
 """
 
 from __future__ import annotations
@@ -14,8 +15,8 @@ from trainpipe.comm.peers import Peers, Pending
 from trainpipe.comm.watchdog import Deadline, out_of_step
 from trainpipe.errors import RankError
 
-_WORD = 52  # the bits that a float64 carries exactly
-_NUMBERS = 8  # in a row, before the mask's words and the sizes
+_WORD = 52  # A float64 carries this many bits exactly.
+_NUMBERS = 8  # A row has this many numbers before the mask's words and the sizes.
 
 
 class Activity(IntEnum):
@@ -24,7 +25,7 @@ class Activity(IntEnum):
     STARTING_AN_ITERATOR = 0
     RUNNING_A_BATCH = 1
     FLUSHING = 2
-    LOOKING_UP = 3  # in the middle of running a batch
+    LOOKING_UP = 3  # Its forward needs a lookup that was not prepared.
     FAILING = 4
     ADOPTING_A_CHANGED_MODEL = 5
     READING = 6  # Its forward needs a whole table, or a sum over one.
@@ -38,7 +39,7 @@ _COUNTS_AS = {each: each for each in Activity} | dict.fromkeys(_IN_A_FORWARD, Ac
 
 
 class Announcement(NamedTuple):
-    """Batches that will run later: how many, their weight in all, and which of them could not be loaded."""
+    """A notice of batches that will run later: their number, their total weight, and any that failed to load."""
 
     batches: int = 0
     weight: float = 0.0
@@ -46,15 +47,16 @@ class Announcement(NamedTuple):
 
 
 class Header(NamedTuple):
-    """What one rank tells all the others."""
+    """The message that one rank sends to all the others."""
 
     activity: Activity
     training: bool
-    weight: float = 0.0  # of the batch that it is running
-    adds_gradient: bool = False  # that batch changes the window's gradient, or has done so
+    weight: float = 0.0  # This is the loss weight of the batch that it is running.
+    adds_gradient: bool = False  # That batch changes the window's gradient, or has done so.
     announced: Announcement = Announcement()
-    mask: int = 0  # flags for the update, if one follows
-    named: bool = False  # as received: the weights are sums of named ones, for which a header has no room
+    mask: int = 0  # These are the flags for the update, if one follows.
+    # In a received header, this says that the weights are sums of named ones, for which a header has no room.
+    named: bool = False
 
 
 class Received(NamedTuple):
@@ -75,14 +77,15 @@ class HeaderChannel:
     def send(
         self, header: Header, sizes: Sequence[Sequence[int]] | None = None, deadline: Deadline | None = None
     ) -> Pending[Received]:
-        """`sizes` has a row for each rank."""
+        """Start sending the header to every rank. `sizes` has a row for each rank."""
         numbers = self._encode(header)
         wait = self._peers.tell(
             "between batches", [[*numbers, *row] for row in sizes or self._no_sizes], deadline
         )
 
         def result() -> Received:
-            rows, end = wait(), len(numbers)
+            rows = wait()
+            end = len(numbers)
             return Received([_decode(row[:end]) for row in rows], [list(map(int, row[end:])) for row in rows])
 
         return result

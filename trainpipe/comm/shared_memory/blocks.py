@@ -25,19 +25,21 @@ class Staged(NamedTuple):
     """Tensors that have been copied into a block. The other ranks have yet to be told of it."""
 
     block: int  # This is 0 if there was nothing to copy.
-    descriptor: int | None  # That of a new block, which every other rank has to map. The caller closes it.
-    retired: int  # A block that every other rank is to unmap, or 0.
+    # This is a new block's file descriptor, for the other ranks to map. The caller closes it.
+    descriptor: int | None
+    retired: int  # Every other rank is to unmap this block, unless it is 0.
 
 
 class Blocks:
-    """This rank's own blocks, which are numbered from 1."""
+    """The pool of this rank's own blocks, which are numbered from 1."""
 
     def __init__(self) -> None:
         self._memory: dict[int, mmap.mmap] = {}
         self._made = 0
         self._uses = 0
-        self._borrowers: dict[int, int] = {}  # For each block that is lent, how many ranks still have it.
-        self._free_since: dict[int, int] = {}  # For each other block, the count of uses as it came back.
+        self._borrowers: dict[int, int] = {}  # This counts the ranks that still have each lent block.
+        # This has the count of uses at which each free block came back.
+        self._free_since: dict[int, int] = {}
 
     def stage(self, pieces: Sequence[Tensor], count: int, dtype: torch.dtype, borrowers: int) -> Staged:
         """Copy tensors of `count` elements in all into a block, which is then lent to so many ranks."""

@@ -1,4 +1,4 @@
-"""Collectives over the links of one host. Every rank starts the same ones, in the same order.
+"""The collectives among the ranks of one host. Every rank starts the same ones, in the same order.
 
 So the n-th message on a link belongs to the n-th collective. No thread runs in the background: starting a
 collective sends its messages, and waiting for one reads the links.
@@ -33,9 +33,10 @@ class Exchange:
 
     def __init__(self, transport: SharedMemory, what: str) -> None:
         self.what = what
-        self.incoming: list[Any] = [None] * (len(transport.links) + 1)  # What each rank has sent.
+        self.incoming: list[Any] = [None] * (len(transport.links) + 1)  # This has what each rank has sent.
         self.missing = set(transport.links)
-        self.out_of_step: dict[int, str] = {}  # What a rank has sent a message for instead.
+        # These ranks sent a message for another collective, which is named here.
+        self.out_of_step: dict[int, str] = {}
         self.error: Exception | None = None
         self._transport = transport
 
@@ -69,7 +70,7 @@ class SharedMemory:
         self._rank = rank
         self.links = links
         self._blocks = Blocks()
-        # For each other rank, the collectives whose message from it has not been read.
+        # For each other rank, this has the collectives whose message from it has not been read.
         self._expected: dict[int, deque[Exchange]] = {other: deque() for other in links}
         self._rank_of = {link.socket.fileno(): other for other, link in links.items()}
 

@@ -1,4 +1,4 @@
-"""Joining every pair of ranks by a Unix socket, if they all share a host.
+"""Joins every pair of ranks by a Unix socket, if they all share a host.
 
 The sockets have abstract addresses, which leave no file behind. Such an address can be reached only from the
 same network namespace of the same machine, so trying to connect is also the test for a common host. Any
@@ -24,18 +24,19 @@ SWITCH = "TRAINPIPE_SHARED_MEMORY"
 MOST_RANKS = 64
 
 _SECRET_BYTES = 16
-_GREETING = struct.Struct(f"{_SECRET_BYTES}si")  # The secret of the rank that listens, and the caller's rank.
+# A greeting has the secret of the rank that listens, and the caller's rank.
+_GREETING = struct.Struct(f"{_SECRET_BYTES}si")
 
 
 class _Invitation(NamedTuple):
-    """Where a rank listens, and the secret by which it knows the other ranks."""
+    """The address at which a rank listens, and the secret by which it knows the other ranks."""
 
     address: bytes
     secret: bytes
 
 
 def connect(rank: int, size: int, gather: Callable[[Any], list[Any]]) -> SharedMemory | str:
-    """Return the transport on every rank; or on every rank the reason why there is none.
+    """Return the transport, or else the reason why there is none. All ranks get the same kind of result.
 
     `gather` gives every rank's value. Nothing else here waits: a connection is queued until it is accepted.
     """

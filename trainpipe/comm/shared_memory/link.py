@@ -28,13 +28,13 @@ _LOST_DESCRIPTOR = int(socket.MSG_CTRUNC)
 
 
 class Link:
-    """Messages arrive in the order in which they were sent. No method waits."""
+    """The connection to one other rank. Messages arrive in the order of sending, and no method waits."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.socket = connection
         self.unsent: deque[tuple[bytes, int | None]] = deque()  # Each is a message and a file descriptor.
-        self.borrowed: dict[int, weakref.ref[memoryview]] = {}  # The blocks that tensors here still view.
+        self.borrowed: dict[int, weakref.ref[memoryview]] = {}  # Tensors here still view these blocks.
         self._mapped: dict[int, mmap.mmap] = {}
         _links.add(self)
         weakref.finalize(self, connection.close).atexit = False
@@ -100,7 +100,10 @@ _links: weakref.WeakSet[Link] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A DataLoader's worker must not keep a socket open, or the other ranks would miss its parent's death."""
+    """Close the sockets in a forked child, such as a DataLoader's worker.
+
+    If it kept one open, the other ranks would miss its parent's death.
+    """
     for link in list(_links):
         link.socket.close()
 

@@ -1,1 +1,8 @@
-"""Ids to the ranks that own their rows, vectors back, and gradients to the owners again."""
+"""The exchange: ids go to the ranks that own their rows, vectors come back, and gradients go to the owners.
+
+serving.py and plain.py answer the model's calls of its table modules. routing.py, with features.py, ids.py
+and routes.py, turns a call's input into *buckets*, which are the bags for one fused table each. outbox.py
+collects a window's buckets, lookup.py makes the round trip, and replies.py hands the vectors to the calls.
+layout.py knows where every shard is. guesses.py, recipes.py and views.py predict the ids of plain embeddings,
+so that those can be looked up ahead too.
+"""

@@ -1,4 +1,7 @@
-"""One call of a table module, and the point at which the autograd graph is cut."""
+"""One call of a table module, and the autograd function that cuts the graph at its output.
+
+The gradient stops there, and waits in the call until the window closes.
+"""
 
 from __future__ import annotations
 
@@ -16,22 +19,24 @@ from trainpipe.tables.exchange.routing import Request, Router
 from trainpipe.tables.kernels.base import BagGradients
 from trainpipe.tables.table import ShardedTable
 
-_ANCHOR = torch.zeros((), device="cpu", requires_grad=True)  # makes autograd visit Cut
+# This input requires a gradient, which makes autograd visit Cut.
+_ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
 class ModuleCall:
     """One input of a table module in one lookup: its request, then its vectors, then their gradients."""
 
     def __init__(self, router: Router, request: Handoff[Request]) -> None:
-        self.router, self.request = router, request
+        self.router = router
+        self.request = request
         self._deliveries: list[tuple[Sequence[int], Pending[Sequence[Tensor]]]] = []
         self._pool_output: Pending[Tensor] | None = None
-        self.is_in_last_batch = False  # of its window
-        self._gradients: list[list[Tensor]] | None = None  # for each bucket, in pieces
-        self._reached: set[int] = set()  # slices
+        self.is_in_last_batch = False  # The call belongs to the last batch of its window.
+        self._gradients: list[list[Tensor]] | None = None  # Each bucket has a list of gradient pieces.
+        self._reached: set[int] = set()  # The backward has reached the slices with these numbers.
 
     def deliver(self, buckets: Sequence[int], vectors: Pending[Sequence[Tensor]]) -> None:
-        """Give some buckets their vectors. Those may still be on their way, until the model asks for them."""
+        """Give some buckets their vectors, which may still be travelling until the model asks for them."""
         self._deliveries.append((buckets, vectors))
 
     def deliver_output(self, pool: Pending[Tensor]) -> None:
@@ -49,13 +54,13 @@ class ModuleCall:
         return self.router.assemble(request, by_bucket)
 
     def attached_output(self) -> Sequence[Tensor]:
-        """The output, whose gradient will come back here if its tables train."""
+        """Return the output, attached to the graph so that its gradient comes back if its tables train."""
         if torch.is_grad_enabled() and any(p.parameter.requires_grad for p in self.router.collection.tables):
             return Cut.apply(_ANCHOR, self)  # type: ignore[no-any-return]
         return self.output()
 
     def add_gradients(self, of_output: Sequence[Tensor | None]) -> None:
-        """The model may have asked several times with the same input."""
+        """Add the output's gradient to any earlier one, as the model may have used this input twice."""
         request = self.request.value
         gradients, reached = self.router.scatter(request, of_output)
         if self._gradients is not None:
@@ -71,7 +76,7 @@ class ModuleCall:
         self._reached |= reached
 
     def gradients(self, layout: Layout) -> list[list[BagGradients]]:
-        """For each bucket, in pieces."""
+        """Return each bucket's gradient as a list of pieces. It is zeros if no backward has come."""
         by_bucket = self._gradients or [
             [bags.ids.new_zeros(len(bags.lengths), layout.widths[address], dtype=torch.float32)]
             for address, _, bags, _ in self.request.value.buckets
@@ -84,7 +89,7 @@ class ModuleCall:
 
     @property
     def tables(self) -> set[ShardedTable]:
-        """These are the tables that the call reads."""
+        """The tables that the call reads."""
         return self.router.tables_of(set(range(len(self.router.features))))
 
     def used_tables(self) -> set[ShardedTable]:
@@ -92,12 +97,13 @@ class ModuleCall:
 
 
 class Cut(torch.autograd.Function):
-    """Backward ends here: the gradient is kept for the window's one table update."""
+    """Ends the backward at a table module's output, and keeps the gradient for the window's one update."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, call: ModuleCall) -> tuple[Tensor, ...]:
         ctx.call = call
-        ctx.set_materialize_grads(False)  # an output that was not used must not look like one of zeros
+        # An output that was not used must not look like one with a gradient of zeros.
+        ctx.set_materialize_grads(False)
         return tuple(call.output())
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Sending each row once: a window's distinct rows travel in place of its pooled vectors, if they are fewer.
+"""Sends each row once: a window's distinct rows travel in place of its pooled vectors, if they are fewer.
 
     pooled     bags of ids -> owner      a vector a bag <- owner      a gradient a bag -> owner
     distinct   each id once -> owner     its row <- owner             its summed gradient -> owner
@@ -27,14 +27,14 @@ from trainpipe.tables.exchange.outbox import Distinct, Outbox
 from trainpipe.tables.extension import extension
 from trainpipe.tables.kernels.base import concat_bags
 
-_ID_BYTES = 8  # of an id, a length or an id's weight on the wire
-# Distinct rows cost the requesting rank a pass of its own in each direction, which must pay.
+_ID_BYTES = 8  # An id, a length or an id's weight takes this many bytes on the wire.
+# Distinct rows cost the requesting rank an extra pass each way, so they must save this share of the bytes.
 _LEAST_SAVING = 0.1
-_ROW_BITS = 48  # in a key for sorting; above them is the number of the fused table
+_ROW_BITS = 48  # A sort key has this many bits for the row, and above them the number of the fused table.
 
 
 class Found(NamedTuple):
-    """The distinct rows of some requests, for the fused tables at which they are the fewer bytes."""
+    """The distinct rows of some requests, for the fused tables where sending them takes fewer bytes."""
 
     requests: list[object]
     distinct: Handoff[list[Distinct]]
@@ -44,18 +44,24 @@ class Repeats:
     """Finds the distinct rows of a window. The loader thread does so ahead, as it may wait for the device."""
 
     def __init__(self, layout: Layout, rank: int, streams: Streams, wire_dtype: torch.dtype) -> None:
-        self._layout, self._rank, self._streams = layout, rank, streams
+        self._layout = layout
+        self._rank = rank
+        self._streams = streams
         self._number_bytes = wire_dtype.itemsize
         # The sum of many gradients could leave float16's range.
         self.are_dropped = layout.exchanged and wire_dtype is not torch.float16
 
     def find_ahead(self, prepared: Iterable[Iterable[Any]]) -> Found:
-        """`prepared` has the candidates of each batch of a window to come."""
+        """Find the distinct rows of a later window. `prepared` has the candidates of each of its batches."""
         calls = [candidate.new_call() for of_batch in prepared for candidate in of_batch]
         return self._find(Outbox([call for call in calls if call is not None], self._rank))
 
     def drop(self, outbox: Outbox, ahead: Found | None, may_wait: bool) -> None:
-        """Have the outbox ask for distinct rows. A window that was not foreseen makes no GPU wait for it."""
+        """Have the outbox ask for distinct rows where that pays.
+
+        `ahead` is used if it was found for these calls. Otherwise the rows are found now, on a GPU only if
+        `may_wait`.
+        """
         if not (self.are_dropped and outbox.remote):
             return
         if ahead is not None and _are_of(ahead.requests, outbox.calls):
@@ -64,7 +70,7 @@ class Repeats:
             outbox.ask_for_rows(self._find(outbox).distinct)
 
     def _find(self, outbox: Outbox) -> Found:
-        # A map admits an id by how often it has been seen, so it gets every one.
+        # A mapped table admits an id by how often it has been seen, so it needs every occurrence.
         addresses = [address for address in outbox.remote if address not in self._layout.mapped]
         asked = [each for address in addresses for each in outbox.remote[address]]
         distinct = []
@@ -90,7 +96,10 @@ class Repeats:
     def _as_one_table(
         self, outbox: Outbox, rows: dict[Address, Tensor], places_of: dict[tuple[ModuleCall, int], Tensor]
     ) -> Distinct:
-        """`places_of` has, for each call and bucket, each id's place among the rows of its own address."""
+        """Join the distinct rows of several addresses into one small table.
+
+        `places_of` has, for each call and bucket, each id's place among the rows of its own address.
+        """
         asked = [each for each in outbox.asked if each.address in rows]
         places = concat([places_of[each.call, each.bucket] for each in asked])
         *firsts, total = accumulate(map(Tensor.numel, rows.values()), initial=0)

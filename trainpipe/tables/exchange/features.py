@@ -1,4 +1,4 @@
-"""Reading a keyed jagged tensor into plain tensors on the device, and checking it."""
+"""Reads a keyed jagged tensor into plain tensors on the device, and checks it, before its ids are routed."""
 
 from __future__ import annotations
 
@@ -27,32 +27,41 @@ _INTEGERS = (
 
 
 class Features(NamedTuple):
-    """Some features of a batch, in the order asked for."""
+    """Some features of a batch as plain tensors, in the order that they were asked for."""
 
     ids: Tensor
-    lengths: Tensor  # [features, rows]
-    counts: list[int]  # ids a feature
+    lengths: Tensor  # Its shape is [features, rows].
+    counts: list[int]  # This has the number of ids of each feature.
     weights: Tensor | None
-    single: bool  # every bag holds one id
-    # Where each id is a bag of its own, but some are left out: 1 or 0 for each bag, and the bags a feature.
+    single: bool  # Every bag has exactly one id.
+    # This is set if each id is a bag of its own but padding ids are left out. It has 1 or 0 for each bag, and
+    # the number of bags of each feature.
     present: tuple[Tensor, list[int]] | None = None
 
 
 def select(jagged: Any, names: Sequence[str], weighted: bool, streams: Streams) -> Features:
-    """A name may repeat. Keys may come in any order, and ids in any integer type."""
+    """Return the named features. A name may repeat, and keys may have any order and ids any integer type."""
     if not is_keyed(jagged):
         raise BatchError(f"a table module takes a Jagged or a KeyedJaggedTensor, not {type(jagged).__name__}")
     keys = jagged.keys()
-    order = None if keys == names else _positions(keys, names)
+    if keys == names:
+        order = None
+    else:
+        order = _positions(keys, names)
     ids = _integers(jagged.values(), "ids", keys, streams)
     lengths = _integers(jagged.lengths(), "lengths", keys, streams)
-    weights = _weights(jagged, len(ids), keys, streams) if weighted else None
+    if weighted:
+        weights = _weights(jagged, len(ids), keys, streams)
+    else:
+        weights = None
     if jagged.inverse_indices_or_none() is not None or _varies(jagged):
         ids, lengths, weights = _expand(jagged, ids, lengths, weights, streams)
     if len(lengths) % len(keys):
         raise BatchError(f"{len(lengths)} lengths do not divide among the {len(keys)} features {keys}")
     lengths = lengths.view(len(keys), len(lengths) // len(keys))
-    shortest, longest, counts = 0, 0, [0] * len(keys)
+    shortest = 0
+    longest = 0
+    counts = [0] * len(keys)
     if lengths.numel():
         shortest, longest, *counts = streams.read(torch.cat([torch.stack(lengths.aminmax()), lengths.sum(1)]))
     if shortest < 0:
@@ -74,14 +83,18 @@ def select(jagged: Any, names: Sequence[str], weighted: bool, streams: Streams) 
         pieces = values.split_with_sizes(counts)
         return concat([pieces[index] for index in order])
 
-    weights = None if weights is None else reorder(weights)
+    if weights is None:
+        weights = None
+    else:
+        weights = reorder(weights)
     in_order = [counts[index] for index in order]
     return Features(reorder(ids), lengths.index_select(0, rows), in_order, weights, single)
 
 
 def of_tensors(tensors: Sequence[Tensor], padding: Sequence[int | None], streams: Streams) -> Features:
-    """Each flat tensor as a feature with one id a bag. A feature's `padding` id makes an empty bag."""
-    ids, sizes = concat([_on_the_device(each, streams) for each in tensors]).long(), list(map(len, tensors))
+    """Return each flat tensor as a feature with one id a bag. A `padding` id makes an empty bag."""
+    ids = concat([_on_the_device(each, streams) for each in tensors]).long()
+    sizes = list(map(len, tensors))
     if all(index is None for index in padding):
         alike = len(set(sizes)) == 1
         return Features(ids, ids.new_ones(()).expand(len(sizes), sizes[0] * alike), sizes, None, alike)
@@ -122,18 +135,23 @@ def _integers(tensor: Tensor, what: str, keys: list[str], streams: Streams) -> T
         raise BatchError(
             f"the {what} of the features {keys} are {tensor.dtype}, such as {tensor[0]}; use integers"
         )
-    return _on_the_device(tensor, streams).long().contiguous()  # unsigned ids above 2^63 keep their bits
+    return _on_the_device(tensor, streams).long().contiguous()  # Unsigned ids above 2^63 keep their bits.
 
 
 def _on_the_device(tensor: Tensor, streams: Streams) -> Tensor:
-    """A batch's tensors are there already. One that the model has made may be anywhere."""
-    return tensor if tensor.device == streams.device else tensor.to(streams.device)
+    """Move a tensor to the device. A batch's are there already, but one that the model made may not be."""
+    if tensor.device == streams.device:
+        return tensor
+    return tensor.to(streams.device)
 
 
 def _weights(jagged: Any, count: int, keys: list[str], streams: Streams) -> Tensor:
     weights = jagged.weights_or_none()
     if weights is None or weights.shape != (count,):
-        found = "none" if weights is None else f"shape {list(weights.shape)}"
+        if weights is None:
+            found = "none"
+        else:
+            found = f"shape {list(weights.shape)}"
         raise BatchError(
             f"weighted tables need one weight for each of the {count} ids of {keys}, not {found}"
         )
@@ -147,22 +165,23 @@ def _varies(jagged: Any) -> bool:
 def _expand(
     jagged: Any, ids: Tensor, lengths: Tensor, weights: Tensor | None, streams: Streams
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A variable-batch tensor holds each distinct bag once; its inverse indices give each row's."""
+    """Expand a variable-batch tensor, which has each distinct bag once, to one bag for each row."""
     strides = jagged.stride_per_key()
     if (inverse := jagged.inverse_indices_or_none()) is None:
         if len(set(strides)) > 1:
             raise BatchError(f"the variable-batch features {jagged.keys()} need inverse_indices")
         return ids, lengths, weights
     order, sizes = streams.constant([_positions(inverse[0], jagged.keys()), strides], torch.int64)
-    rows, sizes = _on_the_device(inverse[1], streams)[order], sizes[:, None]
+    rows = _on_the_device(inverse[1], streams)[order]
+    sizes = sizes[:, None]
     faults = ((rows < 0) | (rows >= sizes)).any() | (lengths.sum() != len(ids)) | (lengths < 0).any()
     if streams.read(faults):
         raise BatchError(
             f"the inverse_indices or lengths of the features {jagged.keys()} do not fit their bags"
         )
-    bags = (rows + sizes.cumsum(0) - sizes).view(-1)  # for each key and row, its bag among all
+    bags = (rows + sizes.cumsum(0) - sizes).view(-1)  # This has the number of the bag for each key and row.
     expanded = lengths[bags]
-    # How far each id of the result lies from its original: the distance between the two bags' ends.
+    # Each id of the result lies as far from its original as the ends of their two bags lie apart.
     total = streams.read(expanded.sum())
     shift = (lengths.cumsum(0)[bags] - expanded.cumsum(0)).repeat_interleave(expanded, output_size=total)
     index = torch.arange(total, device=ids.device) + shift

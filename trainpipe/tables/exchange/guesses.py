@@ -1,4 +1,4 @@
-"""Guessing the ids that a model will pass to its plain nn.Embedding and nn.EmbeddingBag modules.
+"""Guesses the ids that a model will pass to its plain nn.Embedding and nn.EmbeddingBag modules.
 
 Such a module's input has no feature names to go by. So what it was called with in one batch is a *guess* for
 the batches to come. That is either a part of the batch, such as column 3 of its first tensor, or a recipe
@@ -27,12 +27,14 @@ NOT_KNOWN_YET = "its input was not known yet"
 _UNPREDICTABLE = "the model computes its input in a way that cannot be repeated ahead"
 _EDITED = "the model edits its input in place"
 
-_BATCHES_TO_REMEMBER = 32  # A guess that has been right lasts so long, as a model may alternate its branches.
-_FIRST_PAUSE = 16  # So many batches pass between the first two recordings. Each later pause is twice as long.
+# A guess that has been right lasts this many batches, as a model may alternate its branches.
+_BATCHES_TO_REMEMBER = 32
+# This many batches pass between the first two recordings. Each later pause is twice as long.
+_FIRST_PAUSE = 16
 
 
 class _Guess(NamedTuple):
-    """This table will be asked for the ids that come from that source."""
+    """A guess that a table will be asked for the ids that come from a source."""
 
     table: ShardedTable
     source: views.Cutout | Recipe
@@ -56,7 +58,8 @@ class Guesses:
         self.inputs: list[tuple[ShardedTable, Tensor]] = []  # Each output has a table and flat ids.
         self.by_memory: dict[tuple[ShardedTable, object], tuple[int, _Guess]] = {}
         self.by_value: dict[ShardedTable, dict[_Guess, int]] = defaultdict(dict)
-        self.padding_rows: dict[int, int] = {}  # For an output, this is the one with its table's padding row.
+        # This maps an output to the output with its table's padding row.
+        self.padding_rows: dict[int, int] = {}
         self.request: tuple[Router, Handoff[Request]] | None = None
 
         results: dict[Recipe, Any] = {}
@@ -74,10 +77,12 @@ class Guesses:
                 self.by_memory[guess.table, views.elements(ids)] = output, guess
             # Even a reshape that changes nothing would make the two threads trade the GIL.
             self.inputs.append((guess.table, ids if ids.dim() == 1 else ids.reshape(-1)))
-        self.computed = streams.hand_off(self._own_copies(computed)) if computed else None
+        self.computed = None
+        if computed:
+            self.computed = streams.hand_off(self._own_copies(computed))
 
     def _own_copies(self, computed: dict[int, Tensor]) -> dict[int, Tensor]:
-        """A recipe may give a view of the batch, which the model may edit before the ids are compared."""
+        """Copy the ids that are views of the batch, which the model may edit before they are compared."""
         of_batch = {each.untyped_storage().data_ptr() for each in self.integers}
         if not of_batch:
             return computed
@@ -87,16 +92,20 @@ class Guesses:
         }
 
     def new_call(self) -> ModuleCall | None:
-        return None if self.request is None else ModuleCall(*self.request)
+        if self.request is None:
+            return None
+        return ModuleCall(*self.request)
 
 
 def _computed_ids(recipe: Recipe, tensors: Sequence[Tensor], results: dict[Recipe, Any]) -> Tensor | None:
-    """Return None if the recipe does not suit this batch, as when it has the size of another built in."""
+    """Compute a recipe's ids, or return None if it does not suit this batch, as for another batch size."""
     try:
         ids = recipe.compute(tensors, results)
     except (RuntimeError, IndexError, TypeError, ValueError):
         return None
-    return ids if ids.dtype in ID_DTYPES and ids.numel() else None
+    if ids.dtype in ID_DTYPES and ids.numel():
+        return ids
+    return None
 
 
 class Guesser:
@@ -108,10 +117,11 @@ class Guesser:
 
     def __init__(self, streams: Streams) -> None:
         self.expected: tuple[_Guess, ...] = ()
-        self.recorder: Recorder | None = None  # The running batch's forward is to run under this.
+        self.recorder: Recorder | None = None  # The running batch's forward is to run under this recorder.
         self.may_record = True
         self._streams = streams
-        self._history: dict[_Guess, tuple[int, int]] = {}  # These are the first and the last batch it fitted.
+        # Each guess has the first and the last batch that it fitted.
+        self._history: dict[_Guess, tuple[int, int]] = {}
         self._batches = 0
         self._guesses: Guesses | None = None
         self._computed: dict[int, Tensor] = {}
@@ -163,7 +173,7 @@ class Guesser:
         return Match(reason=self._learn_recipe(guesses, table, input))
 
     def _match_part_of_batch(self, guesses: Guesses, output: int | None, guess: _Guess) -> Match:
-        """The input is the very memory that was guessed, so it has the same ids unless it was edited."""
+        """Match an input that is a view of the batch. It has the guessed ids unless it was edited."""
         number = guess.source.number  # type: ignore[union-attr]
         if guesses.integers[number]._version != guesses.versions[number]:
             return Match(reason=_EDITED)
@@ -186,7 +196,9 @@ class Guesser:
             return _UNPREDICTABLE
         if self.recorder is None:
             self._wants_recording = True
-            return _UNPREDICTABLE if table in self._recorded_tables else NOT_KNOWN_YET
+            if table in self._recorded_tables:
+                return _UNPREDICTABLE
+            return NOT_KNOWN_YET
         self._recorded_tables.add(table)
         if (recipe := self.recorder.recipe_of(input)) is None:
             return _UNPREDICTABLE

@@ -1,4 +1,4 @@
-"""From the ids of a batch to those that travel: checked, hashed, and shifted into their route's range."""
+"""Translates a batch's ids into those that travel: checked, hashed, and shifted into their route's range."""
 
 from __future__ import annotations
 
@@ -15,35 +15,45 @@ from trainpipe.tables.random import hashed
 
 
 class IdTranslator:
-    """Works on all slices of a module at once, so its launches do not grow with the number of tables."""
+    """Translates the ids of all slices of a module at once, so more tables take no more kernel launches."""
 
     def __init__(self, slices: Sequence[Slice], shifts: list[int], check: bool, streams: Streams) -> None:
-        self._slices, self._streams = slices, streams
+        self._slices = slices
+        self._streams = streams
         tables = [each.table.config for each in slices]
         kinds = [table.ids for table in tables]
         self._checks = check and "index" in kinds
-        self._any_raw, self._any_hashed = set(kinds) != {"index"}, "hash" in kinds
+        self._any_raw = set(kinds) != {"index"}
+        self._any_hashed = "hash" in kinds
         self._fewest_rows = min(table.rows for table in tables)
-        rows, is_index = [table.rows for table in tables], [kind == "index" for kind in kinds]
+        rows = [table.rows for table in tables]
+        is_index = [kind == "index" for kind in kinds]
         self._by_slice = torch.tensor([shifts, rows, is_index, [kind == "hash" for kind in kinds]])
 
     def translate(self, features: Features) -> Tensor:
-        """A new tensor. Raises BatchError for an id that its table does not have."""
+        """Return the translated ids as a new tensor. Raise BatchError for an id outside its table."""
         ids = features.ids
         if not len(ids):
             return ids.clone()
         shifts, rows, is_index, is_hashed = self._streams.put(self._by_slice)
         slice_of_id = None
-        if len(set(features.counts)) == 1:  # then a slice's number reaches its ids by broadcasting
+        # With equal counts, a slice's values reach its ids by broadcasting.
+        if len(set(features.counts)) == 1:
             ids = ids.view(len(self._slices), -1)
         else:
             slice_of_id = feature_of_each_id(features.counts, self._streams)
 
         def of_each_id(by_slice: Tensor) -> Tensor:
-            return by_slice[:, None] if slice_of_id is None else by_slice.index_select(0, slice_of_id)
+            if slice_of_id is None:
+                return by_slice[:, None]
+            return by_slice.index_select(0, slice_of_id)
 
         if self._checks:
-            indices = ids * of_each_id(is_index) if self._any_raw else ids  # a raw id may be any number
+            # A raw id may be any number, so it is not checked.
+            if self._any_raw:
+                indices = ids * of_each_id(is_index)
+            else:
+                indices = ids
             if not self._all_in_the_smallest_table(indices):
                 self._refuse_any((indices < 0) | (indices >= of_each_id(rows)), features)
         if self._any_hashed:
@@ -51,7 +61,7 @@ class IdTranslator:
         return (ids + of_each_id(shifts)).view(-1)
 
     def _all_in_the_smallest_table(self, indices: Tensor) -> bool:
-        """A shortcut for a CPU. On a GPU it would cost another answer from the device."""
+        """Check the range quickly, on a CPU only. On a GPU this would cost another wait for the device."""
         if not self._streams.on_host:
             return False
         lowest, highest = map(int, indices.aminmax())
@@ -65,7 +75,9 @@ class IdTranslator:
         for each, count in zip(self._slices, features.counts, strict=True):
             if (place := place - count) < 0:
                 table = each.table.config
-                advice = "ids cannot be negative" if bad < 0 else "hash the ids or enlarge the table"
+                advice = "hash the ids or enlarge the table"
+                if bad < 0:
+                    advice = "ids cannot be negative"
                 raise BatchError(
                     f'feature "{each.feature}" has id {bad}, '
                     f'but table "{table.name}" has {table.rows} rows; {advice}'

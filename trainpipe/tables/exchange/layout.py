@@ -1,4 +1,4 @@
-"""Where every shard of every table lives, as all ranks know it."""
+"""The map of where every shard of every table is, which all ranks share and route their ids by."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from trainpipe.tables.kernels.base import Kernel
 
 
 class Address(NamedTuple):
-    """A fused table: its owning rank, and its number there."""
+    """The address of a fused table: its owning rank, and its number there."""
 
     rank: int
     fused: int
 
 
 class RowRange(NamedTuple):
-    """A table's rows from `row` on are those of the fused table at `address` from `start` on."""
+    """The place of a shard: a table's rows from `row` on are at `address`, from `start` on."""
 
     row: int
     address: Address
@@ -30,14 +30,14 @@ class RowRange(NamedTuple):
 class _Report(NamedTuple):
     """What a rank tells the others about one of its shards."""
 
-    table: tuple[int, str]  # the number of its collection, and its name
-    columns: tuple[int, int]  # the first, and how many
+    table: tuple[int, str]  # These are the number of its collection, and its name.
+    columns: tuple[int, int]  # These are the first column and the width.
     rows: RowRange
     replicated: bool
 
 
 class Layout:
-    """This rank's fused tables, and the way to everyone's."""
+    """This rank's fused tables, and the addresses of the shards on all ranks."""
 
     def __init__(self, collections: list[Collection], peers: Peers, streams: Streams) -> None:
         self.fused: list[FusedTable] = []
@@ -51,7 +51,8 @@ class Layout:
                     columns = (shard.column, fused.width)
                     rows = RowRange(shard.row, address, start)
                     own.append(_Report((number, table.name), columns, rows, table.replicated))
-        widths, mapped = [fused.width for fused in self.fused], [fused.id_map.admits for fused in self.fused]
+        widths = [fused.width for fused in self.fused]
+        mapped = [fused.id_map.admits for fused in self.fused]
         reports = peers.gather((own, widths, mapped))
         self.widths: dict[Address, int] = {}
         self.mapped: set[Address] = set()
@@ -60,22 +61,22 @@ class Layout:
             self.mapped |= {Address(rank, fused) for fused, is_mapped in enumerate(are_mapped) if is_mapped}
         remote = {width for address, width in self.widths.items() if address.rank != peers.rank}
         self._kernels = {width: kernel_for_copies(width, streams) for width in sorted(remote)}
-        self.most_fused = max(len(their_widths) for _, their_widths, _ in reports)  # on one rank
+        # No rank has more fused tables than this.
+        self.most_fused = max(len(their_widths) for _, their_widths, _ in reports)
         everyones = [report for shards, _, _ in reports for report in shards]
-        # Whether any lookup may leave its rank.
+        # This says whether any lookup may leave its rank.
         self.exchanged = peers.size > 1 and not all(report.replicated for report in everyones)
         self._ranges: dict[tuple[int, str], dict[tuple[int, int], list[RowRange]]] = defaultdict(dict)
         for report in everyones:
-            if (
-                report.rows.address.rank == peers.rank or not report.replicated
-            ):  # each rank reads its own replica
+            # Each rank reads its own replica.
+            if report.rows.address.rank == peers.rank or not report.replicated:
                 self._ranges[report.table].setdefault(report.columns, []).append(report.rows)
 
     def kernel_for_rows_from(self, address: Address) -> Kernel:
-        """It pools rows that another rank has sent, and sums their gradients."""
+        """Return the kernel that pools the rows which this address sends, and sums their gradients."""
         return self._kernels[self.widths[address]]
 
     def columns(self, collection: int, table: str) -> list[tuple[int, list[RowRange]]]:
-        """From left to right, each range of columns: its width, and its shards from top to bottom."""
+        """Return a table's column ranges from left to right, each as its width and its shards in order."""
         by_columns = sorted(self._ranges[collection, table].items())
         return [(width, sorted(ranges)) for (_, width), ranges in by_columns]

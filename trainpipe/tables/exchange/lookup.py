@@ -35,7 +35,7 @@ from trainpipe.tables.kernels.base import BagGradients, Bags, concat_bags, split
 
 
 class Wiring(NamedTuple):
-    """What all lookups of one pipeline share."""
+    """The objects and settings that all lookups of one pipeline share."""
 
     layout: Layout
     peers: Peers
@@ -50,8 +50,8 @@ class Returned(NamedTuple):
     fused: int
     located: Bags
     gradients: list[BagGradients]
-    asked: Bags | None = None  # the bags with their ids
-    runs: Handoff[Any] | None = None  # of `located`, if they have been sorted already
+    asked: Bags | None = None  # These are the same bags with ids in place of slots.
+    runs: Handoff[Any] | None = None  # These are the runs of `located`, if it has been sorted already.
 
 
 def _as_int64(asked: list[Asked]) -> list[Tensor]:
@@ -78,7 +78,7 @@ def _at_hand(vectors: Tensor) -> list[Tensor]:
 
 
 class Lookup:
-    """Every rank has one for the same calls, and takes its steps in the same order.
+    """One round trip of ids, vectors and gradients. All ranks take its steps in the same order.
 
     `incoming` holds the sizes that each rank announced to this one.
     """
@@ -87,11 +87,13 @@ class Lookup:
         self, wiring: Wiring, outbox: Outbox, incoming: Sequence[Sequence[int]], training: bool
     ) -> None:
         self._layout, self._peers, self._streams, self._wire, self._stale = wiring
-        self._outbox, self._arrivals, self._training = outbox, arrivals(incoming), training
+        self._outbox = outbox
+        self._arrivals = arrivals(incoming)
+        self._training = training
         self._ids_sent = False
         self._ids: Pending[list[list[Tensor]]] | None = None
         self._vectors: Replies | None = None
-        self._asked: dict[int, Bags] | None = None  # by fused table
+        self._asked: dict[int, Bags] | None = None  # The keys are the numbers of this rank's fused tables.
         self._located: dict[int, Bags] = {}
         self._runs: dict[int, Handoff[Any]] = {}
         self._gradients: replies.CallGradients = {}
@@ -108,11 +110,12 @@ class Lookup:
             handoff.take()
 
     def send_ids(self, on_done: Callable[[float, float], None] | None = None) -> None:
-        """On the exchange stream, so that they travel beside the dense work. A second call does nothing."""
+        """Start sending the ids on the exchange stream, beside the dense work. A second call does nothing."""
         if self._ids_sent or not self._layout.exchanged:
             return
         self._ids_sent = True
-        outgoing, incoming = self._for_each_rank(), self._for_each_rank()
+        outgoing = self._for_each_rank()
+        incoming = self._for_each_rank()
         for rank, fused, bags, ids, is_distinct in self._arrivals:
             incoming[rank].append(bags)
             if not is_distinct:
@@ -151,12 +154,12 @@ class Lookup:
             self._vectors = Replies(arrived, timer)
             replies.deliver(self._vectors, answers, self._outbox, self._layout)
 
-        # The rest runs while those travel.
+        # The rest runs while the vectors travel.
         for fused, asked in self._outbox.own.items():
             self._serve_own(self._layout.fused[fused], asked, own_bags[fused])
         for fused, located in self._located.items():
-            # The update needs them sorted, and that needs no gradient: it runs beside the dense work. But
-            # runs are for a table of one size.
+            # The update needs the ids sorted. That needs no gradient, so it runs beside the dense work. A
+            # table that grows is left out, because runs are valid for one table size.
             table = self._layout.fused[fused]
             if self._training and not table.grows and table.trains:
                 self._runs[fused] = self._streams.beside("sort", table.prepare, located)
@@ -166,7 +169,7 @@ class Lookup:
         bags = sum([each.bag_count for each in own])
         ids = sum([each.id_count for each in own])
         all_ids = located.ids.numel()
-        if all_ids < self._receive_ids()[fused].ids.numel():  # A map has no row for some.
+        if all_ids < self._receive_ids()[fused].ids.numel():  # A mapped table has no row for some ids.
             ids = self._streams.read(located.lengths[:bags].sum())
         return split_bags(located, [bags, located.lengths.numel() - bags], [ids, all_ids - ids])
 
@@ -194,15 +197,21 @@ class Lookup:
             self._layout.fused[fused].prefetch(bags)
 
     def _receive_ids(self) -> dict[int, Bags]:
-        """Those of a fused table that finds its slots on the host are there, and the others on the device."""
+        """Wait for the ids, and return the bags that each fused table here is asked for.
+
+        They are on the host for a table that finds its slots there, and otherwise on the device.
+        """
         if self._asked is None:
             self.send_ids()
-            # Not on the current stream: waiting for that, the host would wait for the window before.
+            # On the current stream, the host would have to wait for the window before.
             with self._streams.on("exchange"):
                 self._take_requests()
                 asked = self._line_up()
                 on_host = {n: bags for n, bags in asked.items() if self._layout.fused[n].on_host}
-                on_host = self._streams.download(on_host)() if on_host else {}
+                if on_host:
+                    on_host = self._streams.download(on_host)()
+                else:
+                    on_host = {}
                 lined_up = self._streams.hand_off(asked)
             self._take_requests()
             self._asked = lined_up.take() | on_host
@@ -213,35 +222,43 @@ class Lookup:
         for fused, asked in self._outbox.own.items():
             by_fused[fused] += [each.bags for each in asked]
         if self._ids is not None:
-            pieces, self._ids = [iter(tensors) for tensors in self._ids()], None
+            pieces = [iter(tensors) for tensors in self._ids()]
+            self._ids = None
             most_rows = max([each.bags for each in self._arrivals if each.is_distinct], default=None)
-            ones = None if most_rows is None else self._streams.empty(most_rows, torch.int64).fill_(1)
+            ones = None
+            if most_rows is not None:
+                ones = self._streams.empty(most_rows, torch.int64).fill_(1)
             for rank, fused, bags, _, is_distinct in self._arrivals:
                 if is_distinct:
                     assert ones is not None
-                    weights = ones[:bags].float() if self._layout.fused[fused].weighted else None
+                    weights = None
+                    if self._layout.fused[fused].weighted:
+                        weights = ones[:bags].float()
                     by_fused[fused].append(Bags(next(pieces[rank]), ones[:bags], weights))
                     continue
-                lengths, ids, weights = next(pieces[rank]), next(pieces[rank]), None
+                lengths = next(pieces[rank])
+                ids = next(pieces[rank])
+                weights = None
                 if self._layout.fused[fused].weighted:
                     weights = next(pieces[rank]).view(torch.float64).float()
                 by_fused[fused].append(Bags(ids, lengths, weights))
         return {fused: concat_bags(by_fused[fused]) for fused in sorted(by_fused)}
 
     def wait_vectors(self) -> None:
-        """For a model that has not asked: no collective stays unwatched."""
+        """Wait for the vectors if the model has not asked for them, so no collective is left unchecked."""
         if self._vectors is not None and not self._vectors.was_waited_for:
             self._vectors.wait()
 
     def send_gradients(self, boost: float) -> Pending[list[Returned]]:
-        """Start sending. The result is for the fused tables that only this rank has.
+        """Start sending the gradients to the owners. The result is for the fused tables only this rank has.
 
         `boost` lifts the gradients into the range of a float16 wire, and is taken off again.
         """
         self._gradients = {call: call.gradients(self._layout) for call in self.calls}
         if not self._layout.exchanged:
             return lambda: self.own_gradients(replicated=False)
-        outgoing, incoming = self._for_each_rank(), self._for_each_rank()
+        outgoing = self._for_each_rank()
+        incoming = self._for_each_rank()
         sent = replies.gradients_to_send(self._outbox, self._gradients, self._layout)
         most_rows = max([values.shape[0] for values, _ in sent.values()], default=0)
         ones = self._streams.empty(most_rows, torch.float32).fill_(1)
@@ -258,7 +275,8 @@ class Lookup:
             returned = {each.fused: each for each in self.own_gradients(replicated=False)}
             pieces = [iter(tensors) for tensors in arrived()]
             for rank, fused, bags, _, _ in self._arrivals:
-                values, reached = next(pieces[rank]).float().view(bags, -1), next(pieces[rank]).float()
+                values = next(pieces[rank]).float().view(bags, -1)
+                reached = next(pieces[rank]).float()
                 returned[fused].gradients.append(
                     BagGradients(values if boost == 1 else values / boost, reached)
                 )
@@ -267,11 +285,12 @@ class Lookup:
         return result
 
     def own_gradients(self, replicated: bool) -> list[Returned]:
-        """After `send_gradients`: those of this rank's own bags, which are all that a replica gets."""
+        """Return the gradients of this rank's own bags, after `send_gradients`. A replica gets no others."""
         returned = []
         for fused, located in self._located.items():
             if self._layout.fused[fused].replicated == replicated:
                 own = replies.gradients_of(self._outbox.own.get(fused, []), self._gradients)
-                asked, runs = self._receive_ids()[fused], self._runs.get(fused)
+                asked = self._receive_ids()[fused]
+                runs = self._runs.get(fused)
                 returned.append(Returned(fused, located, own, asked, runs))
         return returned

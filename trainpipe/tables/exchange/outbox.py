@@ -1,4 +1,4 @@
-"""What a rank asks of the fused tables in one lookup, and what it announces of that to their owners."""
+"""The outbox of a lookup: the bags that a rank asks of each fused table, and the sizes that it announces."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _DISTINCT = -1  # This is announced in place of the number of ids.
 
 
 class Asked(NamedTuple):
-    """One bucket of one call."""
+    """One bucket of one call, with the address of the fused table that it is for."""
 
     call: ModuleCall
     bucket: int
@@ -34,13 +34,14 @@ class Distinct(NamedTuple):
     launch to pool them and one to sum their gradients, however many ranks they come from.
     """
 
-    rows: dict[Address, Tensor]  # The ids that each fused table is asked for.
-    bags: Bags  # Those for these fused tables, in the order of `Outbox.asked`, as rows of the small table.
-    runs: Any  # What `Kernel.prepare` has made of those bags.
+    rows: dict[Address, Tensor]  # Each fused table is asked for these ids.
+    # These are the bags for those tables, in the order of `Outbox.asked`, as rows of the small table.
+    bags: Bags
+    runs: Any  # `Kernel.prepare` has made this of the bags.
 
 
 class Outbox:
-    """The buckets of some calls.
+    """The buckets of a lookup's calls, grouped by the fused table that they are for.
 
     `asked` has them all, call by call. `own` has those for this rank's fused tables, which do not travel, by
     the table's number. `remote` has the others by their address, in the order of sending.
@@ -54,7 +55,7 @@ class Outbox:
             for bucket, (address, _, bags, _) in enumerate(call.request.value.buckets)
         ]
         by_address: dict[Address, list[Asked]] = defaultdict(list)
-        # For each address, the bags and the ids that are asked of it.
+        # These count the bags and the ids that are asked of each address.
         self.bag_counts: dict[Address, int] = defaultdict(int)
         self.id_counts: dict[Address, int] = defaultdict(int)
         for each in self.asked:
@@ -87,7 +88,7 @@ class Outbox:
 
 
 class Arrival(NamedTuple):
-    """What another rank will ask of one fused table here."""
+    """The size of what another rank will ask of one fused table here."""
 
     rank: int
     fused: int
