@@ -1,4 +1,4 @@
-"""The owning rank's side of the tables, where the four seams meet.
+"""Fused tables, which are the owning rank's side of a lookup. Each joins the four parts shown here:
 
 id --IdMap--> row --RowStore--> slot --Kernel--> a pooled vector, or a step by the RowOptimizer
 """
@@ -38,7 +38,7 @@ class Member(NamedTuple):
 class FusedTable:
     """Shards of one width, dtype and optimizer that act as one table, with one lookup and one update.
 
-    One whose shards are lazy or cached finds its slots on the host, to which the ids then have to come.
+    If the shards are lazy or cached, the table finds its slots on the host, so the ids have to go there.
     """
 
     def __init__(self, members: list[Member], weighted: bool, streams: Streams) -> None:
@@ -68,7 +68,9 @@ class FusedTable:
             bags = only(bags, known)
             rows = rows[known]
         located = Bags(self.store.fetch(rows, training), bags.lengths, bags.weights)
-        return self._streams.put(located) if self.on_host else located
+        if self.on_host:
+            return self._streams.put(located)
+        return located
 
     def prefetch(self, bags: Bags) -> None:
         self.store.prefetch(self.id_map.known_rows(bags.ids))
@@ -108,9 +110,8 @@ class StepFlags:
         self._members = members
         self._store = store
         self._flags: Tensor | None = None
-        self._ranges: list[
-            tuple[int, Tensor]
-        ] = []  # Each has the shard's number in its table, and its flags.
+        # Each entry has a shard's number in its table, and its flags.
+        self._ranges: list[tuple[int, Tensor]] = []
 
     def set(self, slots: Tensor) -> None:
         """Set the flags of these slots, if any shard's log watches them."""
@@ -138,14 +139,17 @@ class StepFlags:
 
 
 def _join(members: list[Member]) -> tuple[list[int], IdMap, RowStore]:
-    """Return the fused table's id for each shard's first row, and the two seams from ids to slots."""
+    """Return the fused table's id for each shard's first row, with its id map and its row store."""
     lazy: list[Any] = [table.rows for table, _ in members if table.rows.is_lazy]
     caches = [table.rows.cache for table, _ in members if table.rows.cache is not None]
     # A lazy shard goes by the ids of its whole table, and so is given a range for all of those.
     sizes = [table.config.rows if lazy else len(shard.weight) for table, shard in members]
     bounds = list(accumulate(sizes[:-1], initial=0))
     starts = [bound + (shard.row if lazy else 0) for bound, (_, shard) in zip(bounds, members, strict=True)]
-    id_map = lazy[0] if lazy else IdMap()
+    if lazy:
+        id_map = lazy[0]
+    else:
+        id_map = IdMap()
     if not caches:
         return starts, id_map, lazy[0].store if lazy else ResidentStore([shard for _, shard in members])
 
@@ -157,7 +161,9 @@ def _join(members: list[Member]) -> tuple[list[int], IdMap, RowStore]:
 def _kernel_for(slots: Slots, optimizer: RowOptimizer | None, streams: Streams) -> Kernel:
     if not streams.on_host:
         return kernel_for_a_gpu(slots.weight.shape[1], slots.weight.dtype, optimizer, streams)
-    return NativeKernel() if NativeKernel.can_train(slots, optimizer) else TorchKernel(streams)
+    if NativeKernel.can_train(slots, optimizer):
+        return NativeKernel()
+    return TorchKernel(streams)
 
 
 def kernel_for_copies(width: int, streams: Streams) -> Kernel:
@@ -213,7 +219,7 @@ class SparseGradient:
 
     @property
     def tables(self) -> list[ShardedTable]:
-        """This has the table of each shard."""
+        """The table of each shard."""
         return [table for table, _ in self._table.members]
 
     def squared_norms(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Serving the calls of plain nn.Embedding and nn.EmbeddingBag modules.
+"""Serves the calls of plain nn.Embedding and nn.EmbeddingBag modules.
 
 guesses.py says which ids each module is expected to get. All guesses of a batch are looked up ahead, as one
 call of one collection. A call gets those vectors only if its ids are the guessed ones, so a wrong guess costs
@@ -32,7 +32,7 @@ def _padding(table: ShardedTable) -> int | None:
 
 
 def _has_padding_row(table: ShardedTable) -> bool:
-    """Among raw ids the padding id has no row of its own, and gives zeros."""
+    """Return whether the padding id has a row. Among raw ids it has none, and gives zeros."""
     return _padding(table) is not None and table.config.ids == "index"
 
 
@@ -64,7 +64,8 @@ class PlainServer:
     def _request(self, inputs: Sequence[tuple[ShardedTable, Tensor]]) -> tuple[Router, Request]:
         """Ask for an output for each input, and then for the padding row of each table that has one."""
         router = self._router(tuple(table for table, _ in inputs))
-        ids, padding = [each for _, each in inputs], [_padding(table) for table, _ in inputs]
+        ids = [each for _, each in inputs]
+        padding = [_padding(table) for table, _ in inputs]
         if padding_rows := [_padding(table) for table, _ in inputs if _has_padding_row(table)]:
             ids += self._streams.constant(padding_rows, torch.int64).split(1)
         padding += [None] * (len(ids) - len(inputs))
@@ -96,9 +97,14 @@ class PlainServer:
         `outdated` is a reason not to use prepared rows, if there is one.
         """
         if not isinstance(input, Tensor) or input.dtype not in ID_DTYPES or input.is_nested:
-            found = input.dtype if isinstance(input, Tensor) else type(input).__name__
+            if isinstance(input, Tensor):
+                found = input.dtype
+            else:
+                found = type(input).__name__
             raise BatchError(f'table "{table.name}" takes a dense tensor of int64 or int32, not {found}')
-        output, reason, in_memory_order = (None, outdated, False)
+        output = None
+        reason = outdated
+        in_memory_order = False
         if outdated is None:
             output, reason, in_memory_order = self.guesser.match(table, input)
         if self._call is not None and output is not None:
@@ -116,7 +122,10 @@ class PlainServer:
         return vectors, reason
 
     def _claim(self, call: ModuleCall, output: int) -> tuple[Tensor, Tensor | None]:
-        """All outputs share one node of the graph. Each is given out once, as the model may write to it."""
+        """Take one prepared output, and its table's padding row if it has one.
+
+        All outputs share one node of the graph. Each is given out once, as the model may write to it.
+        """
         assert self._guesses is not None
         mode = torch.is_grad_enabled()
         unclaimed = self._unclaimed.get(mode, {})

@@ -1,4 +1,4 @@
-"""Learning how a model computes its ids from a batch, so that the loader thread can compute them ahead.
+"""Learns how a model computes its ids from a batch, so that the loader thread can compute them ahead.
 
 Many models pass `x[:, 3].long()` or `x + offsets` to a table. For one forward, a `Recorder` notes the torch
 functions that lead from the batch's tensors to such ids. The resulting `Recipe` is only a guess, because the
@@ -119,7 +119,7 @@ class Recorder(TorchFunctionMode):
         self._streams = streams
         # The value is None for a tensor that depends on the batch in a way that cannot be repeated.
         self._recipes = WeakIdKeyDictionary({each: _BatchTensor(n) for n, each in enumerate(tensors)})
-        self._steps: dict[str, Recipe] = {}  # Equal steps are one, so that a column is cast only once.
+        self._steps: dict[str, Recipe] = {}  # Equal steps are shared, so that a column is cast only once.
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -160,7 +160,10 @@ class Recorder(TorchFunctionMode):
             if output in self._recipes:  # The function has returned its argument as it was.
                 continue
             is_one_of_several = step is not None and output is not result
-            self._recipes[output] = Recipe(_item, [step, number], {}) if is_one_of_several else step
+            if is_one_of_several:
+                self._recipes[output] = Recipe(_item, [step, number], {})
+            else:
+                self._recipes[output] = step
 
     def _step(self, function: Any, args: Any, kwargs: dict[str, Any], is_in_place: bool) -> Recipe | None:
         recipes = {id(each): self.recipe_of(each) for each in _tensors_in([*args, *kwargs.values()])}
@@ -170,7 +173,9 @@ class Recorder(TorchFunctionMode):
         def with_recipes(argument: Any) -> Any:
             if type(argument) in (list, tuple):
                 return type(argument)(map(with_recipes, argument))
-            return recipes[id(argument)] if isinstance(argument, Tensor) else argument
+            if isinstance(argument, Tensor):
+                return recipes[id(argument)]
+            return argument
 
         its_args = with_recipes(list(args))
         its_kwargs = {name: with_recipes(each) for name, each in kwargs.items()}

@@ -23,12 +23,14 @@ from trainpipe.tables.fused import sum_by_row
 from trainpipe.tables.kernels.base import BagGradients, Bags, Kernel, reached_bags, split_bags
 
 Timer = Callable[[], AbstractContextManager[Any]]
-CallGradients = Mapping[ModuleCall, list[list[BagGradients]]]  # For each call and bucket, in pieces.
-_Piece = tuple[int, int, int]  # The rank that sends it, its number among that rank's, and its width.
+# Each call has a list of pieces for each bucket.
+CallGradients = Mapping[ModuleCall, list[list[BagGradients]]]
+# A piece is given by its sender, its number among that rank's pieces, and its width.
+_Piece = tuple[int, int, int]
 
 
 class Replies:
-    """The vectors on their way here. Calls refer to this object, so it must not refer to them."""
+    """The vectors that are travelling to this rank. Calls refer to it, so it must not refer to them."""
 
     def __init__(self, arrived: Pending[list[list[Tensor]]], timer: Timer) -> None:
         self._arrived = arrived
@@ -36,7 +38,7 @@ class Replies:
         self.was_waited_for = False
 
     def wait(self) -> list[list[Tensor]]:
-        """Wait each time, because the model may ask on another stream."""
+        """Wait for the vectors. Every call waits, because the model may ask on another stream."""
         with nullcontext() if self.was_waited_for else self._timer():
             pieces = self._arrived()
         self.was_waited_for = True
@@ -56,7 +58,7 @@ class _Rows:
         self._table: Tensor | None = None
 
     def pool(self, bags: Bags, bags_of_buckets: list[int]) -> Sequence[Tensor]:
-        """Return the vectors of some buckets, whose bags these are."""
+        """Pool the bags, and return the vectors split into buckets of these sizes."""
         if self._table is None:
             self._table = concat(self._arrived())
         return split(self._kernel.pool(self._table, bags), bags_of_buckets)
@@ -118,7 +120,10 @@ def gradients_to_send(
         counts = list(map(Tensor.numel, distinct.rows.values()))
         kernel = layout.kernel_for_rows_from(next(iter(distinct.rows)))
         values, reached = sum_by_row(kernel, distinct.bags, distinct.runs, pieces, sum(counts))
-        flags = [None] * len(counts) if reached is None else split(reached, counts)
+        if reached is None:
+            flags = [None] * len(counts)
+        else:
+            flags = split(reached, counts)
         by_address.update(zip(distinct.rows, map(BagGradients, split(values, counts), flags), strict=True))
     for address, asked in outbox.remote.items():
         if address not in by_address:

@@ -1,4 +1,4 @@
-"""Which slices of the tables travel together, and bucketizing their ids by the rank that owns each.
+"""Groups the slices of tables that travel together, and bucketizes their ids by the rank that owns each.
 
 A *slice* is one feature read through one range of a table's columns; only a column-wise table has several.
 The slices that go to one fused table form a *route*, and travel as one tensor. Row-wise slices of one width
@@ -27,7 +27,8 @@ class Bucket(NamedTuple):
     address: Address
     route: int
     bags: Bags
-    positions: Tensor | None = None  # which of the route's bags these are; None for all
+    # These are the bags' positions among those of the route, or None for all.
+    positions: Tensor | None = None
 
 
 class Slice(NamedTuple):
@@ -41,24 +42,30 @@ class Slice(NamedTuple):
 
     @property
     def route(self) -> object:
-        """Equal for the slices of one route."""
+        """A key that is equal for the slices of one route."""
         if len(self.shards) == 1:
             return self.shards[0].address
-        return self.table if self.table.config.ids == "map" else self.width
+        if self.table.config.ids == "map":
+            return self.table
+        return self.width
 
 
 class Route:
     """Slices whose bags travel together. `shifts` are added to each slice's ids before they travel."""
 
     def __init__(self, slices: list[Slice], first: int, streams: Streams) -> None:
-        self.slices, self._streams = slice(first, first + len(slices)), streams  # among the router's
-        self.row_wise, self._mapped = len(slices[0].shards) > 1, slices[0].table.config.ids == "map"
+        self.slices = slice(first, first + len(slices))  # This indexes the router's slices.
+        self._streams = streams
+        self.row_wise = len(slices[0].shards) > 1
+        self._mapped = slices[0].table.config.ids == "map"
         if self._mapped:
-            self.addresses, self.shifts = [shard.address for shard in slices[0].shards], [0] * len(slices)
+            self.addresses = [shard.address for shard in slices[0].shards]
+            self.shifts = [0] * len(slices)
             return
         if not self.row_wise:
             self.addresses = [slices[0].shards[0].address]
-            self.shifts = [each.shards[0].start for each in slices]  # which makes them the fused table's ids
+            # The shifts turn the ids into those of the fused table.
+            self.shifts = [each.shards[0].start for each in slices]
             return
         # Each slice gets a range of keys of its own, so that one search finds the shard of any id.
         self.shifts = list(accumulate((each.table.config.rows for each in slices[:-1]), initial=0))
@@ -80,7 +87,8 @@ class Route:
         id_bounds = torch.searchsorted(owner, every_owner)
         if one_id_each:
             id_counts = bag_counts = _differences(self._streams.read(id_bounds))
-            lengths, positions = bags.lengths, order
+            lengths = bags.lengths
+            positions = order
         else:
             bag = torch.repeat_interleave(bags.lengths, output_size=len(order)).index_select(0, order)
             # An owner's bag begins where the owner or the bag changes.
@@ -88,9 +96,13 @@ class Route:
             bounds = torch.stack([id_bounds, torch.nn.functional.pad(begins.cumsum(0), (1, 0))[id_bounds]])
             id_counts, bag_counts = map(_differences, self._streams.read(bounds))
             starts = begins.nonzero_static(size=sum(bag_counts))[:, 0]
-            lengths, positions = starts.diff(append=id_bounds[-1:]), bag.index_select(0, starts)
+            lengths = starts.diff(append=id_bounds[-1:])
+            positions = bag.index_select(0, starts)
 
-        weights = None if bags.weights is None else bags.weights.index_select(0, order)
+        if bags.weights is None:
+            weights = None
+        else:
+            weights = bags.weights.index_select(0, order)
         by_owner = split_bags(
             Bags(owners_ids.index_select(0, order), lengths, weights), bag_counts, id_counts
         )
@@ -98,7 +110,7 @@ class Route:
         return [Bucket(address, number, own, places) for address, own, places in parts]
 
     def _owners(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """For each key: which of the addresses has its row, and its id there."""
+        """Return, for each key, the number of the address that has its row, and its id there."""
         if self._mapped:
             return hashed(keys, len(self.addresses)), keys
         first_keys, key_to_id, owners = self._streams.put(self._by_shard)
@@ -107,7 +119,7 @@ class Route:
 
 
 def _sort(values: Tensor, bound: int, streams: Streams) -> tuple[Tensor, Tensor]:
-    """A stable sort of numbers below `bound`. On a CPU, torch's own would compare them one by one."""
+    """Sort numbers below `bound` stably. On a CPU this uses a radix sort, where torch would compare them."""
     if not streams.on_host or extension is None:
         return values.int().sort(stable=True)
     values, keys = values.contiguous(), torch.empty_like(values)

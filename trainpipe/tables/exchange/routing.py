@@ -1,6 +1,7 @@
-"""The requesting rank's side: from a module's input to bags for each fused table, and back to its output.
+"""Routes a module's input into bags for each fused table, and assembles their vectors into its output.
 
-All of it runs on the device. What the host has to know, sizes and errors, it gets by `Streams.read`.
+This is the requesting rank's side, and all of it runs on the device. The host gets the sizes and errors that
+it needs through `Streams.read`.
 """
 
 from __future__ import annotations
@@ -28,10 +29,10 @@ class Request(NamedTuple):
     """One input of a table module, bucketized."""
 
     buckets: list[Bucket]
-    sizes: tuple[int, ...]  # the bags of each slice
-    per_id: bool  # every id is a bag of its own
-    by_row: bool  # the bags go row by row, not slice by slice, so that their vectors are the output as it is
-    features: int  # How many the one bucket has, if it makes the whole pooled output; otherwise 0.
+    sizes: tuple[int, ...]  # This has the number of bags of each slice.
+    per_id: bool  # Every id is a bag of its own.
+    by_row: bool  # The bags go row by row instead of slice by slice, so their vectors are already the output.
+    features: int  # If one bucket makes the whole pooled output, this counts its features. Otherwise it is 0.
 
     def same_as(self, other: Request) -> bool:
         pairs = zip(tree.tensors(self.buckets), tree.tensors(other.buckets), strict=True)
@@ -47,7 +48,8 @@ class Router:
     def __init__(
         self, collection: Collection, number: int, layout: Layout, check: bool, outputs: Sequence[Output] = ()
     ) -> None:
-        self.collection, self.streams = collection, layout.streams
+        self.collection = collection
+        self.streams = layout.streams
         self.outputs = outputs or outputs_of([table.config for table in collection.tables])
         by_name = {table.name: table for table in collection.tables}
         in_output = [
@@ -71,7 +73,8 @@ class Router:
         for index in self._left_to_right:
             self._of_output[self._slices[index].output].append(index)
         self.features = [each.feature for each in self._slices]
-        self.outputs_in_order = [each.output for each in self._slices]  # that of each of `features`
+        # This has the output of each of `features`.
+        self.outputs_in_order = [each.output for each in self._slices]
         shifts = [shift for route in self._routes for shift in route.shifts]
         self._translator = IdTranslator(self._slices, shifts, check, self.streams)
         self._means = torch.tensor([each.table.config.pooling == "mean" for each in self._slices])[:, None]
@@ -79,23 +82,30 @@ class Router:
         self._has_weights = collection.has_id_weights
 
     def bucketize(self, jagged: Any, per_id: bool) -> Request:
-        """Needs no weights and no other rank, so it can run ahead. Raises BatchError."""
+        """Turn a jagged tensor into a request, or raise BatchError.
+
+        This needs no weights and no other rank, so it can run ahead.
+        """
         weighted = self.collection.weighted and not per_id
         return self.route(select(jagged, self.features, weighted, self.streams), per_id)
 
     def route(self, features: Features, per_id: bool) -> Request:
-        """`features` are those of `self.features`."""
-        ids, weights = self._translator.translate(features), self._id_weights(features, per_id)
+        """Divide the features, in the order of `self.features`, into buckets for the fused tables."""
+        ids = self._translator.translate(features)
+        weights = self._id_weights(features, per_id)
         if per_id:
             lengths, sizes = features.present or (torch.ones_like(ids), features.counts)
         else:
-            # A copy, as are the ids and their weights: the model may write to its batch before the update.
+            # This is a copy, like the ids and weights, as the model may write to its batch before the update.
             lengths = features.lengths.flatten().clone()
             sizes = [features.lengths.shape[1]] * len(self._slices)
         by_row = self._one_bucket and features.single and not per_id
         if by_row:
             ids = _transposed(ids, sizes[0])
-            weights = None if weights is None else _transposed(weights, sizes[0])
+            if weights is None:
+                weights = None
+            else:
+                weights = _transposed(weights, sizes[0])
         id_counts = [sum(features.counts[route.slices]) for route in self._routes]
         bag_counts = [sum(sizes[route.slices]) for route in self._routes]
         one_id_each = features.single or (per_id and features.present is None)
@@ -106,7 +116,9 @@ class Router:
                 buckets += route.bucketize(number, bags, one_id_each)
             else:
                 buckets.append(Bucket(route.addresses[0], number, bags))
-        in_one_bucket = len(self._slices) if self._one_bucket and not per_id else 0
+        in_one_bucket = 0
+        if self._one_bucket and not per_id:
+            in_one_bucket = len(self._slices)
         return Request(buckets, tuple(sizes), per_id, by_row, in_one_bucket)
 
     def _id_weights(self, features: Features, per_id: bool) -> Tensor | None:
@@ -120,7 +132,10 @@ class Router:
         return of_bag.view(-1).repeat_interleave(features.lengths.view(-1), output_size=len(features.ids))
 
     def assemble(self, request: Request, vectors: Sequence[Tensor]) -> list[Tensor]:
-        """From each bucket's vectors: `[rows, total dim]`, or one `[ids, dim]` an output if it is per id.
+        """Build the module's output from each bucket's vectors.
+
+        That is one `[rows, total dim]` tensor, or for a request per id, one `[ids, dim]` tensor for each
+        output.
 
         The tensors are new ones, so that the model may write to them and still ask again.
         """
@@ -136,8 +151,12 @@ class Router:
             if route.row_wise:
                 pooled = _from_all_owners(own, sum(sizes), request.per_id)
             else:
-                pooled = own[0][1].clone() if whole_rows else own[0][1]
-            # Not as views: autograd lets nobody write to the views that one function returns together.
+                if whole_rows:
+                    pooled = own[0][1].clone()
+                else:
+                    pooled = own[0][1]
+            # These must not be views, as autograd lets nobody write to views that one function returns
+            # together.
             by_slice += [pooled] if len(sizes) == 1 else pooled.unsafe_split_with_sizes(sizes)
         if whole_rows:
             return [by_slice[n] for (n,) in self._of_output]
@@ -146,12 +165,14 @@ class Router:
         ]
 
     def _slices_of_results(self, request: Request) -> list[list[int]]:
-        return self._of_output if request.per_id else [self._left_to_right]
+        if request.per_id:
+            return self._of_output
+        return [self._left_to_right]
 
     def scatter(
         self, request: Request, gradients: Sequence[Tensor | None]
     ) -> tuple[list[list[Tensor]], set[int]]:
-        """The reverse of `assemble`: each bucket's gradient in pieces, and the slices that were reached.
+        """Reverse `assemble`: return each bucket's gradient in pieces, and the slices that were reached.
 
         The pieces may be views. The other slices get zeros, because the sizes of what travels have been
         announced.
@@ -161,16 +182,23 @@ class Router:
         if request.by_row:
             by_slice = like.unflatten(1, (len(self._slices), -1))
             if len(trained) < len(self._slices):
-                columns, zeros = enumerate(by_slice.unbind(1)), torch.zeros_like(by_slice[:, 0])
+                columns = enumerate(by_slice.unbind(1))
+                zeros = torch.zeros_like(by_slice[:, 0])
                 by_slice = torch.stack([g if n in trained else zeros for n, g in columns], 1)
             return [[by_slice.flatten(0, 1)]], trained
         reached: dict[int, Tensor] = {}
         for slices, gradient in zip(self._slices_of_results(request), gradients, strict=True):
             if gradient is not None:
                 widths = [self._slices[n].width for n in slices]
-                pieces = [gradient] if len(slices) == 1 else gradient.split_with_sizes(widths, dim=1)
+                if len(slices) == 1:
+                    pieces = [gradient]
+                else:
+                    pieces = gradient.split_with_sizes(widths, dim=1)
                 reached |= {n: piece for n, piece in zip(slices, pieces, strict=True) if n in trained}
-        zero = like if len(reached) == len(self._slices) else like.new_zeros(())
+        if len(reached) == len(self._slices):
+            zero = like
+        else:
+            zero = like.new_zeros(())
         filled = [
             reached[n] if n in reached else zero.expand(request.sizes[n], each.width)
             for n, each in enumerate(self._slices)
@@ -178,10 +206,11 @@ class Router:
         return self._by_bucket(request, filled), set(reached)
 
     def reached_bags(self, request: Request, reached: set[int], like: Tensor) -> Sequence[Tensor | None]:
-        """For each bucket, 1 for the bags of the `reached` slices and 0 for the rest; None if all are 1."""
+        """Return each bucket's flags, which are 1 for the bags of `reached` slices, or None if all are."""
         if len(reached) == len(self._slices):
             return [None] * len(request.buckets)
-        zero, one = like.new_zeros(()), like.new_ones(())
+        zero = like.new_zeros(())
+        one = like.new_ones(())
         flags = [(one if n in reached else zero).expand(size) for n, size in enumerate(request.sizes)]
         if request.by_row:
             return [torch.stack(flags, 1).view(-1)]
@@ -203,10 +232,11 @@ class Router:
 
 
 def _from_all_owners(parts: list[tuple[Bucket, Tensor]], bags: int, per_id: bool) -> Tensor:
-    """The vectors of a row-wise route. One owner's positions are distinct, so no two additions race."""
+    """Add up the owners' vectors of a row-wise route. One owner's positions are distinct, so none race."""
     like = parts[0][1]
-    if per_id and sum(len(vectors) for _, vectors in parts) == bags:  # each bag has one id, and so one owner
-        whole, put = like.new_empty(bags, like.shape[1]), Tensor.index_copy_
+    if per_id and sum(len(vectors) for _, vectors in parts) == bags:  # Each bag has one id, and so one owner.
+        whole = like.new_empty(bags, like.shape[1])
+        put = Tensor.index_copy_
     else:
         whole, put = like.new_zeros(bags, like.shape[1]), Tensor.index_add_  # type: ignore[assignment]
     for bucket, vectors in parts:

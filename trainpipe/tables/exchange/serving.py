@@ -1,4 +1,4 @@
-"""Answering the model's calls of its table modules, with the autograd graph cut at the answer.
+"""Answers the model's calls of its table modules, with the autograd graph cut at the answer.
 
 Nothing is traced. A module's likely inputs are found in the batch by feature name and looked up ahead.
 If the model passes one of those very objects, unmodified, it gets the prepared vectors. Anything else is
@@ -38,7 +38,7 @@ _NOT_RECORDING = nullcontext()
 
 
 class Engine(OtherRanks, Protocol):
-    """What the engine does for the batch that is running."""
+    """The services that the engine gives the batch that is running."""
 
     def look_up(self, module_call: ModuleCall) -> None:
         """Get the vectors of a call that was not prepared."""
@@ -48,25 +48,30 @@ class Candidate:
     """A jagged tensor of the batch that a module may be called with, bucketized on the loader thread."""
 
     def __init__(self, router: Router, features: Any) -> None:
-        self.router, self.features = router, features
+        self.router = router
+        self.features = features
         self.request: Handoff[Request] | None = None
-        self.fault: BatchError | None = None  # not raised yet: the model may be about to hash these ids
+        # This is not raised yet, because the model may be about to hash these ids.
+        self.fault: BatchError | None = None
         try:
             self.request = router.streams.hand_off(router.bucketize(features, not router.collection.pooled))
         except BatchError as fault:
             self.fault = fault
-        self._tensors = _tensors(features)  # so that no other object can take their ids
+        self._tensors = _tensors(features)  # Keeping them alive stops new objects from reusing their `id()`.
         self._stamp = _stamp(features)
 
     def new_call(self) -> ModuleCall | None:
-        """Each lookup has a call of its own, or a batch that is looked up again would count twice."""
-        return None if self.request is None else ModuleCall(self.router, self.request)
+        """Return a new call. If lookups shared one, a batch that is looked up again would count twice."""
+        if self.request is None:
+            return None
+        return ModuleCall(self.router, self.request)
 
     def unchanged(self) -> bool:
         return _stamp(self.features) == self._stamp
 
 
-PreparedCalls = Mapping[Candidate | Guesses, ModuleCall | None]  # of one batch
+# This maps one batch's candidates to their calls.
+PreparedCalls = Mapping[Candidate | Guesses, ModuleCall | None]
 
 
 def _tensors(jagged: Any) -> list[Tensor]:
@@ -95,20 +100,23 @@ class Server:
         streams: Streams,
         options: Options,
     ) -> None:
-        routers, self._plain = [], None
+        routers = []
+        self._plain = None
         for number, collection in enumerate(collections):
             make_router = functools.partial(Router, collection, number, layout, options.check_batches)
             if collection.plain:
                 self._plain = PlainServer(collection, make_router, streams)
             else:
                 routers.append(make_router())
-        self._routers, self._streams = routers, streams
+        self._routers = routers
+        self._streams = streams
         self._direct = direct
         self._writes = direct.writes
         self._needs = [set(router.features) for router in routers]
-        # For each module: how many calls were not prepared, by reason. None counts those that were.
+        # Each module's calls are counted by the reason that they were not prepared. None counts those that
+        # were.
         self.counts: dict[nn.Module, Counter[str | None]] = defaultdict(Counter)
-        # Of the batch that is running:
+        # These belong to the batch that is running.
         self._prepared: PreparedCalls = {}
         self._unprepared: list[tuple[Request, ModuleCall]] = []
         self._engine: Engine | None = None
@@ -121,19 +129,24 @@ class Server:
         for table in self._plain.tables if self._plain else ():
             patches.append((table.module, "forward", functools.partial(self._serve_plain, table)))
         self._patches = Patches(patches)
-        # For each module: its tables' own dicts of parameters, and what they are to hold.
+        # Each module has its tables' own dicts of parameters, with the parameters that they should contain.
         self._weights = {router: _parameter_dicts(router.collection) for router in routers}
 
     def candidates(self, batch: Any) -> list[Candidate | Guesses]:
-        """Of a batch that is on the device."""
-        keyed = [leaf for leaf in tree.leaves(batch) if is_keyed(leaf)] if self._routers else []
+        """Return the inputs that the table modules may get from this batch, which is on the device."""
+        if self._routers:
+            keyed = [leaf for leaf in tree.leaves(batch) if is_keyed(leaf)]
+        else:
+            keyed = []
         found: list[Candidate | Guesses] = [
             Candidate(router, jagged)
             for router, needs in zip(self._routers, self._needs, strict=True)
             for jagged in keyed
             if needs.issubset(jagged.keys()) and not _learns_weights(router, jagged)
         ]
-        return [*found, self._plain.guess(batch)] if self._plain else found
+        if self._plain:
+            return [*found, self._plain.guess(batch)]
+        return found
 
     def serving(self, prepared: PreparedCalls, lookup: object, engine: Engine) -> Server:
         """Return the context for one batch, whose `prepared` calls are a part of that lookup."""
@@ -152,8 +165,13 @@ class Server:
 
     def recording(self) -> AbstractContextManager[Any]:
         """Return the context for the batch's forward, which now and then learns how its ids are computed."""
-        recorder = None if self._plain is None else self._plain.guesser.recorder
-        return _NOT_RECORDING if recorder is None else recorder.recording()
+        if self._plain is None:
+            recorder = None
+        else:
+            recorder = self._plain.guesser.recorder
+        if recorder is None:
+            return _NOT_RECORDING
+        return recorder.recording()
 
     def __enter__(self) -> None:
         self._patches.__enter__()
@@ -179,7 +197,8 @@ class Server:
         ):
             return self._leave_to_the_module(router.collection, features)
         per_id = not router.collection.pooled or _learns_weights(router, features)
-        call, reason = None, self._outdated(tables)
+        call = None
+        reason = self._outdated(tables)
         if reason is None:
             call, reason = self._find(router, features)
         self.counts[router.collection.module][reason] += 1
@@ -200,7 +219,10 @@ class Server:
             return self._leave_to_the_module(
                 Collection(table.name, module, tables=[table]), input, *args, **kwargs
             )
-        outdated = self._outdated([table]) if is_suspect else None
+        if is_suspect:
+            outdated = self._outdated([table])
+        else:
+            outdated = None
         with torch._C.DisableTorchFunction():  # What follows is not the model's work, to watch or to record.
             vectors, reason = self._plain.vectors(table, input, self._look_up_now, outdated)
             if not table.parameter.requires_grad:
@@ -217,7 +239,7 @@ class Server:
         return _WRITTEN
 
     def _leave_to_the_module(self, collection: Collection, *args: Any, **kwargs: Any) -> Any:
-        """Its own forward takes whatever weights it has just now. Their gradient comes through `.grad`."""
+        """Run the module's own forward, on whatever weights it has now. Their gradient goes to `.grad`."""
         module = collection.module
         if collection.sharded or not all(table.is_whole for table in collection.tables):
             raise NotImplementedError(
@@ -228,7 +250,7 @@ class Server:
         return type(module).forward(module, *args, **kwargs)
 
     def _find(self, router: Router, features: Any) -> tuple[ModuleCall | None, str | None]:
-        """The prepared call, or the reason why there is none."""
+        """Return the prepared call for this input, or else the reason why there is none."""
         if _learns_weights(router, features):
             return None, "the weights of its ids are learned"
         candidates = [
@@ -246,7 +268,10 @@ class Server:
         return None, "no jagged tensor in the batch has all its features"
 
     def _look_up_now(self, router: Router, request: Request) -> ModuleCall:
-        """A forward that is recomputed during backward asks again, when the other ranks no longer listen."""
+        """Look up an input that was not prepared, unless this batch has done so already.
+
+        A forward that is recomputed during backward asks again, when the other ranks no longer listen.
+        """
         for earlier, call in self._unprepared:
             if call.router is router and earlier.same_as(request):
                 return call
@@ -269,14 +294,15 @@ def _parameter_dicts(collection: Collection) -> list[tuple[dict[str, Any], Tenso
 
 
 def _sequences(router: Router, jagged: Any, vectors: Sequence[Tensor]) -> Any:
-    names, keys = [output.feature for output in router.outputs], jagged.keys()
+    names = [output.feature for output in router.outputs]
+    keys = jagged.keys()
     by_key = jagged.lengths().reshape(len(keys), jagged.stride()).unbind()
     lengths = [by_key[keys.index(name)] for name in names]
     return router.collection.wrap(vectors, lengths, lambda: [jagged[name].values() for name in names])
 
 
 def _pool_here(router: Router, jagged: Any, vectors: Sequence[Tensor]) -> Tensor:
-    """Weights that are learned need their gradient, so these bags are summed where autograd can see it."""
+    """Pool the bags where autograd can see it, because learned id weights need their gradient."""
     features = select(jagged, [output.feature for output in router.outputs], True, router.streams)
     assert features.weights is not None
     pooled = []

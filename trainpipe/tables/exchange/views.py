@@ -1,4 +1,7 @@
-"""Telling which part of a batch's tensor another tensor is a view of, such as one of its columns."""
+"""Finds which part of a batch's tensor another tensor is a view of, such as one of its columns.
+
+guesses.py uses this to take the same part of later batches.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +15,17 @@ Ranges = tuple[tuple[int, int, int], ...]
 
 
 class Cutout(NamedTuple):
-    """A part of the batch's tensor of that `number`, in words that also fit a batch of another size.
+    """A part of the batch's tensor of that `number`, described so that it fits any batch size.
 
-    For each dimension: the first index; the end, which counts from the back unless it is positive; the step.
+    `ranges` has a start, an end and a step for each dimension. An end counts from the back unless it is
+    positive.
     """
 
     number: int
     ranges: Ranges
 
     def of(self, tensors: Sequence[Tensor]) -> Tensor | None:
-        """Its elements in the order of their memory, in as few dimensions as a view allows."""
+        """Return this part of a batch's tensors, in memory order and in as few dimensions as possible."""
         if self.number >= len(tensors) or (base := tensors[self.number]).dim() != len(self.ranges):
             return None
         sizes, strides, offset = _box(self.ranges, base.shape, base.stride())
@@ -32,7 +36,7 @@ class Cutout(NamedTuple):
 def _box(
     ranges: Ranges, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    """The sizes, the strides and the offset of that part of such a tensor."""
+    """Return the sizes, the strides and the offset of the part `ranges` of a tensor with this layout."""
     taken = [
         range(size)[start : end or None : step]
         for size, (start, end, step) in zip(shape, ranges, strict=True)
@@ -41,15 +45,17 @@ def _box(
         return (0,), (1,), 0
     steps = tuple(each.step * stride for each, stride in zip(taken, strides, strict=True))
     offset = sum(each.start * stride for each, stride in zip(taken, strides, strict=True))
-    runs = geometry(tuple(map(len, taken)), steps).runs or ((1, 1),)  # a single element has none
+    runs = geometry(tuple(map(len, taken)), steps).runs or ((1, 1),)  # A single element has no runs.
     return tuple(size for size, _ in runs), tuple(step for _, step in runs), offset
 
 
 class Geometry(NamedTuple):
-    """Which elements a tensor covers, whatever its shape."""
+    """The elements that a tensor covers in memory, whatever its shape."""
 
-    runs: tuple[tuple[int, int], ...]  # sizes and strides, outermost first, merged where they can be
-    order: tuple[int, ...] | None  # its dimensions, outermost first; None if that is how they stand
+    # These are sizes and strides, outermost first, merged where they can be.
+    runs: tuple[tuple[int, int], ...]
+    # This has the dimensions, outermost first, or is None if they are already in that order.
+    order: tuple[int, ...] | None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,12 +70,12 @@ def geometry(shape: tuple[int, ...], strides: tuple[int, ...]) -> Geometry:
 
 
 def elements(tensor: Tensor) -> object:
-    """Equal for two tensors only if they cover the same memory in the same way."""
+    """Return a key that is equal for two tensors only if they cover the same memory in the same way."""
     return tensor.data_ptr(), tensor.dtype, geometry(tensor.shape, tensor.stride()).runs
 
 
 def find(view: Tensor, tensors: Sequence[Tensor]) -> Cutout | None:
-    """None unless `view` is a box within one of the tensors."""
+    """Return the cutout that `view` is of one of the tensors, or None if it is not a box within one."""
     for number, base in enumerate(tensors):
         if base.untyped_storage().data_ptr() == view.untyped_storage().data_ptr() and base.numel():
             cutout = Cutout(number, _ranges(view, base))
@@ -84,9 +90,14 @@ def _ranges(view: Tensor, base: Tensor) -> Ranges:
     last = first + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     ranges = [(0, 0, 1)] * base.dim()
     for dim in sorted(range(base.dim()), key=lambda dim: -base.stride()[dim]):
-        size, stride = base.shape[dim], base.stride(dim)
+        size = base.shape[dim]
+        stride = base.stride(dim)
         if size > 1 and stride:
-            (start, first), (end, last) = divmod(first, stride), divmod(last, stride)
+            start, first = divmod(first, stride)
+            end, last = divmod(last, stride)
             step = min((each // stride for each in steps if stride <= each < stride * size), default=1)
-            ranges[dim] = (start, start + 1, 1) if start == end else (start, min(0, end + step - size), step)
+            if start == end:
+                ranges[dim] = (start, start + 1, 1)
+            else:
+                ranges[dim] = (start, min(0, end + step - size), step)
     return tuple(ranges)
