@@ -39,7 +39,7 @@ _COUNTS_AS = {each: each for each in Activity} | dict.fromkeys(_IN_A_FORWARD, Ac
 
 
 class Announcement(NamedTuple):
-    """A notice of batches that will run later: their number, their total weight, and any that failed to load."""
+    """A notice of later batches: their number, their total weight, and which of them failed to load."""
 
     batches: int = 0
     weight: float = 0.0

@@ -83,9 +83,7 @@ def select(jagged: Any, names: Sequence[str], weighted: bool, streams: Streams) 
         pieces = values.split_with_sizes(counts)
         return concat([pieces[index] for index in order])
 
-    if weights is None:
-        weights = None
-    else:
+    if weights is not None:
         weights = reorder(weights)
     in_order = [counts[index] for index in order]
     return Features(reorder(ids), lengths.index_select(0, rows), in_order, weights, single)

@@ -210,8 +210,6 @@ class Lookup:
                 on_host = {n: bags for n, bags in asked.items() if self._layout.fused[n].on_host}
                 if on_host:
                     on_host = self._streams.download(on_host)()
-                else:
-                    on_host = {}
                 lined_up = self._streams.hand_off(asked)
             self._take_requests()
             self._asked = lined_up.take() | on_host

@@ -98,7 +98,7 @@ class PlainServer:
         """
         if not isinstance(input, Tensor) or input.dtype not in ID_DTYPES or input.is_nested:
             if isinstance(input, Tensor):
-                found = input.dtype
+                found = str(input.dtype)
             else:
                 found = type(input).__name__
             raise BatchError(f'table "{table.name}" takes a dense tensor of int64 or int32, not {found}')

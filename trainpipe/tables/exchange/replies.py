@@ -120,6 +120,7 @@ def gradients_to_send(
         counts = list(map(Tensor.numel, distinct.rows.values()))
         kernel = layout.kernel_for_rows_from(next(iter(distinct.rows)))
         values, reached = sum_by_row(kernel, distinct.bags, distinct.runs, pieces, sum(counts))
+        flags: Sequence[Tensor | None]
         if reached is None:
             flags = [None] * len(counts)
         else:

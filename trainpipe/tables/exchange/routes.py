@@ -122,7 +122,8 @@ def _sort(values: Tensor, bound: int, streams: Streams) -> tuple[Tensor, Tensor]
     """Sort numbers below `bound` stably. On a CPU this uses a radix sort, where torch would compare them."""
     if not streams.on_host or extension is None:
         return values.int().sort(stable=True)
-    values, keys = values.contiguous(), torch.empty_like(values)
+    values = values.contiguous()
+    keys = torch.empty_like(values)
     extension.sort(values.data_ptr(), len(values), bound, keys.data_ptr())
     return keys >> 32, keys & 0xFFFFFFFF
 

@@ -102,9 +102,7 @@ class Router:
         by_row = self._one_bucket and features.single and not per_id
         if by_row:
             ids = _transposed(ids, sizes[0])
-            if weights is None:
-                weights = None
-            else:
+            if weights is not None:
                 weights = _transposed(weights, sizes[0])
         id_counts = [sum(features.counts[route.slices]) for route in self._routes]
         bag_counts = [sum(sizes[route.slices]) for route in self._routes]
@@ -190,6 +188,7 @@ class Router:
         for slices, gradient in zip(self._slices_of_results(request), gradients, strict=True):
             if gradient is not None:
                 widths = [self._slices[n].width for n in slices]
+                pieces: Sequence[Tensor]
                 if len(slices) == 1:
                     pieces = [gradient]
                 else:
@@ -238,7 +237,8 @@ def _from_all_owners(parts: list[tuple[Bucket, Tensor]], bags: int, per_id: bool
         whole = like.new_empty(bags, like.shape[1])
         put = Tensor.index_copy_
     else:
-        whole, put = like.new_zeros(bags, like.shape[1]), Tensor.index_add_  # type: ignore[assignment]
+        whole = like.new_zeros(bags, like.shape[1])
+        put = Tensor.index_add_  # type: ignore[assignment]
     for bucket, vectors in parts:
         assert bucket.positions is not None
         put(whole, 0, bucket.positions, vectors)
