@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +10,8 @@ from trainpipe.testing import RanksFailed
 
 
 @pytest.fixture
-def benchmarks(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
-    from benchmarks import __main__, cases
+def benchmarks():
+    from benchmarks.pipeline import __main__, cases
 
     def measure(name, torchrec=True, rows=None):
         case = next(case for case in cases.all_cases(torch.device("cpu"), torchrec) if case.name == name)
@@ -41,10 +39,9 @@ def test_real_ids_over_the_limited_link(benchmarks, real_data):
     assert result["link Gbit/s"] <= 2
 
 
-def test_real_criteo_ids_repeat(monkeypatch, real_data):
+def test_real_criteo_ids_repeat(real_data):
     real_data("criteo/train-10k.txt")
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
-    from benchmarks import real_ids, workloads
+    from benchmarks.pipeline import real_ids, workloads
 
     ids = real_ids.make_batches(workloads.REAL_IDS["criteo"], 0, 1)[0].sparse.values().view(26, 1024)
     assert 0.27 < sum(len(feature.unique()) for feature in ids) / ids.numel() < 0.33
@@ -56,8 +53,14 @@ def test_with_torch_alone(benchmarks):
     assert rows["ours"]["peak MB"] > 0
 
 
+def test_the_hosts_work_is_counted(benchmarks):
+    result = benchmarks("host/2")
+    assert list(result["rows"]) == ["torchrec", "ours", "floor"]
+    assert 100 < result["Python calls"] < 1150
+
+
 def idle(setup):
-    from benchmarks.contenders import Contender
+    from benchmarks.pipeline.contenders import Contender
 
     return Contender(lambda: torch.ones(99).sum())
 

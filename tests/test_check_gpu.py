@@ -63,7 +63,7 @@ def test_it_runs_the_tests_and_the_benchmark_and_writes_json(tmp_path):
 
 PEERS = """
 import json, torch
-from benchmarks import gpu, mlperf
+from benchmarks.pipeline import gpu, mlperf
 bench = gpu.Bench(mlperf.Shape(50, 4, 8, 16), torch.device("cpu"), 1, 1)
 print(json.dumps([bench.kernels()["fbgemm"], bench.steps()["torchrec"]]))
 """
@@ -72,7 +72,7 @@ print(json.dumps([bench.kernels()["fbgemm"], bench.steps()["torchrec"]]))
 def test_the_peers_run_on_a_cpu():
     """On a GPU their failure is only reported, and the emulated device cannot run them."""
     pytest.importorskip("torchrec")
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts"), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         [sys.executable, "-c", PEERS], capture_output=True, text=True, timeout=200, env=environment
     )

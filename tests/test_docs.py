@@ -22,7 +22,7 @@ from tests.trainpipe.following.hours import metrics, write_hours
 from trainpipe.testing import run_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[be]*/README.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def samples(page, language="python"):

@@ -103,6 +103,10 @@ def test_each_learns(script, capsys):
 
 def test_a_short_soak():
     done = subprocess.run(
-        [sys.executable, ROOT / "scripts/soak.py", "500"], capture_output=True, text=True, timeout=250
+        [sys.executable, "-m", "benchmarks.soak", "500"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=250,
     )
     assert (done.returncode, done.stdout.count("'step': 500")) == (0, 2), done.stderr

@@ -149,7 +149,7 @@ def test_batches_models_metrics_and_the_trainer_need_torch_alone():
 
 
 def test_the_reading_benchmark_runs_on_raw_criteo(tmp_path):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "benchmark_reading.py"))
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "reading.py"))
     script["generate"](tmp_path / "clicks.txt", 600)
     assert Source(tmp_path / "clicks.txt").raw_criteo
     found = script["job"](tmp_path / "clicks.txt")

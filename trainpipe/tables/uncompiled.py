@@ -23,7 +23,8 @@ def uncompiled(function: F) -> F:
             return function(*args, **kwargs)
         if disabled is None:
             disabled = torch.compiler.disable(function)
-            torch._dynamo.eval_frame.skip_code(call.__code__)  # Compiling this wrapper would gain nothing.
+            # Compiling this wrapper would gain nothing.
+            torch._dynamo.eval_frame.skip_code(call.__code__)  # type: ignore[attr-defined]
         return disabled(*args, **kwargs)
 
     return cast(F, call)

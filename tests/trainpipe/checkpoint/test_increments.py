@@ -4,7 +4,6 @@ import argparse
 import errno
 import os
 import shutil
-import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -349,11 +348,10 @@ def test_a_missing_or_damaged_link_is_named_and_nothing_is_loaded(tmp_path, link
 
 def test_the_benchmark_shows_an_increments_share_of_the_bytes(on_ranks, tmp_path):
     def measure():
-        sys.path.append(str(Path(trainpipe.__file__).parents[1] / "scripts"))
-        import benchmark_increments
+        from benchmarks import increments
 
         options = argparse.Namespace(rows=ROWS, saves=1, processor_time=True)
-        return benchmark_increments.measure_saves(benchmark_increments.Kind(2), tmp_path, options)
+        return increments.measure_saves(increments.Kind(2), tmp_path, options)
 
     share, _, _, share_of_bytes, *_ = on_ranks(2, measure)[0][2].split()
     assert share == "1.0%" and 1 < float(share_of_bytes.removesuffix("%")) < 3

@@ -1,6 +1,5 @@
 """The planner, at MLPerf's size and on real ranks."""
 
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,9 +17,8 @@ CARD = 80e9
 
 
 @pytest.fixture
-def mlperf(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "scripts")
-    from benchmarks.mlperf import BAG_LENGTHS, KEYS, ROWS
+def mlperf():
+    from benchmarks.pipeline.mlperf import BAG_LENGTHS, KEYS, ROWS
 
     demands = [
         Demand(Table(key, rows, 128), RowWiseAdagradRule()) for key, rows in zip(KEYS, ROWS, strict=True)

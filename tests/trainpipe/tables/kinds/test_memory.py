@@ -1,19 +1,16 @@
 """No action holds a table twice. The measure is the benchmark's."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
 from trainpipe.testing import run_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-SCRIPTS = str(Path(__file__).parents[4] / "scripts")
 
 
 def peaks(*arguments):
-    sys.path.append(SCRIPTS)
-    from benchmark_tables import peaks
+    from benchmarks.tables import peaks
 
     return peaks(*arguments)
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from library_models.comparison import RANKS, TOLERANCE, compare
+from benchmarks.library_models.comparison import RANKS, TOLERANCE, compare
 from trainpipe.testing import run_ranks
 
 

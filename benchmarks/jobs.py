@@ -1,6 +1,6 @@
 """The figures of docs/tasks.md, docs/next-item.md, docs/serving.md and docs/continuous.md, on real data.
 
-    python scripts/measure_jobs.py [--data ../shared/data] [NAME ...]
+    .venv/bin/python -m benchmarks.jobs [--data ../shared/data] [NAME ...]
 
 It prints each command before its results. `ml-1m` takes half an hour, and runs only if it is named.
 """

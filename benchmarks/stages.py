@@ -1,6 +1,6 @@
 """Time a step of the CIFAR AlexNet on two stages: bare torch.distributed.pipelining, DeepSpeed and trainpipe.
 
-    python scripts/benchmark_stages.py
+    .venv/bin/python -m benchmarks.stages
 
 All three get the same layers, weights, cut, batches and optimizer, run 1F1B with every layer checkpointed,
 and take turns in the same two processes. DeepSpeed takes part if it is installed: pip install ".[benchmark]".
@@ -12,9 +12,7 @@ import importlib.util
 import itertools
 import os
 import statistics
-import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -22,7 +20,6 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.utils.checkpoint import checkpoint
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The examples are not installed.
 from examples.train_cifar_stages import GLOBAL_BATCH, LEARNING_RATE, MICRO_BATCH, alexnet
 from trainpipe.stages import (
     StagedModel,

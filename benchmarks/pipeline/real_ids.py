@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from batches import ClickBatch, Jagged
-from benchmarks.workloads import DENSE, KEYS, Workload
+from benchmarks.pipeline.workloads import DENSE, KEYS, Workload
 from trainpipe.tables.random import hashed
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"

@@ -1,7 +1,7 @@
 """The quality table of docs/cli.md: `trainpipe train` beside LightGBM's defaults, on the same test rows.
 
     pip install lightgbm
-    python scripts/compare_quality.py [--data ../shared/data] [NAME ...]
+    .venv/bin/python -m benchmarks.quality [--data ../shared/data] [NAME ...]
 
 LightGBM trains on all the other rows, with ids as its categorical features and a flag for each genre.
 trainpipe keeps a tenth of them for validation, and by time then trains on those too.

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from benchmarks.deepfm import import_deepctr
 from torch import Tensor, nn
 
-from library_models.common import DIM, HISTORY, ROWS, VOCABULARY, Batch, Trainable, fit_labels
+from benchmarks.library_models.common import DIM, HISTORY, ROWS, VOCABULARY, Batch, Trainable, fit_labels
+from benchmarks.pipeline.deepfm import import_deepctr
 
 _COLUMN_OF = {"hist_item": "seq", "neg_hist_item": "neg"}  # The library expects the names on the left.
 

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import trainpipe
-from benchmarks import real_ids
-from benchmarks.contenders import Contender, Setup
-from benchmarks.workloads import DENSE, KEYS, Workload
+from benchmarks.pipeline import real_ids
+from benchmarks.pipeline.contenders import Contender, Setup
+from benchmarks.pipeline.workloads import DENSE, KEYS, Workload
 from trainpipe.tables.weight import local_tensors
 
 WORKLOAD = Workload(16, (), (256, 128), 256, 1, data="criteo")

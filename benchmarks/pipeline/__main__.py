@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import timing
-from benchmarks.cases import Case, all_cases
+from benchmarks.pipeline import timing
+from benchmarks.pipeline.cases import Case, all_cases
 from trainpipe.streams import resolve
 from trainpipe.testing import RanksFailed, run_ranks
 

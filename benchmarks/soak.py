@@ -1,6 +1,6 @@
 """Train for a long time on two ranks, with evaluations and checkpoints, and check that nothing grows.
 
-.venv/bin/python scripts/soak.py [STEPS]
+.venv/bin/python -m benchmarks.soak [STEPS]
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The examples are not installed.
 from examples.train_two_towers import TwoTowers, make_batches, make_pipeline
 from trainpipe import checkpoint
 from trainpipe.testing import run_ranks

@@ -20,10 +20,10 @@ import torch
 import torch.distributed as dist
 
 import trainpipe
-from benchmarks import contenders, mlperf
-from benchmarks.contenders import DENSE_LR, TABLE_LR
-from benchmarks.mlperf import BAG_LENGTHS, Network, Shape
-from benchmarks.workloads import KEYS
+from benchmarks.pipeline import contenders, mlperf
+from benchmarks.pipeline.contenders import DENSE_LR, TABLE_LR
+from benchmarks.pipeline.mlperf import BAG_LENGTHS, Network, Shape
+from benchmarks.pipeline.workloads import KEYS
 from trainpipe.errors import describe
 from trainpipe.streams import resolve, streams_for
 from trainpipe.tables.kernels.base import BagGradients, Bags, Kernel, ShardStep

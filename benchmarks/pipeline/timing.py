@@ -21,9 +21,9 @@ import torch.distributed as dist
 
 import trainpipe
 from batches.containers import tree
-from benchmarks import link
-from benchmarks.cases import Case
-from benchmarks.contenders import Contender, Setup
+from benchmarks.pipeline import link
+from benchmarks.pipeline.cases import Case
+from benchmarks.pipeline.contenders import Contender, Setup
 
 _COUNTED_STEPS = 50
 

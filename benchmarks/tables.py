@@ -1,6 +1,6 @@
 """What each kind of table costs, in time and in memory. All data is synthetic.
 
-Run it as `PYTHONPATH=scripts .venv/bin/python scripts/benchmark_tables.py`, with the names of parts or none.
+Run it as `.venv/bin/python -m benchmarks.tables`, with the names of parts or none.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from benchmarks.workloads import DENSE, KEYS, WORKLOADS, make_batches
 from torch import Tensor, nn
 
 import trainpipe
 from batches import Jagged
+from benchmarks.pipeline.workloads import DENSE, KEYS, WORKLOADS, make_batches
 from trainpipe import Cache, Table, TableOptimizer, TrainPipelineSparseDist, checkpoint, cli
 from trainpipe.models import DLRM
 from trainpipe.testing import run_ranks

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 import trainpipe
-from library_models import deepctr, rechub
-from library_models.common import Trainable, make_batch
+from benchmarks.library_models import deepctr, rechub
+from benchmarks.library_models.common import Trainable, make_batch
 from trainpipe import checkpoint
 from trainpipe.errors import describe
 

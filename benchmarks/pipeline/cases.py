@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import contenders as c
-from benchmarks import deepfm
-from benchmarks.link import Link
-from benchmarks.real_ids import FILES
-from benchmarks.workloads import REAL_IDS, TINY, WORKLOADS, Workload
+from benchmarks.pipeline import contenders as c
+from benchmarks.pipeline import deepfm
+from benchmarks.pipeline.link import Link
+from benchmarks.pipeline.real_ids import FILES
+from benchmarks.pipeline.workloads import REAL_IDS, TINY, WORKLOADS, Workload
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Is reading faster than training, does memory stay flat as the file grows, and do ranks share the work?
 
-    python scripts/benchmark_reading.py [--rows 5000000] [--ranks]
+    .venv/bin/python -m benchmarks.reading [--rows 5000000] [--ranks]
 
 Writes two synthetic Criteo-shaped files to a temporary folder, one with a tenth of the rows (1.4 GB in all
 at the default size). Each measurement runs on one thread in a process of its own, so that its peak memory

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 import trainpipe
 from batches import ClickBatch
-from benchmarks import real_ids
-from benchmarks.workloads import DENSE, KEYS, Workload, make_batches
+from benchmarks.pipeline import real_ids
+from benchmarks.pipeline.workloads import DENSE, KEYS, Workload, make_batches
 from trainpipe.comm import shared_memory
 from trainpipe.models import DLRM
 from trainpipe.tables.modules import Pooled

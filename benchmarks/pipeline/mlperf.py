@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from batches import ClickBatch, Jagged
-from benchmarks.workloads import DENSE, KEYS
+from benchmarks.pipeline.workloads import DENSE, KEYS
 
 _LARGE = 40_000_000
 ROWS = [_LARGE, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, _LARGE, 3067956, 405282, 10, 2209, 11938, 155]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from library_models.common import DIM, HISTORY, ROWS, VOCABULARY, Batch, Trainable, fit_labels
+from benchmarks.library_models.common import DIM, HISTORY, ROWS, VOCABULARY, Batch, Trainable, fit_labels
 
 _LAYERS = {"dims": [16, DIM]}
 _TASKS = ["classification", "classification"]

@@ -1,6 +1,6 @@
 """Feed `trainpipe train --follow` many synthetic files, and check that neither memory nor disk grows.
 
-    .venv/bin/python scripts/soak_following.py [FILES [FLAG ...]]
+    .venv/bin/python -m benchmarks.soak_following [FILES [FLAG ...]]
 
 The users never stop changing, so their table keeps evicting. Old files are deleted, as a retention rule would
 delete them, and this process serves the model and refreshes it after each file. Flags go to the command.

@@ -1,6 +1,6 @@
 """What an incremental checkpoint costs: its bytes, its time, and the time of a step. All data is synthetic.
 
-Run it as `PYTHONPATH=scripts .venv/bin/python scripts/benchmark_increments.py`.
+Run it as `.venv/bin/python -m benchmarks.increments`.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from benchmarks.workloads import DENSE, KEYS, WORKLOADS, make_batches
 from torch import Tensor, nn
 
 import trainpipe
 from batches import Jagged
+from benchmarks.pipeline.workloads import DENSE, KEYS, WORKLOADS, make_batches
 from trainpipe import Cache, Table, TrainPipelineSparseDist, checkpoint
 from trainpipe.models import DLRM
 from trainpipe.testing import run_ranks
