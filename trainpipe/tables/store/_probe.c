@@ -1,4 +1,4 @@
-/* KeyIndex's search, one id at a time. key_index.py is the only caller, and has the same in NumPy. */
+/* KeyIndex's search in C, one id at a time. key_index.py is the only caller, and has the same in NumPy. */
 
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN

@@ -1,4 +1,4 @@
-"""How much of the device the tables may take, and how they divide that."""
+"""The `Cache` option, which limits the tables' device memory, and the division of that budget among them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trainpipe.tables.store.row_store import Column
 
 @dataclass(frozen=True)
 class Cache:
-    """A rank's tables, with their optimizer state, take at most `bytes` of its device.
+    """A limit on device memory: a rank's tables, with their optimizer state, take at most `bytes`.
 
     The tables that do not fit are stored in host memory, or in files under `folder`, and only their rows
     in use are on the device. The files are scratch space, and vanish with the process.
@@ -49,7 +49,9 @@ class Share(NamedTuple):
 
 def row_bytes(weight: Column, state: Mapping[str, Column]) -> int:
     """Return the size of a row in a cache. A half-precision row also has its id there, for rounding."""
-    key_bytes = 8 if weight.dtype.itemsize == 2 else 0
+    key_bytes = 0
+    if weight.dtype.itemsize == 2:
+        key_bytes = 8
     return key_bytes + sum(column.width * column.dtype.itemsize for column in (weight, *state.values()))
 
 

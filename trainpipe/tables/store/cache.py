@@ -22,7 +22,7 @@ _MAPPED_BYTES = 1 << 28  # This much of all scratch files together may count as 
 
 
 class CacheSlots(NamedTuple):
-    """A table has its share of the budget as the slots of a memory from `first_slot` on."""
+    """A table's place in a cache's memory: its share of the budget, as the slots from `first_slot` on."""
 
     share: Share
     memory: CacheMemory
@@ -58,7 +58,7 @@ class TableCache:
         self._store_was_open = False  # Since `flush`, anyone may have written to the store.
         self._mapped = 0  # At most this many bytes of the files are mapped into memory.
         self._lookups = self._loads = 0
-        self.log: ChangeLog | None = None  # It is told of the rows that are written back.
+        self.log: ChangeLog | None = None  # This log is told of the rows that are written back.
 
     def fetch(self, rows: Array, training: bool) -> Array:
         """Return each row's slot, after loading the missing rows. `training` pins them until `release`."""

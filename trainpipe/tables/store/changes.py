@@ -1,4 +1,4 @@
-"""Knowing which of a rank's rows have changed since some moment, for incremental checkpoints.
+"""Logs which of a rank's rows have changed since some moment, for incremental checkpoints.
 
 Time is divided into periods, and each checkpoint ends one. A ChangeLog has, for every stored row, the period
 in which it last changed. So it can serve any number of checkpoint folders, and a save that fails loses
@@ -30,12 +30,12 @@ _FEWEST_REMOVED_IDS = 1 << 16  # The log remembers this many, however small the 
 
 
 class Mark(NamedTuple):
-    """A moment in the life of some rows: the end of a period of their log."""
+    """A moment in the history of some rows, which is the end of a period of their log."""
 
     log: ChangeLog
     period: int
-    layout: Any  # Rows that have another layout than this one cannot be compared with those of then.
-    windows: int  # A mapped table had trained for this many.
+    layout: Any  # The rows cannot be compared with this moment once their layout differs from this one.
+    windows: int  # A mapped table had trained for this many windows.
 
 
 class ChangeLog:

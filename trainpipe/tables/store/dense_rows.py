@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # It imports NumPy, which tables without a cache do without.
 
 
 class DenseRows(Rows):
-    """`tensors` has, for the weights and each column of the state, a tensor for each of this rank's blocks.
+    """Rows that are all stored. `tensors` has the weights and the state, with one tensor for each shard.
 
     Behind a cache with a `folder`, the tensors are mapped from scratch files there.
     """

@@ -39,12 +39,15 @@ class GrowingStore(RowStore):
         self._most = most
         if weight.dtype != torch.float32:  # The rounding of a half-precision row depends on its id.
             self.columns["keys"] = Column(1, torch.int64)
-        self.files = [] if folder is None else [ScratchFile(folder) for _ in self.columns]
+        if folder is None:
+            self.files = []
+        else:
+            self.files = [ScratchFile(folder) for _ in self.columns]
         self._room = [torch.empty(0, c.width, dtype=c.dtype, device=device) for c in self.columns.values()]
         self._show(0)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the rows, and neither the spare room nor the files."""
+        """Return the state to pickle, which has the rows but neither the spare room nor the files."""
         rows = [tensor[: self.slots.ends[0]].clone() for tensor in self._room]
         return vars(self) | {"_room": rows, "files": [], "folder": None, "slots": None}
 

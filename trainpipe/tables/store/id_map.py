@@ -1,4 +1,7 @@
-"""The seam between ids and rows, on the rank that owns them."""
+"""The interface that turns ids into row numbers, on the rank that owns them.
+
+Lazy and mapped rows extend it.
+"""
 
 from __future__ import annotations
 

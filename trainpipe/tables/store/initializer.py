@@ -1,4 +1,4 @@
-"""The first values of a table's rows, as a function of their ids."""
+"""The initializer, which gives a table's rows their initial values as a function of their ids."""
 
 from __future__ import annotations
 

@@ -9,7 +9,8 @@ import numpy as np
 from trainpipe.tables.extension import probing
 
 Array = np.ndarray[Any, Any]
-_EMPTY, _REMOVED = -1, -2
+_EMPTY = -1
+_REMOVED = -2
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 

@@ -52,7 +52,7 @@ class LazyRows(Rows, IdMap):
         self.store = GrowingStore(self.columns[WEIGHT], {}, shape[0], device)
 
     def __len__(self) -> int:
-        """Return the number of rows that count. They come first in the store."""
+        """Return the number of rows, without any provisional ones. They come first in the store."""
         return len(self.index)
 
     @property
@@ -160,7 +160,9 @@ class LazyRows(Rows, IdMap):
 
     def metadata(self) -> dict[str, Tensor]:
         """Return what is saved beside this rank's rows, as the top of this file lists it."""
-        version = 2 if self.initializer.steps else 1
+        version = 1
+        if self.initializer.steps:
+            version = 2
         header = self.own_header()._replace(version=version, seed=self.initializer.seed)
         return {"header": torch.tensor(header, device="cpu"), "ids": self.ids}
 
@@ -224,7 +226,10 @@ class LazyRows(Rows, IdMap):
     def set_state(self, state: Mapping[str, Column]) -> None:
         if state == self.state_columns:
             return
-        slots = None if self.cache is None else self.cache.slots_for(self.columns[WEIGHT], state)
+        if self.cache is None:
+            slots = None
+        else:
+            slots = self.cache.slots_for(self.columns[WEIGHT], state)
         self._store_anew(state, self.storage_device, self.store.folder)
         if slots is not None:
             self.cache = TableCache(self.store, 0, slots, self.store.files)

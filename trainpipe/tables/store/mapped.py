@@ -1,4 +1,4 @@
-"""A row of its own for every 64-bit id, up to a limit: admitting new ids, and removing old ones.
+"""The rows of a mapped table, which gives every 64-bit id its own row, and evicts old ids at a limit.
 
 All of it happens as a window steps, and goes by the ids that the window's backward reached. So it does not
 matter how the window was divided into lookups, or among ranks.

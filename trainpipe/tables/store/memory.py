@@ -1,4 +1,4 @@
-"""How tables lie in memory: end to end, on huge pages or in scratch files, and gone through in blocks."""
+"""Helpers for the memory of tables: adjacent tensors, huge pages, scratch files and work in small blocks."""
 
 from __future__ import annotations
 
@@ -74,7 +74,9 @@ def mapped_file(tensor: Tensor) -> str | None:
     for line in maps.read_text(errors="replace").splitlines():
         addresses, permissions, _, _, _, *path = line.split(maxsplit=5)
         if tensor.data_ptr() in range(*(int(each, 16) for each in addresses.split("-"))):
-            return path[0] if permissions.endswith("s") and path and os.path.isfile(path[0]) else None
+            if permissions.endswith("s") and path and os.path.isfile(path[0]):
+                return path[0]
+            return None
     return None
 
 

@@ -1,4 +1,4 @@
-"""Copying chosen rows to chosen places: between a cache and its store, or within one store."""
+"""Copies chosen rows to chosen places, between a cache and its store or within one store."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which rank owns which rows and columns of a table."""
+"""The placement of a table, which says which rank owns which of its rows and columns."""
 
 from __future__ import annotations
 
@@ -45,9 +45,13 @@ class Placement(NamedTuple):
         """Say where the shards are, for `explain()`."""
         if len(self.blocks) == 1:
             return f"table-wise on rank {self.blocks[0].rank}"
-        kind = "row-wise" if self.has_whole_rows else "column-wise"
+        kind = "column-wise"
+        if self.has_whole_rows:
+            kind = "row-wise"
         owners = sorted({block.rank for block in self.blocks})
-        noun = "ranks" if len(owners) > 1 else "rank"
+        noun = "rank"
+        if len(owners) > 1:
+            noun = "ranks"
         return f"{kind} on {noun} {', '.join(map(str, owners))}"
 
 

@@ -1,4 +1,4 @@
-"""The seam between rows and the memory that kernels work on."""
+"""The interface that turns row numbers into slots, which are places in the memory that kernels work on."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Column(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Memory on the device. Slot n of each tensor belongs to one row."""
+    """The device memory that a kernel works on. Slot n of each tensor belongs to one row."""
 
     weight: Tensor
     state: dict[str, Tensor]

@@ -55,7 +55,10 @@ class RowBlock(NamedTuple):
         """Keep the rows whose ids are in this range. Values that are on disk stay there, if `ids` is one."""
         if isinstance(self.ids, range):
             kept = overlap(self.ids, rows)
-            index = within(kept, self.ids.start) if kept else slice(0)
+            if kept:
+                index = within(kept, self.ids.start)
+            else:
+                index = slice(0)
             values = {name: _rows_of(each, index) for name, each in self.values.items()}
             return RowBlock(kept, values, self.first_column)
         return self.where((self.ids >= rows.start) & (self.ids < rows.stop))
@@ -110,7 +113,7 @@ class SavedRows(NamedTuple):
 
 
 class Rows:
-    """This is the base of the classes that store a rank's rows. `name` is the table's, for messages.
+    """The base of the classes that store a rank's rows. `name` is the table's, for messages.
 
     `columns` describes the weights and each tensor of the optimizer's state. The kernels run on `device`.
     """
@@ -118,10 +121,10 @@ class Rows:
     is_mapped = False  # Its ids are any 64-bit numbers, and only some of them have a row.
     in_window = False  # An open window forbids changing which ids have a row.
     is_lazy = False  # It stores only the rows that have been used.
-    is_lent = False  # Users have been given its memory, and may write to it without a word.
-    windows = 0  # A mapped table has trained for this many.
+    is_lent = False  # Users have been given its memory, and may write to it unnoticed.
+    windows = 0  # A mapped table has trained for this many windows.
     cache: TableCache | None = None
-    log: ChangeLog | None = None  # It is there once somebody has asked what has changed.
+    log: ChangeLog | None = None  # A log exists once somebody has asked what has changed.
 
     def __init__(
         self, name: str, shape: Sequence[int], placement: Placement, dtype: torch.dtype, device: torch.device
@@ -181,14 +184,14 @@ class Rows:
 
     @property
     def storage_device(self) -> torch.device:
-        """This is the device on which the rows are stored. Behind a cache, that is the host."""
+        """The device on which the rows are stored. Behind a cache, that is the host."""
         if self.cache is None:
             return self.device
         return torch.device("cpu")
 
     @property
     def memory(self) -> object:
-        """This stays the same object for as long as the weights stay in the same memory."""
+        """An object that stays the same for as long as the weights stay in the same memory."""
         return self
 
     def shape_of(self, name: str) -> tuple[int, int]:
@@ -200,7 +203,7 @@ class Rows:
             self.cache.flush()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle has the latest rows, and neither a cache nor a log."""
+        """Return the state to pickle, which has the latest rows but neither a cache nor a log."""
         self.flush()
         return vars(self) | {"cache": None, "log": None, "device": self.storage_device}
 

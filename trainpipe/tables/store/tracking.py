@@ -1,4 +1,4 @@
-"""Asking any kind of rows what has changed between two moments. Incremental checkpoints are built on this.
+"""Finds what has changed in any kind of rows between two moments. Incremental checkpoints build on this.
 
 `mark` names the present moment, and `changes` gives the blocks of rows that differ from an earlier one.
 changes.py describes the log that they both use.
