@@ -34,16 +34,15 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         except RanksFailed:
             if attempt == case.launches:
                 raise
-    reference, rows = next(iter(result["ms"].values())), {}
+    reference = next(iter(result["ms"].values()))
+    rows = {}
     for name, times in result.pop("ms").items():
         ratios = [first / own for first, own in zip(reference, times, strict=True)]
         rows[name] = {"ms": statistics.median(times), "speed": statistics.median(ratios), "rounds ms": times}
         rows[name]["speed quartiles"] = statistics.quantiles(ratios, method="inclusive")[::2]
         if sent := result.get("bytes"):
-            rows[name]["bytes a batch"], rows[name]["bytes ratio"] = (
-                sent[name],
-                sent[name] / next(iter(sent.values())),
-            )
+            rows[name]["bytes a batch"] = sent[name]
+            rows[name]["bytes ratio"] = sent[name] / next(iter(sent.values()))
         if case.memory and not options.no_memory and name in ("torchrec", "ours"):
             rows[name]["peak MB"] = max(
                 run_ranks(timing.peak_megabytes, case.ranks, case, options.device, name, **launch)
@@ -56,7 +55,8 @@ def show(name: str, result: dict[str, Any]) -> None:
     print(f"\n{name}: {result['ranks']} rank{'s' * (result['ranks'] > 1)}, K={result['k']}")
     print(f"  {'':<28}{'ms a batch':>11}{'speed':>8}  {'quartiles':<14}{'peak MB':>8}")
     for row, r in result["rows"].items():
-        spread, peak = "{:.2f} to {:.2f}".format(*r["speed quartiles"]), r.get("peak MB")
+        spread = "{:.2f} to {:.2f}".format(*r["speed quartiles"])
+        peak = r.get("peak MB")
         print(
             f"  {row:<28}{r['ms']:>11.3f}{r['speed']:>7.2f}x  {spread:<14}{f'{peak:.0f}' if peak else '':>8}"
         )
@@ -69,7 +69,8 @@ def show(name: str, result: dict[str, Any]) -> None:
         )
         print(f"  the loader waits {statistics.median(waits):.2f} ms; ours is {ratio:.3f}x the slower one")
     if "tiny all-to-all ms" in result:
-        tiny, rate = result["tiny all-to-all ms"], result["link Gbit/s"]
+        tiny = result["tiny all-to-all ms"]
+        rate = result["link Gbit/s"]
         print(
             f"  on the simulated link a tiny all-to-all takes {tiny:.1f} ms; a large one, {rate:.2f} Gbit/s"
         )
@@ -91,7 +92,10 @@ def show(name: str, result: dict[str, Any]) -> None:
 
 def machine(device: torch.device, torchrec: bool) -> str:
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    parts = [torch.cuda.get_device_name(device)] if device.type == "cuda" else []
+    if device.type == "cuda":
+        parts = [torch.cuda.get_device_name(device)]
+    else:
+        parts = []
     parts += [f"{len(os.sched_getaffinity(0))} cores of {cpu[0]}", f"torch {torch.__version__}"]
     return ", ".join(
         [*parts, f"torchrec {importlib.metadata.version('torchrec')}" if torchrec else "no torchrec"]
@@ -114,7 +118,7 @@ def main() -> None:
         parser.error(str(error))
     if torchrec := importlib.util.find_spec("torchrec") is not None:
         with warnings.catch_warnings(action="ignore"):
-            importlib.import_module("torchrec")  # once here, instead of once a rank
+            importlib.import_module("torchrec")  # Importing it once here saves an import on every rank.
     known = all_cases(device, torchrec)
     cases = [case for case in known if any(fnmatch.fnmatch(case.name, pattern) for pattern in options.cases)]
     if options.list:

@@ -1,4 +1,4 @@
-"""What is compared with what. The first row of a case is the one that ratios refer to."""
+"""The benchmark's cases. Each compares several loops, its *rows*, and ratios refer to the first row."""
 
 from __future__ import annotations
 
@@ -18,16 +18,18 @@ from benchmarks.pipeline.workloads import REAL_IDS, TINY, WORKLOADS, Workload
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """One comparison: a workload, the loops that train it, and the conditions. `k` is the batches a step."""
+
     name: str
     workload: Workload
     rows: dict[str, Callable[[c.Setup], c.Contender]]
     ranks: int = 1
     k: int = 1
-    link: Link | None = None  # a simulated one between the ranks
-    slow_loader: bool = False  # it waits as long as the row "ours" takes for a batch
+    link: Link | None = None  # The ranks talk over this simulated link.
+    slow_loader: bool = False  # The loader sleeps as long as the row "ours" takes for a batch.
     memory: bool = False
-    host_work: bool = False  # It counts the CPU time of all threads, and our Python calls.
-    launches: int = 1  # It is started again, up to so many times in all, if a rank dies.
+    host_work: bool = False  # The case counts the CPU time of all threads, and our Python calls.
+    launches: int = 1  # If a rank dies, the case starts again, up to this many times in all.
 
 
 def _resized(build: Any, changes: dict[str, int], setup: c.Setup) -> c.Contender:
@@ -39,7 +41,10 @@ def _unhurried(build: Any, setup: c.Setup) -> c.Contender:
 
 
 def _deepfm_cases() -> list[Case]:
-    """DDP with sparse gradients on gloo aborts now and then, with none of this project's code running."""
+    """Return the DeepFM cases.
+
+    Each may be launched again, since DDP with sparse gradients on gloo aborts now and then without trainpipe.
+    """
     cases = []
     for name, penalty in (("sparse", False), ("l2", True)):
         rows = {"plain loop": partial(deepfm.plain, penalty), "ours": partial(deepfm.ours, penalty)}
@@ -51,11 +56,10 @@ def _deepfm_cases() -> list[Case]:
 
 def all_cases(device: torch.device, torchrec: bool) -> list[Case]:
     small = WORKLOADS["small"]
-    peers = (
-        {"torchrec": c.torchrec_pipeline, "plain loop": c.plain}
-        if torchrec
-        else {"plain loop": c.plain_torch}
-    )
+    if torchrec:
+        peers = {"torchrec": c.torchrec_pipeline, "plain loop": c.plain}
+    else:
+        peers = {"plain loop": c.plain_torch}
     local = {**peers, "ours": c.ours_local, "floor": c.floor_local}
     if device.type == "cuda":
         local["ours, batches on the device"] = partial(c.ours_local, resident=True)
@@ -108,7 +112,7 @@ def all_cases(device: torch.device, torchrec: bool) -> list[Case]:
         cases.append(Case("link/k1", small, options, 2, 1, Link(delay=0.005)))
     for name, workload in REAL_IDS.items():
         rows = {"torchrec": c.torchrec_pipeline, "ours": c.ours}
-        if name == "histories":  # its pooled collections have no such option
+        if name == "histories":  # torchrec's pooled collections have no such option.
             rows["torchrec, index dedup"] = partial(c.torchrec_pipeline, index_dedup=True)
         if FILES[name].exists():
             cases.append(Case(f"real/{name}", workload, rows, 2, memory=True))

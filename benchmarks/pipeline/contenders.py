@@ -24,25 +24,34 @@ from trainpipe.comm import shared_memory
 from trainpipe.models import DLRM
 from trainpipe.tables.modules import Pooled
 
-DENSE_LR, TABLE_LR = 0.05, 0.01
+DENSE_LR = 0.05
+TABLE_LR = 0.01
 
 
 @dataclass
 class Contender:
-    step: Callable[[], Any]  # runs one batch, and returns its loss
+    """A training loop that is ready to be timed, with access to its tables to check that they train."""
+
+    step: Callable[[], Any]  # This runs one batch, and returns its loss.
     tables: Callable[[], list[Tensor]] = list
     pipeline: Any = None
 
 
 @dataclass(frozen=True)
 class Setup:
+    """The conditions under which every contender of a case is built on one rank."""
+
     workload: Workload
     k: int
     device: torch.device
-    wait: list[float] = field(default_factory=lambda: [0.0])  # seconds that the loader sleeps a batch
+    # The loader sleeps this many seconds for each batch.
+    wait: list[float] = field(default_factory=lambda: [0.0])
 
     def loader(self, convert: Callable[[Any], Any] = lambda batch: batch) -> Iterator[Any]:
-        make = real_ids.make_batches if self.workload.data else make_batches
+        if self.workload.data:
+            make = real_ids.make_batches
+        else:
+            make = make_batches
         return self._cycle([convert(batch) for batch in make(self.workload, dist.get_rank())])
 
     def _cycle(self, batches: list[Any]) -> Iterator[Any]:
@@ -64,15 +73,16 @@ def torchrec_dlrm(setup: Setup) -> nn.Module:
 
 
 def for_torchrec(batch: ClickBatch, device: torch.device) -> Any:
-    """Pinned for a GPU, or its pipeline could not overlap the copy."""
+    """Convert a batch for torchrec. For a GPU it is pinned, or torchrec could not overlap the copy."""
     from torchrec.datasets.utils import Batch
 
-    batch = batch.pin_memory() if device.type == "cuda" else batch
+    if device.type == "cuda":
+        batch = batch.pin_memory()
     return Batch(batch.dense, batch.sparse.to_torchrec(), batch.labels)
 
 
 def _unique_indices(_: Tensor, __: Tensor, offsets: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
-    """For one feature: its distinct ids, shared evenly among its bags, and each id's place among them."""
+    """Return one feature's distinct ids, shared evenly among its bags, and each id's place among them."""
     distinct, places = ids.unique(return_inverse=True)
     offsets = torch.arange(len(offsets)) * len(distinct) // (len(offsets) - 1)
     return offsets.diff(), offsets, distinct, places
@@ -80,14 +90,14 @@ def _unique_indices(_: Tensor, __: Tensor, offsets: Tensor, ids: Tensor) -> tupl
 
 @functools.cache
 def _lend_fbgemm_a_cpu_kernel() -> None:
-    """torchrec's index dedup calls an operator that fbgemm has for CUDA alone."""
+    """Register a CPU kernel for the operator of torchrec's index dedup, which fbgemm has only for CUDA."""
     torch.library.register_kernel("fbgemm::jagged_unique_indices", "cpu", _unique_indices)
 
 
 def distribute(
     model: nn.Module, path: str, device: torch.device, index_dedup: bool = False
 ) -> tuple[Any, Any]:
-    """As torchrec's documentation has it: fused row-wise Adagrad, and a combined optimizer.
+    """Shard a model as torchrec's documentation does, with fused row-wise Adagrad and a combined optimizer.
 
     The tables at `path` are table-wise if they pool, and row-wise if they are sequences.
     """
@@ -107,7 +117,9 @@ def distribute(
     plan = sharding_plan.construct_module_sharding_plan(tables, places, device_type=device.type)
     if index_dedup:
         _lend_fbgemm_a_cpu_kernel()
-    sharders = [EmbeddingCollectionSharder(use_index_dedup=True)] if index_dedup else None
+    sharders = None
+    if index_dedup:
+        sharders = [EmbeddingCollectionSharder(use_index_dedup=True)]
     sharded = DistributedModelParallel(
         model, device=device, plan=ShardingPlan({path: plan}), sharders=sharders
     )
@@ -121,9 +133,11 @@ def sharded_by_torchrec(
 ) -> tuple[Any, Any, Iterator[Any], Callable[[], list[Tensor]]]:
     if setup.workload.data:
         torch.manual_seed(0)
-        model, path = real_ids.SmallHead(setup.workload, setup.device), "tables"
+        model = real_ids.SmallHead(setup.workload, setup.device)
+        path = "tables"
     else:
-        model, path = torchrec_dlrm(setup), "model.sparse_arch.embedding_bag_collection"
+        model = torchrec_dlrm(setup)
+        path = "model.sparse_arch.embedding_bag_collection"
     sharded, optimizer = distribute(model, path, setup.device, index_dedup)
     loader = setup.loader(functools.partial(for_torchrec, device=setup.device))
     return sharded, optimizer, loader, lambda: list(model.get_submodule(path).parameters())
@@ -164,7 +178,7 @@ def plain(setup: Setup) -> Contender:
 
 
 def plain_torch(setup: Setup) -> Contender:
-    """The peer where torchrec is absent: nn.EmbeddingBag with sparse gradients, under torch's Adagrad."""
+    """Build the baseline for when torchrec is absent: sparse nn.EmbeddingBag under torch's Adagrad."""
     model = trainpipe.shard(our_dlrm(setup), setup.device)
     for table in model.front.tables.embedding_bags.values():
         table.sparse = True
@@ -202,18 +216,18 @@ def _ours(model: Any, optimizer: Any, loader: Any, tables: Any, setup: Setup, op
 
 
 def ours(setup: Setup, **options: Any) -> Contender:
-    """The very model, plan and optimizers that torchrec's pipeline gets."""
+    """Build our pipeline on the very model, plan and optimizers that torchrec's pipeline gets."""
     return _ours(*sharded_by_torchrec(setup), setup, options)
 
 
 def ours_over_gloo(setup: Setup) -> Contender:
-    """Our pipeline as it runs between hosts. The transport belongs to a group, so it gets one of its own."""
+    """Build our pipeline as it runs between hosts, on a new group, since each group has one transport."""
     with mock.patch.dict(os.environ, {shared_memory.SWITCH: "0"}):
         return ours(setup, process_group=dist.new_group())
 
 
 def ours_pooled(setup: Setup) -> Contender:
-    """With pooled vectors always, which no user can choose. It shows what distinct rows gain or cost."""
+    """Build our pipeline with pooled vectors always, to show what sending distinct rows gains or costs."""
     contender = ours(setup)
     engine = contender.pipeline.engine
     engine.tables.repeats.are_dropped = False
@@ -244,6 +258,7 @@ class _Constant(nn.Module):
 
 
 def floor(setup: Setup) -> Contender:
+    """Build the floor for torchrec's DLRM: a plain loop of the dense network alone, with no tables."""
     import torchrec
 
     model = torchrec_dlrm(setup)
@@ -253,6 +268,7 @@ def floor(setup: Setup) -> Contender:
 
 
 def floor_local(setup: Setup) -> Contender:
+    """Build the floor for our DLRM: a plain loop of the dense network alone, with no tables."""
     model = our_dlrm(setup)
     model.front.tables = _Constant(setup, Pooled)
     optimizer = torch.optim.SGD(model.to(setup.device).parameters(), DENSE_LR)
@@ -265,9 +281,10 @@ class _Trivial(nn.Linear):
 
 
 def trivial(setup: Setup, pipelined: bool) -> Contender:
-    """The difference between the two forms is the engine's own cost."""
+    """Build a loop on a trivial model. Its two forms differ in time by the engine's own cost."""
     torch.manual_seed(0)
-    model, loader = _Trivial(1, 1).to(setup.device), itertools.repeat(torch.ones(1, 1))
+    model = _Trivial(1, 1).to(setup.device)
+    loader = itertools.repeat(torch.ones(1, 1))
     optimizer = torch.optim.SGD(model.parameters(), 1e-5)
     if pipelined:
         return _ours(model, optimizer, loader, list, setup, {})

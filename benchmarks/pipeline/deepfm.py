@@ -80,7 +80,7 @@ def _dense_parameters(model: nn.Module) -> list[nn.Parameter]:
 
 
 def plain(has_penalty: bool, setup: Setup) -> Contender:
-    """Without a penalty the tables get sparse gradients and SparseAdam, which is the faster plain loop."""
+    """Build the plain loop. Without a penalty it uses sparse gradients and SparseAdam, which is faster."""
     model, batches = _build(has_penalty, setup)
     tables = [module.weight for module in _embeddings(model)]
     optimizers: list[torch.optim.Optimizer] = [torch.optim.Adam(model.parameters(), _RATE)]
@@ -91,7 +91,10 @@ def plain(has_penalty: bool, setup: Setup) -> Contender:
             torch.optim.Adam(_dense_parameters(model), _RATE),
             torch.optim.SparseAdam(tables, _RATE),
         ]
-    wrapped = model if dist.get_world_size() == 1 else DistributedDataParallel(model)
+    if dist.get_world_size() == 1:
+        wrapped = model
+    else:
+        wrapped = DistributedDataParallel(model)
 
     def step() -> Tensor:
         loss, output = wrapped(next(batches))
@@ -106,7 +109,10 @@ def plain(has_penalty: bool, setup: Setup) -> Contender:
 
 def ours(has_penalty: bool, setup: Setup) -> Contender:
     model, batches = _build(has_penalty, setup)
-    table_optimizer = None if has_penalty else (torch.optim.SparseAdam, {"lr": _RATE})
+    if has_penalty:
+        table_optimizer = None
+    else:
+        table_optimizer = (torch.optim.SparseAdam, {"lr": _RATE})
     trainpipe.shard(model, setup.device, table_optimizer, embeddings=True)
     optimizer = torch.optim.Adam(model.parameters() if has_penalty else _dense_parameters(model), _RATE)
     pipeline = trainpipe.TrainPipelineSparseDist(model, optimizer, setup.device)

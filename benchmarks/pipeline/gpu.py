@@ -122,7 +122,7 @@ class Bench:
         }
 
     def _time_kernel(self, kernel: Kernel, slots: Slots, bags: Bags, bandwidth: float) -> dict[str, Any]:
-        """fbgemm sorts inside its update. The others sort ahead, beside the dense network."""
+        """Time one kernel's pooling, norm, update and sort. Only fbgemm sorts inside its update."""
         weight = slots.weight
         gradient = torch.randn(len(bags.lengths), weight.shape[1], device=self._device)
         gradients = [BagGradients(gradient)]

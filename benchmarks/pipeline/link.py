@@ -22,27 +22,32 @@ import torch.distributed as dist
 
 from trainpipe.comm.shared_memory import SWITCH
 
-_LOOPBACK = re.compile(rb"(?<=\x02\x00)..(?=\x7f\x00\x00\x01\x00{8})", re.DOTALL)  # a sockaddr_in's port
-_stores: list[dist.Store] = []  # torch keeps only the C++ half of a store alive
+# This matches the port of a loopback sockaddr_in.
+_LOOPBACK = re.compile(rb"(?<=\x02\x00)..(?=\x7f\x00\x00\x01\x00{8})", re.DOTALL)
+_stores: list[dist.Store] = []  # The stores are kept here, because torch keeps only their C++ half alive.
 
 
 class Link(NamedTuple):
-    delay: float = 0.0  # seconds, each way
-    bits_a_second: float = math.inf  # in all
+    """The delay and the bandwidth of a simulated link."""
+
+    delay: float = 0.0  # This is in seconds, each way.
+    bits_a_second: float = math.inf  # All connections share this rate.
 
 
 class RelayingStore(dist.Store):
-    """Rank 0 starts the relay, which all ranks use."""
+    """A rendezvous store that publishes the relay's addresses. Rank 0 starts the relay for all ranks."""
 
     def __init__(self, store: dist.Store, link: Link, rank: int) -> None:
         super().__init__()
         if rank == 0:
-            script, pipe = Path(__file__).with_name("relay.py"), subprocess.PIPE
+            script = Path(__file__).with_name("relay.py")
+            pipe = subprocess.PIPE
             command = [sys.executable, str(script), str(link.delay), str(link.bits_a_second / 8)]
             self._process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe)
             store.set("relay", self._process.stdout.readline())
         self._relay = socket.create_connection(("127.0.0.1", int(store.get("relay")))).makefile("rwb", 0)
-        self._store, self._relayed = store, functools.cache(self._open_relay)
+        self._store = store
+        self._relayed = functools.cache(self._open_relay)
 
     def _ask(self, request: object) -> int:
         self._relay.write(f"{request}\n".encode())
@@ -52,7 +57,7 @@ class RelayingStore(dist.Store):
         return self._ask(int.from_bytes(port)).to_bytes(2)
 
     def bytes_so_far(self) -> int:
-        """That all ranks have sent."""
+        """Return the number of bytes that all ranks have sent."""
         return self._ask("bytes")
 
     def set(self, key: str, value: Any) -> None:
@@ -77,7 +82,9 @@ class RelayingStore(dist.Store):
 def connect_over(link: Link) -> RelayingStore:
     """Replace the default group by one over the link, and keep the pipeline from going round it."""
     os.environ[SWITCH] = "0"
-    rank, size, store = dist.get_rank(), dist.get_world_size(), dist.group.WORLD.get_group_store()
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    store = dist.group.WORLD.get_group_store()
     dist.barrier()
     dist.destroy_process_group()
     _stores.append(relaying := RelayingStore(dist.PrefixStore("link", store), link, rank))
@@ -89,8 +96,9 @@ def connect_over(link: Link) -> RelayingStore:
 
 
 def seconds_an_all_to_all(floats_a_rank: int, times: int) -> float:
-    """The median."""
-    sent, taken = torch.zeros(dist.get_world_size() * floats_a_rank), []
+    """Return the median time of an all-to-all that sends each rank this many floats."""
+    sent = torch.zeros(dist.get_world_size() * floats_a_rank)
+    taken = []
     for _ in range(times):
         start = time.perf_counter()
         dist.all_to_all_single(torch.empty_like(sent), sent)

@@ -1,4 +1,4 @@
-"""MLPerf's DLRM-DCNv2 in shape, on synthetic ids: the tables, the batches and the dense network."""
+"""A workload in the shape of MLPerf's DLRM-DCNv2, on synthetic ids: tables, batches and dense network."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ BAG_LENGTHS = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100,
 
 @dataclass(frozen=True)
 class Shape:
-    most_rows: int = _LARGE  # of any table
+    """The sizes of the model and of a batch. The defaults are MLPerf's."""
+
+    most_rows: int = _LARGE  # No table has more rows than this.
     batch: int = 8192
     dim: int = 128
-    hidden: int = 1024  # the widest layer
+    hidden: int = 1024  # This is the width of the widest hidden layer.
 
     @property
     def rows(self) -> list[int]:
@@ -32,7 +34,7 @@ class Shape:
 
     @classmethod
     def within(cls, table_bytes: int) -> Shape:
-        """With its largest tables cut, so that all take no more than that."""
+        """Return the shape with its largest tables cut, so that all tables fit into `table_bytes`."""
         shape = cls()
         while sum(shape.rows) * (shape.dim + 1) * 4 > table_bytes:
             shape = cls(shape.most_rows * 9 // 10)
@@ -40,8 +42,9 @@ class Shape:
 
 
 def make_batches(shape: Shape, count: int) -> list[ClickBatch]:
-    """With log-uniform int32 ids."""
-    generator, made = torch.Generator().manual_seed(0), []
+    """Return synthetic batches with log-uniform int32 ids."""
+    generator = torch.Generator().manual_seed(0)
+    made = []
     lengths = torch.tensor(BAG_LENGTHS, dtype=torch.int32).repeat_interleave(shape.batch)
 
     def log_uniform(rows: int, size: int) -> Tensor:
@@ -66,8 +69,10 @@ class Network(nn.Module):
     def __init__(self, tables: nn.Module, shape: Shape, device: torch.device) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self._device_type = device.type  # while torchrec traces the forward, a batch has none
-        self.tables, wide, hidden = tables, (len(KEYS) + 1) * shape.dim, shape.hidden
+        self._device_type = device.type  # While torchrec traces the forward, a batch has no device.
+        self.tables = tables
+        wide = (len(KEYS) + 1) * shape.dim
+        hidden = shape.hidden
         self.bottom = _mlp(DENSE, hidden // 2, hidden // 4, shape.dim).to(device)
         crosses = [
             nn.Sequential(nn.Linear(wide, hidden // 2, bias=False), nn.Linear(hidden // 2, wide))
@@ -83,9 +88,12 @@ class Network(nn.Module):
 
     def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
         is_ours = isinstance(batch, ClickBatch)
-        dense, sparse = (
-            (batch.dense, batch.sparse) if is_ours else (batch.dense_features, batch.sparse_features)
-        )
+        if is_ours:
+            dense = batch.dense
+            sparse = batch.sparse
+        else:
+            dense = batch.dense_features
+            sparse = batch.sparse_features
         with torch.autocast(self._device_type, torch.bfloat16):
             crossed = first = torch.cat([self.bottom(dense), self.tables(sparse).values()], 1)
             for cross in self.crosses:

@@ -18,7 +18,7 @@ FILES = {"criteo": DATA / "criteo/train-10k.txt", "histories": DATA / "ml-1m/eve
 
 
 def samples(rows: int, workload: Workload, rank: int, count: int) -> Iterator[Tensor]:
-    """No row stands twice in a batch, which would make for repeats that the data does not have."""
+    """Yield each batch's row numbers. They are distinct, so as to add no repeats that the data lacks."""
     generator = torch.Generator().manual_seed(rank)
     for _ in range(count):
         yield torch.randperm(rows, generator=generator)[: workload.batch]
@@ -43,7 +43,7 @@ def _criteo(workload: Workload, rank: int, count: int) -> list[ClickBatch]:
 
 
 def _histories(workload: Workload, rank: int, count: int) -> list[ClickBatch]:
-    """The latest events of the users who have enough. The label says whether one has twice as many."""
+    """Return batches of the latest events of users who have enough, labelled 1 if they have twice that."""
     from pyarrow import parquet
 
     events = parquet.read_table(FILES["histories"])
@@ -51,10 +51,11 @@ def _histories(workload: Workload, rank: int, count: int) -> list[ClickBatch]:
     users, order = users.sort(stable=True)
     counts = users.unique_consecutive(return_counts=True)[1]
     enough = [own for own in items[order].split(counts.tolist()) if len(own) >= workload.ids]
-    # Hashed, so that both halves of the table are in use.
+    # The ids are hashed, so that both halves of the table are in use.
     ids = hashed(torch.stack([own[-workload.ids :] for own in enough]), workload.table_rows)
     labels = torch.tensor([float(len(own) >= 2 * workload.ids) for own in enough])
-    lengths, dense = torch.full((workload.batch,), workload.ids), torch.zeros(workload.batch, DENSE)
+    lengths = torch.full((workload.batch,), workload.ids)
+    dense = torch.zeros(workload.batch, DENSE)
     return [
         ClickBatch(dense=dense, sparse=Jagged(KEYS[:1], ids[rows].view(-1), lengths), labels=labels[rows])
         for rows in samples(len(enough), workload, rank, count)
@@ -66,24 +67,31 @@ def make_batches(workload: Workload, rank: int, count: int = 48) -> list[ClickBa
 
 
 class SmallHead(nn.Module):
-    """torchrec's tables under one hidden layer. A history counts by its mean."""
+    """A model of torchrec's tables and one hidden layer. It reduces a history to its mean vector."""
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
         import torchrec
 
         super().__init__()
-        self._workload, meta = workload, torch.device("meta")
+        self._workload = workload
+        meta = torch.device("meta")
         if workload.data == "criteo":
-            config, kind, keys = torchrec.EmbeddingBagConfig, torchrec.EmbeddingBagCollection, KEYS
+            config = torchrec.EmbeddingBagConfig
+            kind = torchrec.EmbeddingBagCollection
+            keys = KEYS
         else:
-            config, kind, keys = torchrec.EmbeddingConfig, torchrec.EmbeddingCollection, KEYS[:1]
+            config = torchrec.EmbeddingConfig
+            kind = torchrec.EmbeddingCollection
+            keys = KEYS[:1]
         configs = [config(workload.table_rows, workload.dim, key, feature_names=[key]) for key in keys]
         self.tables = kind(configs, device=meta)
-        inputs, hidden = DENSE + len(keys) * workload.dim, workload.top[0]
+        inputs = DENSE + len(keys) * workload.dim
+        hidden = workload.top[0]
         self.head = nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, 1)).to(device)
 
     def forward(self, batch: Any) -> tuple[Tensor, tuple[Tensor]]:
-        found, w = self.tables(batch.sparse_features), self._workload
+        found = self.tables(batch.sparse_features)
+        w = self._workload
         if w.data == "criteo":
             vectors = found.values()
         else:

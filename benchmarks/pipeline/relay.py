@@ -18,11 +18,13 @@ from asyncio import StreamReader, StreamWriter
 
 
 class Relay:
-    """`delay` is in seconds each way, and `rate` in bytes a second."""
+    """The relay's server. `delay` is in seconds each way, and `rate` is in bytes a second."""
 
     def __init__(self, delay: float, rate: float) -> None:
-        self._delay, self._rate = delay, rate
-        self._bytes, self._free_at = 0, 0.0
+        self._delay = delay
+        self._rate = rate
+        self._bytes = 0
+        self._free_at = 0.0
         self._servers: list[asyncio.Server] = []
 
     async def _pump(self, reader: StreamReader, writer: StreamWriter) -> None:
@@ -61,7 +63,7 @@ async def main(delay: float, rate: float) -> None:
     server = await asyncio.start_server(Relay(delay, rate).answer, "127.0.0.1", 0)
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)
-    os._exit(0)  # with connections still open
+    os._exit(0)  # This exits at once, although connections are still open.
 
 
 if __name__ == "__main__":

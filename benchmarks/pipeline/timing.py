@@ -1,4 +1,4 @@
-"""What each rank does: build the rows of a case, time them in turn, and check that they trained."""
+"""The work of each rank in the benchmark: build a case's loops, time them in turn, and check that they train."""
 
 from __future__ import annotations
 
@@ -41,7 +41,9 @@ def _seconds_a_batch(contender: Contender, batches: int, setup: Setup, cpu_time:
     def now() -> float:
         if setup.device.type == "cuda":
             torch.cuda.synchronize()
-        return time.process_time() if cpu_time else time.perf_counter()
+        if cpu_time:
+            return time.process_time()
+        return time.perf_counter()
 
     # Untimed batches first use up whatever was read ahead while the other rows ran.
     for _ in range(setup.k * (24 if setup.wait[0] else 3 if setup.k == 1 else 1)):
@@ -55,10 +57,10 @@ def _seconds_a_batch(contender: Contender, batches: int, setup: Setup, cpu_time:
 
 
 def _bytes_a_batch(contender: Contender, batches: int, relay: link.RelayingStore) -> float:
-    """That a rank sends, on average: all that passes the relay."""
+    """Return the bytes that a rank sends through the relay for a batch, on average."""
 
     def so_far() -> int:
-        time.sleep(0.1)  # for what was sent ahead
+        time.sleep(0.1)  # This lets whatever was sent ahead pass the relay.
         dist.barrier()
         count = relay.bytes_so_far()
         dist.barrier()
@@ -102,9 +104,12 @@ def _row_sums(contender: Contender) -> list[torch.Tensor]:
 
 
 def time_case(case: Case, device: str, rounds: int, seconds: float) -> dict[str, Any]:
-    """For each row, the milliseconds a batch of each round."""
-    setup, result = _set_up(case, device), dict[str, Any]()
-    relay = None if case.link is None else link.connect_over(case.link)
+    """Time a case. The result has each row's milliseconds for a batch, in each round."""
+    setup = _set_up(case, device)
+    result = dict[str, Any]()
+    relay = None
+    if case.link is not None:
+        relay = link.connect_over(case.link)
     if case.link is not None:
         result["tiny all-to-all ms"] = 1000 * link.seconds_an_all_to_all(1, 21)
         bits = 32 * (1 << 20) * case.ranks * (case.ranks - 1)
@@ -132,7 +137,7 @@ def time_case(case: Case, device: str, rounds: int, seconds: float) -> dict[str,
         result["bytes"] = {name: _bytes_a_batch(row, 8 * case.k, relay) for name, row in rows.items()}
     stats = {name: row.pipeline.stats for name, row in rows.items() if row.pipeline}
     phases = {name: {k: 1000 * v / s.batches for k, v in s.seconds.items()} for name, s in stats.items()}
-    return result | {"ms": times, "stages ms": phases}  # the key as released
+    return result | {"ms": times, "stages ms": phases}  # Released reports have the key "stages ms".
 
 
 def _sleep_takes(seconds: float) -> float:
@@ -143,7 +148,7 @@ def _sleep_takes(seconds: float) -> float:
 
 
 def peak_megabytes(case: Case, device: str, name: str) -> float:
-    """Of a process that runs this row alone, from its start. On a GPU, of the GPU's memory."""
+    """Return the peak memory of a process that runs only this row. On a GPU, that is the GPU's memory."""
     setup = _set_up(case, device)
     row = case.rows[name](setup)
     for _ in range(24):

@@ -1,4 +1,4 @@
-"""The models' sizes, and synthetic batches for them."""
+"""The benchmark's workloads: the sizes of each model, and synthetic batches for it."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ DENSE = 13
 
 @dataclass(frozen=True)
 class Workload:
+    """The sizes of a DLRM and of its batches."""
+
     dim: int
-    bottom: tuple[int, ...]  # without the last layer, which has `dim` units
-    top: tuple[int, ...]  # without the logit
-    batch: int  # rows a rank
-    ids: int  # a bag, on average
+    bottom: tuple[int, ...]  # These leave out the last layer, which has `dim` units.
+    top: tuple[int, ...]  # These leave out the logit.
+    batch: int  # Each rank's batch has this many rows.
+    ids: int  # A bag has this many ids on average.
     table_rows: int = 100_000
-    data: str | None = None  # of real_ids.py; by default the ids are synthetic
+    data: str | None = None  # This names a data set of real_ids.py. By default the ids are synthetic.
 
 
 WORKLOADS = {
@@ -38,8 +40,9 @@ REAL_IDS = {
 
 
 def make_batches(workload: Workload, rank: int, count: int = 48) -> list[ClickBatch]:
-    """Log-uniform ids. The label follows the first dense feature, so that training has something to find."""
-    generator, made = torch.Generator().manual_seed(rank), []
+    """Return batches of log-uniform ids. The label follows the first dense feature, so it can be learned."""
+    generator = torch.Generator().manual_seed(rank)
+    made = []
     for _ in range(count):
         lengths = torch.randint(1, 2 * workload.ids, (len(KEYS) * workload.batch,), generator=generator)
         logarithms = torch.rand(int(lengths.sum()), generator=generator) * math.log(workload.table_rows)
