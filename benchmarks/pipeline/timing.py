@@ -1,4 +1,4 @@
-"""The work of each rank in the benchmark: build a case's loops, time them in turn, and check that they train."""
+"""Each rank's work in the benchmark: build a case's loops, time them in turn, and check that they train."""
 
 from __future__ import annotations
 
