@@ -1,4 +1,4 @@
-"""The plain, unsharded, single-process loop that every test is held against, and a model to run in it."""
+"""The plain, unsharded, single-process loop that every test is compared with, and a model to run in it."""
 
 import copy
 from dataclasses import dataclass

@@ -86,7 +86,11 @@ class Stats:
         return _Range(self, phase, batch, hidden)
 
     def add(self, phase: str, batch: int, start: float, end: float, hidden: bool, inner: float = 0.0) -> None:
-        (self._beside if hidden else self.seconds)[phase] += end - start - inner
+        seconds = end - start - inner
+        if hidden:
+            self._beside[phase] += seconds
+        else:
+            self.seconds[phase] += seconds
         if len(self.spans) < self._limit:
             self.spans.append(Span(phase, batch, start, end, hidden))
 

@@ -32,7 +32,7 @@ def key_hashes(chunk: Chunk, key: str) -> np.ndarray:
 
 
 class SideTable:
-    """Held in memory whole. `columns` maps the names that the log gains to the table's own."""
+    """A side table, kept whole in memory. `columns` maps the names that the log gains to the table's own."""
 
     def __init__(self, source: Source, key: str, columns: dict[str, str], name: str) -> None:
         self.source, self.key, self.columns, self.name = source, key, columns, name

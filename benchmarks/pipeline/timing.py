@@ -46,7 +46,12 @@ def _seconds_a_batch(contender: Contender, batches: int, setup: Setup, cpu_time:
         return time.perf_counter()
 
     # Untimed batches first use up whatever was read ahead while the other rows ran.
-    for _ in range(setup.k * (24 if setup.wait[0] else 3 if setup.k == 1 else 1)):
+    untimed_steps = 1
+    if setup.wait[0]:
+        untimed_steps = 24
+    elif setup.k == 1:
+        untimed_steps = 3
+    for _ in range(setup.k * untimed_steps):
         contender.step()
     start = now()
     for _ in range(batches):

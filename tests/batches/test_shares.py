@@ -139,12 +139,12 @@ def test_any_segments_are_divided_evenly(sizes, readers, share):
     def chosen(rows):
         return row_keys(rows, 1) < share * 2.0**64
 
-    held = [
+    by_rank = [
         shares.Share(ranges).contains(everything) & chosen(everything)
         for ranges in shares.divide(segments, chosen, readers)
     ]
-    assert (np.sum(held, axis=0) == chosen(everything)).all()
-    assert np.ptp(np.sum(held, axis=1)) <= 1
+    assert (np.sum(by_rank, axis=0) == chosen(everything)).all()
+    assert np.ptp(np.sum(by_rank, axis=1)) <= 1
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -232,11 +232,11 @@ def test_a_position_of_version_1_goes_on_in_the_order_of_version_1():
 
 def test_a_file_sorted_by_label_is_mixed_throughout_and_never_held_whole(monkeypatch):
     table = synthetic_clicks(20_000).sort_by("clicked")
-    schema, held, join = infer_schema(table), [], Rows.join
-    monkeypatch.setattr(Rows, "join", lambda parts: held.append(sum(map(len, parts))) or join(parts))
+    schema, joined, join = infer_schema(table), [], Rows.join
+    monkeypatch.setattr(Rows, "join", lambda parts: joined.append(sum(map(len, parts))) or join(parts))
     loader = ClickLoader(table, schema, 500, shuffle=True, buffer_bytes=80_000)
     first, second = list(loader), list(loader)
-    assert max(held) <= 1100
+    assert max(joined) <= 1100
     assert [batch.batch_size for batch in first] == [500] * 40
     assert max(abs(batch.labels.mean() - schema.positive_rate) for batch in first) < 0.08
     assert numbers(first) != numbers(second) and by_row(first) == by_row(ClickLoader(table, schema))

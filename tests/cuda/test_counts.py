@@ -1,6 +1,6 @@
 """What a step costs on a GPU, by count: bytes uploaded, launches, temporaries, and the order of collectives.
 
-That the host does not wait is held by every test here: see tests/emulated_cuda/plugin.py.
+Every test here also checks that the host does not wait: see tests/emulated_cuda/plugin.py.
 """
 
 import time

@@ -32,7 +32,7 @@ def works_on_shards(optimizer: Any) -> bool:
 
 
 @contextmanager
-def holding_shards(optimizer: Any, tables: Container[Tensor]) -> Iterator[None]:
+def stepping_shards(optimizer: Any, tables: Container[Tensor]) -> Iterator[None]:
     """Return the context for one step of the optimizer. `tables` are the sharded tables' parameters."""
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:  # They expect the tables.
         yield

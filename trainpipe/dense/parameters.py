@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trainpipe.comm.flat import concat
 from trainpipe.comm.peers import Peers
-from trainpipe.dense.on_shards import holding_shards, works_on_shards
+from trainpipe.dense.on_shards import stepping_shards, works_on_shards
 from trainpipe.dense.optimizer_list import OptimizerList
 from trainpipe.dense.replicas import ReplicaGroup, Replicas
 from trainpipe.dense.step import DenseStep
@@ -21,7 +21,7 @@ from trainpipe.streams import Streams
 from trainpipe.tables.dtensors import is_dtensor
 from trainpipe.tables.model_tables import ModelTables
 from trainpipe.tables.optim.declarations import declared, groups_of, parts
-from trainpipe.tables.optim.in_backward import HeldBack
+from trainpipe.tables.optim.in_backward import DeferredGradients
 from trainpipe.tables.weight import Weight, local_tensors
 
 Mark = tuple[Tensor, Tensor, int]  # A mark is a parameter, its gradient, and that gradient's version.
@@ -75,7 +75,7 @@ class DenseParameters:
             outermost = [optimizer]
         self._on_shards = [each for each in holders if works_on_shards(each) and each in outermost]
         self._first_step = True
-        self.held_back = HeldBack(self._everything)
+        self.deferred = DeferredGradients(self._everything)
 
         trained = {*optimized, *self._declared, *self._unserved}
         self.untrained = [p for p in self._stepped if p.requires_grad and p not in trained]
@@ -101,7 +101,7 @@ class DenseParameters:
             )
 
     def clear_gradients(self) -> None:
-        self.held_back.gradients.clear()
+        self.deferred.gradients.clear()
         for parameter in self._everything:
             parameter.grad = None
 
@@ -159,7 +159,7 @@ class DenseParameters:
             if self._stepped_elsewhere:
                 stack.enter_context(self._checking_hooks())
             for optimizer in self._on_shards:
-                stack.enter_context(holding_shards(optimizer, self._sharded))
+                stack.enter_context(stepping_shards(optimizer, self._sharded))
             yield
 
     @contextmanager

@@ -200,7 +200,9 @@ class ModelStep:
         if scaled is not None:
             with self._without_ddp:  # Activation checkpointing runs parts of the forward again.
                 scaled.backward()
-        return detached(loss), _detach(output) if self.training else output
+        if self.training:
+            output = _detach(output)
+        return detached(loss), output
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:

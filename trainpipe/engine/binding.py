@@ -66,7 +66,7 @@ class Binding:
         self.guard = GradientGuard(self.dense, self.tables)
         self.fingerprint = Fingerprint(step.model, optimizer, self.tables)
         self._buffered = [module for module in step.model.modules() if module._buffers]
-        self.close = weakref.finalize(self, self.dense.held_back.close)
+        self.close = weakref.finalize(self, self.dense.deferred.close)
 
     def buffers(self) -> list[Tensor]:
         return [buffer for module in self._buffered for buffer in module.buffers(recurse=False)]

@@ -129,7 +129,7 @@ class Engine:
         with (
             self.stats.timed("dense", call.index),
             serving,
-            bound.dense.held_back,
+            bound.dense.deferred,
             self._step.running(requests),
         ):
             call.point = Point.FORWARD
@@ -201,7 +201,9 @@ class Engine:
         """Return the number of progress() calls before the next optimizer step."""
         if not training:
             return 1
-        return self.options.window - (0 if self._window is None else self._window.calls)
+        if self._window is None:
+            return self.options.window
+        return self.options.window - self._window.calls
 
     def _join_window(self, epoch: Epoch, segment: Segment) -> Window:
         if self._window is None:

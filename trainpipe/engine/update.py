@@ -79,7 +79,7 @@ class Updater:
             return Update()
         if any([mask & _RATES_CHANGED for mask in masks]):
             self._tables.follower.catch_up()
-        self._dense.held_back.give_back()
+        self._dense.deferred.give_back()
         self._dense.undo_averaging()
         scale: Tensor | float = window.correction() / self._counters.loss_scale
         if not (self._tables.all or self._peers.others or self._needs_norm or scale != 1):

@@ -142,7 +142,7 @@ class LoaderDraws:
         surely_drawn_from = reading.drawn_from if reading.exclusive else set()
         if reading.needed_its_turn or surely_drawn_from:
             self._on_demand_until = max(self._on_demand_until, reading.index + 1)
-        # A later draw from those two could not be held back. So after one draw the loader is watched for some
+        # A later draw from those two could not be deferred. So after one draw the loader is watched for some
         # steps, and if the training code uses the same generator, it does not read ahead again in this epoch.
         if first_used := surely_drawn_from - self._used_by_loader - {"torch"}:
             self._used_by_loader |= first_used

@@ -151,11 +151,15 @@ def _join(members: list[Member]) -> tuple[list[int], IdMap, RowStore]:
     else:
         id_map = IdMap()
     if not caches:
-        return starts, id_map, lazy[0].store if lazy else ResidentStore([shard for _, shard in members])
+        if lazy:
+            return starts, id_map, lazy[0].store
+        return starts, id_map, ResidentStore([shard for _, shard in members])
 
     from trainpipe.tables.store.fused_caches import CachedStore, FusedIds  # It imports NumPy.
 
-    return starts, FusedIds(lazy, bounds) if len(lazy) > 1 else id_map, CachedStore(caches, bounds)
+    if len(lazy) > 1:
+        id_map = FusedIds(lazy, bounds)
+    return starts, id_map, CachedStore(caches, bounds)
 
 
 def _kernel_for(slots: Slots, optimizer: RowOptimizer | None, streams: Streams) -> Kernel:

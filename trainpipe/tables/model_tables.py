@@ -250,7 +250,10 @@ class ModelTables:
         alone: list[Any] = []
         spread: list[Any] = []
         for table in self._mapped:
-            (spread if len(table.rows.placement.blocks) > 1 else alone).append(table.rows)
+            if len(table.rows.placement.blocks) > 1:
+                spread.append(table.rows)
+            else:
+                alone.append(table.rows)
         evict(alone, lambda own: [own])
         if spread:
             evict(spread, self._peers.gather)

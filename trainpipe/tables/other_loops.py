@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import unserializable_hook
 
 from trainpipe.tables.optim.declarations import declared
-from trainpipe.tables.optim.in_backward import HeldBack, register_own_hook
+from trainpipe.tables.optim.in_backward import DeferredGradients, register_own_hook
 from trainpipe.tables.table import ShardedTable
 
 # These tables have had a gradient outside a pipeline. The value says whether an optimizer has stepped since.
@@ -39,7 +39,7 @@ def watch_backward(table: ShardedTable) -> None:
 
 
 def _before_accumulating(reference: weakref.ref[ShardedTable], _: Tensor) -> None:
-    if (table := reference()) is None or HeldBack.blocks_entered:
+    if (table := reference()) is None or DeferredGradients.blocks_entered:
         return
     if not table.is_whole:
         raise only_in_a_pipeline(table.name)

@@ -103,7 +103,7 @@ def plan_tables(
     # A mapped table grows as it needs to, and a cached one is not on the device.
     is_bounded = not is_cached and all(demand.table.ids != "map" for demand in demands)
     if is_bounded:
-        memory = _memory_of(device)
+        memory: float = _memory_of(device)
     else:
         memory = math.inf
     if is_cached:  # A batch size would ask for replicas, which cannot be cached.

@@ -1,4 +1,4 @@
-"""Seeded random jobs, each held against the plain loop."""
+"""Seeded random jobs, each compared with the plain loop."""
 
 import itertools
 import random

@@ -161,8 +161,8 @@ def test_a_thread_that_waits_for_its_turn_ends_without_drawing():
         pipeline.progress(iter(DataLoader(Rows("torch", "always"))))
     assert loader_threads() - before <= 3
     state = torch.get_rng_state()
-    pipeline.progress(held := (Rows("torch", "late")[n][None] for n in range(5, 24)))
-    pipeline.release(held)
+    pipeline.progress(kept := (Rows("torch", "late")[n][None] for n in range(5, 24)))
+    pipeline.release(kept)
     pipeline.close()
     assert loader_threads() <= before
     assert torch.equal(torch.get_rng_state(), state)

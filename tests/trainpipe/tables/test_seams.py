@@ -1,4 +1,4 @@
-"""Another row optimizer, store or id map needs nothing but its own class. Each is held to a plain loop."""
+"""Another row optimizer, store or id map needs only its own class. Each must match a plain loop."""
 
 import copy
 from unittest import mock

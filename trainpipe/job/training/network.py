@@ -48,7 +48,7 @@ def with_defaults_for(schema: Schema, settings: Settings) -> Settings:
     """Return the settings with the learning rate and the L2 penalty filled in to suit the columns.
 
     On a log of ids the tables learn, and the dense layers follow. On a table of amounts it is the other way
-    round, and the buckets' vectors only fit noise unless they are held back.
+    round, and the buckets' vectors only fit noise unless they are regularised.
     """
     amounts = sum(column.kind in ("numeric", "vector") for column in schema.inputs)
     many_ids = any(column.holds_ids and column.distinct > _FEW_IDS for column in schema.inputs)

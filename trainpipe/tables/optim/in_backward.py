@@ -37,11 +37,11 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
     before = (parameter._backward_hooks or {}).values()
     after = (parameter._post_accumulate_grad_hooks or {}).values()
     ours = [hasattr(hook, _OURS) for hook in before]
-    ours += [isinstance(getattr(hook, "__self__", None), HeldBack) for hook in after]
+    ours += [isinstance(getattr(hook, "__self__", None), DeferredGradients) for hook in after]
     return not all(ours)
 
 
-class HeldBack:
+class DeferredGradients:
     """Keeps gradients from the hook of `apply_optimizer_in_backward`, which would step after every batch.
 
     Inside a `with` block, each is taken out of `.grad` as it arrives. Outside, the hook works as it did.
@@ -66,11 +66,11 @@ class HeldBack:
 
     def __enter__(self) -> None:
         self._is_entered = True
-        HeldBack.blocks_entered += 1
+        DeferredGradients.blocks_entered += 1
 
     def __exit__(self, *error: object) -> None:
         self._is_entered = False
-        HeldBack.blocks_entered -= 1
+        DeferredGradients.blocks_entered -= 1
 
     def _take(self, parameter: Tensor) -> None:
         if self._is_entered and parameter.grad is not None:

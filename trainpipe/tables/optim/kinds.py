@@ -168,7 +168,8 @@ def as_table_optimizer(value: Any) -> TableOptimizer:
         return value
     settings: Mapping[str, Any] = {}
     if isinstance(value, functools.partial):
-        value, settings = value.func, value.keywords
+        settings = value.keywords
+        value = value.func
     elif isinstance(value, (tuple, list)) and len(value) == 2:
         value, settings = value
     if isinstance(value, str):

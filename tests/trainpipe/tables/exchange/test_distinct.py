@@ -36,7 +36,7 @@ def batch_of(ids, length):
 
 
 def floats_received(pooled, plan, k, ids, length, **options):
-    """As vectors, in each window. All windows are held to the plain loop too."""
+    """As vectors, in each window. All windows are compared with the plain loop too."""
     received, all_to_all = [], Peers.all_to_all
 
     def spy(peers, what, outgoing, incoming, dtype, *more):

@@ -16,7 +16,7 @@ def peaks(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "tables", "kind", "device", "held"),
+    ("ranks", "tables", "kind", "device", "copies"),
     [
         (1, 2, "adagrad", "cpu", 2),
         (1, 8, "sgd", "cpu", 1),
@@ -26,6 +26,6 @@ def peaks(*arguments):
         (2, 1, "adam", "cpu", 1.5),
     ],
 )
-def test_the_weights_and_their_state_and_little_more(tmp_path, ranks, tables, kind, device, held):
+def test_the_weights_and_their_state_and_little_more(tmp_path, ranks, tables, kind, device, copies):
     for found in run_ranks(peaks, ranks, 320, tables, kind, device, str(tmp_path)):
-        assert held - 0.1 < min(found.values()) and max(found.values()) < held + 0.3, found
+        assert copies - 0.1 < min(found.values()) and max(found.values()) < copies + 0.3, found

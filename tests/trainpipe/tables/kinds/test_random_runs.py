@@ -1,4 +1,4 @@
-"""Seeded random jobs that mix optimizers, hashed ids, caches and plans, each held against the plain loop."""
+"""Seeded random jobs that mix optimizers, hashed ids, caches and plans, each compared with the plain loop."""
 
 import itertools
 import random
