@@ -1,6 +1,7 @@
 """The keyword arguments of a pipeline's constructor, checked once and kept in one record.
 
-Both kinds of pipeline build an `Options`, and pass it to the engine, the feed and the dense step.
+TrainPipelineSparseDist and TrainPipelineStaged each build an `Options`. They pass it to the training loop
+(engine/), the loader thread (feed/) and the code that runs the forward and the backward (dense/, stages/).
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ class Options:
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """Pick the options out of all arguments of a pipeline's constructor, which must have every one."""
+        """Build the options from the `locals()` of a pipeline's constructor, which must have every field."""
         chosen = {field.name: arguments[field.name] for field in fields(cls)}
         if isinstance(chosen["timeout"], timedelta):
             chosen["timeout"] = chosen["timeout"].total_seconds()

@@ -20,18 +20,18 @@ from batches.values.numbers import looks_numeric
 from batches.values.text import is_missing, mostly, to_text
 from batches.values.times import fractions_of_seconds, looks_like_time_of_day
 
-# A name is that of a time if it has one of the first words, and none but those of either set. So
-# `event_time` is one, and `watch_time` and `days_since` are not.
+# A column's name suggests a time if it has a word of _TIME_WORDS, and all its other words are in one of the
+# two sets. So `event_time` does, while durations such as `watch_time` and `days_since` do not.
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "epoch", "day", "week"}
 _FILLER_WORDS = {"event", "order", "purchase", "click", "unix", "utc", "stamp", "step", "index", "no", "ms"}
 _WEEKS_A_YEAR = 53
 
 
 def time_columns(source: Source, asked: Sequence[str] = (), others: Sequence[str] = ()) -> list[Column]:
-    """Return the `asked` columns, whatever numbers they hold, or else the log's own column of times.
+    """Return the columns to sort the log by: the `asked` ones, or else those that are found to hold its time.
 
-    That one is not looked for among `others`. It holds dates, or numbers under a name such as `timestamp`. If
-    the time of day has a column of its own, that follows it.
+    The search skips the columns in `others`. It takes a column of dates, or else one of numbers under a name
+    such as `timestamp`. If the time of day has a column of its own, that comes second in the result.
     """
     sample = first_values(source)
 
@@ -40,7 +40,7 @@ def time_columns(source: Source, asked: Sequence[str] = (), others: Sequence[str
 
     if asked:
         return [column_of(name) for name in names.match(asked, source.names, source.name)]
-    # A side table's times, such as a film's release, are not those of the rows.
+    # Only the log's own columns count: a joined one, such as a film's release date, is not the event's time.
     columns = [column_of(name) for name in source.parts[0].names if name not in others]
     times = [column for column in columns if column.kind == "timestamp"]
     if not times:
@@ -81,12 +81,16 @@ def _counts_time(name: str, values: pa.Array) -> bool:
     # A few bad values must not hide the column. Reading it reports them.
     if not mostly(looks_numeric(text)):
         return False
-    # A few days or weeks may be those of a calendar, which start again and so order nothing.
+    # With few distinct values, this may be the day of the week or the week of the year, which wrap around.
     return not {"day", "week"}.intersection(names.words(name)) or len(pc.unique(text)) > _WEEKS_A_YEAR
 
 
 def read_times(chunk: Chunk, columns: Sequence[Column]) -> np.ndarray:
-    """Return `[rows, columns]` of numbers that order the rows. A row without a time has NaN first."""
+    """Return the chunk's sort keys, as an array of shape `[rows, columns]`.
+
+    A missing value is NaN in the first column, where it means that the row has no time. In a later column it
+    is -inf, and so sorts first.
+    """
     if not columns:
         return no_times(len(chunk))
     times = np.stack([_read(chunk, column) for column in columns], axis=1)

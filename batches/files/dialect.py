@@ -1,4 +1,8 @@
-"""What the top of a text file says about the rest: the separator, any title, the header."""
+"""Detects the layout of a CSV or other delimited text file from its first lines.
+
+`sniff` finds the separator, any title lines above the data, and the header. text.py then parses the file by
+the Dialect that it returns.
+"""
 
 from __future__ import annotations
 
@@ -26,10 +30,10 @@ class Dialect:
 
     separator: str
     names: list[str]
-    skip: int  # bytes before the first row of data
+    skip: int  # This many bytes come before the first row of data.
     headed: bool
     criteo: bool = False
-    padded: bool = False  # spaces follow the separators
+    padded: bool = False  # Spaces follow the separators.
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,10 @@ class Record:
 
 
 def records(text: bytes, separator: str) -> Iterator[Record]:
-    """The rows that are not blank, with their places. Only for a file's top and for finding an error."""
+    """Yield the rows that are not blank, with their byte offsets.
+
+    This parser is slow, so it is used only for a file's first lines and to locate an error.
+    """
     sep = re.escape(separator.encode())
     cell = re.compile(rb'(?: *+"((?:[^"]++|"")*+)")?([^%b\r\n]*+)(%b|[\r\n]++|\Z)' % (sep, sep))
     blank_rows = re.compile(rb"[%b \r\n]*[\r\n]|" % sep)
@@ -71,7 +78,7 @@ def _decode(cell: bytes) -> str:
 
 
 def sniff(head: bytes, path: str, separator: str | None = None) -> Dialect:
-    """`head` is the file's beginning, in whole lines."""
+    """Return the Dialect of a file. `head` is the file's beginning, in whole lines."""
     if declared := re.match(rb'"?sep=([\x01-\x7f])"?[,;]*\r?\n', head):
         separator = separator or declared[1].decode()
     offset = declared.end() if declared else 0
@@ -87,7 +94,7 @@ def sniff(head: bytes, path: str, separator: str | None = None) -> Dialect:
     if not _is_header(rows):
         return Dialect(separator, [f"column_{i + 1}" for i in range(width)], offset, headed=False)
     padded = f"{delimiter_of(separator)} ".encode() in text[rows[0].start : rows[0].end]
-    # By lines, since a replaced separator has moved the bytes.
+    # The header is measured in lines, because replacing the separator has changed the byte offsets.
     header_lines = len(text[: rows[0].end].splitlines())
     skip = offset + sum(map(len, head[offset:].splitlines(keepends=True)[:header_lines]))
     return Dialect(separator, _names(rows, width, path), skip, headed=True, padded=padded)
@@ -120,7 +127,11 @@ def _usual_width(rows: list[Record]) -> int:
 
 
 def _fit(rows: list[Record]) -> tuple[float, int]:
-    """The true separator splits every row alike, the header too: a decimal comma or a list's bar does not."""
+    """Return a score for the separator that split these rows, and their usual number of cells.
+
+    The true separator splits all rows, and the header, into equally many cells. A decimal comma, or a `|`
+    between the items of a list, does not.
+    """
     if not rows or (width := _usual_width(rows)) == 1:
         return 0.0, 0
     alike = [row for row in rows if len(row.cells) == width]
@@ -131,7 +142,10 @@ def _fit(rows: list[Record]) -> tuple[float, int]:
 
 
 def _criteo_names(rows: list[Record], width: int, separator: str) -> list[str] | None:
-    """Raw Criteo has no header: a label (absent from its test files), 13 counts and 26 hexadecimal ids."""
+    """Return the column names if the rows look like Criteo's raw click log, and otherwise None.
+
+    That log has no header. A row is a label (absent from the test files), 13 counts and 26 hexadecimal ids.
+    """
     first = next((row.cells for row in rows if row.filled > 2), rows[0].cells)
     counts = sum(not cell or bool(_NUMBER.fullmatch(cell)) for cell in first[:13])
     widest = max(rows, key=lambda row: row.filled).cells
@@ -141,14 +155,17 @@ def _criteo_names(rows: list[Record], width: int, separator: str) -> list[str] |
     if counts < min(len(first), 13) - 2 or not shaped:
         return None
     names = [*CRITEO_NUMBERS, *CRITEO_IDS]
-    if width == 41 and not any(row.cells[-1] for row in rows):  # a trailing separator
+    if width == 41 and not any(row.cells[-1] for row in rows):  # Every row ends in a separator.
         names.append("column_41")
     labelled = width != 39 or all(row.cells[0] in ("0", "1") for row in rows)
     return ["label", *names] if labelled else names
 
 
 def _below_title(rows: list[Record], width: int, head: bytes) -> list[Record]:
-    """Rows are passed over only if a header follows them, so a row of data is never taken for a title."""
+    """Return the rows without any title or notes above the header.
+
+    Rows are dropped only if a header follows them, so a row of data is never taken for a title.
+    """
     full = max(row.filled for row in rows)
     for index, row in enumerate(rows[:30]):
         # A title or a note fills a cell or two, whether or not a spreadsheet has padded it with separators.
@@ -160,7 +177,7 @@ def _below_title(rows: list[Record], width: int, head: bytes) -> list[Record]:
 
 
 def _is_sentence(rows: list[Record], head: bytes) -> bool:
-    """Whether the first row is a title that has commas of its own: "Clicks, January" above true names."""
+    """Return whether the first row is a title with commas, such as "Clicks, January", above the header."""
     spaced = [b", " in head[row.start : row.end] for row in rows[:2]]
     return spaced == [True, False] and not any(map(_is_value, rows[1].cells)) and _names_values(rows[1:])
 
@@ -170,7 +187,7 @@ def _is_header(rows: list[Record]) -> bool:
 
 
 def _names_values(rows: list[Record]) -> bool:
-    """Whether a word in the first row stands over a column of numbers or flags."""
+    """Return whether the first row has a word above a column of numbers or the like, as a header would."""
     for index, cell in enumerate(rows[0].cells):
         below = [row.cells[index] for row in rows[1:] if index < len(row.cells) and row.cells[index]]
         if re.match(r"[^\W\d]", cell) and not _is_value(cell) and below and all(map(_is_value, below)):
@@ -184,7 +201,7 @@ def _is_value(cell: str) -> bool:
 
 def _names(rows: list[Record], width: int, path: str) -> list[str]:
     names = list(rows[0].cells)
-    # A trailing separator on the header alone, or on every row but the header.
+    # The widths differ by one if only the header ends in a separator, or if every row but the header does.
     if len(names) == width + 1 and not names[-1]:
         names.pop()
     elif len(names) == width - 1 and not any(row.cells[-1] for row in rows if len(row.cells) == width):

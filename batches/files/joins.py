@@ -43,7 +43,7 @@ class SideTable:
         self.values = {name: _whole(chunks, own) for name, own in {key: key, **columns}.items()}
         hashes = np.concatenate([key_hashes(chunk, key) for chunk in chunks])
         order = np.argsort(hashes, kind="stable")
-        self.rows = order[hashes[order] != MISSING]  # an empty key matches nothing
+        self.rows = order[hashes[order] != MISSING]  # An empty key matches nothing.
         self.hashes = hashes[self.rows]
         if (doubled := np.flatnonzero(self.hashes[1:] == self.hashes[:-1])).size:
             first, second = self.rows[doubled[np.argmin(self.rows[doubled + 1])] :][:2]
@@ -69,7 +69,7 @@ class SideTable:
         return chunk.where(row - int(chunk.rows[0]), own)
 
     def save(self, path: str | os.PathLike[str], schema: Schema) -> None:
-        """The features are stored as plain values, so that no spelling of the file matters later."""
+        """Write the side table with its features parsed, so that their spelling no longer matters."""
         values = dict(self.values)
         for column in schema.inputs:
             if column.name in self.columns:
@@ -100,7 +100,7 @@ def _plain_values(chunk: Chunk, column: Column) -> pa.Array:
 
 def _whole(chunks: list[Chunk], name: str) -> pa.Array:
     parts = [chunk.column(name) for chunk in chunks]
-    if len({part.type for part in parts}) > 1:  # files of one folder may differ in type
+    if len({part.type for part in parts}) > 1:  # The files of one folder may differ in a column's type.
         parts = [chunk.parse(name, to_text) for chunk in chunks]
     return plain(pa.chunked_array(parts))
 
@@ -109,7 +109,7 @@ class Joined(Source):
     """The rows of `log`, with those columns of `side` that it lacks. A row with no match has them empty."""
 
     def __init__(self, log: Source, side: SideTable) -> None:
-        vars(self).update(vars(log))  # the files, and so the rows and their division, are the log's
+        vars(self).update(vars(log))  # A join adds only columns, so it has the log's files and rows.
         self.log, self.side = log, side
         (self._key,) = names.match([side.key], log.names, log.name)
         present = set(map(names.key, log.names))
@@ -144,7 +144,7 @@ class _JoinedChunk(Chunk):
     inner: Chunk = field(kw_only=True)
     side: SideTable = field(kw_only=True)
     key: str = field(kw_only=True)
-    added: dict[str, str] = field(kw_only=True)  # the names asked for -> the side table's
+    added: dict[str, str] = field(kw_only=True)  # This maps each requested name to the side table's own.
 
     @classmethod
     def of(cls, chunk: Chunk, side: SideTable, key: str, added: dict[str, str]) -> _JoinedChunk:
@@ -211,7 +211,7 @@ def side_tables(source: Source) -> list[SideTable]:
 def completed(source: Source, sides: Sequence[SideTable], needed: Iterable[str]) -> Source:
     """With those of `sides` that it takes to have the `needed` columns."""
     lacking, wanted = set(map(names.key, needed)) - set(map(names.key, source.names)), []
-    for side in reversed(sides):  # a table's key may come from an earlier table
+    for side in reversed(sides):  # A table's key may come from an earlier table.
         if lacking & set(map(names.key, side.columns)):
             wanted.append(side)
             lacking |= {names.key(side.key)} - set(map(names.key, source.names))

@@ -24,19 +24,22 @@ HEAD_BYTES = 2**18
 
 
 class LineFile(Part):
-    """A subclass parses whole lines. By default every line that is neither blank nor a comment is one row."""
+    """The base class for text formats that are parsed in whole lines.
+
+    By default, every line that is neither blank nor a comment is one row.
+    """
 
     def __init__(self, location: Location, names: list[str], skip: int = 0) -> None:
         super().__init__(location.name, names)
         self.location = location
-        self._skip = skip  # bytes before the first row
+        self._skip = skip  # This many bytes come before the first row.
 
     def _parse(self, block: bytes, line: int) -> pa.Table:
-        """`block` is UTF-8, and `line` the number of its first line."""
+        """Parse a block of UTF-8 text into a table. `line` is the number of the block's first line."""
         raise NotImplementedError
 
     def _each_line_is_a_row(self, lines: pa.Array, text: bytes) -> bool:
-        """A quick test that may err towards False: then the rows are counted by parsing them."""
+        """Return whether each line is one row. False is safe, as the rows are then counted by parsing."""
         return not any_matches(lines, r"^\s*(?:$|#|//)")
 
     def _end_of_rows(self, text: bytes) -> int:
@@ -54,10 +57,11 @@ class LineFile(Part):
         return [segment for segment, _ in self._scan()]
 
     def find_segments_in(self, share: int, shares: int) -> list[Segment] | None:
-        """A share begins after a line break, which may lie within a quoted cell.
+        """Return the segments in one of the file's `shares` byte ranges, or None if it needs a whole scan.
 
-        Then the share before it, if that began at a row, ends in an open quote and gives None. So when all
-        shares succeed, all began at rows. Any other error is left to the whole scan, which knows its line.
+        A range begins after a line break, which may lie within a quoted cell. Then the range before it, if
+        that began at a row, ends in an open quote and gives None. So when all ranges succeed, all began at
+        rows. Any other error is left to the scan of the whole file, which knows the line's number.
         """
         if (text_start := start_of_plain_text(self.location)) is None:
             return None
@@ -106,7 +110,7 @@ class LineFile(Part):
     def _scan(
         self, blocks: Iterator[bytes] | None = None, offset: int = 0
     ) -> Iterator[tuple[Segment, bytes]]:
-        """The whole text, or `blocks` that begin at `offset` in it."""
+        """Yield each segment with its text, from the whole file or from `blocks`, which begin at `offset`."""
         check = EncodingCheck(self.name)
         rest, line = b"", 1
         for more in _ending_in_a_newline(blocks or read_blocks(self.location)):
@@ -115,7 +119,8 @@ class LineFile(Part):
                 if len(rest) < self._skip:
                     continue
                 offset, line, rest = self._skip, 1 + count_lines(rest[: self._skip]), rest[self._skip :]
-            if first_line_too_long(rest):  # no later line can be: a block is shorter than the limit
+            # No later line can be too long, because a block is shorter than the limit.
+            if first_line_too_long(rest):
                 raise too_long(self.location, line)
             used = 0
             for end, rows in self._cuts(rest):
@@ -133,7 +138,7 @@ class LineFile(Part):
             raise self._endless(rest, line)
 
     def _cuts(self, text: bytes) -> list[tuple[int, int | None]]:
-        """Where each segment of `text` ends, and its number of rows if that shows without parsing."""
+        """Return where each segment of `text` ends, and its row count if that is known without parsing."""
         data = np.frombuffer(text, np.uint8)
         ends = np.flatnonzero(data == ord("\n")) + 1
         if len(ends) and not _has_lone_return(text, data, ends):
@@ -147,7 +152,7 @@ class LineFile(Part):
 
 
 def holds_a_row(line: bytes) -> bool:
-    """It is neither blank nor a comment."""
+    """Return whether the line is neither blank nor a comment."""
     return bool(line.strip()) and not line.lstrip().startswith((b"#", b"//"))
 
 
@@ -176,7 +181,7 @@ def _as_utf8(block: bytes, encoding: str | None) -> bytes:
 
 
 def read_head(location: Location, least: int = 0) -> bytes:
-    """The file's first whole lines: at least 200 of them, and `least` bytes."""
+    """Return the file's first whole lines: at least 200 and `least` bytes, unless they are very long."""
     head = b""
     with closing(read_blocks(location, HEAD_BYTES)) as blocks:
         for block in blocks:

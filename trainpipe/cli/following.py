@@ -17,7 +17,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 class Terminal:
-    """The audience of a followed run. Every rank tells it the same, and only rank 0 prints."""
+    """The audience of a --follow run. Every rank tells it the same, and only rank 0 prints."""
 
     def say(self, text: str) -> None:
         if ranks.rank() == 0:

@@ -1,4 +1,4 @@
-"""Does `trainpipe train`, once its flags have been read: plans the job, runs it, and shows how it went."""
+"""Runs `trainpipe train` once its flags are parsed: it plans the job, trains, and prints the results."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ from trainpipe.job.training import launch
 def train(
     changes: list[dict[str, Any]], out: str | None, resume: bool, overwrite: bool, trace: str | None
 ) -> None:
-    """Run the job whose settings `changes` has: first those of the config file, and then the flags."""
+    """Run a training job, either on a fixed set of files or, with `--follow`, on files as they arrive.
+
+    `changes` has the settings that the user gave, as dicts of which each overrides those before it: first the
+    config file's, and then the flags. `out` is the run's folder, and `trace` the file for a timeline.
+    """
     folder = None
     if out is not None:
         folder = RunFolder(out)
@@ -37,7 +41,7 @@ def train(
         elif trace is not None:
             raise JobError("--trace does not go with --follow, whose timeline would have no end")
         else:
-            assert folder is not None  # The settings have been checked for that.
+            assert folder is not None  # `resolve_settings` refuses --follow without --out.
             _follow(settings, folder, resume, overwrite)
 
 

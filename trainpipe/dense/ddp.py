@@ -46,7 +46,7 @@ class WithoutDDP(Patches):
 
 
 def _wake(wrapper: Any, _: object) -> None:
-    """The user trains through DDP again: give it a new reducer, as unpickling does."""
+    """Give the DDP wrapper a new reducer, as unpickling does, when the user trains through it again."""
     if wrapper in _asleep and torch.is_grad_enabled() and "forward" not in vars(wrapper):
         _asleep.pop(wrapper).remove()
         fresh = {"_static_graph_delay_allreduce_enqueued": False, "_has_rebuilt_buckets": False}

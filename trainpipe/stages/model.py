@@ -28,14 +28,15 @@ class Partition:
     It is one attribute of the model, because the model's other names belong to the user's layers.
     """
 
-    stages: dict[int, list[nn.Module]]  # by their number among all ranks' stages
+    stages: dict[int, list[nn.Module]]  # The key is a stage's number among all ranks' stages.
     unpack: Callable[[Any], tuple[Any, Any]]
     loss: Loss
-    skip_keys: dict[skips.Key, skips.Key]  # this rank's, and what other ranks call them
-    # By the ranks that hold them. Every rank has every key, because all must create each process group.
+    skip_keys: dict[skips.Key, skips.Key]  # This maps this rank's keys to what other ranks call them.
+    # Tied parameters are keyed by the ranks that hold them. Every rank has every key, because all must create
+    # each process group.
     tied: dict[tuple[int, ...], list[nn.Parameter]]
     foreign: list[weakref.ref[nn.Parameter]]
-    placeholder: nn.Parameter  # for an optimizer, on a rank that has nothing to train
+    placeholder: nn.Parameter  # An optimizer gets this on a rank that has nothing to train.
 
     def foreign_parameters(self) -> list[nn.Parameter]:
         """Those of other ranks' layers that still exist in this process."""
@@ -154,7 +155,7 @@ class StagedModel(nn.Module):
         return iter(found)
 
     def full_state_dict(self) -> dict[str, Tensor]:
-        """The state_dict of the unsplit layers, on the CPU. Every rank must call it."""
+        """Return the state dict of the unsplit layers, on the CPU. Every rank must call this."""
         own = self.state_dict() if self.topology.data_rank == 0 else {}
         kept = {
             name: _on_host(value)
@@ -168,7 +169,7 @@ class StagedModel(nn.Module):
 
 
 def move_layers(model: StagedModel, device: torch.device) -> None:
-    """A sharded front stays where `trainpipe.shard` put it."""
+    """Move the layers to the device. A sharded `front` module stays where `trainpipe.shard` put it."""
     for name, module in model.named_children():
         if name != "front" or not spans_ranks(module):
             module.to(device)
@@ -198,7 +199,7 @@ def _agree_on_balance(
     stages = topology.pipe * (stages_per_rank or 1)
 
     def choose() -> list[int] | None:
-        if balance == "time" and topology.rank:  # clocks disagree, so one rank measures for all
+        if balance == "time" and topology.rank:  # Timings differ between ranks, so one measures for all.
             return None
         return resolve_balance(balance, listed.layers, stages, sample)
 

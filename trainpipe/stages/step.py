@@ -115,7 +115,7 @@ class StagedStep:
         return nullcontext()
 
     def idle(self) -> BatchRun:
-        """A rank with no batch of its own still takes its part in the schedule."""
+        """Return an empty BatchRun, because a rank without a batch must still take part in the schedule."""
         unused = [parameter for parameter in self._partition.foreign_parameters() if parameter.grad is None]
         return BatchRun(self.training, self._predicting, self._autocast, unused=unused)
 
@@ -147,7 +147,7 @@ class StagedStep:
         return self._partition.loss.takes_target and not self._predicting
 
     def _weigh(self, batch: Any, counts: list[int]) -> tuple[float, list[float]]:
-        """The weight of the batch, and those of its micro-batches."""
+        """Return the loss weight of the batch, and those of its micro-batches."""
         weigh, by_rows = self._options.loss_weight, list(map(float, counts))
         if weigh is None or self._predicting:
             return sum(counts), by_rows
@@ -156,14 +156,18 @@ class StagedStep:
         except Exception:
             if self.training:
                 raise
-            return sum(counts), by_rows  # evaluation may have no labels to weigh
+            return sum(counts), by_rows  # Evaluation may have no labels to weigh.
         # A weight that does not add up over rows is the batch's importance, and says nothing of its parts.
         return whole, parts if math.isclose(sum(parts), whole, rel_tol=1e-4) else by_rows
 
     def _pack(
         self, batch: Any, counts: list[int], weights: list[float], scale: float
     ) -> tuple[list[MicroBatch], list[tuple[Tensor, Tensor]]]:
-        """The micro-batches, and where their graphs were cut from the front's."""
+        """Run the model's `front`, and split its output into micro-batches that are detached from its graph.
+
+        Return them, and each detached tensor as a pair of the original and its leaf, for the front's
+        backward.
+        """
         inputs, target = self._partition.unpack(batch)
         if self.model.front is not None:
             with self._autocast():
@@ -197,10 +201,10 @@ class StagedStep:
             raise RankError(self._peers.watchdog.fail(cause)) from error
 
     def _report(self, run: BatchRun) -> tuple[Losses | None, Any]:
-        """The loss over all replicas; and that again, unless the last stage has an output to give."""
-        # Before the ranks tell each other: if this raises, none of them must go on to the update.
+        """Return the loss over all replicas, and the output, or the total loss if no rank has an output."""
+        # This comes before the ranks exchange losses, so that none goes on to the update if it raises.
         output = _joined_output(run)
-        losses: dict[Any, float] = {}  # the batch's, by name; a loss without one stands under None
+        losses: dict[Any, float] = {}  # The key is the loss's name, or None for an unnamed loss.
         for micro_batch, found, _ in run.results:
             named: dict[Any, Tensor] = {None: found} if isinstance(found, Tensor) else found or {}
             for name, value in named.items():
@@ -217,7 +221,10 @@ class StagedStep:
         return loss, output if any(tally.has_output for tally in tallies) else total(loss)
 
     def _over_replicas(self, reports: list[tuple[float, dict[Any, float]]]) -> Losses | None:
-        """A replica's first stage knows the weight of its batch, and its last stage the losses."""
+        """Return the weighted mean of the replicas' losses.
+
+        A replica's first stage reports the weight of its batch, and its last stage the losses.
+        """
         terms: dict[Any, list[tuple[float, float]]] = {}
         replicas = self._topology.data
         for (weights, _), (_, losses) in zip(reports[:replicas], reports[-replicas:], strict=True):
@@ -250,7 +257,7 @@ def _joined_output(run: BatchRun) -> Any:
 
 
 def _check_targets(run: BatchRun) -> None:
-    """Only the first stage's rows are trained, so other rows on the last stage would be lost in silence."""
+    """Raise if the last stage has read other targets than the first, whose batch is the one that trains."""
     carried = list(tree.tensors([result.micro_batch.target for result in run.results]))
     own = list(tree.tensors(run.own_targets))
     differs = carried and not (len(carried) == len(own) and all(map(_same, carried, own)))

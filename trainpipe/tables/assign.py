@@ -1,12 +1,13 @@
 """Decides which optimizer trains a table. The first of these that applies counts:
 
-1. An optimizer that was declared on its parameter, as by `apply_optimizer_in_backward`.
+1. An optimizer that was *declared* on its parameter: attached to it, as by `apply_optimizer_in_backward`.
 2. The table optimizer that `shard` was given.
 3. The pipeline's optimizer, if that holds the parameter.
 
-Wherever the optimizer has a row rule that gives the same weights, the kernels step only the rows that were
-used. Any other optimizer gets a dense gradient. So does the pipeline's optimizer for a whole table, whose
-`.grad` is then what it is in the plain loop.
+A *rule* (a RowOptimizer) is the sparse form of an optimizer, by which the kernels update only the rows that
+were looked up. A table gets a rule if that gives the same weights as its optimizer would. Any other optimizer
+gets a dense gradient. So does the pipeline's optimizer for a *whole* table, one that is an ordinary parameter
+on this rank's device, so that its `.grad` is what it would be in a plain PyTorch loop.
 """
 
 from __future__ import annotations
@@ -36,7 +37,10 @@ from trainpipe.tables.weight import Weight
 
 
 def exact_rule(optimizer_class: type, group: dict[str, Any], dtype: torch.dtype) -> RowOptimizer | None:
-    """Return the rule that gives what this optimizer would. torch's Adam and its like have none."""
+    """Return the sparse update rule that gives the same weights as this optimizer, or None if none does.
+
+    torch's Adam has none, for example, because its momentum also moves rows that were not looked up.
+    """
     with suppress(ValueError):
         rule = row_optimizer(sparse_form(kind_of(optimizer_class), "", group))
         if is_ours(optimizer_class) or not (rule.weight_decay or dtype in HALF):
@@ -57,7 +61,8 @@ def follow_declarations(table: ShardedTable) -> None:
     if isinstance(weight, Weight):
         replace_declaration(table, as_fused(table))
         return
-    if not declared(weight):  # torchrec's classes only name a fused optimizer, and cannot step.
+    # torchrec's optimizer classes are placeholders that cannot step, so a real one takes their place.
+    if not declared(weight):
         declare(weight, [found[0].plain()])
     if table.optimizer is not None:
         table.set_rule(None)
@@ -80,7 +85,10 @@ def follow_declarations(table: ShardedTable) -> None:
 
 
 def as_fused(table: ShardedTable) -> TableOptimizer:
-    """Return what the declared optimizer means on a table that can step only the rows that were used."""
+    """Return the TableOptimizer, which updates only looked-up rows, that matches the declared optimizer.
+
+    Raise NotImplementedError if there is none, and warn if it would give other weights than a dense update.
+    """
     declaration = declarations(table.parameter)[0]
     settings = declaration.settings
     if declaration.instance is not None:
@@ -102,7 +110,7 @@ def as_fused(table: ShardedTable) -> TableOptimizer:
 
 
 def replace_declaration(table: ShardedTable, chosen: TableOptimizer) -> None:
-    """Train by `chosen` in place of the declared optimizer, from its state and at its rate."""
+    """Train the table by `chosen`, which takes over the declared optimizer's state and learning rate."""
     instances = declared(table.parameter)[:1]
     if instances:
         state = instances[0].state.pop(table.parameter, {})
@@ -117,7 +125,11 @@ def replace_declaration(table: ShardedTable, chosen: TableOptimizer) -> None:
 
 
 def borrow_rule(table: ShardedTable, optimizer: Any) -> None:
-    """Let the kernels stand in for the pipeline's optimizer on a table that is not whole, if they can."""
+    """Have the kernels update a sharded, mapped or cached table in place of the pipeline's optimizer.
+
+    This happens only if the table has no table optimizer, and a sparse update gives the same weights. The
+    pipeline's optimizer, the table's `lender`, still supplies the learning rate and shows the state.
+    """
     if not isinstance(table.parameter, Weight) or table.optimizer is not None:
         return
     holder, number = groups_of(optimizer).get(table.parameter, (None, 0))
@@ -140,9 +152,10 @@ def borrow_rule(table: ShardedTable, optimizer: Any) -> None:
 
 
 def place_dense_state(table: ShardedTable, optimizer: Any) -> None:
-    """Lay the pipeline optimizer's state for a table out like the table, if that optimizer steps it.
+    """Shard and place the pipeline optimizer's state like the table, if that optimizer steps the table.
 
-    An optimizer that was built before `shard`, or loaded from a plain model's, has whole tensors anywhere.
+    An optimizer that was built before `shard`, or loaded from an unsharded model's optimizer, has state
+    tensors of the full size, which may be on another device.
     """
     parameter = table.parameter
     holder, number = groups_of(optimizer).get(parameter, (None, 0))

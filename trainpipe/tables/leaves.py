@@ -112,7 +112,7 @@ class TableLeaf(nn.Module):
 
 
 def require_own_parameter(table: ShardedTable) -> None:
-    """Raise if the parameter of a table that is not whole has been replaced, which it cannot follow."""
+    """Raise if the user has replaced the parameter of a sharded, mapped or cached table."""
     if not table.is_whole and next(table.module.parameters(), None) is not table.parameter:
         raise NotImplementedError(
             f'table "{table.name}" is sharded, mapped or cached, and its parameter was replaced; copy values '

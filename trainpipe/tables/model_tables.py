@@ -1,4 +1,8 @@
-"""All tables of a model as one object, through which the engine looks rows up and sends their gradients."""
+"""Gathers all of a model's embedding tables in one object, ModelTables.
+
+The pipeline's training loop (engine/) uses it to look rows up and to send their gradients back. A *window* is
+the batches of one optimizer step; docs/design.md defines the other terms.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,10 @@ _claims: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
 def _on_every_rank(action: Callable[[], None], peers: Peers) -> None:
-    """Run the action, and raise on all ranks if it refuses on any. Only a table's owner may see a fault."""
+    """Run the action, and if it raises NotImplementedError or ValueError on any rank, raise that on all.
+
+    Some errors occur only on the rank that owns a table, and the other ranks must not go on without it.
+    """
     refusal = None
     try:
         action()
@@ -52,10 +59,11 @@ def _on_every_rank(action: Callable[[], None], peers: Peers) -> None:
 
 
 class ModelTables:
-    """Finds a model's tables and takes them over. Every rank builds it together with the others.
+    """Finds a model's tables and manages their lookups and updates. All ranks must construct it together.
 
-    `all` are the tables whose lookups the pipeline serves. `keys` has the others too, which train like dense
-    layers, and gives each table's key in the plain model's state dict.
+    `all` lists the tables that the pipeline *serves*: it does their lookups in place of their modules'
+    forward. `keys` also has the others, which train like dense layers, and maps each table to its key in the
+    unsharded model's state dict.
     """
 
     def __init__(
@@ -90,7 +98,8 @@ class ModelTables:
         self.repeats = Repeats(self._layout, peers.rank, streams, self._wiring.wire_dtype)
         self._empty = Outbox([], peers.rank)
         self.exchanged = self._layout.exchanged
-        self.sizes_a_rank = 2 * self._layout.most_fused  # This is the length of one row of `sizes`.
+        # `sizes` gives each rank two numbers for each fused table: those of the bags and of the ids.
+        self.sizes_a_rank = 2 * self._layout.most_fused
         self.follower = RateFollower(found.collections, optimizer, options.schedulers, peers)
         self.watched = WatchedParameters(self.all)
         self.markers = GradientMarkers(self.all)
@@ -112,7 +121,7 @@ class ModelTables:
                 peers.broadcast(table.parameter.detach())
 
     def _take_over(self, model: nn.Module, known: set[Tensor]) -> None:
-        """Settle how each table trains, and give it the memory for that."""
+        """Choose how each table is updated, and allocate the optimizer state that this needs."""
         for table in self.keys:
             table.replicated = table.is_whole and self._peers.size > 1
             borrow_rule(table, self._optimizer)
@@ -122,7 +131,8 @@ class ModelTables:
         for parameter in model.parameters():
             move_state(parameter)
         for collection in self._found.collections:
-            # torchrec has laid out all of its memory, but for the state of its replicas.
+            # Weights that torchrec has allocated must not move. Only its replicated tables still need
+            # optimizer state.
             pack(collection.tables, set(self._bound_parameters.values()) if collection.sharded else known)
             if collection.sharded:
                 sharded_adapter().take_over(collection)
@@ -141,7 +151,7 @@ class ModelTables:
         self._let_fused_optimizers_save_the_rest()
 
     def _require_a_fitting_optimizer(self, table: ShardedTable) -> None:
-        """Refuse an optimizer that would get a dense gradient of shards, and could not use it."""
+        """Raise if the table needs a dense gradient, and the pipeline's optimizer cannot train it by one."""
         if table.rate is not None or table.is_whole or self._optimizer is None:
             return
         groups = groups_of(self._optimizer)
@@ -177,7 +187,7 @@ class ModelTables:
         share_state(self._optimizer, self.state_owners, even_if_empty)
 
     def follow_parameters(self) -> None:
-        """Point the tables back at their parameters, which the user has restored after swapping others in."""
+        """Point the tables back at their original parameters, after the user swapped those out and back."""
         for table, parameter in self._bound_parameters.items():
             table.follow(parameter)
 
@@ -187,7 +197,7 @@ class ModelTables:
         return [t for each in sharded for t in each.tables if sharded_adapter().trains_by_default(each, t)]
 
     def claim(self, window: object) -> None:
-        """Say that this window is the one that trains the tables now."""
+        """Record that this window trains the tables now, so that `require_claim` notices another pipeline."""
         for module in self._table_modules:
             _claims[module] = id(window)
 
@@ -201,7 +211,10 @@ class ModelTables:
     def outbox(
         self, calls: Sequence[ModuleCall], ahead: Found | None = None, may_wait: bool = True
     ) -> Outbox:
-        """Return an outbox with these calls' ids. `Repeats.drop` explains the other arguments."""
+        """Return the Outbox of these calls: their ids, grouped by the rank and fused table they go to.
+
+        `Repeats.drop`, which removes duplicate ids, explains `ahead` and `may_wait`.
+        """
         if calls:
             outbox = Outbox(calls, self._peers.rank)
         else:
@@ -210,11 +223,11 @@ class ModelTables:
         return outbox
 
     def sizes(self, outbox: Outbox) -> list[list[int]]:
-        """Return the sizes to announce to each rank before a lookup of this outbox."""
+        """Return how many bags and ids the outbox has for each rank, which that rank must know first."""
         return outbox.sizes(self._layout, self._peers.size)
 
     def lookup(self, outbox: Outbox, incoming: Sequence[Sequence[int]], training: bool) -> Lookup:
-        """Create the lookup of an outbox. `incoming` has the sizes that each rank announced to this one."""
+        """Create the Lookup of an outbox's rows. `incoming` has each rank's `sizes` for this one."""
         return Lookup(self._wiring, outbox, incoming, training)
 
     def loads(self) -> int:
@@ -222,12 +235,12 @@ class ModelTables:
         return sum([table.loads for table in self.all])
 
     def flush(self) -> None:
-        """Make the model's own tensors current, before a checkpoint reads or writes them."""
+        """Write cached rows back to their tables, so that a checkpoint can read or overwrite them there."""
         for fused in self._layout.fused:
             fused.store.flush()
 
     def keep_window_open(self) -> None:
-        """Note which tables trained in a batch that leaves its window open, as the user may freeze them."""
+        """Record which tables have trained so far in this window, so that they step even if frozen later."""
         for table in self.all:
             table.trained_earlier = table.trains
 
@@ -244,7 +257,7 @@ class ModelTables:
             self._evict()
 
     def _evict(self) -> None:
-        """Evict ids from the mapped tables. The ranks that share a table decide together if it is full."""
+        """Evict ids from the tables with ids="map". A table's owners decide together whether it is full."""
         from trainpipe.tables.store.mapped import evict  # This import is late because it loads NumPy.
 
         alone: list[Any] = []
@@ -268,7 +281,10 @@ class ModelTables:
         return explain(self._found, counts, self._prefetch, self._layout.fused, self._peers.size)
 
     def send_gradients(self, lookups: Sequence[Lookup], boost: float) -> Pending[list[SparseGradient]]:
-        """Start sending a window's gradients to their rows, as `TableGradients.send` describes."""
+        """Start sending a window's gradients to the rows' owners, as `TableGradients.send` describes.
+
+        They are multiplied by `boost` in transit, so that they do not underflow when sent as float16.
+        """
         if self.all:
             return self._gradients.send(lookups, boost)
         return list

@@ -1,4 +1,7 @@
-"""Implements torch's operators for a table that is not whole on this rank's device.
+"""Implements torch's operators for the `weight` of a table that is sharded, mapped, cached or lazy.
+
+This rank's device has only some rows of such a table, yet user code treats its `weight` as an ordinary tensor
+of the full shape. weight.py builds that parameter on the ViewTensor here; docs/design.md defines the terms.
 
 Every operator reaches `__torch_dispatch__`, also through `.data` and from TorchScript, so none can mistake a
 shard for the table:
@@ -7,7 +10,8 @@ shard for the table:
     element-wise work, nn.init, a write     each rank does it to the rows that it owns, as views.py shows
     any other read                          gets a copy of the whole table, as whole_reads.py shows
 
-Inside a pipeline's forward each rank has another batch, so element-wise work is left to tables/direct/.
+That relies on all ranks applying the same operators. Inside a pipeline's forward they may not, as each has a
+different batch, so tables/direct/ handles element-wise work there.
 """
 
 from __future__ import annotations
@@ -36,10 +40,11 @@ _WRITES_TO_ROWS = ("index_put_", "index_copy_", "index_fill_", "index_add_")
 
 
 class ViewTensor(Tensor):
-    """A tensor with the shape of a View, and no memory of its own."""
+    """A tensor that stands for a View, a range of a table's rows and columns, and has no storage itself."""
 
     view_of_rows: View
-    # This is a checksum of how the tensor was computed from the table. Ranks compare it in a read.
+    # This is a checksum of the operators that computed the tensor from the table. Ranks that read the tensor
+    # together compare it, to check that they all mean the same values.
     recipe = 0
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -90,7 +95,9 @@ class ViewTensor(Tensor):
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(issubclass(each, DerivedTensor) for each in types):
             return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():  # The model's own call has been watched already.
+        # `__torch_function__` has seen the model's call already, and must not see the calls that implement
+        # it.
+        with torch._C.DisableTorchFunctionSubclass():
             return _dispatch(operator, args, kwargs or {})
 
 
@@ -158,7 +165,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 def _on_own_rows(
     operator: Any, args: Sequence[Any], kwargs: dict[str, Any], weights: list[ViewTensor], written: list[Any]
 ) -> Any:
-    """Apply an operator that every rank applies, as far as possible without reading another's rows."""
+    """Apply an operator that all ranks call, where possible without fetching other ranks' rows."""
     if operator.overloadpacket.__name__.startswith(("_foreach_", "_fused_")):
         return _for_each(operator, args, kwargs)
     if not all(is_one_tensor(each.view_of_rows) for each in weights):
@@ -193,7 +200,7 @@ def _recipe(operator: Any, leaves: Sequence[Any]) -> int:
 
 
 def _view(name: str, args: Sequence[Any]) -> View | None:
-    """Return the view that the operator takes, if it is a rectangle."""
+    """Return the View that the operator selects, or None unless it selects one contiguous block."""
     if not args or not isinstance(args[0], ViewTensor):
         return None
     view = args[0].view_of_rows
@@ -223,7 +230,11 @@ def _is_element_wise(operator: Any) -> bool:
 def _operands(
     operator: Any, args: Sequence[Any], kwargs: dict[str, Any], view: View
 ) -> tuple[Any, list[Any]]:
-    """Flatten the arguments. A ViewTensor becomes its View if that lines up with `view`, and else is read."""
+    """Return a function that calls the operator with flattened arguments, and those arguments.
+
+    A ViewTensor among them becomes its View if each rank owns the same elements of it as of `view`. Otherwise
+    it is read into an ordinary tensor.
+    """
     leaves, structure = tree_flatten((args, kwargs))
 
     def call(*operands: Any) -> Any:
@@ -266,7 +277,8 @@ def _compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], first: 
         return None
     call, operands = _operands(operator, args, kwargs, view)
     result = first.of(views.compute(call, operands, view))
-    if all(each.is_cpu and not each.dim() for each in plain_tensors):  # Nothing is fetched from a GPU for it.
+    # Only CPU scalars go into the checksum, because reading a GPU tensor would make the host wait.
+    if all(each.is_cpu and not each.dim() for each in plain_tensors):
         result.recipe = _recipe(operator, [each.item() if type(each) is Tensor else each for each in args])
     return result
 
@@ -285,7 +297,7 @@ def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], target: V
         target.zero_()[torch.arange(ones)] = torch.eye(ones, target.shape[1], dtype=target.dtype)
     elif _is_element_wise(operator):
         call, operands = _operands(operator, args, kwargs, view)
-        # With a keyword such as `alpha`, the operator is not the plain method of its name.
+        # `views.update` may replay the operator by its name, which would lose a keyword such as `alpha`.
         views.update(call, "" if kwargs and name != "copy_" else name, operands, [view])
     else:
         _refuse_writing(name, target)
@@ -323,7 +335,7 @@ def _write_rows(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], targ
 
 
 def _for_each(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Apply an operator on lists of tensors, as optimizers and averages use, to one place at a time."""
+    """Apply a `_foreach_` or `_fused_` operator, which takes lists of tensors, to one index at a time."""
     name = operator.overloadpacket.__name__
     if name in ("_foreach_norm", "_foreach_max", "_foreach_powsum"):
         return _on_copies(operator, args, kwargs)
@@ -346,7 +358,7 @@ def _for_each(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 
 def _at(argument: Any, place: int, count: int, name: str) -> Any:
-    """Return one place of a list, or of the vector in which some operators take their scalars."""
+    """Return the slice at index `place` of a list or a tensor of scalars, and any other argument as it is."""
     is_scalars = isinstance(argument, Tensor) and argument.shape == (count,) and name.startswith("_foreach_")
     if isinstance(argument, list | tuple) or is_scalars:
         return argument[place : place + 1]

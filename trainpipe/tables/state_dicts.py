@@ -1,4 +1,4 @@
-"""Saves and loads a table that is not whole through its module's `state_dict`.
+"""Saves and loads a sharded, mapped, cached or lazy table through its module's `state_dict`.
 
 Its "weight" is a live view of the whole table. Only a mapped table differs, as its rows have no numbers. It
 gives a copy of this rank's part:

@@ -1,4 +1,8 @@
-"""Keeps the scores of a followed run over time. Every checkpoint carries them, so their size is bounded."""
+"""Keeps the metrics of a `trainpipe train --follow` run, which trains on files as they arrive.
+
+The model is evaluated on each file before it trains on it, and the report plots those metrics over time.
+Every checkpoint stores this history, so its size is bounded.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +25,14 @@ class ScoredFile:
     """What the model scored on a file before it trained on it.
 
     Attributes:
-        number: The file's place among all that have trained, from 1.
-        name: Its path below the followed folder.
+        number: The file's position in the order of training, from 1.
+        name: Its path, relative to the folder that the run watches.
         time: When it was scored, in UTC.
-        rows: The number of its rows that were new.
+        rows: The number of its rows that the model had not trained on before.
         scores: Its metrics. With several labels, each name begins with the label's, as in "liked: auc".
         warnings: What was unusual about it.
-        new_ids: The number of ids that got a row as it trained.
-        test: The metrics of the `--test` file after this one had trained.
+        new_ids: The number of ids that were added to the embedding tables during training on it.
+        test: The metrics on the `--test` file, after training on this one.
     """
 
     number: int
@@ -43,16 +47,18 @@ class ScoredFile:
 
 @dataclass
 class History:
-    """How far a followed run has come.
+    """The totals and the recent metrics of a `--follow` run.
 
     Attributes:
-        files: The number of files that have trained.
-        rows: The number of rows that have trained.
+        files: The number of files that the model has trained on.
+        rows: The number of data rows that it has trained on.
         steps: The number of optimizer steps.
-        ids: The number of ids that have a row now.
+        ids: The number of ids that are in the embedding tables now.
         recent: The latest files, oldest first.
-        curves: For each metric, points of a file's number, a mean, and the number of files in that mean.
-        figures: The measures of the latest files, with which the next one is compared.
+        curves: The points to plot for each metric. A point is a mean over consecutive files, stored as
+            [the last file's number, the mean, the number of files].
+        figures: Statistics of each of the latest files, such as a column's share of missing values.
+            changes.py compares the next file with them, to detect drift.
     """
 
     files: int = 0
@@ -101,7 +107,7 @@ class History:
 
 
 def scores_of(results: Mapping[str, Any]) -> dict[str, float]:
-    """Return the metrics of an evaluation that are worth following, and that its rows define."""
+    """Return the evaluation's metrics that the history keeps, without any that are undefined (None)."""
     scores = {key: results[key] for key in _SHOWN if results.get(key) is not None}
     for task, own in results.get("tasks", {}).items():
         scores |= {f"{task}: {key}": value for key, value in scores_of(own).items()}

@@ -1,4 +1,4 @@
-"""Keeps a followed run's side tables up to date, as new users and items are added to their files."""
+"""Keeps a --follow run's side tables up to date, as new users and items are added to their files."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Scores a new file, trains on it and publishes a checkpoint, on every rank of a followed run.
+"""Scores a new file, trains on it and publishes a checkpoint, on every rank of a --follow run.
 
 A file trains in slices, and most files are a single slice. A slice either ends in a checkpoint that has both
 the new weights and the ledger's record of the slice, or it leaves no trace:

@@ -1,4 +1,4 @@
-"""Runs one rank's part of a followed run: it waits for the next file, and has the learner train on it.
+"""Runs one rank's part of a --follow run: it waits for the next file, and has the learner train on it.
 
 Rank 0 looks at the folder and tells the others what it has found. It does so at least every few seconds, also
 when there is nothing, so that no rank takes the wait for data for a rank that hangs.

@@ -1,4 +1,4 @@
-"""Writes report.html and metrics.json of a followed run. Both are written anew after each file."""
+"""Writes report.html and metrics.json of a --follow run. Both are written anew after each file."""
 
 from __future__ import annotations
 

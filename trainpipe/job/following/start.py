@@ -44,7 +44,7 @@ _MOST_FIRST_FILES = 100  # Of a longer backlog, the schema is fitted on so many 
 
 
 class Audience(Protocol):
-    """Whoever is told what a followed run does. Every rank makes these calls."""
+    """Whoever is told what a --follow run does. Every rank makes these calls."""
 
     def say(self, text: str) -> None:
         """Take a remark about the run's progress."""
@@ -58,7 +58,7 @@ class Audience(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class FollowPlan(Setup):
-    """The setup of a followed run, with what rank 0 has seen of its files so far."""
+    """The setup of a --follow run, with what rank 0 has seen of its files so far."""
 
     arrivals: Arrivals
     joined_files: JoinedFiles

@@ -1,8 +1,8 @@
-"""Remembers the labelled rows that a run has trained on, so that a later `--init` never tests on them.
+"""Remembers the labelled rows that a run has trained on, so that a later run does not test on them.
 
-Daily exports often overlap, and a model that is tested on rows it has trained on looks better than it is. So
-a run stores a hash of each row that it trains on, and the next run takes those rows out of its validation and
-its test.
+`trainpipe train --init RUN` goes on from an earlier run's weights. Daily exports often overlap, and a model
+that is tested on rows it has trained on looks better than it is. So a run stores a hash of each row that it
+trains on, and the next run takes those rows out of its validation and test sets.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from trainpipe.job.runs.folder import RunFolder, check_version
 from trainpipe.job.runs.transfer import downloaded
 
 _VERSION = 1
-MOST_ROWS = 2**24  # A run remembers so many of the latest rows, in eight bytes each.
+MOST_ROWS = 2**24  # A run remembers at most this many rows, the latest, in eight bytes each.
 _STANDARD_ERRORS = 4
 
 
@@ -54,7 +54,7 @@ class KnownRows:
 
     @classmethod
     def load(cls, path: Path) -> KnownRows:
-        """Read the record. A run of a release that kept none gives an empty, incomplete one."""
+        """Read the record. If the file is absent, as older versions wrote none, return an incomplete one."""
         if not path.exists():
             return cls(complete=False)
         try:
@@ -79,7 +79,7 @@ class KnownRows:
         return KnownRows(hashes[-MOST_ROWS:], complete=self.complete and len(hashes) <= MOST_ROWS)
 
     def with_own(self, source: Source, trained: Chooser, schema: Schema, readers: Readers) -> KnownRows:
-        """Return the record with the `trained` rows as its own, except those that it has already."""
+        """Return a copy whose `own` has the hashes of the `trained` rows that are not in `earlier`."""
         first = schema.rows - MOST_ROWS
 
         def latest(rows: np.ndarray) -> np.ndarray:
@@ -90,9 +90,10 @@ class KnownRows:
         return replace(self, own=own, complete=self.complete and first <= 0)
 
     def held_out_without_them(self, data: Data, schema: Schema, readers: Readers) -> tuple[Data, int]:
-        """Remove earlier runs' rows from the validation and the test. Return the data and their count.
+        """Take the rows that earlier runs trained on out of the validation and test sets.
 
-        Those among them that come from the training files are trained on instead.
+        Return the new data and the number of rows taken out. Those that come from the training files are
+        trained on instead. A set stays as it is if it has no more matches than chance would give.
         """
         if not len(self.earlier):
             return data, 0
@@ -125,7 +126,7 @@ class KnownRows:
 
 @dataclass(frozen=True, eq=False)
 class _Changed:
-    """A choice of rows that follows `chosen`, except that the sorted `rows` all get the answer `value`."""
+    """A row filter that agrees with `chosen`, but answers `value` for the sorted row numbers in `rows`."""
 
     chosen: Chooser | None
     rows: np.ndarray
@@ -142,9 +143,10 @@ class _Changed:
 def row_hashes(
     source: Source, chosen: Chooser | None, schema: Schema, readers: Readers
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the numbers of the chosen rows, and their hashes.
+    """Return the positions of the chosen rows in the source, and their hashes.
 
-    The columns of side tables do not count, as a fresher table does not make a row another event.
+    Columns that are joined from a side table, such as of users or items, are not hashed: an event is still
+    the same one after that table has been updated.
     """
     sides = side_tables(source)
     joined = {name for side in sides for name in side.columns}

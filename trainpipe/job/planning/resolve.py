@@ -22,7 +22,7 @@ _FIXED_BY_INIT |= {"table_ids", "repeats"}
 _FOR_NEXT_ITEM = {"model": "sasrec", "dim": 64, "history_length": 100, "batch_size": 2000, "patience": 5}
 _FOR_NEXT_ITEM |= {"horizon": 3}
 _FOR_NEXT_ITEM |= {"lr": 0.002, "table_lr": None, "l2": 0.0, "split": "auto", "dropout": None}
-# These choose held-out rows or repeat the training rows, and a followed run does neither.
+# These choose held-out rows or repeat the training rows, and a --follow run does neither.
 _NOT_WHEN_FOLLOWING = ["epochs", "validation", "split", "time", "refit", "patience", "plateau_patience"]
 _NOT_WHEN_FOLLOWING += ["eval_every"]
 # Each row is seen only once, so an id that waited for its row would lose what its first rows teach.
@@ -45,7 +45,7 @@ def continues_following(changes: list[dict[str, Any]], folder: RunFolder | None)
 
 
 def without_following(changes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return the changes without those about --follow, so that `inspect` takes a followed run's config."""
+    """Return the changes without those about --follow, so that `inspect` takes a --follow run's config."""
     left_out = {"follow", "settle", "max_wait", "table_ttl"}
     return [
         {name: change[name] for name in change if name.replace("-", "_") not in left_out}

@@ -56,7 +56,7 @@ class Settings:
 
     follow: bool = False
     settle: float = 5.0  # A followed file counts as complete after so many seconds without a change.
-    max_wait: float | None = None  # A followed run ends after so many seconds without a new file.
+    max_wait: float | None = None  # A --follow run ends after so many seconds without a new file.
 
     label: tuple[str, ...] = ()
     user: str | None = None

@@ -1,4 +1,4 @@
-"""Reads the weights that a followed run has published, for a server. Such a run has only checkpoints.
+"""Reads the weights that a --follow run has published, for a server. Such a run has only checkpoints.
 
 The weights come in the layout of model.safetensors, so the rest of the job treats them as a finished run's.
 An increment is merged into new tensors, because other threads may still be reading the old ones.

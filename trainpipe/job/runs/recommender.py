@@ -169,7 +169,7 @@ class Recommender:
         return Inputs(described | {"items": self.events.items.to_pylist(), "length": length})
 
     def graph(self, int8: bool = False) -> RankingGraph:
-        """The model as a module of plain tensors, which tracing and the exporters take."""
+        """Return the model as a module that takes plain tensors, as tracing and the exporters need."""
         popularity = torch.from_numpy(self.events.counts()).to(self.device)
         of_user = side_of(self.schema, "user")
         return RankingGraph(self.model, of_user, self.item_vectors, popularity, int8, self._length)

@@ -1,6 +1,7 @@
 """Finds the table modules of a model, and decides which of them the pipeline can serve.
 
 To *serve* a module is to do its lookups in place of its forward. The others run as ordinary dense layers.
+Each module is described by a Collection, which lists its tables. ModelTables starts from this survey.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def sharded_adapter() -> Any:
 
 
 def table_leaves(module: nn.Module) -> list[nn.Module]:
-    """Return the modules that have the weights of this module's tables, if it is a table module."""
+    """Return the modules that each hold one table's `weight`: this one, its submodules, or none."""
     if plain.is_plain(module):
         return [module]
     has_leaves = is_sharded(module) and hasattr(module, leaves_attribute(module))
@@ -87,9 +88,11 @@ class Survey:
     """The table modules that the pipeline can serve, and those that run as part of the dense network."""
 
     collections: list[Collection] = field(default_factory=list)
-    unserved: list[Collection] = field(default_factory=list)  # Each has its `obstacle`.
-    processors: list[nn.Module] = field(default_factory=list)  # These are torchrec's sharded wrappers.
-    keys: dict[ShardedTable, str] = field(default_factory=dict)  # It has every table, in the model's order.
+    unserved: list[Collection] = field(default_factory=list)  # The `obstacle` of each says why.
+    # These are torchrec's sharded collections that have feature processors.
+    processors: list[nn.Module] = field(default_factory=list)
+    # This maps every table, served or not, to its state dict key, in the model's order.
+    keys: dict[ShardedTable, str] = field(default_factory=dict)
 
     @property
     def tables(self) -> list[ShardedTable]:
@@ -98,7 +101,10 @@ class Survey:
 
 
 def survey(model: nn.Module, ranks: int, serve_unsharded: bool, window: int) -> Survey:
-    """Survey the model's table modules. Raise NotImplementedError if one would not equal the plain loop."""
+    """Sort the model's table modules into those that the pipeline serves and those that it does not.
+
+    Raise NotImplementedError if one cannot be trained to the same weights as in a plain PyTorch loop.
+    """
     found = Survey()
     for path, module, _ in _distinct_modules(model):
         unsharded.refuse_other_tables(path, module, ranks)
@@ -145,9 +151,10 @@ def _find_obstacle(collection: Collection, tied: set[Any], ranks: int, serve_uns
 
 
 def _is_faster_by_itself(collection: Collection, window: int) -> bool:
-    """Return whether a plain embedding is faster on its own forward.
+    """Return whether an nn.Embedding or nn.EmbeddingBag is faster running its own forward than served.
 
-    If it needs a dense gradient, serving only saves building one for each batch after a window's first.
+    If it needs a dense gradient, serving builds that once for each optimizer step, and not once for each
+    batch. That pays only for a large table under gradient accumulation.
     """
     if not collection.plain or collection.obstacle is not None:
         return False

@@ -159,7 +159,10 @@ class Server:
         return self
 
     def never_record(self) -> None:
-        """A recorded forward is not compiled, and so would draw other random numbers than the rest."""
+        """Stop recording forwards to learn how the model computes its ids.
+
+        A recorded forward is not compiled, and so would draw other random numbers than the compiled ones.
+        """
         if self._plain is not None:
             self._plain.guesser.may_record = False
 
