@@ -24,6 +24,8 @@ OPTIMIZERS: dict[str, Callable[[nn.Module], torch.optim.Optimizer]] = {
     "SGD": lambda model: torch.optim.SGD(model.parameters(), 0.01),
     "Adam": lambda model: torch.optim.Adam(model.parameters(), 0.001, eps=1e-3),
 }
+# Left to itself, the planner would replicate tables as small as these.
+PLANS = {"SGD": "table_wise", "Adam": "row_wise"}
 
 
 def fresh(build: Callable[[], Trainable]) -> Trainable:
@@ -47,7 +49,7 @@ def difference(build: Callable[[], Trainable], optimizer_name: str) -> float:
         optimizer.step()
         optimizer.zero_grad()
 
-    model = trainpipe.shard(fresh(build), "cpu", embeddings=True)
+    model = trainpipe.shard(fresh(build), "cpu", plan=PLANS[optimizer_name], embeddings=True)
     with trainpipe.TrainPipelineSparseDist(
         model, OPTIMIZERS[optimizer_name](model), "cpu", prefetch=1
     ) as pipeline:

@@ -48,9 +48,8 @@ def _deepfm_cases() -> list[Case]:
     cases = []
     for name, penalty in (("sparse", False), ("l2", True)):
         rows = {"plain loop": partial(deepfm.plain, penalty), "ours": partial(deepfm.ours, penalty)}
-        cases += [
-            Case(f"deepfm/{name}/{ranks}", deepfm.WORKLOAD, rows, ranks, launches=3) for ranks in (1, 2)
-        ]
+        for size, workload in (("", deepfm.WORKLOAD), ("-large", deepfm.LARGE)):
+            cases += [Case(f"deepfm/{name}{size}/{n}", workload, rows, n, launches=3) for n in (1, 2)]
     return cases
 
 

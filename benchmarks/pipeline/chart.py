@@ -1,7 +1,7 @@
 """Draw the chart of docs/performance.md from the benchmark's JSON.
 
 scripts/benchmark --json results.json
-.venv/bin/python scripts/benchmarks/chart.py results.json docs/images/speed.png
+.venv/bin/python -m benchmarks.pipeline.chart results.json docs/images/speed.png
 """
 
 from __future__ import annotations

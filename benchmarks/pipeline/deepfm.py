@@ -6,6 +6,7 @@ The library is no dependency of this project. These cases are there once it has 
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 import itertools
 import sys
@@ -23,7 +24,9 @@ from benchmarks.pipeline.contenders import Contender, Setup
 from benchmarks.pipeline.workloads import DENSE, KEYS, Workload
 from trainpipe.tables.weight import local_tensors
 
-WORKLOAD = Workload(16, (), (256, 128), 256, 1, data="criteo")
+# Without `table_rows`, a table has a row for each id in the file, as in the library's own example.
+WORKLOAD = Workload(16, (), (256, 128), 256, 1, table_rows=0, data="criteo")
+LARGE = dataclasses.replace(WORKLOAD, table_rows=20_000)
 _RATE = 0.001
 
 
@@ -54,13 +57,13 @@ class WithLoss(nn.Module):
 
 
 def _build(has_penalty: bool, setup: Setup) -> tuple[WithLoss, Any]:
-    """Return the model and its batches. As in the library's example, a table has a row for each id seen."""
+    """Return the model and its batches."""
     library = import_deepctr()
     workload = setup.workload
     labels, dense, raw = real_ids.read_criteo()
     vocabularies = [column.unique(return_inverse=True) for column in raw.unbind(1)]
     columns = [
-        library.inputs.SparseFeat(key, len(distinct), workload.dim)
+        library.inputs.SparseFeat(key, workload.table_rows or len(distinct), workload.dim)
         for key, (distinct, _) in zip(KEYS, vocabularies, strict=True)
     ]
     columns += [library.inputs.DenseFeat(f"count{n}") for n in range(DENSE)]

@@ -17,6 +17,7 @@ different batch, so tables/direct/ handles element-wise work there.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn, Self
 
 import torch
@@ -58,7 +59,8 @@ class ViewTensor(Tensor):
             device = rows.device
         else:
             device = rows.storage_device
-        with torch.inference_mode(False):  # Its rows are not an inference tensor, whoever looks at them.
+        # Its rows are not an inference tensor, whoever looks at them.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             weight = cls._make_wrapper_subclass(
                 cls, view.shape, dtype=rows.columns[view.name].dtype, device=device
             )

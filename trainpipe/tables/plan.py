@@ -27,6 +27,8 @@ _UNEVEN = 1.1  # Another table is spread while the busiest rank's work exceeds t
 _SHARE_FOR_TABLES = 0.85
 # Replicas are small, because their whole gradient is made, summed and applied in every step.
 _MOST_REPLICATED_BYTES = 1 << 22
+# Summing a dense gradient of this size costs about as much as the Python that serves one sharded module.
+_MOST_BYTES_OF_A_DENSE_LAYER = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Demand(NamedTuple):
     table: Table
     rule: RowOptimizer | None
     given: str | list[Block] | None = None
+    may_run_by_itself: bool = False  # It is a plain embedding, which as a replica is like any dense layer.
 
     @property
     def bytes(self) -> int:
@@ -186,13 +189,15 @@ def _fixed_choice(demand: Demand, traffic: Traffic) -> Choice | None:
 
 
 def _is_cheaper_replicated(demand: Demand, traffic: Traffic) -> bool:
-    """Return whether replicating the table is exact and sends no more than sharding it.
+    """Return whether replicating the table is exact and costs no more than sharding it.
 
     A table with no more rows than a batch has bags for it has a gradient no larger than theirs.
 
     A replica takes a dense gradient, which is exact unless the optimizer moves rows whose gradient is zero.
     """
     table = demand.table
+    if demand.may_run_by_itself and demand.rule is None and demand.bytes <= _MOST_BYTES_OF_A_DENSE_LAYER:
+        return table.ids == "index" and table.dtype == torch.float32
     moves_unused_rows = demand.rule is not None and demand.rule.is_lazy
     is_exact = table.ids != "map" and table.dtype == torch.float32 and not moves_unused_rows
     bags = (traffic.batch_size or 0) * len(table.features)

@@ -188,7 +188,7 @@ def _plan(
         wanted = by_name.get(each.table.name)
         if not isinstance(wanted, str | None):
             wanted = planned_blocks(wanted, each.collection.path, each.table.config, size)
-        demands.append(Demand(each.table.config, each.rule, wanted))
+        demands.append(Demand(each.table.config, each.rule, wanted, each.table.is_plain and cache is None))
     for each, blocks in zip(
         allocations, plan_tables(demands, traffic, device, cache is not None), strict=True
     ):

@@ -64,7 +64,7 @@ def start(layout="blocks", mesh=None, **options):
     if layout == "root":
         fully_shard(model, mesh=mesh, ignored_params={model.users.weight, model.items.weight})
     else:
-        trainpipe.shard(model, "cpu", embeddings=True)
+        trainpipe.shard(model, "cpu", plan="table_wise", embeddings=True)
     return trainpipe.TrainPipelineSparseDist(
         model, adam(model), "cpu", loss_weight=weigh, timeout=60, **options
     )

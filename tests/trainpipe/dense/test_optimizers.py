@@ -10,6 +10,7 @@ from tests.oracle import Plain, world
 from tests.trainpipe.tables.kinds.nets import assert_same, train
 from tests.trainpipe.tables.test_direct_use import SUMS, Net, make_data, rows_of
 from trainpipe import checkpoint
+from trainpipe.tables.shard import placement
 
 
 def start(optimizers, plan=None, table_optimizer=None, **options):
@@ -95,3 +96,20 @@ def every_kind():
 
 def test_torchs_optimizers_step_sharded_tables(on_ranks):
     on_ranks(2, every_kind)
+
+
+def small_tables():
+    def adam(model):
+        return [torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)]
+
+    data = make_data([4, 3])
+    pipeline = train(start(adam), data)
+    assert_same(pipeline.model, Plain(Net(SUMS["L2"]), optimizers=adam, loss_weight=rows_of).train(data))
+    assert pipeline.explain().count("trained like a dense layer") == 3
+    larger = torch.nn.Sequential(torch.nn.Embedding(8192, 16), torch.nn.Embedding(8193, 16))
+    places = placement(trainpipe.shard(larger, "cpu", embeddings=True))
+    assert places == {"0": "replicated on every rank", "1": "row-wise on ranks 0, 1"}
+
+
+def test_a_small_embedding_with_no_table_optimizer_is_replicated(on_ranks):
+    on_ranks(2, small_tables)

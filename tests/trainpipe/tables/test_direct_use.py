@@ -413,12 +413,14 @@ def compiled():
 
     sgd = OPTIMIZERS["borrowed SGD"][1]
     plain = Plain(Net(extra), optimizers=sgd, loss_weight=rows_of).train(data)
-    model = torch.compile(trainpipe.shard(Net(extra), "cpu", embeddings=True), backend="aot_eager")
+    model = torch.compile(
+        trainpipe.shard(Net(extra), "cpu", plan="row_wise", embeddings=True), backend="aot_eager"
+    )
     train(trainpipe.TrainPipelineSparseDist(model, sgd(model), "cpu", loss_weight=rows_of), data)
     assert_same(model, plain)
 
     # The pipeline cannot see that this model is compiled, and so records one of its forwards.
-    model = trainpipe.shard(Net(extra), "cpu", embeddings=True)
+    model = trainpipe.shard(Net(extra), "cpu", plan="row_wise", embeddings=True)
     options = {"loss_weight": rows_of, "custom_model_fwd": torch.compile(model, backend="eager")}
     train(trainpipe.TrainPipelineSparseDist(model, sgd(model), "cpu", **options), data)
     assert_same(model, plain)

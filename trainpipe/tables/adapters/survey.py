@@ -117,8 +117,8 @@ def survey(model: nn.Module, ranks: int, serve_unsharded: bool, window: int) -> 
         found.keys.update(zip(collection.tables, collection.keys, strict=True))
         if not collection.sharded:
             _find_obstacle(collection, tied, ranks, serve_unsharded)
-            if ranks == 1 and _is_faster_by_itself(collection, window):
-                collection.obstacle = "in one process that is faster, unless it has a table optimizer"
+            if _is_faster_by_itself(collection, window):
+                collection.obstacle = "that is faster for a whole table with no table optimizer"
         if collection.obstacle is not None:
             found.unserved.append(collection)
             continue
