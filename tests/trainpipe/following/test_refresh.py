@@ -1,9 +1,11 @@
 """`trainpipe.load(run).refresh()`."""
 
 import copy
+import gc
 import os
 import shutil
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +97,22 @@ def test_a_failed_refresh_leaves_the_old_model_serving():
         shutil.move(path, "run/checkpoints")
     np.testing.assert_allclose(served.predict(PROBE), trainers_scores(), atol=1e-6)
     assert not copy.deepcopy(trainpipe.load("run")).refresh()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_old_tables_are_freed_without_the_garbage_collector(dtype):
+    write_hours([0])
+    follow("--table-dtype", dtype)
+    served = trainpipe.load("run")
+    served.predict(PROBE.to_pylist())
+    memory = [weakref.ref(weight.untyped_storage()) for weight in served.model.parameters()]
+    write_hours([1])
+    follow()
+    gc.disable()
+    try:
+        assert served.refresh() and not any(each() is not None for each in memory)
+    finally:
+        gc.enable()
 
 
 def test_it_follows_hashed_tables_and_a_run_that_is_replaced():

@@ -9,10 +9,12 @@ from __future__ import annotations
 import copy
 import dataclasses
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import nn
 
 from batches import Schema
 from batches.files.joins import SideTable
@@ -25,6 +27,7 @@ from trainpipe.job.runs.published import Published, catch_up
 from trainpipe.job.runs.recommender import Recommender
 from trainpipe.job.training.network import load_model, mapped_weights
 from trainpipe.models import ClickModel
+from trainpipe.tables.table import table_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -114,6 +117,8 @@ class ServedRun:
         else:
             network = load_model(schema, settings, published.weights, folder.checkpoints)
 
+        _free_tables_with(network)
+
         model: Predictor | Recommender
         try:
             if isinstance(network, ClickModel):
@@ -159,6 +164,16 @@ class ServedRun:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _refreshing=threading.Lock())
+
+
+def _free_tables_with(network: nn.Module) -> None:
+    """Make the network's tables go as soon as the last request has let go of it.
+
+    A table and its module refer to each other. Left to the garbage collector, which goes by the number of
+    objects and not by their size, the tables of many refreshes would pile up.
+    """
+    for table in filter(None, map(table_of, network.modules())):
+        weakref.finalize(network, setattr, table, "module", None)
 
 
 def _stamp_if_there(file: AnyPath) -> str | None:
