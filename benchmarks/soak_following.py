@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv
-from soak import usage
 
 import trainpipe
+from benchmarks.soak import usage
 
 ROWS = 1000
 KEPT_FILES = 10
