@@ -1,7 +1,8 @@
-"""Saving and resuming a pipeline, refreshing a server, and moving weights between sharded and plain models.
+"""Saves and resumes a pipeline, and moves weights between sharded and plain models.
 
-Every rank calls each of these, except `latest` and those that refresh. A folder may be any fsspec URL, and
-must be one that all ranks see.
+It also *refreshes* a model that is serving requests, which is to load the newest checkpoint's weights into
+it. Every rank calls each of these functions, except `latest` and those that refresh. A folder may be any
+fsspec URL, and must be one that all ranks see.
 """
 
 from trainpipe.checkpoint.folder import latest

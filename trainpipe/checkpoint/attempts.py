@@ -1,4 +1,4 @@
-"""Doing the steps of a save or a load on all ranks, so that a failure on any rank raises on all of them."""
+"""Runs the steps of a save or a load on all ranks, so that a failure on any rank raises on all of them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Gather = Callable[[Any], Sequence[Any]]  # It takes this rank's value, and gives
 
 
 class Pipeline(Protocol):
-    """This is what `save` and `load` need of any of this package's pipelines."""
+    """The interface that `save` and `load` need of a pipeline."""
 
     engine: Engine
     rank: int
@@ -56,7 +56,7 @@ def attempt(action: Callable[[], None], undo: Callable[[], None], gather: Gather
 
 
 def _first_complaint(complaints: Sequence[str | None]) -> str | None:
-    """Return the complaint of the lowest rank that has one. Among several ranks, it names that rank."""
+    """Return the error message of the lowest rank that has one, naming it if there are several ranks."""
     if len(complaints) == 1:
         return complaints[0]
     for rank, complaint in enumerate(complaints):

@@ -1,14 +1,15 @@
-"""Reading a checkpoint together with the earlier ones that it builds on.
+"""Reads an incremental checkpoint together with the earlier checkpoints that it builds on.
 
-A chain is a full checkpoint and the increments after it, which are its links. An increment has everything but
-the tables whole, and of each table only the changes since the link before. A full checkpoint that compacts a
-chain has those changes too, so that a server that has followed the chain need not read the tables again.
+A *chain* is a full checkpoint and the *increments* saved after it; each of these is a *link*. An increment
+stores only the table rows that have changed since the link before, and all other state in full. To *compact*
+a chain is to end it with a new full checkpoint. That one may store the changed rows too, so that an inference
+server which has loaded every link need not read all of the tables again.
 
-These keys of a manifest tie the links together:
+Each checkpoint has a *manifest*, the JSON file that describes it. These of its keys tie the links together:
 
-    id          a random name, which tells this checkpoint from any other that has had its path
+    id          a random name, which tells this checkpoint from any other that was saved at the same path
     needs       the name and id of each earlier link of its chain, from the full checkpoint on
-    previous    the name and id of the checkpoint from which its changes count, if it has any
+    previous    the name and id of the checkpoint that its changed rows are relative to, if it has any
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from trainpipe.checkpoint.storage import AnyPath, PathOrUrl
 from trainpipe.checkpoint.tensor_file import OnDisk
 from trainpipe.errors import CheckpointError, describe
 
-MOST_INCREMENTS = 20  # A chain with this many is compacted.
+MOST_INCREMENTS = 20  # After this many increments, the next save is a full checkpoint.
 
 
 class Link(NamedTuple):
@@ -44,11 +45,11 @@ class Link(NamedTuple):
 
 
 class Chain(Reader):
-    """The links that make up a checkpoint, from the oldest to the checkpoint itself, and a reader for them.
+    """A reader for a checkpoint and the earlier links that it needs. `links` has them, oldest first.
 
-    With `since`, the id of a checkpoint that the caller has already, it has only the later links, if their
-    changes lead all the way from there. If it `verifies`, it checks each tensor as it is read. A link that is
-    missing or damaged raises a CheckpointError that names it.
+    `since` is the id of a checkpoint that the caller has loaded already. If every later link is still there
+    and stores its changes, `links` has only those, and `only_changes` is true. With `verifies`, each tensor
+    is checked as it is read. A link that is missing or damaged raises a CheckpointError that names it.
     """
 
     def __init__(self, path: AnyPath, since: str | None = None, verifies: bool = False) -> None:
@@ -78,13 +79,13 @@ class Chain(Reader):
         return link
 
     def _links_after(self, since: str | None) -> list[Link] | None:
-        """Return the links after the one with this id, or None if their changes do not lead from there."""
+        """Return the links after the one with the id `since`, or None if their changes cannot be used."""
         if since is None:
             return None
         if since == self.newest.id:
             return []
         links = [self.newest]
-        # For a reader who is further behind, the newest chain is less to read.
+        # Beyond this many links, it is cheaper to read the newest chain from its full checkpoint.
         while len(links) <= 2 * MOST_INCREMENTS:
             previous = links[0].manifest["previous"]
             if previous is None:
@@ -141,7 +142,7 @@ class Chain(Reader):
     def outline(self) -> dict[str, Any]:
         """Return the checkpoint's state dict, with each tensor still on disk.
 
-        A matrix that is spread over several links has the layered form that matrices.py describes.
+        A table that is spread over several links is given as a base with layers of changes (see matrices.py).
         """
         state = self._state_of(len(self.links) - 1)
         latest_changes = state.pop("changes", {})
@@ -177,9 +178,9 @@ class Chain(Reader):
 
 
 def open_state(path: PathOrUrl) -> dict[str, Any]:
-    """Verify a checkpoint, or a folder's newest, and return its state dict without the need of a pipeline.
+    """Verify a checkpoint, or a folder's newest, and return its state dict. This needs no pipeline.
 
-    The matrices of the model and the optimizer stay on disk, in the forms that `matrices.decode` takes.
+    The 2-D tensors of the model and the optimizer stay on disk, in the forms that `matrices.decode` takes.
     """
     chain = Chain(folders.find(storage.as_path(path)))
     chain.verify()

@@ -1,6 +1,6 @@
-"""A state dict as JSON and a flat dict of tensors, so that reading it back unpickles nothing.
+"""Encodes a state dict as JSON and a flat dict of tensors, so that a checkpoint needs no pickle.
 
-Whatever JSON lacks is written as `{"$": tag, "value": ...}`.
+A value of a type that JSON lacks, such as a tuple, is written as `{"$": tag, "value": ...}`.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class Stored(NamedTuple):
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    link: int = 0  # It is in the checkpoint that has this place in its chain.
+    link: int = 0  # This is the index, in `Chain.links`, of the checkpoint that stores the tensor.
 
 
 def encode(value: Any, tensors: dict[str, Any], path: str = "") -> Any:
@@ -128,7 +128,8 @@ def entry_at(state: dict[str, Any], path: Sequence[str]) -> Any:
 def merge(first: Any, second: Any) -> Any:
     """Join the encoded states of two ranks. Where both have a value, that of the first counts.
 
-    A rank that owns a whole table has it as a tensor, and the others have it as a shape with no blocks.
+    The exception is a table that one rank owns entirely. That rank has it as a tensor and the others have
+    only its shape, so the tensor counts.
     """
     if not (isinstance(first, dict) and isinstance(second, dict)) or "$" in first:
         return first

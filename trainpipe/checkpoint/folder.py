@@ -1,7 +1,8 @@
-"""A folder of numbered checkpoints, on a disk or in an object store.
+"""Manages a folder of numbered checkpoints, on a disk or in an object store such as S3.
 
-A store has neither a rename nor a lock. So the ranks write straight into the checkpoint's own folder, and the
-checkpoint exists once its manifest does. The manifest is written last, and removed first.
+An object store has neither a rename nor a lock. So the ranks write straight into the checkpoint's own folder,
+and the checkpoint exists once its *manifest*, the JSON file that describes it, does. The manifest is written
+last, and removed first.
 """
 
 from __future__ import annotations
@@ -105,7 +106,7 @@ def begin_part(draft: AnyPath, part: str) -> None:
 
 
 def report(draft: AnyPath, part: str, files: Mapping[str, list[int]]) -> None:
-    """Say that one rank's part has been written. `files` has the checksums of each of its files."""
+    """Record that one rank's part has been written. `files` has the checksums of each of its files."""
     storage.write_whole(draft / f"{part}.done", json.dumps(files).encode())
 
 

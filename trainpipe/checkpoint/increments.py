@@ -1,7 +1,11 @@
-"""Working out what has changed since a folder's newest checkpoint, and whether to save only that.
+"""Finds the table rows that have changed since a folder's newest checkpoint, and plans what a save writes.
 
-Each save and each load leaves marks in the tables' logs of changes. The next save asks the rows what has
-happened since those marks. chain.py describes what is stored.
+An *increment* is a checkpoint that stores only those rows; chain.py describes it. Each table logs which of
+its rows change (tables/store/changes.py). Every save and load takes a *mark*, a position in that log, and the
+next save asks for the changes since the mark.
+
+A *matrix* is a table's weights, or one tensor of its optimizer's state. A *layout* describes a table's shape
+and state tensors, and must be the same throughout a chain.
 """
 
 from __future__ import annotations
@@ -76,7 +80,7 @@ class Changes:
         earlier = {}
         if since in self._known:
             earlier = self._known[since].marks
-        # The weights of a table and its optimizer's state are columns of the same rows, and share a mark.
+        # A table's weights and its optimizer's state belong to one `Rows` object, and so share a mark.
         by_rows: dict[Rows, tuple[Mark, dict[str, list[ShardChanges]] | None]] = {}
         for key, (_, rows, column, compare) in self._matrices.items():
             if rows not in by_rows:
@@ -133,7 +137,8 @@ def forget(pipeline: Pipeline) -> None:
 def newest_to_build_on(pipeline: Pipeline, folder: AnyPath, incremental: bool) -> Newest | None:
     """Return the folder's newest checkpoint, if this pipeline has its marks and its chain lacks no file.
 
-    A save that is not `incremental` builds only on an increment, for the servers that follow that chain.
+    A save that is not `incremental` builds only on an increment. It may then store the changed rows beside
+    the full tables, for inference servers that have been loading that chain's increments.
     """
     known = _remembered.get(pipeline)
     if not known or (path := folders.latest(folder)) is None:
@@ -166,6 +171,6 @@ def plan(newest: Newest | None, summaries: Sequence[Summary], incremental: bool)
     if incremental and not (is_long or is_large):
         increment_bytes = newest.increment_bytes + changed_bytes
         return Plan(False, True, follows | {"needs": newest.chain, "increment_bytes": increment_bytes})
-    if 2 * changed_bytes > table_bytes:  # A server gains little from the changes, and they take room.
+    if 2 * changed_bytes > table_bytes:  # Storing so many changes too would save a server little reading.
         return Plan(True, False, manifest)
     return Plan(True, True, follows)

@@ -1,4 +1,4 @@
-"""`load`: a checkpoint goes into a pipeline on any number of ranks, or no rank changes anything."""
+"""Implements `load`, which restores a checkpoint on any number of ranks, or fails and changes nothing."""
 
 from __future__ import annotations
 

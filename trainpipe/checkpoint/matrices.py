@@ -1,4 +1,4 @@
-"""A matrix in a pipeline's state dict, such as a table's weights or a tensor of its optimizer's state.
+"""Converts a matrix, such as a table's weights or its optimizer's state, to and from its stored forms.
 
 A table gives and takes it as SavedRows. It is stored in one of three forms:
 
@@ -86,7 +86,7 @@ def encode(rows: SavedRows, is_state: bool = False) -> Any:
 
 
 def _unused(rows: SavedRows, initializer: Initializer, is_state: bool) -> Any:
-    """Describe the rows that are not stored."""
+    """Describe the initial values of the rows that were never used, and so are not stored."""
     if is_state:
         assert initializer.bounds is not None
         return initializer.bounds[0]
@@ -105,7 +105,10 @@ def encode_changes(changes: Sequence[ShardChanges]) -> dict[str, Any]:
 
 
 def layered(shape: Sequence[int], base: Any, layers: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return a stored matrix with the changes of later links on top. Without a base, only those load."""
+    """Return a stored matrix with the changes of later checkpoints as layers on top of it.
+
+    If `base` is None, loading the result applies only those changes.
+    """
     return {"shape": list(shape), "base": base, "layers": layers}
 
 

@@ -1,4 +1,4 @@
-"""Optimizer state by parameter name, in one form for every kind of table, plan and number of ranks.
+"""Saves and loads optimizer state by parameter name, in one form for any table, plan and world size.
 
 {name: {"kind": "adagrad", "settings": {"lr": 0.1, ...}, "state": {"sum": tensor or blocks}}}
 """
@@ -28,7 +28,7 @@ _NOT_SAVED = {"params", "param_names", "foreach", "fused", "capturable", "differ
 
 
 class Trained(NamedTuple):
-    """A parameter and what trains it: an `optimizer` and its group, or else the rule of its `table`."""
+    """A parameter and what trains it: an `optimizer` and its group, or else its `table`'s row optimizer."""
 
     parameter: Tensor
     optimizer: Any
@@ -49,7 +49,10 @@ class Trained(NamedTuple):
 def find(
     optimizer: Any, names: Mapping[Tensor, str], tables: Mapping[ShardedTable, str]
 ) -> dict[str, Trained]:
-    """Return each parameter that something trains here, by name. A second declared optimizer adds a "+"."""
+    """Return each parameter that something trains on this rank, by name.
+
+    If `apply_optimizer_in_backward` gave a parameter a second optimizer, that entry's name ends in "+".
+    """
     table_of = {table.parameter: table for table in tables}
     names = {table.parameter: key for table, key in tables.items() if table.parameter not in names} | dict(
         names

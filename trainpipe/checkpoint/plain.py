@@ -1,4 +1,4 @@
-"""Moving weights between a sharded model and the plain one."""
+"""Moves weights between a sharded model and the plain, unsharded one: `gather`, `export` and `scatter`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def gather(model: nn.Module) -> dict[str, Any]:
 
 
 def export(model: nn.Module, path: PathOrUrl, metadata: Mapping[str, str] | None = None) -> None:
-    """Rank 0 writes the plain model's state dict as a safetensors file, which appears whole or not at all.
+    """Write the plain model's state dict from rank 0 as a safetensors file, which appears atomically.
 
     No rank holds more than a few rows of another's at a time.
     """

@@ -1,4 +1,4 @@
-"""Getting at the tensors that a stored state dict names."""
+"""Reads the tensors of one checkpoint, given the `Stored` placeholders in its decoded state dict."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Reader:
         self._open = functools.cache(lambda part: TensorFile(file_of(Path(part).name), checksums_of(part)))
 
     def read(self, value: Any) -> Any:
-        """Return the pytree with tensors in place of their names."""
+        """Return the nested value with each `Stored` placeholder replaced by its tensor."""
         return map_leaves(Stored, self.whole, value)
 
     def open(self, value: Any) -> Any:
@@ -50,7 +50,7 @@ class Reader:
 
 
 class _OfVersion1(Reader):
-    """A block of format version 1 can only be read whole, so the one that was read last is kept."""
+    """The reader for format version 1. It caches the last block, as blocks cannot be read in part."""
 
     def __init__(self, path: AnyPath) -> None:
         from trainpipe.checkpoint import version1  # torch's part of it is slow to import.

@@ -1,4 +1,4 @@
-"""`refresh`: bringing a plain model in one process up to a folder's newest checkpoint, as a server does.
+"""Implements `refresh`, which loads a folder's newest weights into a plain model, as for an inference server.
 
 A refresh has two halves. The first reads and verifies all that is new, may fail, and changes nothing. The
 second only copies from memory. So a server has to hold its requests back for the second half alone.
@@ -28,7 +28,7 @@ _ATTEMPTS = 3  # The trainer may remove a checkpoint while it is being read.
 
 
 class Unseen(NamedTuple):
-    """What a reader lacks of a checkpoint's weights, verified and in memory.
+    """The weights of a checkpoint that a reader has not loaded yet, verified and in memory.
 
     Attributes:
         id: The checkpoint's id, which is the next read's `since`.

@@ -1,4 +1,4 @@
-"""`save` and `wait`: a pipeline's state dict goes to a folder, and all ranks succeed or all raise."""
+"""Implements `save` and `wait`, which write a pipeline's state. All ranks succeed or all raise."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The state of a pipeline's schedulers, in its state dict.
+"""Saves and loads the state of a pipeline's learning-rate schedulers.
 
 A scheduler keeps lists with an entry for each parameter group, and another plan may have other groups. Such
 lists are therefore loaded only if the groups are the same.
@@ -30,7 +30,7 @@ def _group_sizes(schedulers: Sequence[Any]) -> list[list[int]]:
 
 
 def _keep_lists(saved: Any, current: Any, scheduler: Any) -> Any:
-    """Return the saved state, but with the numbers for each group as the scheduler was built with them."""
+    """Return the saved state, but with the scheduler's current lists of per-group values."""
     if type(saved) is dict and isinstance(current, dict):
         merged = {key: _keep_lists(value, current.get(key), scheduler) for key, value in saved.items()}
         if "_last_lr" in saved:

@@ -1,4 +1,7 @@
-"""A pipeline's state dict, put together from those of its parts. docs/checkpoints.md describes the layout."""
+"""Assembles a pipeline's state dict from those of its parts, and checks and loads one.
+
+docs/checkpoints.md describes the layout.
+"""
 
 from __future__ import annotations
 
@@ -136,7 +139,7 @@ class Restore:
         return {key for table, key in self._engine.tables.keys.items() if table.name in tables}
 
     def own_part(self, state: Mapping[str, Any]) -> str:
-        """Return this rank's key in `ranks`. A rank that the saved run did not have takes another's."""
+        """Return this rank's key in `state["ranks"]`, or the first key if the saved run had no such rank."""
         rank = str(self._engine.peers.rank)
         if rank in state["ranks"]:
             return rank

@@ -1,4 +1,4 @@
-"""Paths that are either on this machine or behind a URL, such as s3://bucket/run.
+"""Reads and writes files that are either local or behind a URL, such as s3://bucket/run.
 
 A local path is a pathlib.Path. A URL becomes a UrlPath, which has the methods of a Path that an object store
 can offer, and so has no rename. The functions at the end do the same thing for both kinds.
@@ -54,7 +54,7 @@ class UrlPath:
 
     @property
     def url(self) -> str:
-        """This is the whole URL, with its secrets. It is for opening, and never for showing or storing."""
+        """The whole URL, with its secrets. It is for opening, and never for showing or storing."""
         return "/".join([self.base, *self.parts]) + self.query
 
     def __str__(self) -> str:
@@ -211,7 +211,7 @@ def writing(path: AnyPath) -> Iterator[BinaryIO]:
 
 @contextmanager
 def writing_whole(path: AnyPath, writer: str = "") -> Iterator[BinaryIO]:
-    """Open a file for writing, which appears whole as the block ends, or not at all if it raises.
+    """Open a file for an atomic write: it appears as the block ends, or not at all if that raises.
 
     Processes that may write the same file at once each give a `writer` name of their own.
     """

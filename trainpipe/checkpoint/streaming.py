@@ -1,4 +1,4 @@
-"""A sharded model's whole tensors, which pass by every rank a few rows at a time, for gather and export."""
+"""Broadcasts a sharded model's full tensors a few rows at a time, for `gather` and `export`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A safetensors file, written and read a few rows at a time.
+"""Writes and reads a safetensors file a few rows at a time.
 
 The safetensors library itself wants every tensor whole and in host memory, and maps the file to read it.
 """
@@ -67,7 +67,7 @@ def _memory_of(tensor: Tensor) -> Any:
 
 
 def in_file_order(tensors: Mapping[str, Streamed]) -> dict[str, Streamed]:
-    """Put the widest dtypes first, so that every tensor is aligned for whoever maps the file."""
+    """Sort the tensors with the widest dtypes first, so that each is aligned in a memory-mapped file."""
     return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
 
 

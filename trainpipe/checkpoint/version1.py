@@ -1,4 +1,4 @@
-"""Reading the tensors of a checkpoint of version 1, which torch.distributed.checkpoint wrote."""
+"""Reads the tensors of a checkpoint of format version 1, which torch.distributed.checkpoint wrote."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _ALLOWED = {
 
 
 class _Unpickler(pickle.Unpickler):
-    """An unpickler that refuses every name that an index has no use for."""
+    """An unpickler that refuses every class that the checkpoint's index does not need."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in _ALLOWED.get(module, ()):
@@ -68,7 +68,7 @@ class Reader:
         self._copies: list[tempfile.TemporaryDirectory[str]] = []
 
     def _open_part(self, part: str) -> _Reader:
-        """torch's reader takes a local folder, so a part behind a URL is copied first."""
+        """Open one rank's part. A part behind a URL is downloaded, as torch's reader needs a local folder."""
         folder = self._path / Path(part).name
         if isinstance(folder, Path):
             return _Reader(folder)

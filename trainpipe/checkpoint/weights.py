@@ -1,4 +1,4 @@
-"""A model's weights and buffers under the names that the plain, unwrapped model has for them."""
+"""Lists, checks and loads a model's weights and buffers, by their names in the plain, unwrapped model."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def live_state(model: nn.Module) -> dict[str, Any]:
 
 
 def embedding_names(model: nn.Module) -> set[str]:
-    """Return the names of the weights that are looked up by rows, whether the pipeline serves them or not."""
+    """Return the names of all embedding weights, whether or not the pipeline does their lookups."""
     modules = modules_of(model)
     return {f"{prefix}weight" for prefix, each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
 

@@ -7,4 +7,6 @@ engine sees them. weight.py and operators.py make a sharded table's `weight` act
 adapters/ finds the tables in a model, exchange/ sends ids and vectors between ranks, and store/ keeps the
 rows. kernels/ pools and updates rows by the rules in optim/. direct/ serves a forward that uses a table's
 `weight` itself.
+
+docs/design.md defines the terms that these files use, such as window, rule, and mapped or lazy table.
 """

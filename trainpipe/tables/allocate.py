@@ -1,4 +1,8 @@
-"""Allocates and initialises tables for `shard`, as their plan and the cache's budget call for."""
+"""Allocates and initialises tables for `shard`, as their plan and the cache's budget call for.
+
+A *resident* table is stored on the device. A *cached* one is stored off it, and has only the rows in use
+there. A *lazy* table stores only the rows that have been used.
+"""
 
 from __future__ import annotations
 
@@ -83,7 +87,10 @@ def check(allocations: Sequence[Allocation], device: torch.device, cache: Cache 
 
 
 def _divide(cache: Cache, allocations: Sequence[Allocation]) -> None:
-    """Give a share to each table that does not fit. A replica is resident, as each step touches it all."""
+    """Give a share of the cache's budget to each table that does not fit on the device.
+
+    A replicated table is never cached, because each step touches all of its rows.
+    """
     sizes = {}
     bytes_a_row = {}
     for each in allocations:
@@ -144,7 +151,7 @@ def _allocate_caches(allocations: Sequence[Allocation], device: torch.device) ->
 
 
 def _stays(each: Allocation, device: torch.device) -> bool:
-    """Say whether the table's memory is already what it is to be."""
+    """Say whether the table can keep its memory: it is unsharded, and has the right device and dtype."""
     weight = each.table.parameter
     is_in_place = (weight.device, weight.dtype) == (device, each.table.config.dtype)
     return is_in_place and weight.is_contiguous() and not each.placement.is_sharded

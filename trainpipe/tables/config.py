@@ -1,4 +1,4 @@
-"""The description of a table, and the names of the outputs that a module makes from its tables."""
+"""Defines `Table`, the user's description of an embedding table, and names a table module's outputs."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ class Table:
 
     `ids` says what an id is. "index": the number of its row. "hash": any 64-bit number, which is hashed to a
     row. "map": any 64-bit number, which gets a row of its own once it has been seen `min_count` times; when
-    there are more than `rows`, those that trained longest ago go. With a `ttl`, so does any id that has not
-    trained for that many optimizer steps.
+    there are more than `rows`, those that trained longest ago are evicted. With a `ttl`, so is any id
+    that has not trained for that many optimizer steps.
     """
 
     name: str

@@ -107,9 +107,9 @@ class DerivedTensor(Tensor):
 
 
 def read_only_array(copied: Tensor, force: bool) -> Any:
-    """Return a copied tensor as a read-only array.
+    """Return a copied tensor as a read-only NumPy array.
 
-    A write to the array of a plain model's weight would change the model, and here it would be lost.
+    It is read-only because a write to it would be lost, whereas in a plain model it would change the weight.
     """
     array = copied.numpy(force=force)
     array.flags.writeable = False

@@ -35,7 +35,7 @@ def own_ranges(tensor: Any) -> list[range]:
 
 
 def rows_of_matrix(matrix: Any, name: str = "") -> DenseRows:
-    """Return rows whose memory is this rank's part of the matrix. They know nothing of the other ranks'."""
+    """Wrap this rank's part of a DTensor matrix as DenseRows, which list no other rank's shards."""
     local = matrix.detach().to_local()
     if local.numel():
         own = [Block(matrix.device_mesh.get_rank(), *own_ranges(matrix))]

@@ -1,4 +1,4 @@
-"""Copies a whole table's values into this rank's shards for `shard`, a few rows at a time to save memory."""
+"""Copies an unsharded table's values into this rank's shards for `shard`, a few rows at a time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ WORTH_SETTING_ASIDE = 1 << 26  # Tables go to a scratch file only if together th
 
 
 def set_aside(weights: Sequence[Tensor], device: torch.device) -> ScratchFile | None:
-    """Move the whole tables that are on `device` to a scratch file, so that their shards get their memory."""
+    """Move the unsharded weights on `device` to a scratch file, to free that memory for the shards."""
     weights = [weight for weight in weights if weight.device.type == device.type]
     sizes = [-(-weight.nbytes // 8) * 8 for weight in weights]  # Each is aligned for any dtype.
     if sum(sizes) < WORTH_SETTING_ASIDE:
@@ -39,7 +39,10 @@ def set_aside(weights: Sequence[Tensor], device: torch.device) -> ScratchFile | 
 
 
 def copy_rows(rows: Rows, whole: Tensor, from_rank_0: bool) -> None:
-    """Copy a whole table into this rank's shards. With `from_rank_0` every rank calls it, even with none."""
+    """Copy an unsharded table into this rank's shards.
+
+    With `from_rank_0`, every rank must call this, even one that has no shard.
+    """
     for some in blocks(len(whole), whole[:1].nbytes):
         values = whole[some]
         if from_rank_0:

@@ -1,4 +1,7 @@
-"""Fused tables, which are the owning rank's side of a lookup. Each joins the four parts shown here:
+"""Defines fused tables: groups of a rank's shards that share one lookup and one update.
+
+They are the owning rank's side of a lookup. A *slot* is the place of a row in the device memory that the
+kernels work on. A *window* is the batches of one optimizer step. Each fused table joins these four parts:
 
 id --IdMap--> row --RowStore--> slot --Kernel--> a pooled vector, or a step by the RowOptimizer
 """
@@ -92,7 +95,10 @@ class FusedTable:
             log.note(0, slots.cpu(), self.store.slots.ends[0])
 
     def end_window(self, stepped: bool) -> None:
-        """Keep or undo the window's admissions. A frozen table counts no step, so none of its ids expire."""
+        """Unpin the window's rows, and keep the new ids that it admitted only if it has stepped.
+
+        A frozen table counts no step, so none of its ids expire.
+        """
         self.store.release()
         if stepped and (not self.id_map.admits or self.trains):
             self.id_map.commit()
@@ -101,9 +107,10 @@ class FusedTable:
 
 
 class StepFlags:
-    """A flag for each slot of a resident fused table, of which each shard's log watches its own range.
+    """Flags that mark which rows of an uncached fused table have been updated, for checkpoints.
 
-    So one operator logs a step for all shards. The flags take memory only once a log has need of them.
+    Each shard's change log watches its own range of the flags, so one operator records a step for all shards.
+    The flags are allocated only once a log needs them.
     """
 
     def __init__(self, members: list[Member], store: RowStore) -> None:
@@ -199,7 +206,10 @@ def reached_ids(bags: Bags, gradients: Sequence[BagGradients]) -> Tensor | None:
 def sum_by_row(
     kernel: Kernel, bags: Bags, runs: Any, gradients: Sequence[BagGradients], rows: int
 ) -> BagGradients:
-    """Return a float32 gradient for each of so many rows. It has no flags if every bag was reached."""
+    """Sum the bags' gradients into one float32 gradient for each of the `rows` rows.
+
+    The result also flags the rows that the backward reached, unless it reached every bag.
+    """
     sums = bags.ids.new_zeros(rows, gradients[0].values.shape[1], dtype=torch.float32)
     if rows:  # SGD at a rate of -1 turns a table of zeros into the gradient.
         kernel.update(runs, gradients, Slots(sums, {}, [rows]), SGDRule(), [ShardStep(Factors(-1.0))])

@@ -1,6 +1,6 @@
-"""Routes a window's gradients to the table rows that they belong to, as the window closes.
+"""Routes the gradients of a window, the batches of one optimizer step, to the table rows they belong to.
 
-The result is a sparse gradient for each fused table, which engine/update.py clips and applies.
+The result is a sparse gradient for each fused table (see fused.py), which engine/update.py clips and applies.
 """
 
 from __future__ import annotations
@@ -75,7 +75,10 @@ class TableGradients:
                 table.steps += 1
 
     def _tell_what_was_used(self) -> Pending[set[ShardedTable]]:
-        """Start asking which tables any rank's backward reached, among those for which that matters."""
+        """Start an exchange that finds which tables any rank's backward has reached.
+
+        It covers only the tables that count their steps, and the sharded ones that take a dense gradient.
+        """
         tables = self._sharded_dense + self._counting
         if not (tables and self._peers.others):
             return set
@@ -103,7 +106,10 @@ class TableGradients:
                 table.parameter.grad = gradient
 
     def _by_table(self, returned: Iterable[Returned]) -> dict[int, SparseGradient]:
-        """Join what several lookups gave one fused table. One without a row optimizer gets it as `.grad`."""
+        """Join the gradients that several lookups returned into one SparseGradient for each fused table.
+
+        A table without a row optimizer gets its gradient in `.grad` instead.
+        """
         by_fused = defaultdict(list)
         for each in returned:
             by_fused[each.fused].append(each)

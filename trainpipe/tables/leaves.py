@@ -3,6 +3,9 @@
 Such a table is sharded, mapped, cached or half precision, or is a plain embedding that `shard` has adopted.
 
 The pipeline serves their calls itself. `forward` is for the calls made outside it.
+
+To *serve* a call is to do its lookup in place of the module's forward. docs/design.md defines the other
+terms.
 """
 
 from __future__ import annotations
@@ -177,7 +180,10 @@ class TableEmbeddingBag(TableLeaf, nn.EmbeddingBag):
 
 
 def as_table_leaf(module: nn.Module) -> None:
-    """Change the module's class in place, as parametrizations do, since users' code and hooks refer to it."""
+    """Turn the module into a TableEmbedding or a TableEmbeddingBag, by changing its class.
+
+    It stays the same object, as under a parametrization, because users' code and hooks refer to it.
+    """
     if isinstance(module, nn.EmbeddingBag):
         module.__class__ = TableEmbeddingBag
     else:

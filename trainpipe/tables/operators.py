@@ -12,6 +12,9 @@ shard for the table:
 
 That relies on all ranks applying the same operators. Inside a pipeline's forward they may not, as each has a
 different batch, so tables/direct/ handles element-wise work there.
+
+A *mapped* table (`ids="map"`) gives each raw id a row of its own. A *lazy* table stores only the rows that
+have been used.
 """
 
 from __future__ import annotations

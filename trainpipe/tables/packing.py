@@ -1,4 +1,7 @@
-"""Lays the tables of one module end to end in memory, so that they can share one lookup and one update."""
+"""Lays the tables of one module end to end in memory, so that they can share one lookup and one update.
+
+A *rule* is an optimizer's sparse form, which updates only the rows that were looked up.
+"""
 
 from __future__ import annotations
 

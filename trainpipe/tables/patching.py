@@ -1,4 +1,4 @@
-"""Replaces methods of the model's modules for one batch, so that the pipeline can serve their calls."""
+"""Replaces methods of the model's modules for one batch, so that the pipeline does their lookups."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The planner: which tables to replicate, to spread row-wise, or to give to one rank, and to which.
+"""The planner, which decides for `shard` whether each table is replicated, row-wise or table-wise.
 
 A step takes as long as its busiest rank, and a table's work is the rows that it is asked for, times their
 width. So tables go whole to the least busy rank that has room, busiest first. For as long as that leaves the
@@ -191,9 +191,9 @@ def _fixed_choice(demand: Demand, traffic: Traffic) -> Choice | None:
 def _is_cheaper_replicated(demand: Demand, traffic: Traffic) -> bool:
     """Return whether replicating the table is exact and costs no more than sharding it.
 
-    A table with no more rows than a batch has bags for it has a gradient no larger than theirs.
-
-    A replica takes a dense gradient, which is exact unless the optimizer moves rows whose gradient is zero.
+    It costs no more if the table has at most as many rows as a batch has bags for it, since its dense
+    gradient is then no larger than the bags' gradients. It is exact unless the optimizer moves rows whose
+    gradient is zero.
     """
     table = demand.table
     if demand.may_run_by_itself and demand.rule is None and demand.bytes <= _MOST_BYTES_OF_A_DENSE_LAYER:

@@ -1,5 +1,8 @@
 """Saves and loads a sharded, mapped, cached or lazy table through its module's `state_dict`.
 
+A *mapped* table (`ids="map"`) gives each raw id a row of its own. A *lazy* table stores only the rows that
+have been used.
+
 Its "weight" is a live view of the whole table. Only a mapped table differs, as its rows have no numbers. It
 gives a copy of this rank's part:
 

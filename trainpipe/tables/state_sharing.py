@@ -1,8 +1,11 @@
-"""Keeps the state of a table's optimizer where a script's own checkpoint looks for it.
+"""Makes a script's own optimizer save and load the state of the tables' optimizers too.
 
-A script saves the optimizer that it built, and knows nothing of one that `shard` chose or that was declared.
-If its optimizer holds the parameter, it gets the owner's very dict as its state for it; it never steps that
-parameter, and only saves and loads the dict. The state of any other table is carried along in its state dict.
+A script saves the optimizer that it built. It knows nothing of one that `shard` chose, or that
+`apply_optimizer_in_backward` attached to (*declared* on) a parameter, which is the state's real *owner*.
+
+If the script's optimizer holds the parameter, it is given the owner's state dict for it, as the same object.
+It never steps that parameter, and only saves and loads the dict. The state of any other table is *carried* as
+an extra entry of the optimizer's state dict.
 """
 
 from __future__ import annotations
@@ -31,7 +34,7 @@ class StateOwner:
 
     @classmethod
     def of(cls, key: str, parameter: Tensor, table: ShardedTable | None) -> StateOwner | None:
-        """Return the parameter's owner, unless its optimizer keeps nothing."""
+        """Return the owner of the parameter's optimizer state, or None if there is no state to share."""
         if table is not None and table.rule is not None:
             # torchrec's optimizer has the state.
             is_elsewhere = table.is_external and not table.rule.counts_steps
@@ -63,7 +66,10 @@ class StateOwner:
                     self.state[name] = copy.deepcopy(value)
 
     def could_have_saved(self, found: Mapping[str, Any], holder: Any) -> bool:
-        """Say whether the holder has loaded this state. It may also be its own fresh one, of another kind."""
+        """Say whether `found`, the state in the optimizer `holder`, could have come from this owner.
+
+        Otherwise it is the holder's own fresh state, or that of another kind of optimizer.
+        """
         if not found.get("step", "momentum_buffer" in found):
             return False
         if self.table is not None:
@@ -109,10 +115,10 @@ def carry_state(optimizer: Any, owners: Sequence[StateOwner]) -> None:
 
 
 def _carrier(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    """Return the dict in a state dict that carries the tables' state. It is a copy, which `saved` now has.
+    """Return the dict within `saved` that carries the tables' state, after replacing it with a copy.
 
-    torch keeps the extra entries of a group through a load, so there they wait for the next pipeline.
-    torchrec's optimizers save no groups, but raise for state that they do not know.
+    For torch's optimizers that is the first parameter group, whose extra entries survive a load until the
+    next pipeline takes them. torchrec's optimizers save no groups, so for them it is `saved["state"]`.
     """
     if hasattr(optimizer, "save_param_groups"):
         saved["state"] = dict(saved["state"])

@@ -1,6 +1,10 @@
 """ShardedTable, which ties together a table's description, its rows and its optimizer.
 
 Every table is one, even in a single process, where it has one shard.
+
+A table is *whole* if it is an ordinary parameter on this rank's device. A *rule* is an optimizer's sparse
+form, which updates only the rows that were looked up. A *mapped* table (`ids="map"`) gives each raw id a row
+of its own. A *lazy* table stores only the rows that have been used.
 """
 
 from __future__ import annotations
@@ -108,7 +112,7 @@ class ShardedTable:
         return self.rows.is_lazy or (self.rows.placement.is_sharded and self.rule is not None)
 
     def require_ids_of_rows(self) -> None:
-        """Raise unless each row has one id, which a search over the rows can give as its answer."""
+        """Raise if the table hashes its ids, as a search over its rows could then not name an id."""
         if self.config.ids == "hash":
             raise NotImplementedError(
                 f'table "{self.name}" hashes its ids, so a row does not say which ids it stands for; look up '
@@ -138,7 +142,7 @@ class ShardedTable:
     # These methods keep the table and its module's parameter consistent.
 
     def follow(self, parameter: Tensor) -> None:
-        """Take up whatever the user has done to the module's weight, such as moving or replacing it."""
+        """Update the table after the user has moved or replaced the module's weight."""
         if self.is_external:
             return
         if isinstance(self.parameter, Weight):
@@ -189,9 +193,9 @@ class ShardedTable:
         self.rate = Rate(self.name, optimizer.lr)
 
     def set_rule(self, rule: RowOptimizer | None) -> None:
-        """Set the row optimizer.
+        """Set the row optimizer, keeping its state if only the settings differ from the old one's.
 
-        The state stays if only the settings differ. Otherwise the optimizers that show the old state keep it.
+        Otherwise the state starts afresh, and any optimizer that exposed the old state keeps that.
         """
         if type(rule) is not type(self.rule):
             if not self.is_whole:

@@ -1,4 +1,4 @@
-"""Every private name of torchrec's that the pipeline touches. A test fails if a release moves one of them.
+"""Wraps every private name of torchrec's that the pipeline uses. A test fails if a release moves one.
 
 Nothing here imports torchrec. `module` is a sharded bag or sequence collection.
 """

@@ -96,7 +96,7 @@ class View(NamedTuple):
         return self.nothing().new_empty(self.shape)
 
     def nothing(self) -> Tensor:
-        """Return a matrix of no rows, on which an operator shows the dtype and the device of its result."""
+        """Return a matrix of no rows, for finding the dtype and the device of an operator's result."""
         dtype = self.rows.columns[self.name].dtype
         return torch.empty(0, len(self.ranges[1]), dtype=dtype, device=self.rows.storage_device)
 
@@ -225,9 +225,10 @@ def reinitialise(view: View, name: str, numbers: Sequence[Any]) -> bool:
 
 
 def draw(operator: Operator, view: View) -> None:
-    """Fill a view with random numbers. Every rank draws all of them, as one process would, and keeps its own.
+    """Fill a view with random numbers. Every rank draws all of them, and keeps those of its own rows.
 
-    torch draws normal numbers 16 at a time, so a block has a multiple of 16 rows.
+    That gives the numbers of a single process. It works in blocks of a multiple of 16 rows, because torch
+    draws normal numbers 16 at a time.
     """
     ids, columns = view.ranges
     like = view.nothing()
@@ -237,7 +238,10 @@ def draw(operator: Operator, view: View) -> None:
 
 
 def write_rows(operator: Operator, view: View, index: Tensor) -> None:
-    """Apply an operator that writes to the rows in `index`. It is given those rows, and their places."""
+    """Apply an operator that writes to the rows in `index`.
+
+    The operator is called with a copy of the distinct rows, and with `index` renumbered to match that copy.
+    """
     index = index.cpu()
     if index.dtype == torch.bool:
         ids = index.nonzero()[:, 0]

@@ -1,7 +1,8 @@
 """Detects what a model's forward, or a script, does to a table without going through a lookup.
 
-Until a window closes, the tables' gradients are with its lookups and not in `.grad`. So `autograd.grad` finds
-no way to a table, and `zero_grad()` nothing to clear.
+Until the optimizer step, the tables' gradients are kept with the lookups and not in `.grad`. So
+`autograd.grad` cannot reach a table, and `zero_grad()` has nothing to clear. engine/guard.py uses this file
+to notice such calls.
 """
 
 from __future__ import annotations

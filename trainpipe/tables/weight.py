@@ -2,6 +2,9 @@
 
 It has the whole table's shape and no memory of its own. operators.py says what each operator does to it.
 This file adds what goes past the operators: `.data`, copies, pickles and torch's distributed checkpoints.
+
+A *mapped* table (`ids="map"`) gives each raw id a row of its own. A *lazy* table stores only the rows that
+have been used.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""Reads a sharded table whole, which takes the help of every rank that owns a part of it.
+"""Gathers a full copy of a sharded table, which takes the help of every rank that owns a part of it.
 
 While a pipeline runs a batch, the `RunningBatch` arranges that help, and the other ranks need not make the
-same read; tables/direct/ implements it. Anywhere else every rank must make the read, as this file does it.
+same read; tables/direct/ implements that. Anywhere else, every rank must call the same function of this file.
 """
 
 from __future__ import annotations
@@ -29,10 +29,10 @@ class RunningBatch(Protocol):
         """Say whether this is a view of the weights of one of the pipeline's tables."""
 
     def whole(self, view: View) -> Tensor:
-        """Return a copy of the whole table behind the view. Nobody may write to it."""
+        """Return a full copy of the table behind the view. The caller must not write to it."""
 
     def defer(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-        """Return a tensor that stands for an element-wise operator's result, if one can."""
+        """Return a tensor that stands for an element-wise operator's uncomputed result, if possible."""
 
     def total(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """Return the result of a function that sums all elements, if the owners can work that out."""

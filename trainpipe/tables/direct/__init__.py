@@ -1,4 +1,4 @@
-"""What happens when a model's forward uses a table's `weight` directly, and not through a lookup.
+"""Handles a forward that uses a table's `weight` directly, as an L2 penalty does, and not by a lookup.
 
 use.py        `DirectUse`, which the table's `weight` calls while a batch runs
 formulas.py   element-wise work on a sharded table, kept as a formula that its owners can evaluate

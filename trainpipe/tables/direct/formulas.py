@@ -1,4 +1,4 @@
-"""Element-wise work on sharded tables inside a forward, kept as a formula and not carried out.
+"""Records element-wise operations on sharded tables in a forward as a *formula*, to be computed later.
 
 An L2 penalty is `(0.01 * weight.square()).sum()`. If such a formula is summed, it is sent to the table's
 owners, each of which evaluates it on its own rows. That also works when an owner has no batch, or has taken
@@ -68,7 +68,7 @@ def tables_in(expression: Any, differentiated: bool = False) -> tuple[int, ...]:
 
 
 class Result(NamedTuple):
-    """What kind of tensor a formula is."""
+    """The properties, such as the dtype, of the tensor that a formula stands for."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype

@@ -1,8 +1,10 @@
-"""Bringing whole tables and the sums of formulas to the ranks that ask for them, and their gradients back.
+"""Fetches full copies of sharded tables, and sums over them, for a forward, and returns their gradients.
 
-A rank sends a `Wish` from the middle of its forward, and all ranks then `serve` the wishes together. The
-gradients wait until the window closes. That of a whole table is in its parameter's `.grad`, on the rank that
-read it. That of a sum is one number, from which the owners work out the rest.
+A rank sends a request (a `Wish`) from the middle of its forward, and all ranks then answer the requests
+together in `serve`. A sum is that of a formula, which formulas.py describes.
+
+The gradients wait for the optimizer step. That of a copied table is in its parameter's `.grad`, on the rank
+that read it. That of a sum is one number, from which the table's owners compute their rows' gradients.
 """
 
 from __future__ import annotations
@@ -44,7 +46,7 @@ class Total:
 
 
 class WholeReads:
-    """What has been read of the `tables`, which are in the same order on every rank."""
+    """The copies and sums of `tables` that this rank has fetched. All ranks list the same `tables`."""
 
     def __init__(self, tables: Sequence[ShardedTable], peers: Peers, device: torch.device) -> None:
         self._tables = tables
@@ -71,7 +73,7 @@ class WholeReads:
             yield evaluate(expression, dict(zip(numbers, shards, strict=True)).__getitem__)
 
     def serve(self, own: Wish | None, training: bool) -> None:
-        """Meet the wishes of all ranks. Every rank calls this, whether it has one or not."""
+        """Answer the requests of all ranks. Every rank calls this, whether it has a request or not."""
         wishes = [each or Wish() for each in self._peers.gather(own)]
         for number in sorted({wish.table for wish in wishes if wish.table is not None}):
             self._send_table(number, [wish.table == number for wish in wishes])
@@ -119,7 +121,7 @@ class WholeReads:
         return list(map(Total, expressions, totals))
 
     def before_write(self, number: int) -> None:
-        """Keep the weights from which the gradients of the window's sums will be worked out."""
+        """Copy a table's shards before a write, if a sum's gradient still needs their old values."""
         for total in self._summed_in_window:
             if number in tables_in(total.expression) and number not in total.before_a_write:
                 total.before_a_write[number] = [shard.clone() for shard in self.own_shards(number)]
@@ -172,7 +174,10 @@ class WholeReads:
         return result
 
     def _send_to_owners(self, table: ShardedTable, senders: Sequence[float]) -> Pending[ShardGradients]:
-        """A flag travels with each row, as a sparse gradient reaches only some."""
+        """Start sending the table's `.grad` to the ranks that own its rows.
+
+        A flag travels with each row, because a sparse gradient reaches only some of them.
+        """
         placement = table.rows.placement
         outgoing: list[list[Tensor]] = [[] for _ in senders]
         if (gradient := table.parameter.grad) is not None:

@@ -32,10 +32,10 @@ _MOST_RESULTS = 4096  # A formula with a number that changes from step to step w
 
 
 class OtherRanks(Protocol):
-    """What the engine does for a forward that needs the other ranks. Either call may raise their failure."""
+    """The calls by which a forward gets the other ranks' help. Both may raise another rank's error."""
 
     def read(self, wish: Wish) -> None:
-        """Have all ranks serve this wish."""
+        """Have all ranks answer this request for a table or for sums."""
 
     def meet(self, point: int, complaint: str) -> None:
         """Wait until every rank is at the point of this number. If one is elsewhere, all raise."""
@@ -68,7 +68,7 @@ class DirectUse:
         self._summed_before: dict[Expression, None] = {}
 
     def begin_batch(self, others: OtherRanks, lookup: object) -> None:
-        """What has been read stays good for as long as the batches share their prepared `lookup`."""
+        """Start a batch. Earlier reads are kept only if it shares its `lookup` with the batch before."""
         if self._lookup is None or self._lookup() is not lookup:
             self._lookup = weakref.ref(lookup)
             self.reads.forget()
@@ -79,7 +79,7 @@ class DirectUse:
         whole_reads.set_running_batch(self)
 
     def end_forward(self) -> None:
-        """Compute the formulas that the model has kept, while the other ranks still listen."""
+        """Compute the formulas that the model still holds, while the other ranks can still help."""
         for contents in list(self._pending or ()):
             self.compute(contents)
 
@@ -181,7 +181,10 @@ class DirectUse:
         self._pending.discard(contents)
 
     def on_own_rows(self, formula: Formula) -> Tensor:
-        """Return a formula's value as a sharded tensor, for a write to a table. That uses the formula up."""
+        """Evaluate a formula on this rank's shards, and return it as a sharded tensor to write to a table.
+
+        The formula is then no longer pending, so `end_forward` does not compute it.
+        """
         if formula.contents not in self._pending:
             return formula
         self._pending.discard(formula.contents)

@@ -1,7 +1,8 @@
-"""Noticing that a forward has written to a table, which outdates the lookups that were prepared for it.
+"""Detects that a forward has written to a table, which outdates the lookups that were made ahead.
 
-Every write to a sharded table passes through its `weight`, which reports it. A whole table is an ordinary
-parameter, so its writes show only in the version counters of the tensors that the model has had of it.
+Every write to a sharded table passes through its `weight`, which reports it. A *whole* table, one that is an
+ordinary parameter on this device, reports nothing. Writes to it show only in the version counters of the
+tensors through which the model has used it.
 """
 
 from __future__ import annotations

@@ -58,7 +58,7 @@ def row_bytes(weight: Column, state: Mapping[str, Column]) -> int:
 def bytes_each(budget: int, wanted: Sequence[int]) -> int:
     """Return the most bytes that any table gets of the budget.
 
-    A table that wants fewer is resident, and leaves the rest of its share to the others.
+    A table that needs fewer stays on the device uncached, and leaves the rest of its share to the others.
     """
     for count, size in enumerate(sorted(wanted)):
         if size > (each := budget // (len(wanted) - count)):

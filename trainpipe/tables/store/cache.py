@@ -1,4 +1,9 @@
-"""The metadata of one table's cache: which rows are on the device, and which of them are to make room."""
+"""Tracks which rows of one cached table are on the device, and chooses which to evict.
+
+The table's *store* has all of its rows, in host memory or in files. A *slot* is the place of a row in the
+device memory that the kernels work on. A *window* is the batches of one optimizer step. cache_memory.py moves
+the rows.
+"""
 
 from __future__ import annotations
 
@@ -100,7 +105,10 @@ class TableCache:
         self._pinned = []
 
     def flush(self) -> None:
-        """Write the trained rows back. Whoever asks may also write to the store, so all will be reloaded."""
+        """Write the trained rows back to the store.
+
+        The caller may then write to the store, so all cached rows are reloaded before their next use.
+        """
         if not self._store_was_open:
             trained = self._trained.nonzero()[0]
             for block in blocks(len(trained), self._share.row_bytes):
@@ -120,7 +128,7 @@ class TableCache:
                 self.memory.transfer()
 
     def renumber(self, removal: Removal) -> None:
-        """Follow the store, which has removed some rows and moved others into the gaps."""
+        """Update the cache's row numbers after the store has removed rows and moved others into the gaps."""
         self._slot_after = with_room(self._slot_after, int(removal.removed.max(initial=0)) + 1)
         self._slot_after = with_room(self._slot_after, int(removal.moved.max(initial=0)) + 1)
         freed = self._slots_of(removal.removed)
@@ -160,7 +168,8 @@ class TableCache:
     def _free_slots(self, count: int) -> Array:
         """Return up to `count` slots whose rows may be evicted.
 
-        A clock's hand goes through the slots, and takes the least recently used ones of each stretch.
+        As in the clock algorithm, a pointer cycles through the slots. It takes the least recently used ones
+        of each range that it passes.
         """
         for length in (_STRETCH * count, self._share.rows):
             start = max(0, min(self._hand, self._share.rows - length))

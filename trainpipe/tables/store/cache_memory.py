@@ -1,5 +1,8 @@
 """The device memory of several tables' caches, and the rows that travel between it and their stores.
 
+A *store* has all rows of a cached table, off the device. A *slot* is the place of a row in the device memory
+that the kernels work on. A *window* is the batches of one optimizer step.
+
 On a GPU the host does not wait for the work that it has launched last:
 
     to the cache    the host gathers rows into pinned memory -> copy stream -> scattered into their slots

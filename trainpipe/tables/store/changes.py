@@ -90,7 +90,7 @@ class ChangeLog:
         self._checksums = known
 
     def renumber(self, removal: Removal, rows: int) -> None:
-        """Follow the only shard, which had that many `rows`, and has moved some into the gaps of others."""
+        """Update the log of a table with one shard, after it has moved rows into the gaps of removed ones."""
         for by_shard in (self._periods, self._checksums):
             if by_shard and len(by_shard[0]):  # Otherwise all rows have zeros, and there is nothing to move.
                 by_shard[0] = _with_room(by_shard[0], rows)

@@ -1,4 +1,4 @@
-"""Rows that are all stored, in one tensor for each shard: on the device, or on the host behind a cache."""
+"""Stores every row of a table, in one tensor for each shard: on the device, or on the host if cached."""
 
 from __future__ import annotations
 
@@ -33,14 +33,17 @@ class DenseRows(Rows):
 
     @classmethod
     def of(cls, matrix: Tensor, name: str = "") -> DenseRows:
-        """Return the rows of a whole table, which is this very tensor."""
+        """Wrap an unsharded table's weight tensor as rows, without copying it."""
         rows = cls(name, matrix.shape, Placement.whole(matrix.shape), matrix.dtype, matrix.device)
         rows.tensors[WEIGHT] = [matrix]
         return rows
 
     @classmethod
     def placed_like(cls, other: Rows, name: str, weights: list[Tensor], like: Tensor) -> DenseRows:
-        """Return rows with the shape of that column. `like` has the dtype and device, also with no shard."""
+        """Wrap `weights` as rows that are shaped and sharded like the column `name` of `other`.
+
+        `like` gives the dtype and the device, since `weights` is empty on a rank that has no shard.
+        """
         rows = cls(other.name, other.shape_of(name), other.placement, like.dtype, like.device)
         rows.tensors[WEIGHT] = weights
         return rows

@@ -1,4 +1,8 @@
-"""Cached tables that are fused. Each keeps its own cache metadata, and the device sees one table."""
+"""Joins several cached or lazy tables into one fused table, which has one lookup and one update.
+
+Each table keeps its own cache metadata, and the device sees one table. A *lazy* table stores only the rows
+that have been used.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ class _ByTable:
             self.parts = np.split((whole - np.take(starts, table))[self._order], ends[:-1])
 
     def joined(self, answers: Sequence[Array], shifts: Sequence[int]) -> Tensor:
-        """Add each part's shift to its answers, and return them all in the order of the numbers."""
+        """Add each table's shift to its answers, and return them all in the order of the input."""
         joined = np.concatenate([each + shift for each, shift in zip(answers, shifts, strict=True)])
         if self._order is not None:
             joined[self._order] = joined.copy()

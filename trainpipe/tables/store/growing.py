@@ -1,4 +1,8 @@
-"""The store of a lazy or mapped table, which takes memory as its rows arrive."""
+"""Stores the rows of a table in memory that grows as rows are added.
+
+It is for lazy tables (lazy.py), which store only the rows that have been used, and for mapped tables
+(mapped.py), which give each raw id a row of its own.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""The interface that turns ids into row numbers, on the rank that owns them.
+"""Defines `IdMap`, the interface that turns ids into row numbers on the rank that owns them.
 
-Lazy and mapped rows extend it.
+lazy.py and mapped.py extend it for tables that add rows as ids arrive. To *admit* an id is to give it a row,
+and a *sighting* is one occurrence of it in training. A *window* is the batches of one optimizer step.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""A set of 64-bit ids, numbered without gaps, that is searched and changed an array at a time."""
+"""Implements a hash index that numbers 64-bit ids from 0, and works on a NumPy array of them at a time.
+
+Tables that store rows by id (lazy.py and mapped.py) find their rows with it.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Removal(NamedTuple):
-    """The result of a removal. To close the gaps of the numbers `removed`, those `moved` became `to`."""
+    """The result of a removal: the entries `moved` were renumbered `to`, to fill the gaps of `removed`."""
 
     removed: Array
     moved: Array

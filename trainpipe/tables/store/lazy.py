@@ -1,4 +1,4 @@
-"""Rows that are initialised lazily, on first use, and found by their ids.
+"""Stores a *lazy* table, which creates each row on its first use and finds it by its id.
 
 When such a table is saved, each rank's part has this metadata beside its rows:
 
@@ -177,7 +177,10 @@ class LazyRows(Rows, IdMap):
         return f"{super().layout()} {type(self).__name__} {self.initializer}"
 
     def _load_blocks(self, name: str, saved: SavedRows) -> None:
-        """Load the blocks. Only the rows that they lack are reset, as they may be views of the others."""
+        """Load the saved blocks, and reset the stored rows that they lack to their initial values.
+
+        The other rows are not reset first, because the blocks may be views of them.
+        """
         if saved.initializer is not None:
             if name == WEIGHT:
                 self.initializer = saved.initializer

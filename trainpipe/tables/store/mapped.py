@@ -1,6 +1,9 @@
-"""The rows of a mapped table, which gives every 64-bit id its own row, and evicts old ids at a limit.
+"""Stores a *mapped* table, which gives every 64-bit id its own row, and evicts old ids at a limit.
 
-All of it happens as a window steps, and goes by the ids that the window's backward reached. So it does not
+To *admit* an id is to give it a row, and a *sighting* is one occurrence of it in training. A *window* is the
+batches of one optimizer step.
+
+Ids are admitted and evicted as a window steps, going by the ids that its backward reached. So it does not
 matter how the window was divided into lookups, or among ranks.
 
 A saved part has this metadata, beyond that of store/lazy.py:
@@ -110,7 +113,7 @@ class MappedRows(LazyRows):
         return torch.from_numpy(rows)
 
     def _reserve_for(self, sightings: int, beside: int) -> None:
-        """Make room for each sighting so far to bring a new row, and for so many rows `beside` those."""
+        """Reserve memory in case every sighting so far adds a row, and for `beside` further rows."""
         self.store.reserve(len(self.index) + beside + self._without_rows + sightings)
         self._without_rows += sightings
 
@@ -235,7 +238,10 @@ class MappedRows(LazyRows):
         return super().mismatch(name, saved)
 
     def changed_since(self, since: Mark, shard: int, rows: int) -> Tensor:
-        """Add the rows that have trained. Their times show that, so a step has nothing to log."""
+        """Return a flag for each row that has been written to or trained since the mark.
+
+        Each row's "time" shows when it trained, so a training step has nothing to log.
+        """
         has_trained = torch.from_numpy(self.index["time"][:rows] > since.windows)
         return super().changed_since(since, shard, rows) | has_trained
 

@@ -54,9 +54,9 @@ def on_huge_pages(tensor: Tensor, in_use: bool = False) -> Tensor:
 
 
 def blocks(rows: int, row_bytes: int) -> Iterator[slice]:
-    """Yield ranges of rows, each so small that a copy of it takes no memory to speak of.
+    """Yield ranges of rows that are small enough to copy without using much memory.
 
-    The pages of all scratch files are unmapped after each block, so rows that are in files do not add up.
+    The pages of all scratch files are unmapped between blocks, so rows in files do not pile up in memory.
     """
     step = max(1, BLOCK_BYTES // max(1, row_bytes))
     for start in range(0, rows, step):
@@ -140,6 +140,6 @@ class ScratchFile:
         self._bytes = size
 
     def let_go(self) -> None:
-        """Leave the pages that have been touched to the system's file cache, which can reclaim them."""
+        """Unmap the pages that have been touched, so that the system can reclaim their memory."""
         if self._map is not None:
             self._map.madvise(mmap.MADV_DONTNEED)

@@ -1,4 +1,8 @@
-"""Copies chosen rows to chosen places, between a cache and its store or within one store."""
+"""Copies rows between tensors by index, in C where possible.
+
+A cached table moves rows with it between the device's cache and its *store*, which has all of its rows. It
+also moves rows within one store.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,10 @@ from trainpipe.tables.store.key_index import Array
 
 
 def move_rows(sources: Sequence[Tensor], rows: Array, targets: Sequence[Tensor], places: Array) -> None:
-    """Do `target[places] = source[rows]` for each pair, on one device. No row may be read and written."""
+    """Do `target[places] = source[rows]` for each pair of a source and a target, on one device.
+
+    If a source is also its target, `rows` and `places` must not overlap.
+    """
     taken, given = (torch.from_numpy(each).long().contiguous() for each in (rows, places))
     assert len(rows) == len(places)
     if not len(rows):

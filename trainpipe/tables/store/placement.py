@@ -9,7 +9,8 @@ from typing import NamedTuple
 class Block(NamedTuple):
     """The rows and columns of one shard, and the rank that owns it.
 
-    The ids of a mapped table are hashed to its blocks, so there each block counts as a single row.
+    A table with `ids="map"` has no fixed row numbers, and hashes each id to a block. For such a table, `rows`
+    has just one number, that of the block's hash bucket.
     """
 
     rank: int
@@ -21,12 +22,12 @@ class Placement(NamedTuple):
     """Where a table's shards are, as one rank sees it. A table that is not sharded has no `blocks`."""
 
     blocks: tuple[Block, ...]
-    own: tuple[Block, ...]  # These are in this process.
-    ranks: int = 1  # This many ranks made the plan together.
+    own: tuple[Block, ...]  # These are the shards that this rank stores.
+    ranks: int = 1  # This is the world size for which the table was sharded.
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> Placement:
-        """Return the placement of a table that lies whole in this process, as its one shard."""
+        """Return the placement of an unsharded table, which this process has as its one shard."""
         return cls((), (Block(0, range(shape[0]), range(shape[1])),))
 
     @classmethod

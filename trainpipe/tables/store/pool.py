@@ -1,6 +1,7 @@
-"""A set of ids that knows which of them were used longest ago, without going through all at every step.
+"""Tracks when each id of a set was last used, and finds the oldest ids without scanning all of them.
 
-A mapped table has two: the ids that have a row, and those that wait for one.
+A table with `ids="map"` (mapped.py) has two such pools for eviction: the ids that have a row, and those that
+wait for one.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from trainpipe.tables.store.key_index import Array, KeyIndex
 
 
 class Pool:
-    """Ids that each have a "time", of which all ranks together keep the `most` latest.
+    """A set of ids with the "time" of their last use. All ranks together keep the `most` latest.
 
     A queue has the ids whose times were the earliest when it was filled, sorted by time and then by id. Times
     only grow. So an id whose time is still the one in the queue is no newer than any id outside it.

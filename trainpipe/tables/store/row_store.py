@@ -1,4 +1,8 @@
-"""The interface that turns row numbers into slots, which are places in the memory that kernels work on."""
+"""The interface that turns row numbers into slots, which are places in the memory that kernels work on.
+
+A *fused* table is several shards that share one lookup and one update. A *window* is the batches of one
+optimizer step.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,9 @@
-"""The part of a table that one rank owns. Outside a training step it is reached by blocks of rows alone.
+"""Defines `Rows`, the part of a table that one rank owns, and the blocks in which it is read and written.
 
 `read` and `write` are the one pair of methods that touches the memory. Saving, loading, and everything that
 users do to a table's `weight` are built on them.
+
+A named *column* is one matrix of the table: its weights, or one tensor of its optimizer's state.
 """
 
 from __future__ import annotations
@@ -275,7 +277,11 @@ class Rows:
     # These methods serve tracking.py, which says what has changed.
 
     def layout(self) -> str:
-        """Describe all that the rows' values depend on and that a list of changed rows could not express."""
+        """Return a description of the table's shape and columns, to compare between checkpoints.
+
+        It covers what a list of changed rows could not express, so a save is incremental only if it is the
+        same.
+        """
         return f"{self.shape} {list(self.columns.items())}"
 
     def columns_by_shard(self) -> list[list[Tensor]]:
@@ -283,7 +289,7 @@ class Rows:
         return [list(block.values.values()) for block in self.read(list(self.columns))]
 
     def lend(self) -> None:
-        """Note that users now have this memory. From here on, only checksums can show their writes."""
+        """Record that user code now holds this memory, so that only checksums can detect its writes."""
         self.is_lent = True
         if self.log is not None and not self.log.compares:
             self.log.compare(self.columns_by_shard())

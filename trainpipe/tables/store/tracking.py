@@ -29,8 +29,8 @@ class ChosenRows:
 def mark(rows: Rows, earlier: Mark | None, compare: bool) -> Mark:
     """Return a mark of this moment, after which every change to the rows is logged.
 
-    With `compare`, changes are found by checksums. Those hold for any memory of the same layout, so the log
-    of an `earlier` mark then serves rows that have none of their own.
+    With `compare`, changes are found by checksums. Checksums stay valid for any memory of the same layout, so
+    rows that have no log of their own then reuse that of the `earlier` mark.
     """
     layout = rows.placement.own, rows.layout()
     if rows.log is None or (compare and not rows.log.compares):
