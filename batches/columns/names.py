@@ -21,7 +21,10 @@ def words(name: str) -> list[str]:
 
 
 def split_type(name: str) -> tuple[str, str]:
-    """Split RecBole's `user_id:token` into the name and the type. Any other name has the type ""."""
+    """Split a header such as `user_id:token` into the name and the type. Any other has the type "".
+
+    The data sets of the RecBole library have such headers.
+    """
     typed = re.fullmatch(r"(?i)(.+):(token|float|token[_ ]seq|float[_ ]seq)", name)
     if typed:
         return (typed[1], typed[2].lower().replace(" ", "_"))

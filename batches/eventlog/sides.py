@@ -1,7 +1,8 @@
-"""Measures whether a column of a log describes the user, the item, or neither.
+"""Measures whether a column of an event log describes the user, the item, or neither.
 
-A column describes the item if each item has one value of it, as a brand does. The two-tower model and
-`recommend` need to know that.
+An event log has a row for each interaction of a user with an item, which are its two *sides*. A column
+describes the item if each item has one value of it, as a brand does. The two-tower model and `recommend` need
+to know that.
 """
 
 from __future__ import annotations
@@ -19,19 +20,23 @@ from batches.files.source import Source
 
 
 class Agreement(NamedTuple):
-    """The share of events that have their user's first value of a column, and likewise their item's."""
+    """How constant a column is for each user, and for each item.
+
+    `user` is the share of events whose value equals that in the same user's first row. `item` is the same for
+    items.
+    """
 
     user: float
     item: float
 
 
 def agreements(source: Source, columns: Sequence[Column], log: EventLog) -> dict[str, Agreement]:
-    """Return each column's agreement. It is 1 for a side of which every member has one value."""
+    """Return each column's Agreement. `user` is 1 if no user has two values, and likewise `item`."""
     if not columns:
         return {}
     owners = {"user": log.owners, "item": log.sequence}
     sizes = {"user": len(log.users), "item": len(log.items)}
-    # A value is kept as an odd hash, so that 0 can stand for a user or an item that has not come yet.
+    # A value is kept as an odd hash, so that 0 can stand for a user or an item not seen yet.
     firsts = {(column.name, side): np.zeros(sizes[side], np.uint64) for column in columns for side in owners}
     agreeing: Counter[tuple[str, str]] = Counter()
 

@@ -20,7 +20,7 @@ from batches.files.part import Part, Piece, Segment, Wanted
 
 
 class ColumnarFile(Part):
-    """What the three formats share. A subclass opens its format, counts the rows and reads one segment."""
+    """The base of the three formats. A subclass opens its format, counts the rows and reads a segment."""
 
     format: str
 

@@ -1,4 +1,7 @@
-"""Which format a file has, by its content. One that is not read gets its name and a way forward."""
+"""Detects a file's format from its content, and opens the file with the reader for that format.
+
+For a format that is not supported, the error names the format and says what to do.
+"""
 
 from __future__ import annotations
 
@@ -88,7 +91,7 @@ def _refuse_other_formats(location: Location, told_separator: bool) -> None:
 
 
 def one_column_advice(part: Part) -> str | None:
-    """For a text file in which no separator was found: what it looks like, and what to do."""
+    """Return advice for a text file in which no separator was found, based on what it looks like."""
     if not isinstance(part, TextFile) or len(part.names) > 1:
         return None
     lines = [line.strip() for line in read_head(part.location).decode(errors="replace").splitlines()]

@@ -1,4 +1,7 @@
-"""A log with the columns of side tables, such as of users or items, added to each row by a shared key."""
+"""Joins *side tables*, such as a file of users or of items, to the main data (the *log*) by a shared key.
+
+This is a left join: every row of the log stays, and gains the side table's columns.
+"""
 
 from __future__ import annotations
 
@@ -53,14 +56,14 @@ class SideTable:
             )
 
     def rows_of(self, hashes: np.ndarray) -> np.ndarray:
-        """-1 where the table has no such key."""
+        """Return the table's row for each hashed key, or -1 where the table has no such key."""
         if not len(self.hashes):
             return np.full(len(hashes), -1)
         places = np.searchsorted(self.hashes, hashes).clip(max=len(self.hashes) - 1)
         return np.where(self.hashes[places] == hashes, self.rows[places], -1)
 
     def spelled(self, name: str) -> str:
-        """As the table's file has it."""
+        """Return a column's name as the side table's file spells it."""
         return self._spelling[self.columns.get(name, name)]
 
     def where(self, row: int, name: str) -> str:
@@ -139,7 +142,7 @@ class Joined(Source):
 
 @dataclass
 class _JoinedChunk(Chunk):
-    """Answers for the `added` columns from the side table, and for all others from the log's chunk."""
+    """A chunk that takes its `added` columns from the side table, and all others from the log."""
 
     inner: Chunk = field(kw_only=True)
     side: SideTable = field(kw_only=True)
@@ -180,9 +183,10 @@ class _JoinedChunk(Chunk):
 
 
 def join(data: Any, table: Any, on: str | None = None) -> Source:
-    """Both are whatever Source takes. The key is `on`, or else the one column that they share.
+    """Return `data` with the columns of `table` added to its rows. Both may be anything that Source takes.
 
-    A column whose name the log has already is called as in `users.name`, after the table's file.
+    The key is `on`, or else the one column that they share. A column whose name `data` has already is
+    prefixed with the name of the table's file, as in `users.name`.
     """
     log, source = as_source(data), as_source(table)
     present = set(map(names.key, log.names))
@@ -204,12 +208,12 @@ def join(data: Any, table: Any, on: str | None = None) -> Source:
 
 
 def side_tables(source: Source) -> list[SideTable]:
-    """In the order in which they were joined."""
+    """Return the source's side tables, in the order in which they were joined."""
     return [*side_tables(source.log), source.side] if isinstance(source, Joined) else []
 
 
 def completed(source: Source, sides: Sequence[SideTable], needed: Iterable[str]) -> Source:
-    """With those of `sides` that it takes to have the `needed` columns."""
+    """Return the source joined to those of `sides` that supply the `needed` columns which it lacks."""
     lacking, wanted = set(map(names.key, needed)) - set(map(names.key, source.names)), []
     for side in reversed(sides):  # A table's key may come from an earlier table.
         if lacking & set(map(names.key, side.columns)):

@@ -1,4 +1,4 @@
-"""What text formats share: cutting a file into segments of whole rows, without parsing them.
+"""Defines the base class of the text formats, which cuts a file into segments of whole rows unparsed.
 
 pyarrow then parses a segment at a time. Its own streaming readers read far ahead on other threads, cannot
 start in the middle of a file, and cannot say on which line a row began.

@@ -1,4 +1,4 @@
-"""Text with a user and then that user's items on each line, as research data sets of sequences have it."""
+"""Reads text files with a user and then that user's items on each line, as in research data sets."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _words(line: bytes) -> list[bytes]:
 
 
 class SequenceFile(LineFile):
-    """Gives a row of `user_id` and `item_id` for each item, in the order of the line."""
+    """A file of sequences, which gives a row of `user_id` and `item_id` for each item, in order."""
 
     def __init__(self, location: Location) -> None:
         super().__init__(location, [USER, ITEM])

@@ -1,4 +1,8 @@
-"""CSV, TSV and raw Criteo files. Every cell stays text here, so no id is ever taken for a number."""
+"""Parses delimited text files: CSV, TSV, and the headerless TSV of Criteo's click logs.
+
+dialect.py detects a file's layout, and lines.py cuts it into blocks of rows. Every cell stays text here, so
+no id is ever taken for a number.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,11 @@ _RECBOLE = {
 
 
 class TextFile(LineFile):
-    """Rows of cells between separators."""
+    """A delimited text file, whose layout is the given `Dialect`.
+
+    If its format fixes the kinds of its columns, as Criteo's and the RecBole library's do, `declared` has
+    them.
+    """
 
     separator: str
 
@@ -54,7 +62,8 @@ class TextFile(LineFile):
 
     def _each_line_is_a_row(self, lines: pa.Array, text: bytes) -> bool:
         sep = "".join(f"\\x{ord(character):02x}" for character in self.separator)
-        # Only a line that starts like a blank one can be. A byte beyond ASCII may belong to a space.
+        # Look for blank lines, which are not rows. Only those that start with whitespace, a quote, a
+        # separator or a non-ASCII byte (which may belong to a Unicode space) need the full check.
         starts = np.frombuffer(text, np.int8)[np.frombuffer(lines.buffers()[1], np.int64)[:-1]]
         doubtful = lines.filter((starts <= ord('"')) | (starts == ord(self.separator[0])))
         if any_matches(doubtful, rf'^[\x00-\x20"{sep}\x80-\xff]*$'):
@@ -117,7 +126,7 @@ class TextFile(LineFile):
 
 
 def _without_blank_rows(table: pa.Table) -> pa.Table:
-    """Spreadsheets save an empty row as separators alone."""
+    """Drop the rows whose cells are all blank, which is how spreadsheets save an empty row."""
     blanks = []
     for column in table.columns:
         blanks.append(pc.equal(pc.binary_length(pc.utf8_trim_whitespace(column)), 0))

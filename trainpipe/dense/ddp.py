@@ -1,6 +1,7 @@
-"""Bypasses a model's DDP wrappers, which would all-reduce every batch and cannot follow a branch.
+"""Bypasses a model's DDP wrappers while the pipeline runs it.
 
-replicas.py sums the gradients instead, once a window.
+DDP would all-reduce after every batch, and cannot cope with ranks that take different branches. replicas.py
+sums the gradients instead, once for each optimizer step.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _asleep: weakref.WeakKeyDictionary[nn.Module, RemovableHandle] = weakref.WeakKey
 
 
 class WithoutDDP(Patches):
-    """Inside the block, each DDP wrapper in the model calls its module and does nothing else."""
+    """A context in which each DDP wrapper in the model calls its module and does nothing else."""
 
     def __init__(self, model: nn.Module) -> None:
         self.wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]

@@ -1,5 +1,8 @@
 """Sums large dense gradients in buckets, while the window's last backward is still running.
 
+A *window* is the batches of one optimizer step. As in DDP, a *bucket* is a group of gradients that share one
+all-reduce.
+
     backward      [ layer 4 ][ layer 3 ][ layer 2 ][ layer 1 ]
     collectives              [ bucket  ][ bucket  ][ bucket  ][ table gradients ][ the rest ]
     update                                                                       [ tables   ][ dense ]
@@ -79,8 +82,8 @@ class EarlySums:
     def confirm(self) -> Pending[None]:
         """Check, after the backward, that the sums are still valid. They are in `.grad` after the wait.
 
-        A gradient can grow after it has left: reentrant checkpointing adds to a shared weight's once for
-        each use. Then all ranks sum again.
+        A gradient can grow after it has been sent, because reentrant checkpointing adds to a shared weight's
+        gradient once for each use. Then all ranks sum again.
         """
         grew = any(
             p.grad is not gradient or (gradient is not None and gradient._version != version)

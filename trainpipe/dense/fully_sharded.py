@@ -1,4 +1,4 @@
-"""The dense step of a model whose blocks are under FSDP2, which `fully_shard` has put there.
+"""Runs the forward and backward of a model whose blocks `fully_shard` has put under FSDP2.
 
 Such a block gathers its weights in the forward, and sums its gradients in the backward, with collectives of
 its own. So every rank must run every block, in one order:

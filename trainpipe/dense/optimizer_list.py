@@ -1,4 +1,4 @@
-"""Several dense optimizers, which the engine steps and saves as one."""
+"""Wraps several dense optimizers, so that the pipeline steps and saves them as one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Finds the parameters that take whole gradients, and steps each by its optimizer when a window closes."""
+"""Finds the parameters that take dense gradients, and steps each of them by its optimizer.
+
+engine/update.py uses it at each optimizer step, beside the sparse updates of the tables.
+"""
 
 from __future__ import annotations
 

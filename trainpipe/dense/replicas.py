@@ -1,4 +1,8 @@
-"""Keeps replicated parameters equal on all ranks, by one broadcast and a sum of gradients each window."""
+"""Keeps replicated parameters equal on all ranks, in place of DDP.
+
+It broadcasts them once, and then sums their gradients for each *window*, the batches of one optimizer step. A
+*header* is the short status message that each rank sends to all others.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 `DenseStep` is the interface, and `ModelStep` implements it for an ordinary model. The other implementations
 are in fully_sharded.py and stages/step.py.
+
+The *engine* is the training loop of the pipeline, in engine/. A *window* is the batches of one optimizer
+step. A *header* is the short status message that each rank sends to all others.
 """
 
 from __future__ import annotations
@@ -42,7 +45,7 @@ class OtherRanks(Protocol):
     """The services that the engine gives a step whose model has collectives that every rank must join."""
 
     def meet(self, point: int, complaint: str) -> None:
-        """Wait until every rank is at the point of this number. If one is elsewhere, all raise."""
+        """Wait until every rank is at the meeting point with this number. If one is elsewhere, all raise."""
 
     def discarding_table_gradients(self) -> AbstractContextManager[None]:
         """Return the context for a backward that is to leave the tables as they are."""

@@ -1,4 +1,4 @@
-"""The engine, which runs each `progress()` call of a pipeline.
+"""The engine, which is the training loop behind a pipeline and runs each of its `progress()` calls.
 
 A *window* is the batches of one optimizer step. Start with loop.py, which is one call from top to bottom.
 lookahead.py sends later batches' ids ahead, lockstep.py keeps the ranks in step, and update.py steps the

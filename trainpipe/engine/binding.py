@@ -1,6 +1,6 @@
-"""Everything that the engine derives from the model and the optimizer.
+"""Builds a *binding*: the objects that the training loop derives from the model and the optimizer.
 
-A binding is a cache. When the user changes either object, the engine builds a new one.
+A binding is a cache. When the user changes the model or the optimizer, loop.py builds a new one.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The record of one `progress()` or `flush()` call, and the rules for recovering from an error in it."""
+"""Records the state of one `progress()` or `flush()` call, and decides how to recover from an error in it.
+
+loop.py fills the record in, and carries the recovery out. A *window* is the batches of one optimizer step.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +53,7 @@ class Call:
         return self.batch.rows
 
     def fail_with(self, failure: Failure) -> NoReturn:
-        """Raise another rank's failure, as every rank does at this very call."""
+        """Record another rank's failure and raise it. Every rank raises it in the same call."""
         self.failure = failure
         raise RankError(failure.text)
 

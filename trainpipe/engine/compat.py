@@ -1,4 +1,4 @@
-"""Support for scripts that were written for torchrec's pipeline: its grad scaler, and its subclasses."""
+"""Supports scripts that were written for torchrec's pipeline, which use its grad scaler or subclass it."""
 
 from __future__ import annotations
 

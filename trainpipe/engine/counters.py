@@ -1,4 +1,4 @@
-"""The engine's counts of optimizer steps and skipped windows, and the loss scale that they determine."""
+"""Counts the optimizer steps that were taken and skipped, and adjusts the loss scale by them."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Detects that the user has changed the model or the optimizer, cheaply enough to run at every call.
 
-When it finds a change, the engine builds a new binding (see binding.py).
+When it finds a change, the training loop rebuilds what it has derived from them (see binding.py).
 """
 
 from __future__ import annotations

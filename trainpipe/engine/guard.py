@@ -1,7 +1,8 @@
 """Detects changes that user code makes to the gradients and that would miss the tables.
 
-Until a window closes, the tables' gradients are not in `.grad` but with its lookups. So `zero_grad()` would
-clear the dense gradients and leave theirs, and `autograd.grad` would find no way to a table at all.
+During a *window*, the batches of one optimizer step, the tables' gradients are kept with the lookups and not
+in `.grad`. So `zero_grad()` would clear only the dense gradients, and `autograd.grad` could not reach a table
+at all.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ class GradientGuard:
         self._markers.remove()
 
     def disturbed(self) -> bool:
-        """Say whether the last forward has left the window's gradient other than it found it."""
+        """Say whether the last forward has changed the gradients that the window has accumulated."""
         return self.backward_ran or self._have_changed(may_have_grown=False)
 
     def _have_changed(self, may_have_grown: bool) -> bool:

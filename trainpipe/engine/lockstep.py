@@ -1,4 +1,7 @@
-"""Keeps the ranks in step: at fixed points, every rank sends a small header to every other.
+"""Keeps the ranks in step: at fixed points, each sends a *header*, a short status message, to all others.
+
+To *serve* another rank is to join the collectives of a lookup or a read that it needs. A lookup is
+*unprepared* if its ids were not sent ahead of the forward.
 
 Each `progress()` call has one. It leaves after the forward and travels during the backward. A rank whose
 model needs an unprepared lookup sends an extra one early. The others meet it with their own, serve that
@@ -176,7 +179,7 @@ class Lockstep:
         return None
 
     def _with_names(self, received: Received, own: Header) -> Received:
-        """Fetch the named loss weights, if any. They travel separately, so other models do not pay."""
+        """Fetch the named loss weights, if any. They travel separately, to keep the header small."""
         if not any([other.named for other in received.headers]):
             return received
         return received._replace(headers=self._peers.gather(own))

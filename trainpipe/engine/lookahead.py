@@ -2,6 +2,9 @@
 
 A *segment* is the batches that share one lookup: a window, what is left of one whose lookup was thrown away,
 or one batch to evaluate. Every rank has the same segments, whatever its loader does.
+
+A *window* is the batches of one optimizer step. A *header* is the short status message that each rank sends
+to all others. To *announce* a segment is to send its sizes in a header.
 """
 
 from __future__ import annotations
@@ -94,7 +97,11 @@ class Lookahead:
 
     @property
     def version(self) -> int:
-        """The version of the weights. A stale lookup is valid for the next one, so a load adds two."""
+        """A number that identifies the current weights, to check that a lookup made ahead is still valid.
+
+        Each window adds one. A load adds two, because a lookup that was started before the update is marked
+        as valid for the next version, and must not survive the load.
+        """
         return self._windows + 2 * self._tables.loads()
 
     def window_ended(self) -> None:

@@ -1,4 +1,7 @@
-"""The engine. `Engine._progress` is one `progress()` call from top to bottom.
+"""The engine, which is the pipeline's training loop. `Engine._progress` is one `progress()` call.
+
+A *window* is the batches of one optimizer step. A *header* is the short status message that each rank sends
+to all others. The engine works on three windows at once:
 
 loader thread   window n+2   read, transform, copy to the device, check and bucketize the ids
 exchange        window n+1   announced as window n-1 closes; its ids travel while n runs
@@ -42,7 +45,7 @@ log = logging.getLogger("trainpipe")
 
 
 class Engine:
-    """Runs a dense step over batches, window by window. Every rank makes the same calls, in the same mode."""
+    """Trains on batches, one window at a time. Every rank makes the same calls, in the same mode."""
 
     def __init__(
         self, step: DenseStep[Any], optimizer: Any, peers: Peers, streams: Streams, options: Options

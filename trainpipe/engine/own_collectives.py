@@ -1,6 +1,6 @@
 """Detects a model that issues collectives itself.
 
-A rank that has run out of batches would never join them, so the engine raises an error instead of hanging.
+A rank that has run out of batches would never join them, so the pipeline raises an error instead of hanging.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The requests that a model may make of the other ranks in the middle of its forward.
+"""Defines the requests that a model's forward may make of the other ranks, such as an extra lookup.
 
 The tables and the dense step make them through this module, and lockstep.py carries them out.
 """
@@ -35,7 +35,7 @@ class Requests:
         self._keep(self._bound.lockstep.read(wish, *self._facts()))
 
     def meet(self, point: int, complaint: str) -> None:
-        """Wait until every rank is at the point of this number. If one is elsewhere, all raise."""
+        """Wait until every rank is at the meeting point with this number. If one is elsewhere, all raise."""
         self._refuse_in_backward("writes to a sharded table")
         self._keep(self._bound.lockstep.wait_for_all(point, complaint, *self._facts()))
 
@@ -53,12 +53,12 @@ class Requests:
         return self._call.training, self._bound.guard.backward_ran
 
     def _refuse_in_backward(self, action: str) -> None:
-        """Raise during the backward, when the others have this rank's header and no longer listen."""
+        """Raise if the backward is running, since the other ranks no longer answer requests by then."""
         if self._call.point is Point.BACKWARD:
             raise NotImplementedError(f"the model {action} during backward, as its forward did not")
 
     def _keep(self, result: Sequence[Lookup] | Failure) -> None:
-        """Keep the lookups made on the way, for any rank, so they get gradients as the window closes."""
+        """Keep the lookups that any rank's request has caused, so that they get gradients at the update."""
         if isinstance(result, Failure):
             self._call.fail_with(result)
         self._call.unprepared += result

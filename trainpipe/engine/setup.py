@@ -1,4 +1,4 @@
-"""Connects the ranks before an engine is built, and checks their devices and options."""
+"""Connects the ranks as a pipeline is built, and checks their devices and options."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Closes a window: it gathers the whole gradient, clips or skips it, and steps every weight once."""
+"""Takes the optimizer step: it gathers the accumulated gradient, clips or skips it, and steps each weight.
+
+That *closes* a window, which is the batches of one step. A *header* is the short status message that each
+rank sends to all others.
+"""
 
 from __future__ import annotations
 

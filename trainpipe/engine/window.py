@@ -50,7 +50,10 @@ class Window:
         return share(weight, self.expected)
 
     def correctable(self) -> bool:
-        """Return whether one factor can correct all the named losses, which share one gradient."""
+        """Return whether one factor can correct all the named losses for a window that ended early.
+
+        They share one gradient, so their actual weights must be in proportion to the expected ones.
+        """
         return in_proportion(self.expected, self.weight)
 
     def correction(self) -> float:

@@ -8,6 +8,8 @@ the state that the first reading began with, and puts it back afterwards.
 The records also tell the loader thread when it must not read ahead. `intercept.py` catches a draw from
 torch's generator as it happens. Python's and NumPy's have no such hook, so their states are compared around
 each batch.
+
+A *window* is the batches of one optimizer step.
 """
 
 from __future__ import annotations

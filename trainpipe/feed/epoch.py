@@ -1,6 +1,7 @@
 """One pass over an iterator or a loader, with the batches that were read ahead and have not run yet.
 
-The engine looks at coming batches with `peek`, to send their ids early, and calls `consume` once one has run.
+The training loop (engine/) looks at coming batches with `peek`, to send their ids early, and calls `consume`
+once one has run.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The engine's entry to its data: it finds the open epoch for an iterator or a loader, or starts one.
+"""Supplies the training loop (engine/) with data: it finds a loader's open epoch, or starts one.
 
 It also saves and loads the position in the data that was trained on last, which is what checkpoints store.
 """

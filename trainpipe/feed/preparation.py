@@ -1,6 +1,7 @@
-"""What is done to a batch between the loader and the model: copy it, weigh it, and prepare its lookups.
+"""Prepares a batch for the model: it copies it to the device, and finds its loss weight and its lookups.
 
-This work runs on the loader thread. The engine supplies the part that depends on the embedding tables.
+This work runs on the loader thread. The training loop (engine/) supplies the part that depends on the
+embedding tables. A *window* is the batches of one optimizer step.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Computes the AUC from logits that are summed into bins, over all rows and within groups of rows.
+"""Computes the AUC from a histogram of logits, over all rows and within groups of rows, such as a user's.
 
 `ClickMetrics` uses it, so that no rank has to keep or sort all its rows.
 """
@@ -10,8 +10,8 @@ from torch import Tensor
 
 # Logits less than 2 * _REACH / BINS = 0.00012 apart can tie; that moves an AUC by about 1e-6.
 BINS = 2**18
-_REACH = 16.0
-_COARSEST = 8  # At most this many bits are dropped from a group's bins, which leaves 1,024 of them.
+_REACH = 16.0  # Logits are compressed into the range from -_REACH to _REACH, which the bins divide evenly.
+_COARSEST = 8  # To save memory, up to 2**8 neighbouring bins are merged, which leaves 1,024 for a group.
 
 
 def bin_of(logits: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def bin_of(logits: Tensor) -> Tensor:
 def auc(mass: Tensor) -> float | None:
     """Return the AUC, or None if a class is absent.
 
-    `mass[bin]` is the weight of negatives and of positives.
+    `mass` has the shape `[bins, 2]`. It has the total weight of each bin's negatives, and of its positives.
     """
     negative, positive = mass.unbind(1)
     pairs = negative.sum() * positive.sum()
@@ -44,7 +44,7 @@ class GroupedScores:
         self._limit = limit
         self._parts: list[tuple[Tensor, Tensor, Tensor]] = []
         self._entries = 0
-        self.shift = 0  # This many low bits are dropped from the bins.
+        self.shift = 0  # Each 2**shift neighbouring bins have been merged into one.
         self.halvings = 0  # The groups have been halved this many times.
 
     def add(self, groups: Tensor, bins: Tensor, mass: Tensor) -> None:
@@ -80,7 +80,7 @@ class GroupedScores:
         return self._parts[0]
 
     def auc(self) -> float | None:
-        """Return the mean of the groups' AUCs, by their weights.
+        """Return the mean of the groups' AUCs, each weighted by the total weight of its rows.
 
         A group with only one class does not count.
         """

@@ -1,4 +1,4 @@
-"""The part of a list of layers that this rank holds."""
+"""Defines `StagedModel`, the module that builds and holds this rank's part of a list of layers."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Partition:
     placeholder: nn.Parameter  # An optimizer gets this on a rank that has nothing to train.
 
     def foreign_parameters(self) -> list[nn.Parameter]:
-        """Those of other ranks' layers that still exist in this process."""
+        """Return the parameters of other ranks' layers that still exist in this process."""
         return [parameter for ref in self.foreign if (parameter := ref()) is not None]
 
 
@@ -112,7 +112,7 @@ class StagedModel(nn.Module):
         loss_fn: Callable[..., Any] | None = None,
         **options: Any,
     ) -> Self:
-        """For a model that the user has split: `module` is this rank's stage, or a list of its stages.
+        """Build a model that the user has split. `module` is this rank's stage, or a list of its stages.
 
         Parameters that several ranks name with one key in `tied={key: parameter}` stay equal.
         """
@@ -148,7 +148,10 @@ class StagedModel(nn.Module):
             self.add_module("loss_fn", loss_fn)
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        """With nothing to train, an empty parameter is added: optimizers refuse an empty list."""
+        """Return an iterator over this rank's parameters.
+
+        If none of them trains, it adds an empty one, because optimizers refuse an empty list.
+        """
         found = list(super().parameters(recurse))
         if recurse and not any(parameter.requires_grad for parameter in found):
             found.append(self.rank_partition.placeholder)

@@ -1,4 +1,4 @@
-"""Watches the followed folder, and says which file is complete and comes next.
+"""Watches the folder of a `trainpipe train --follow` run, and says which file is complete and comes next.
 
 Only rank 0 does so, because the ranks of several hosts may see a file appear at different times.
 """
@@ -35,7 +35,7 @@ class Arrival(NamedTuple):
 
     @property
     def version(self) -> str:
-        """This text changes whenever the file does."""
+        """A text that changes whenever the file does."""
         return f"{self.location.path} {self.location.stamp}"
 
 
@@ -51,7 +51,10 @@ class Settling:
         self._due: dict[tuple[str, str], float] = {}
 
     def rested(self, files: Sequence[Location]) -> list[Location]:
-        """Return those of the files that have not changed for long enough, and forget all other files."""
+        """Return those of the files that have stayed unchanged for long enough.
+
+        It stops tracking any file that is not among `files`.
+        """
         now = monotonic()
         due = {}
         for file in files:
@@ -62,7 +65,7 @@ class Settling:
 
 
 def _patience_with(file: Location) -> int:
-    """Return how many times the usual wait a file gets."""
+    """Return the factor by which to lengthen the wait for a file that ends in the middle of a line."""
     try:
         tail = file.read(max(file.size - 64, 0), 64)
     except DataError:  # Whoever reads the file will name the problem.
@@ -92,7 +95,7 @@ def is_being_written(file: Location) -> bool:
 
 
 class SetAside(NamedTuple):
-    """Why a file cannot be used, and when it is tried again, as the cause may have been a lost connection."""
+    """A file that cannot be used, with the reason and the time of its next retry."""
 
     name: str
     reason: str
@@ -101,13 +104,13 @@ class SetAside(NamedTuple):
 
 
 class Arrivals:
-    """The files that the `patterns` stand for, as they become complete. Those among `others` are no data.
+    """Lists the files that match `patterns` as they become complete, and ignores those among `others`.
 
     Attributes:
         present: The versions of all files, as of the last look at the folder.
         set_aside: The files that cannot be used, by their versions.
         problem: Why the last look found nothing, such as that the folder is empty or out of reach.
-        expects_more: Whether some file has yet to rest.
+        expects_more: Whether some file has changed too recently to count as complete.
     """
 
     def __init__(self, patterns: Sequence[str], settle: float, others: Sequence[str] = ()) -> None:
@@ -159,7 +162,10 @@ class Arrivals:
         return entry is not None and monotonic() < entry.until
 
     def put_aside(self, arrival: Arrival, reason: str) -> bool:
-        """Pass this version of the file over, for twice as long each time. Return whether that is news."""
+        """Skip this version of the file for a while, which doubles each time.
+
+        Return whether it is skipped for the first time, or for a new reason.
+        """
         before = self.set_aside.get(arrival.version)
         pause = _FIRST_RETRY_SECONDS
         if before is not None:

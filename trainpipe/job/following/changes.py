@@ -1,7 +1,7 @@
-"""Notices when the data changes, by comparing each file with the files just before it.
+"""Detects data drift in a `trainpipe train --follow` run, by comparing each file with those just before it.
 
-An ordinary run compares new rows with its training rows. A run that follows a folder learns all the time, so
-for it the usual state of things is that of the last day or so.
+An ordinary run compares new rows with its training rows. A `--follow` run learns all the time, so its
+baseline is the most recent files.
 """
 
 from __future__ import annotations
@@ -30,10 +30,10 @@ _LEAST_AUC = 0.05
 
 
 class Measure(NamedTuple):
-    """One figure of a file, which is a mean over `size` things.
+    """One statistic of a file, which is a mean over `size` values.
 
     `kind` is "missing", "unknown", "amount", "rate", "label" or "auc", and `name` a column's or a label's.
-    `deviation` is the standard deviation of one of those things, unless the figure is a share.
+    `deviation` is the standard deviation of one of those values, unless the statistic is a proportion.
     """
 
     kind: str
@@ -48,7 +48,7 @@ class Measure(NamedTuple):
 
 
 class Profile:
-    """Sums up a file's rows for `Readers.summarise`. It encodes every value, and so finds any bad one."""
+    """Collects a file's statistics for `Readers.summarise`. It encodes every value, and so finds bad ones."""
 
     def __init__(self, schema: Schema) -> None:
         self._encoder = Encoder(schema, labelled=True)
@@ -86,7 +86,7 @@ class Profile:
         self.labelled += other.labelled
 
     def warnings(self, schema: Schema) -> list[str]:
-        """Return what is wrong with the file whatever came before it."""
+        """Return the warnings that need no earlier file: unmatched rows of a join, and infinite numbers."""
         found = [no_match(*join, count) for join, count in self.drift.unmatched.items() if count]
         for column in schema.inputs:
             if infinite := self.drift.counts[column.name]["infinite"]:
@@ -107,7 +107,7 @@ class Profile:
                 yield Measure(_label_kind(target.kind), target.name, total / count, int(count), target.scale)
 
     def unknown_shares(self, schema: Schema, unknown: Mapping[str, int]) -> Iterator[Measure]:
-        """Yield each column's share of ids without a row, given how many each mapped table did not know."""
+        """Yield each column's share of ids that have no table row, given each table's count of them."""
         features = schema.features
         ids: Counter[str] = Counter()
         for position, feature in enumerate(features):
@@ -207,7 +207,7 @@ def _in_words(schema: Schema, measure: Measure, usual: float) -> str:
 
 
 def _amount(column: Column, standardised: float) -> float:
-    """Return the number that the column's encoding turns into this one."""
+    """Convert a standardised value back to the column's own units."""
     number = standardised * column.scale + column.center
     if column.log:
         return math.copysign(math.expm1(abs(number)), number)

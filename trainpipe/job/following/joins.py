@@ -1,4 +1,7 @@
-"""Keeps a --follow run's side tables up to date, as new users and items are added to their files."""
+"""Reloads the `--join` files of a `--follow` run, as new users and items are added to them.
+
+Those files are the *side tables*, whose columns are added to each row of the data by a key.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from trainpipe.job.planning.settings import Settings
 
 
 class JoinedFiles:
-    """Watches the files of `--join` on rank 0. They `are_read` if the run has their present content."""
+    """Watches the files of `--join` on rank 0. `are_read` says that the run has their present content."""
 
     def __init__(self, settings: Settings, are_read: bool) -> None:
         self.patterns = [file_and_key(text)[0] for text in settings.join]
@@ -25,7 +28,7 @@ class JoinedFiles:
             self._read = files_of(self.patterns)[0]
 
     def have_changed(self) -> bool:
-        """Return whether the files are complete, and differ from those of the last time that this was so."""
+        """Return whether the files have changed since they were last read, and are completely written."""
         files, problem = files_of(self.patterns)
         # The run has its own copies, and so can do without a file that has gone.
         if problem is not None or files == self._read:
@@ -37,7 +40,7 @@ class JoinedFiles:
 
 
 def with_fresh_tables(sides: Sequence[SideTable], schema: Schema, settings: Settings) -> list[SideTable]:
-    """Read the files of `--join`, and return the run's side tables with each in the place of its old self.
+    """Read the files of `--join` again, and return the run's side tables with those replaced.
 
     Raise a DataError if one of them lacks a column that the model reads.
     """

@@ -1,5 +1,8 @@
 """Scores a new file, trains on it and publishes a checkpoint, on every rank of a --follow run.
 
+To *publish* a checkpoint is to save it in the run's folder, where an inference server can load it. A *slice*
+is the rows that train between two checkpoints, and the *ledger* (ledger.py) records which rows have trained.
+
 A file trains in slices, and most files are a single slice. A slice either ends in a checkpoint that has both
 the new weights and the ledger's record of the slice, or it leaves no trace:
 
@@ -130,7 +133,7 @@ class Learner:
             raise Stopped
 
     def renew_side_tables(self) -> None:
-        """Take up the files of --join as they are now. If they cannot be used, the old tables stay."""
+        """Reload the files of --join. If they cannot be used, the old side tables stay."""
         renewed: list[SideTable] = []
 
         def read() -> None:
@@ -149,7 +152,7 @@ class Learner:
             self._sides = renewed
 
     def learn(self, arrival: Arrival) -> str | None:
-        """Train on the file's new rows. Return None, or why that had to be given up."""
+        """Train on the file's new rows. Return None on success, and otherwise the reason for giving up."""
         reason = None
         echo = None  # If one rank's loader raises, the others get a RankError about that.
         try:
@@ -241,7 +244,7 @@ class Learner:
         return Trainer(self._pipeline, metrics=task.metrics).evaluate(task.test())
 
     def _test(self) -> dict[str, float]:
-        """Return the scores of the --test file. A fault in that is no reason to give up another file."""
+        """Return the scores on the --test file. If that cannot be used, warn and return no scores."""
         if self._plan.settings.test is None:
             return {}
         try:
@@ -253,7 +256,7 @@ class Learner:
         return scores_of(self._evaluate(Selection(source)))
 
     def _train(self, source: Source, is_new: np.ndarray, rows: range) -> int:
-        """Train once on the new ones among these rows, and return how many ids that has admitted."""
+        """Train once on the new ones among these rows, and return how many ids that added to the tables."""
         self._is_ahead = True
         if not (count := int(is_new[rows.start : rows.stop].sum())):
             return 0

@@ -1,4 +1,4 @@
-"""Remembers which rows of which files have trained, so that none trains twice.
+"""Remembers which rows of which files a `--follow` run has trained on, so that none trains twice.
 
 A file is recognised by its rows, and not by its name or its bytes. So it may be renamed, copied, uploaded
 again or compressed, and if rows are appended to it, only those train.
@@ -52,7 +52,7 @@ class Trained(NamedTuple):
     """How much of a file has trained already.
 
     Attributes:
-        rows: So many of its first rows have.
+        rows: The number of its first rows that have trained.
         interrupted: Whether the run was stopped in the middle of this file.
         was_cut: Whether the last of those rows was incomplete when it trained.
     """
@@ -80,7 +80,7 @@ class Ledger:
         return _key(version) in self._versions
 
     def trained_part(self, content: Content) -> Trained:
-        """Return the longest start of the file that has trained, under this name or another.
+        """Return how many of the file's first rows have trained, under this name or another.
 
         Raise a DataError if the file is one that has trained and has since been edited, because its new rows
         can no longer be told from the old.
@@ -108,7 +108,7 @@ class Ledger:
         return Trained()
 
     def record(self, content: Content, rows: int) -> None:
-        """Note that the file's first `rows` have trained. That replaces the record of a shorter start."""
+        """Record that the file's first `rows` have trained, in place of any record of fewer of its rows."""
         entry = np.zeros(1, _RECORD)
         entry["name"] = _key(content.arrival.name)
         if rows == len(content):
@@ -125,7 +125,7 @@ class Ledger:
         self._keep(np.concatenate([records[~replaced], entry]))
 
     def outdated(self, present: Iterable[str]) -> list[int]:
-        """Return the places of the records to forget, given the versions of the files in the folder."""
+        """Return the indices of the records to forget, given the versions of the files in the folder."""
         if len(self._records) <= MOST_GONE:
             return []
         keys = np.array([_key(version) for version in present], np.uint64)
@@ -152,7 +152,10 @@ class EarlierRows:
             self._hashes = self._hashes[:0]
 
     def among(self, hashes: np.ndarray) -> np.ndarray:
-        """Return which of a file's rows that run has trained on. Unless most are known, none counts."""
+        """Return a mask of the file's rows that the earlier run has trained on.
+
+        The mask is all False unless more than half of the rows are recognised.
+        """
         none = np.zeros(len(hashes), bool)
         if not len(self._hashes) or len(hashes) < _FEWEST_TO_RECOGNISE:
             return none

@@ -117,7 +117,7 @@ class _Loop:
         self._report()
 
     def _report(self) -> None:
-        """Write the report. The run is worth more than that, so it goes on if it cannot."""
+        """Write the report on rank 0. If that fails, warn and go on training."""
         if ranks.rank() != 0:
             return
         try:

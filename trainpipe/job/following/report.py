@@ -18,7 +18,7 @@ _MOST_SET_ASIDE = 100
 
 
 def headline_metrics(metrics: Iterable[str]) -> list[str]:
-    """Return the metrics to go by, with the main one first: the AUC or the RMSE, and any log loss."""
+    """Return the metrics to show first: the AUC or the RMSE, and then any log loss."""
     kinds = {metric: metric.rpartition(": ")[2] for metric in metrics}
     main = [metric for metric, kind in kinds.items() if kind in ("auc", "rmse")]
     return main + [metric for metric in kinds if metric == "logloss"]

@@ -1,4 +1,7 @@
-"""Selects some rows of a stretch of a file, so that training on a slice reads little more than that slice."""
+"""Selects rows from a range of a file, so that training on that range reads little else of the file.
+
+A `--follow` run trains on a large file in such ranges, or *slices*, with a checkpoint after each.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from trainpipe.job.inputs.data import Selection
 
 
 def selection_of(source: Source, is_chosen: np.ndarray, stretch: range) -> Selection:
-    """Return the rows in the stretch that the mask has, which has an entry for each row of the file."""
+    """Select the rows in the range `stretch` for which `is_chosen`, a mask over the whole file, is set."""
 
     def chosen(rows: np.ndarray) -> np.ndarray:
         # The file may have grown since the mask was made.

@@ -1,7 +1,8 @@
-"""Plans a run that follows a folder: where its schema and its side tables come from.
+"""Plans a `trainpipe train --follow` run: it finds the run's schema and its side tables (`--join`).
 
 A resumed run has its own, and one with `--init` takes the earlier run's. Any other waits for its first files,
-and fits a schema on them. In each case the columns of ids get mapped tables, which admit ids as they come.
+and fits a schema on them. In each case the columns of ids get tables with `ids="map"`, which add a row for
+each new id.
 """
 
 from __future__ import annotations
@@ -44,16 +45,16 @@ _MOST_FIRST_FILES = 100  # Of a longer backlog, the schema is fitted on so many 
 
 
 class Audience(Protocol):
-    """Whoever is told what a --follow run does. Every rank makes these calls."""
+    """The interface through which a --follow run reports its progress. Every rank makes these calls."""
 
     def say(self, text: str) -> None:
-        """Take a remark about the run's progress."""
+        """Show a remark about the run's progress."""
 
     def warn(self, texts: Iterable[str]) -> None:
-        """Take warnings."""
+        """Show these warnings."""
 
     def trained(self, file: ScoredFile, history: History) -> None:
-        """Take the news that all of a file has trained, and that the model has been published."""
+        """Report that all of a file has trained, and that its checkpoint has been saved."""
 
 
 @dataclass(frozen=True, kw_only=True)

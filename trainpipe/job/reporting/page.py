@@ -1,4 +1,4 @@
-"""Fills a template of this folder, and writes it as a run's report.html.
+"""Renders one of this folder's Jinja templates as report.html, in the output folder of `trainpipe train`.
 
 The report is one file with no script and no outside resource, so it can be mailed and opened offline.
 """
@@ -18,7 +18,7 @@ from trainpipe.job.runs.folder import VERSION
 from trainpipe.job.runs.transfer import replacing
 from trainpipe.job.training.network import TITLES
 
-# Column names come from the user's file, and autoescape keeps them text.
+# Column names come from the user's file, so they are escaped, lest they be read as HTML.
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, ""),
     autoescape=True,
@@ -30,7 +30,7 @@ _TEMPLATES = jinja2.Environment(
 def write_page(setup: Setup, template: str, **values: Any) -> None:
     """Write the report. The template gets the `values`, and the run's schema and settings."""
     assert setup.folder is not None
-    # Reports get passed around, and a full path tells more than it should.
+    # Reports get shared, so they show only file names: a full path or a URL may be private.
     settings = setup.settings.with_files(lambda name: PurePath(without_secrets(name)).name)
     chosen = {name: value for name, value in dataclasses.asdict(settings).items() if value not in (None, ())}
     for name in ("data", "test", "join", "init"):

@@ -1,4 +1,4 @@
-"""A finished next-item run, ready to recommend in one process and without torchrec."""
+"""Recommends items from a finished next-item run, in one process and without torchrec."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The description of a table module that every adapter returns, and whether the module can be served."""
+"""Defines `Collection`, the description of a table module that every adapter returns.
+
+It also decides whether the pipeline can *serve* the module, which is to do its lookups in place of its
+forward.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`DirectUse`, which a table's `weight` calls when a batch reads it, sums over it or writes to it."""
+"""Defines `DirectUse`, which a table's `weight` calls when a batch reads it, sums over it or writes to it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class OtherRanks(Protocol):
         """Have all ranks answer this request for a table or for sums."""
 
     def meet(self, point: int, complaint: str) -> None:
-        """Wait until every rank is at the point of this number. If one is elsewhere, all raise."""
+        """Wait until every rank is at the meeting point with this number. If one is elsewhere, all raise."""
 
 
 class DirectUse:

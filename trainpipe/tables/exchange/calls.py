@@ -1,6 +1,7 @@
-"""One call of a table module, and the autograd function that cuts the graph at its output.
+"""Records one call of a table module, and cuts the autograd graph at that call's output.
 
-The gradient stops there, and waits in the call until the window closes.
+The gradient stops there, and is kept with the call until the end of the *window*, which is the batches of one
+optimizer step.
 """
 
 from __future__ import annotations

@@ -1,5 +1,8 @@
 """Sends each row once: a window's distinct rows travel in place of its pooled vectors, if they are fewer.
 
+A *window* is the batches of one optimizer step. A *fused* table is several shards that share one lookup and
+one update.
+
     pooled     bags of ids -> owner      a vector a bag <- owner      a gradient a bag -> owner
     distinct   each id once -> owner     its row <- owner             its summed gradient -> owner
 
@@ -41,7 +44,7 @@ class Found(NamedTuple):
 
 
 class Repeats:
-    """Finds the distinct rows of a window. The loader thread does so ahead, as it may wait for the device."""
+    """Finds the distinct rows of a window. The loader thread does it ahead, as it can wait for the device."""
 
     def __init__(self, layout: Layout, rank: int, streams: Streams, wire_dtype: torch.dtype) -> None:
         self._layout = layout
@@ -113,7 +116,7 @@ class Repeats:
         return Distinct(rows, bags, kernel.prepare(bags, total))
 
     def _most_rows(self, outbox: Outbox, addresses: list[Address]) -> list[int]:
-        """Return, for each address, how many distinct rows are still worth it."""
+        """Return, for each address, the most distinct rows that take fewer bytes than its pooled vectors."""
         limits = []
         for address in addresses:
             # A row or a bag costs its id or its length, its vector, and its gradient with a flag.

@@ -1,4 +1,7 @@
-"""The map of where every shard of every table is, which all ranks share and route their ids by."""
+"""Records where every shard of every table is. All ranks have the same layout, and route their ids by it.
+
+A *fused* table is several shards that share one lookup and one update.
+"""
 
 from __future__ import annotations
 

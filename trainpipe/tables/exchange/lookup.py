@@ -1,4 +1,7 @@
-"""One round trip to the tables' owning ranks, for any number of module calls.
+"""Makes one lookup: a round trip to the ranks that own the rows, for any number of module calls.
+
+A *window* is the batches of one optimizer step. A *fused* table is several shards that share one lookup and
+one update.
 
     send_ids()          ids       -> owners     a window ahead
     start_vectors()     vectors   <- owners     when the window opens; waited for where the model asks

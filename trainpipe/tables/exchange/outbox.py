@@ -1,4 +1,8 @@
-"""The outbox of a lookup: the bags that a rank asks of each fused table, and the sizes that it announces."""
+"""Collects the bags of ids that a rank sends in one lookup, by destination, and counts them.
+
+The destinations are fused tables (tables/fused.py). The counts are sent first, so that the owning ranks know
+how much to receive.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Serves the calls of plain nn.Embedding and nn.EmbeddingBag modules.
+"""Answers a model's calls of plain nn.Embedding and nn.EmbeddingBag modules, in place of their forward.
 
 guesses.py says which ids each module is expected to get. All guesses of a batch are looked up ahead, as one
 call of one collection. A call gets those vectors only if its ids are the guessed ones, so a wrong guess costs

@@ -1,4 +1,4 @@
-"""The requesting rank's side of the owners' replies: vectors for each call, and their gradients going back.
+"""Receives the vectors that the owning ranks send for a lookup, and collects their gradients to send back.
 
 A reply holds a vector for each bag, or else the distinct rows, which are pooled here.
 """
@@ -30,7 +30,10 @@ _Piece = tuple[int, int, int]
 
 
 class Replies:
-    """The vectors that are travelling to this rank. Calls refer to it, so it must not refer to them."""
+    """The vectors that are travelling to this rank.
+
+    The calls refer to this object, so it must not refer to them, which would make a reference cycle.
+    """
 
     def __init__(self, arrived: Pending[list[list[Tensor]]], timer: Timer) -> None:
         self._arrived = arrived

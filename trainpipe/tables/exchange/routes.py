@@ -3,6 +3,9 @@
 A *slice* is one feature read through one range of a table's columns; only a column-wise table has several.
 The slices that go to one fused table form a *route*, and travel as one tensor. Row-wise slices of one width
 form a route too, whose ids are bucketized by their owning rank; and so do those of each mapped table.
+
+A *fused* table is several shards that share one lookup and one update. A *mapped* table (`ids="map"`) gives
+each raw id a row of its own.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 This is the requesting rank's side, and all of it runs on the device. The host gets the sizes and errors that
 it needs through `Streams.read`.
+
+A *fused* table is several shards that share one lookup and one update. A *bucket* is the bags for one of
+them.
 """
 
 from __future__ import annotations

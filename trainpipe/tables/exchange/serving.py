@@ -3,6 +3,9 @@
 Nothing is traced. A module's likely inputs are found in the batch by feature name and looked up ahead.
 If the model passes one of those very objects, unmodified, it gets the prepared vectors. Anything else is
 looked up on the spot, which is slower and just as exact.
+
+Answering a module's calls in this way is called *serving* it. The *engine* is the training loop of the
+pipeline, in engine/.
 """
 
 from __future__ import annotations
@@ -61,7 +64,10 @@ class Candidate:
         self._stamp = _stamp(features)
 
     def new_call(self) -> ModuleCall | None:
-        """Return a new call. If lookups shared one, a batch that is looked up again would count twice."""
+        """Return a new ModuleCall for this input.
+
+        Each lookup needs its own, or a batch that is looked up again would count twice.
+        """
         if self.request is None:
             return None
         return ModuleCall(self.router, self.request)

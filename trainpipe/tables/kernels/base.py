@@ -1,4 +1,8 @@
-"""The interface that every kernel implements, and the bags of ids and the gradients that it works on."""
+"""The interface that every kernel implements, and the bags of ids and the gradients that it works on.
+
+A *fused* table is several shards that share one lookup and one update. A *bag* is a list of ids whose rows
+are summed.
+"""
 
 from __future__ import annotations
 

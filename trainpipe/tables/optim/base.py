@@ -1,4 +1,4 @@
-"""The base class of the row optimizers. Each has named state, and a rule for a row that a window touched.
+"""The base class of the row optimizers. Each has named state, and updates the rows that a step looked up.
 
 All of ours are cases of one formula, which is what each kernel implements:
 

@@ -1,4 +1,6 @@
-"""Optimizers that are declared on a parameter by `apply_optimizer_in_backward`.
+"""Reads and edits the optimizers that `apply_optimizer_in_backward` attaches to a parameter.
+
+This project calls such an optimizer *declared*.
 
 torch keeps a declaration in three lists on the parameter, and torchrec reads it there: the classes, their
 settings, and an instance of each.

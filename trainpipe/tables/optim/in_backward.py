@@ -1,6 +1,6 @@
 """Stops the optimizers of `apply_optimizer_in_backward` from stepping while a pipeline runs a batch.
 
-They would step inside every backward(), before the window's whole gradient is known.
+They would step inside every backward(), before the gradient has been accumulated over all batches.
 """
 
 from __future__ import annotations

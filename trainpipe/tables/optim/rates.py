@@ -1,4 +1,4 @@
-"""A table's learning rate, and the parameter groups through which users change it."""
+"""Keeps a table's learning rate in step with the parameter groups through which users change it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ def same_rate(first: float, second: float) -> bool:
 class Rate:
     """A table's learning rate. Groups of several optimizers may stand for it, and the last change counts.
 
-    `group` is the table's group in `trainpipe.table_optimizer(model)`. Of two changes at once, its change
-    counts, and after it that of the optimizer which was followed first.
+    `group` is the table's group in `trainpipe.table_optimizer(model)`. If several groups change at once,
+    `group` wins, and after it the one whose optimizer was passed to `follow` first.
     """
 
     def __init__(self, table: str, lr: float) -> None:
@@ -29,7 +29,10 @@ class Rate:
         self._seen = [lr]
 
     def follow(self, optimizer: Any, number: int = 0) -> None:
-        """Follow that group of the optimizer. One that has already left the first rate counts as changed."""
+        """Track the rate of this group of the optimizer.
+
+        If the group's rate already differs from its initial one, that counts as a change.
+        """
         if not any(each is optimizer for each, _ in self._followed):
             now = float(optimizer.param_groups[number]["lr"])
             self._followed.insert(0, (optimizer, number))

@@ -1,7 +1,7 @@
 """The adapter for the modules in a user's own DistributedModelParallel, with their shards and optimizers.
 
 torchrec plans, allocates and saves them. The pipeline looks rows up and updates them in place, because
-the fused kernels update inside backward(), before a window's whole gradient is known.
+the fused kernels update inside backward(), before the accumulated gradient is known.
 """
 
 from __future__ import annotations
