@@ -5,7 +5,7 @@ stores only the table rows that have changed since the link before, and all othe
 a chain is to end it with a new full checkpoint. That one may store the changed rows too, so that an inference
 server which has loaded every link need not read all of the tables again.
 
-Each checkpoint has a *manifest*, the JSON file that describes it. These of its keys tie the links together:
+Each checkpoint has a *manifest*, the JSON file that describes it. Three of its keys tie the links together:
 
     id          a random name, which tells this checkpoint from any other that was saved at the same path
     needs       the name and id of each earlier link of its chain, from the full checkpoint on

@@ -3,8 +3,8 @@
 To *serve* another rank is to join the collectives of a lookup or a read that it needs. A lookup is
 *unprepared* if its ids were not sent ahead of the forward.
 
-Each `progress()` call has one. It leaves after the forward and travels during the backward. A rank whose
-model needs an unprepared lookup sends an extra one early. The others meet it with their own, serve that
+Each `progress()` call sends one header. It leaves after the forward and travels during the backward. A rank
+whose model needs an unprepared lookup sends an extra one early. The others meet it with their own, serve that
 lookup, and send theirs again:
 
     rank 0   forward ... LOOKING_UP  -> lookup -> ... RUNNING_A_BATCH   backward
