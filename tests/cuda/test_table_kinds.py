@@ -142,6 +142,6 @@ def reads_and_computed_ids():
 
 
 # A sum over a table and its gradient pass through the host, and so does the comparison of computed ids.
-@pytest.mark.cuda(waits=[*UNPREPARED, "WholeReads._sum", "WholeReads.send_gradients"])
+@pytest.mark.cuda(waits=[*UNPREPARED, *ON_THE_HOST, "WholeReads._sum", "WholeReads.send_gradients"])
 def test_whole_reads_and_computed_ids(on_ranks):
     on_ranks(2, reads_and_computed_ids, backend="nccl")

@@ -221,7 +221,7 @@ class Peers:
     ) -> None:
         self.watchdog.wait(exchange, number, self.timeout, deadline)
         if exchange.out_of_step:
-            doing = exchange.out_of_step | {self.rank: exchange.what}
+            doing = dict.fromkeys(range(self.size), exchange.what) | exchange.out_of_step
             raise RankError(self.watchdog.fail(out_of_step(doing)))
 
     def merging(self, what: str) -> AbstractContextManager[None]:

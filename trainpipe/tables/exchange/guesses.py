@@ -51,7 +51,7 @@ class Match(NamedTuple):
 class Guesses:
     """The ids that are expected of one batch. The loader thread works them out, and adds their request."""
 
-    def __init__(self, batch: Any, expected: Sequence[_Guess], streams: Streams) -> None:
+    def __init__(self, batch: Any, expected: Sequence[_Guess]) -> None:
         self.tensors = [each for each in tree.tensors(batch) if each.layout == torch.strided]
         self.integers = [each for each in self.tensors if each.dtype in ID_DTYPES]
         self.versions = [tensor._version for tensor in self.integers]
@@ -77,14 +77,12 @@ class Guesses:
                 self.by_memory[guess.table, views.elements(ids)] = output, guess
             # Even a reshape that changes nothing would make the two threads trade the GIL.
             self.inputs.append((guess.table, ids if ids.dim() == 1 else ids.reshape(-1)))
-        self.computed = None
-        if computed:
-            self.computed = streams.hand_off(self._own_copies(computed))
+        self.computed = self._own_copies(computed)
 
     def _own_copies(self, computed: dict[int, Tensor]) -> dict[int, Tensor]:
         """Copy the ids that are views of the batch, which the model may edit before they are compared."""
         of_batch = {each.untyped_storage().data_ptr() for each in self.integers}
-        if not of_batch:
+        if not (of_batch and computed):
             return computed
         return {
             output: ids.clone() if ids.untyped_storage().data_ptr() in of_batch else ids
@@ -124,7 +122,6 @@ class Guesser:
         self._history: dict[_Guess, tuple[int, int]] = {}
         self._batches = 0
         self._guesses: Guesses | None = None
-        self._computed: dict[int, Tensor] = {}
         self._recorded_tables: set[ShardedTable] = set()
         self._wants_recording = False
         self._next_recording = 0
@@ -133,8 +130,9 @@ class Guesser:
     def begin(self, guesses: Guesses) -> None:
         """Start on a batch. A recording slows its forward down, so it is made only when it can help."""
         self._guesses = guesses
-        if guesses.computed is not None:
-            self._computed = guesses.computed.take()
+        if guesses.computed and not self._streams.on_host:
+            # They were computed before the batch was handed off, so the wait for the batch covers them.
+            self._streams.retain(guesses.computed)
         if self._wants_recording and self._batches >= self._next_recording:
             self.recorder = Recorder(guesses.tensors, self._streams)
             self._next_recording = self._batches + self._pause
@@ -154,7 +152,6 @@ class Guesser:
         self.expected = tuple(self._history)
         self._batches += 1
         self._guesses = None
-        self._computed = {}
         self.recorder = None
 
     def match(self, table: ShardedTable, input: Tensor) -> Match:
@@ -165,7 +162,7 @@ class Guesser:
         if guesses.by_memory and (found := guesses.by_memory.get((table, views.elements(input)))):
             return self._match_part_of_batch(guesses, *found)
         for guess, output in guesses.by_value.get(table, {}).items():
-            if self._are_equal(self._computed[output], input):
+            if self._are_equal(guesses.computed[output], input):
                 self._confirm(guess)
                 return Match(output)
         if (cutout := views.find(input, guesses.integers)) is not None:

@@ -70,7 +70,8 @@ def _as_int64(asked: list[Asked]) -> list[Tensor]:
     return lengths + ids + weights
 
 
-def _pool_output(table: FusedTable, located: Bags, request: Request) -> Tensor:
+def _pool_output(table: FusedTable, request: Request, training: bool) -> Tensor:
+    located = table.locate(request.buckets[0].bags, training)
     pooled = table.pool(located, 1 if request.by_row else request.features)
     # It is detached because autograd lets nobody write to a view that a custom function has returned.
     return pooled.view(request.sizes[0], request.features * table.width).detach()
@@ -182,13 +183,9 @@ class Lookup:
         # call that needs no other table can wait until the model asks, and then pool into its output.
         can_wait = not (table.on_host or self._stale)
         if can_wait and all([each.call.request.value.features for each in asked]):
-            by_call = split_bags(
-                located, [each.bag_count for each in asked], [each.id_count for each in asked]
-            )
-            for each, bags in zip(asked, by_call, strict=True):
-                each.call.deliver_output(
-                    functools.partial(_pool_output, table, bags, each.call.request.value)
-                )
+            for each in asked:
+                request = each.call.request.value
+                each.call.deliver_output(functools.partial(_pool_output, table, request, self._training))
             return
         pieces = split(table.pool(located), [each.bag_count for each in asked])
         for each, piece in zip(asked, pieces, strict=True):

@@ -51,7 +51,7 @@ class PlainServer:
 
     def guess(self, batch: Any) -> Guesses:
         """Work out the ids that are expected of a batch, and bucketize them."""
-        guesses = Guesses(batch, self.guesser.expected, self._streams)
+        guesses = Guesses(batch, self.guesser.expected)
         inputs = guesses.inputs
         padded = [n for n, (table, _) in enumerate(inputs) if _has_padding_row(table)]
         guesses.padding_rows = {output: len(inputs) + n for n, output in enumerate(padded)}

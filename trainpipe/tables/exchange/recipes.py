@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainpipe.streams import Handoff, Streams
+from trainpipe.streams import Streams
 
 # A recipe runs only these functions. None draws random numbers, and each is cheap beside a lookup.
 _REPEATABLE = frozenset(
@@ -31,7 +31,7 @@ _REPEATABLE = frozenset(
     cat concat stack pad flip roll cumsum sum zeros_like ones_like full_like
     """.split()  # noqa: SIM905
 )
-_LARGEST_CONSTANT = 1 << 22  # A recipe keeps a copy of each tensor that does not come from the batch.
+_LARGEST_CONSTANT = 1 << 20  # A recipe keeps a copy of each tensor that does not come from the batch.
 
 
 class Recipe:
@@ -62,13 +62,17 @@ class _BatchTensor(Recipe):
 
 
 class _Constant(Recipe):
-    """A tensor that does not come from the batch, such as a buffer of offsets."""
+    """A tensor that does not come from the batch, such as a buffer of offsets.
 
-    def __init__(self, value: Handoff[Tensor]) -> None:
-        self.value = value
+    Its copy stays on the host, so that a recipe can run on any stream.
+    """
+
+    def __init__(self, value: Tensor, streams: Streams) -> None:
+        self._streams = streams
+        self._on_host = streams.download(value.clone())()
 
     def compute(self, tensors: Sequence[Tensor], known: dict[Recipe, Any]) -> Any:
-        return self.value.take()
+        return self._streams.put(self._on_host)
 
 
 def _result_of(argument: Any, tensors: Sequence[Tensor], known: dict[Recipe, Any]) -> Any:
@@ -136,7 +140,7 @@ class Recorder(TorchFunctionMode):
         if not is_plain or tensor.numel() > _LARGEST_CONSTANT:
             return None
         with torch._C.DisableTorchFunction():
-            return _Constant(self._streams.hand_off(tensor.clone()))
+            return _Constant(tensor, self._streams)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

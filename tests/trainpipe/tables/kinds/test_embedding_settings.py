@@ -14,6 +14,7 @@ from tests.trainpipe.tables.test_direct_use import make_data, rows_of
 from trainpipe import TableOptimizer, checkpoint
 from trainpipe.tables.exchange.recipes import Recorder
 from trainpipe.tables.random import hashed
+from trainpipe.testing import SimulatedDevice
 
 SGD = TableOptimizer("sgd", 0.1)
 
@@ -169,6 +170,20 @@ def computed_ids():
 def test_ids_that_the_forward_computes_are_looked_up_ahead(on_ranks):
     computed_ids()
     on_ranks(2, computed_ids)
+
+
+def test_computed_ids_cross_the_streams_without_a_race():
+    def ids_of(model, batch):
+        return batch["user"] + model.offsets[1], batch["item"].float().long()
+
+    data = make_data([12])
+    with SimulatedDevice() as device:
+        model = trainpipe.shard(Net(ids_of), "cpu", SGD, embeddings=True)
+        optimizer = torch.optim.SGD(model.head.parameters(), 0.1)
+        options = {"loss_weight": rows_of, "prefetch": 1}
+        with trainpipe.TrainPipelineSparseDist(model, optimizer, device, **options) as pipeline:
+            assert "not overlapped" not in train(pipeline, data).explain()
+    assert_same(model, plain_loop(Net(ids_of)).train(data))
 
 
 def test_random_ids_are_never_drawn_ahead():
