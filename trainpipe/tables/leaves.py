@@ -73,8 +73,9 @@ class TableLeaf(nn.Module):
     def _in_own_dtype(self, result: Tensor) -> Tensor:
         """Cast a plain embedding's result to its dtype. A collection gives float32, whatever its rows are."""
         table = self.sharded_table
-        if table.is_plain:
-            return result.to(self.result_dtype or table.config.dtype)
+        dtype = self.result_dtype or table.config.dtype
+        if table.is_plain and result.dtype is not dtype:
+            return result.to(dtype)
         return result
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:

@@ -64,6 +64,7 @@ class Guesses:
 
         results: dict[Recipe, Any] = {}
         computed: dict[int, Tensor] = {}
+        flat: dict[object, Tensor] = {}  # Several tables may take the same ids.
         for guess in expected:
             output = len(self.inputs)
             if isinstance(guess.source, Recipe):
@@ -75,8 +76,10 @@ class Guesses:
                 if (ids := guess.source.of(self.integers)) is None or not ids.numel():
                     continue
                 self.by_memory[guess.table, views.elements(ids)] = output, guess
-            # Even a reshape that changes nothing would make the two threads trade the GIL.
-            self.inputs.append((guess.table, ids if ids.dim() == 1 else ids.reshape(-1)))
+            # Every operator makes the two threads trade the GIL, even a reshape that changes nothing.
+            if guess.source not in flat:
+                flat[guess.source] = ids if ids.dim() == 1 else ids.reshape(-1)
+            self.inputs.append((guess.table, flat[guess.source]))
         self.computed = self._own_copies(computed)
 
     def _own_copies(self, computed: dict[int, Tensor]) -> dict[int, Tensor]:
