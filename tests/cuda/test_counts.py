@@ -137,6 +137,38 @@ def test_launches_do_not_grow_with_the_number_of_cached_tables():
     assert few == many and few["index_copy_"] >= 3 * 2
 
 
+def launches_of_maps(tables, plan=None):
+    """Of the windows in which the maps have stopped growing, and both admit and evict ids."""
+    device = "cuda" if plan is None else trainpipe.init_distributed()
+    model = trainpipe.shard(ManyTables(tables, True, ids="map"), device, "rowwise_adagrad", plan)
+    counts, data = Counter(), batches_for(tables, 50, 12)
+    for n, batch in enumerate(data):
+        ids = batch.ids.values()
+        ids.copy_(torch.arange(len(ids)) % 40 + 40 * (n % 3))
+    batches = iter(data)
+    with trainpipe.TrainPipelineSparseDist(model, dense_optimizer(model), device) as pipeline:
+        for _ in range(6):
+            pipeline.progress(batches)
+        with Counting(counts):
+            for _ in range(3):
+                pipeline.progress(batches)
+    assert all(each.evictions for each in trainpipe.id_counts(model).values())
+    del counts["bytes up"]
+    return counts
+
+
+def launches_of_maps_do_not_grow(plan=None):
+    few, many = (launches_of_maps(tables, plan) for tables in (4, 12))
+    assert few == many and few["index_copy_"] >= 3 * 3
+
+
+@pytest.mark.cuda(waits=["SideStreams.download", "reached_ids"])
+def test_launches_do_not_grow_with_the_number_of_mapped_tables(on_ranks):
+    pytest.importorskip("numpy")
+    launches_of_maps_do_not_grow()
+    on_ranks(2, launches_of_maps_do_not_grow, "row_wise", backend="nccl")
+
+
 @pytest.mark.skipif(not is_active(), reason="only the emulated device tells what the host has waited for")
 @pytest.mark.cuda(waits=["SideStreams.download"])
 @pytest.mark.parametrize("ids", ["index", "map"])

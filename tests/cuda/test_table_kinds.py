@@ -14,6 +14,7 @@ from tests.oracle import Plain, make_data, rank, world
 from tests.trainpipe.checkpoint import chains
 from tests.trainpipe.tables import test_direct_use as direct
 from tests.trainpipe.tables.kinds import test_embeddings as plain
+from tests.trainpipe.tables.kinds import test_fused_maps as fused_maps
 from tests.trainpipe.tables.kinds.nets import ADAM, OPTIMIZERS, Net, SparsePlain, assert_same, start, train
 from tests.trainpipe.tables.kinds.test_cache import TALL, cache_of, tall_data
 from tests.trainpipe.tables.kinds.test_raw_ids import ByDict, Mapped, raw_data
@@ -96,6 +97,11 @@ def cached(folder, meta=False, **changes):
 def test_a_mapped_table(on_ranks, tmp_path):
     mapped(tmp_path / "one")
     on_ranks(2, mapped, tmp_path / "two", backend="nccl")
+
+
+@pytest.mark.cuda(waits=ON_THE_HOST + MAPPED)
+def test_mapped_tables_that_share_their_launches(tmp_path):
+    assert fused_maps.each_as_alone(tmp_path, 2, device="cuda") == [4, 1]
 
 
 @pytest.mark.cuda(waits=ON_THE_HOST + MAPPED)

@@ -55,7 +55,12 @@ class FusedTable:
         self.caches = [each.rows.cache for each, _ in members if each.rows.cache is not None]
         self.on_host = table.finds_slots_on_host
         self.grows = self.on_host and not self.caches  # It may have more slots after the next lookup.
-        self.starts, self.id_map, self.store = _join(members)
+        # Its ids come in pairs with their table's number, as store/fused_maps.py describes.
+        self.is_mapped = table.rows.is_mapped
+        if self.is_mapped:
+            self.starts, self.id_map, self.store = _join_maps(members, streams)
+        else:
+            self.starts, self.id_map, self.store = _join(members)
         self.kernel = _kernel_for(self.store.slots, self.optimizer, streams)
         self._step_flags = StepFlags(members, self.store)
 
@@ -65,9 +70,9 @@ class FusedTable:
 
     def locate(self, bags: Bags, training: bool) -> Bags:
         """Return the same bags, with a slot in place of each id. An id that has no row is left out."""
-        may_admit = training and (not self.on_host or self.trains)
-        rows = self.id_map.rows_of(bags.ids, may_admit)
-        if self.id_map.may_lack_rows(may_admit) and not (known := rows != NO_ROW).all():
+        with self.store.changing_rows():
+            rows = self.id_map.rows_of(bags.ids, training)
+        if self.id_map.may_lack_rows(training) and not (known := rows != NO_ROW).all():
             bags = only(bags, known)
             rows = rows[known]
         located = Bags(self.store.fetch(rows, training), bags.lengths, bags.weights)
@@ -79,15 +84,18 @@ class FusedTable:
         self.store.prefetch(self.id_map.known_rows(bags.ids))
 
     def pool(self, located: Bags, features: int = 1) -> Tensor:
-        return self.kernel.pool(self.store.slots.weight, located, features)
+        return self.kernel.pool(self.store.slots.weight, self._resolved(located), features)
 
     def prepare(self, located: Bags) -> Any:
-        return self.kernel.prepare(located, self.store.slots.ends[-1])
+        return self.kernel.prepare(self._resolved(located), self.store.slots.ends[-1])
+
+    def _resolved(self, located: Bags) -> Bags:
+        return Bags(self.store.resolve(located.ids), located.lengths, located.weights)
 
     def log_step(self, slots: Tensor) -> None:
         """Tell the tables that keep a log of their changes that these slots have stepped."""
         # A cache logs its rows as it writes them back, and a mapped table knows when each row has trained.
-        if self.caches or self.id_map.admits:
+        if self.caches or self.is_mapped:
             return
         if not self.grows:
             self._step_flags.set(slots)
@@ -95,12 +103,9 @@ class FusedTable:
             log.note(0, slots.cpu(), self.store.slots.ends[0])
 
     def end_window(self, stepped: bool) -> None:
-        """Unpin the window's rows, and keep the new ids that it admitted only if it has stepped.
-
-        A frozen table counts no step, so none of its ids expire.
-        """
+        """Unpin the window's rows, and keep the new ids that it admitted only if it has stepped."""
         self.store.release()
-        if stepped and (not self.id_map.admits or self.trains):
+        if stepped:
             self.id_map.commit()
         else:
             self.id_map.undo()
@@ -167,6 +172,19 @@ def _join(members: list[Member]) -> tuple[list[int], IdMap, RowStore]:
     if len(lazy) > 1:
         id_map = FusedIds(lazy, bounds)
     return starts, id_map, CachedStore(caches, bounds)
+
+
+def _join_maps(members: list[Member], streams: Streams) -> tuple[list[int], IdMap, RowStore]:
+    """Return the number that each mapped shard's ids are paired with, and the id map and the row store."""
+    from trainpipe.tables.store.fused_caches import CachedStore  # These import NumPy.
+    from trainpipe.tables.store.fused_maps import ArenaStore, FusedMaps, first_rows
+
+    maps: list[Any] = [table.rows for table, _ in members]
+    numbers = list(range(len(maps)))
+    id_map = FusedMaps(maps, lambda: [table.trains for table, _ in members])
+    if maps[0].cache is None:
+        return numbers, id_map, ArenaStore([rows.store for rows in maps], streams)
+    return numbers, id_map, CachedStore([rows.cache for rows in maps], first_rows(len(maps)))
 
 
 def _kernel_for(slots: Slots, optimizer: RowOptimizer | None, streams: Streams) -> Kernel:
@@ -287,13 +305,15 @@ class SparseGradient:
 def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
     """Join this rank's shards of one module into as few fused tables as their memory allows."""
     # The allocations are numbered as they come, so that the order is the same in every run.
-    storages: dict[int, int] = {}
+    storages: dict[object, int] = {}
 
     def place_in_memory(member: Member) -> tuple[int, int]:
         weight = member.shard.weight
         cache = member.table.rows.cache
         if cache is not None:
             return storages.setdefault(id(cache.memory), len(storages)), cache.slots.start
+        if member.table.rows.is_mapped:  # Those with equal traits will move into one arena.
+            return storages.setdefault(_traits(member), len(storages)), 0
         return storages.setdefault(weight.untyped_storage().data_ptr(), len(storages)), weight.data_ptr()
 
     members = [Member(table, shard) for table in collection.tables for shard in table.rows.shards()]
@@ -306,21 +326,24 @@ def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
     return [FusedTable(run, collection.has_id_weights, streams) for run in runs]
 
 
+def _traits(member: Member) -> tuple[object, ...]:
+    """Return what the shards of one fused table must have in common."""
+    table, shard = member
+    traits = shard.weight.shape[1], shard.weight.dtype, table.rule, table.replicated
+    if table.rows.is_mapped:
+        return *traits, *table.rows.columns.items()
+    return traits
+
+
 def _continues(before: Member, after: Member) -> bool:
     """Say whether the shard `after` can follow the other in one fused table."""
-
-    def traits(member: Member) -> tuple[object, ...]:
-        weight = member.shard.weight
-        return weight.shape[1], weight.dtype, member.table.rule, member.table.replicated
-
-    if traits(before) != traits(after):
+    if _traits(before) != _traits(after):
         return False
     if before.table.finds_slots_on_host or after.table.finds_slots_on_host:
         first = before.table.rows.cache
         second = after.table.rows.cache
-        # The ids of a mapped table take all 64 bits, and so cannot be shifted behind another table's.
-        if first is None or second is None or after.table.config.ids == "map":
-            return False
+        if first is None or second is None:
+            return first is second and after.table.rows.is_mapped
         return first.memory is second.memory and first.slots.stop == second.slots.start
     if not end_to_end([before.shard.weight, after.shard.weight]):
         return False

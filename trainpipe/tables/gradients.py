@@ -122,7 +122,7 @@ class TableGradients:
                 wanted = fused.trains
             if not wanted:
                 continue
-            for part in parts if fused.id_map.admits else ():
+            for part in parts if fused.is_mapped else ():
                 assert part.asked is not None
                 reached = reached_ids(part.asked, part.gradients)
                 fused.id_map.saw(part.asked.ids if reached is None else part.asked.ids[reached > 0])

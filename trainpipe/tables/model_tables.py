@@ -6,6 +6,7 @@ the batches of one optimizer step; docs/design.md defines the other terms.
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -113,6 +114,7 @@ class ModelTables:
         self._table_modules = [module for collection in found.collections for module in collection.modules]
         self._caches = [cache for fused in self._layout.fused for cache in fused.caches]
         self.cached = any(peers.gather(bool(self._caches)))  # It is true if any rank has a cache.
+        self._fused_maps = [fused for fused in self._layout.fused if fused.is_mapped]
         self._mapped = [table for table in self.all if table.rows.is_mapped]
         if options.staleness and (self.cached or self._mapped):
             raise NotImplementedError("staleness does not work with mapped or cached tables")
@@ -247,14 +249,17 @@ class ModelTables:
     def end_window(self, stepped: bool) -> None:
         self.markers.has_gradient = False
         self.direct.reads.end_window()
-        for fused in self._layout.fused:
-            fused.end_window(stepped)
+        with contextlib.ExitStack() as stack:
+            for fused in self._fused_maps:
+                stack.enter_context(fused.store.changing_rows())
+            for fused in self._layout.fused:
+                fused.end_window(stepped)
+            if stepped and self._mapped:
+                self._evict()
         for table in self.all:
             table.trained_earlier = False
         if stepped:
             self._gradients.count_step()
-        if stepped and self._mapped:
-            self._evict()
 
     def _evict(self) -> None:
         """Evict ids from the tables with ids="map". A table's owners decide together whether it is full."""

@@ -23,7 +23,10 @@ class Address(NamedTuple):
 
 
 class RowRange(NamedTuple):
-    """The place of a shard: a table's rows from `row` on are at `address`, from `start` on."""
+    """The place of a shard: a table's rows from `row` on are at `address`, from `start` on.
+
+    For a mapped table, `start` is the shard's number at that address.
+    """
 
     row: int
     address: Address
@@ -55,7 +58,7 @@ class Layout:
                     rows = RowRange(shard.row, address, start)
                     own.append(_Report((number, table.name), columns, rows, table.replicated))
         widths = [fused.width for fused in self.fused]
-        mapped = [fused.id_map.admits for fused in self.fused]
+        mapped = [fused.is_mapped for fused in self.fused]
         reports = peers.gather((own, widths, mapped))
         self.widths: dict[Address, int] = {}
         self.mapped: set[Address] = set()

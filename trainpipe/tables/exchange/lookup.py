@@ -122,8 +122,14 @@ class Lookup:
         incoming = self._for_each_rank()
         for rank, fused, bags, ids, is_distinct in self._arrivals:
             incoming[rank].append(bags)
-            if not is_distinct:
-                incoming[rank] += [ids, ids] if self._layout.fused[fused].weighted else [ids]
+            if is_distinct:
+                continue
+            if self._layout.fused[fused].is_mapped:  # Each id is paired with its table's number.
+                incoming[rank].append(2 * ids)
+            else:
+                incoming[rank].append(ids)
+            if self._layout.fused[fused].weighted:
+                incoming[rank].append(ids)
         with self._streams.on("exchange"):
             self._take_requests()
             for address, asked in self._outbox.remote.items():
@@ -173,7 +179,7 @@ class Lookup:
         bags = sum([each.bag_count for each in own])
         ids = sum([each.id_count for each in own])
         all_ids = located.ids.numel()
-        if all_ids < self._receive_ids()[fused].ids.numel():  # A mapped table has no row for some ids.
+        if all_ids < self._receive_ids()[fused].ids.shape[0]:  # A mapped table has no row for some ids.
             ids = self._streams.read(located.lengths[:bags].sum())
         return split_bags(located, [bags, located.lengths.numel() - bags], [ids, all_ids - ids])
 
@@ -236,6 +242,8 @@ class Lookup:
                     continue
                 lengths = next(pieces[rank])
                 ids = next(pieces[rank])
+                if self._layout.fused[fused].is_mapped:
+                    ids = ids.view(-1, 2)
                 weights = None
                 if self._layout.fused[fused].weighted:
                     weights = next(pieces[rank]).view(torch.float64).float()

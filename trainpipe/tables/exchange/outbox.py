@@ -54,7 +54,7 @@ class Outbox:
     def __init__(self, calls: Sequence[ModuleCall], rank: int) -> None:
         self.calls = calls
         self.asked = [
-            Asked(call, bucket, address, bags, bags.lengths.numel(), bags.ids.numel())
+            Asked(call, bucket, address, bags, bags.lengths.numel(), bags.ids.shape[0])
             for call in calls
             for bucket, (address, _, bags, _) in enumerate(call.request.value.buckets)
         ]

@@ -2,10 +2,11 @@
 
 A *slice* is one feature read through one range of a table's columns; only a column-wise table has several.
 The slices that go to one fused table form a *route*, and travel as one tensor. Row-wise slices of one width
-form a route too, whose ids are bucketized by their owning rank; and so do those of each mapped table.
+form a route too, whose ids are bucketized by their owning rank; and so do the mapped ones.
 
 A *fused* table is several shards that share one lookup and one update. A *mapped* table (`ids="map"`) gives
-each raw id a row of its own.
+each raw id a row of its own. Such an id cannot be shifted, so it travels in a pair with a *tag* that names
+its table.
 """
 
 from __future__ import annotations
@@ -49,35 +50,44 @@ class Slice(NamedTuple):
         if len(self.shards) == 1:
             return self.shards[0].address
         if self.table.config.ids == "map":
-            return self.table
+            return self.width, len(self.shards)
         return self.width
 
 
 class Route:
-    """Slices whose bags travel together. `shifts` are added to each slice's ids before they travel."""
+    """Slices whose bags travel together.
+
+    Each slice has one of the `shifts`, which is added to its ids. If the route `is_mapped`, each also has one
+    of the `tags`, which its ids are paired with.
+    """
 
     def __init__(self, slices: list[Slice], first: int, streams: Streams) -> None:
         self.slices = slice(first, first + len(slices))  # This indexes the router's slices.
         self._streams = streams
         self.row_wise = len(slices[0].shards) > 1
-        self._mapped = slices[0].table.config.ids == "map"
-        if self._mapped:
-            self.addresses = [shard.address for shard in slices[0].shards]
-            self.shifts = [0] * len(slices)
-            return
-        if not self.row_wise:
-            self.addresses = [slices[0].shards[0].address]
-            # The shifts turn the ids into those of the fused table.
-            self.shifts = [each.shards[0].start for each in slices]
-            return
-        # Each slice gets a range of keys of its own, so that one search finds the shard of any id.
-        self.shifts = list(accumulate((each.table.config.rows for each in slices[:-1]), initial=0))
+        self.is_mapped = slices[0].table.config.ids == "map"
         shards = [shard for each in slices for shard in each.shards]
-        keys = [shift + s.row for shift, each in zip(self.shifts, slices, strict=True) for s in each.shards]
         self.addresses = sorted({shard.address for shard in shards})
-        key_to_id = [shard.start - key for key, shard in zip(keys, shards, strict=True)]
         owners = [self.addresses.index(shard.address) for shard in shards]
-        self._by_shard = torch.tensor([keys, key_to_id, owners])
+        self.shifts = [0] * len(slices)
+        self.tags = [0] * len(slices)
+        if self.is_mapped and self.row_wise:
+            # Until the ids are bucketized, a tag is the place of the slice's first shard among `shards`.
+            self._shards_a_table = len(slices[0].shards)
+            self.tags = list(range(0, len(shards), self._shards_a_table))
+            self._by_shard = torch.tensor([[shard.start for shard in shards], owners])
+        elif self.is_mapped:
+            self.tags = [shard.start for shard in shards]
+        elif self.row_wise:
+            # Each slice gets a range of keys of its own, so that one search finds the shard of any id.
+            self.shifts = list(accumulate((each.table.config.rows for each in slices[:-1]), initial=0))
+            shifted = zip(self.shifts, slices, strict=True)
+            keys = [shift + shard.row for shift, each in shifted for shard in each.shards]
+            key_to_id = [shard.start - key for key, shard in zip(keys, shards, strict=True)]
+            self._by_shard = torch.tensor([keys, key_to_id, owners])
+        else:
+            # The shifts turn the ids into those of the fused table.
+            self.shifts = [shard.start for shard in shards]
 
     def bucketize(self, number: int, bags: Bags, one_id_each: bool) -> list[Bucket]:
         """Divide the bags of a row-wise route among its owners.
@@ -114,8 +124,11 @@ class Route:
 
     def _owners(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """Return, for each key, the number of the address that has its row, and its id there."""
-        if self._mapped:
-            return hashed(keys, len(self.addresses)), keys
+        if self.is_mapped:
+            ids, first_shard = keys.unbind(1)
+            shard = hashed(ids, self._shards_a_table).add_(first_shard)
+            tags, owners = self._streams.put(self._by_shard)
+            return owners.index_select(0, shard), torch.stack([ids, tags.index_select(0, shard)], 1)
         first_keys, key_to_id, owners = self._streams.put(self._by_shard)
         shard = torch.bucketize(keys, first_keys[1:], right=True)
         return owners.index_select(0, shard), key_to_id.index_select(0, shard).add_(keys)

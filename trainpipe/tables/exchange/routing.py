@@ -20,7 +20,7 @@ from batches.containers import tree
 from trainpipe.comm.flat import concat
 from trainpipe.tables.adapters.collection import Collection
 from trainpipe.tables.config import Output, outputs_of
-from trainpipe.tables.exchange.features import Features, select
+from trainpipe.tables.exchange.features import Features, feature_of_each_id, select
 from trainpipe.tables.exchange.ids import IdTranslator
 from trainpipe.tables.exchange.layout import Layout
 from trainpipe.tables.exchange.routes import Bucket, Route, Slice
@@ -80,6 +80,9 @@ class Router:
         self.outputs_in_order = [each.output for each in self._slices]
         shifts = [shift for route in self._routes for shift in route.shifts]
         self._translator = IdTranslator(self._slices, shifts, check, self.streams)
+        self._tags = None
+        if any(route.is_mapped for route in self._routes):
+            self._tags = torch.tensor([tag for route in self._routes for tag in route.tags])
         self._means = torch.tensor([each.table.config.pooling == "mean" for each in self._slices])[:, None]
         self._one_bucket = len(self._routes) == 1 and not self._routes[0].row_wise
         self._has_weights = collection.has_id_weights
@@ -110,9 +113,12 @@ class Router:
         id_counts = [sum(features.counts[route.slices]) for route in self._routes]
         bag_counts = [sum(sizes[route.slices]) for route in self._routes]
         one_id_each = features.single or (per_id and features.present is None)
+        tags = self._tags_by_route(features, by_row, id_counts)
         buckets: list[Bucket] = []
         for number, bags in enumerate(split_bags(Bags(ids, lengths, weights), bag_counts, id_counts)):
             route = self._routes[number]
+            if route.is_mapped:
+                bags = bags._replace(ids=torch.stack([bags.ids, tags[number]], 1))
             if route.row_wise:
                 buckets += route.bucketize(number, bags, one_id_each)
             else:
@@ -121,6 +127,16 @@ class Router:
         if self._one_bucket and not per_id:
             in_one_bucket = len(self._slices)
         return Request(buckets, tuple(sizes), per_id, by_row, in_one_bucket)
+
+    def _tags_by_route(self, features: Features, by_row: bool, id_counts: list[int]) -> Sequence[Tensor]:
+        """Return the tag of each id of each route, or nothing if the module has no mapped table."""
+        if self._tags is None:
+            return ()
+        slice_of_id = feature_of_each_id(features.counts, self.streams)
+        tags = self.streams.put(self._tags).index_select(0, slice_of_id)
+        if by_row:
+            tags = _transposed(tags, features.lengths.shape[1])
+        return tags.split_with_sizes(id_counts)
 
     def _id_weights(self, features: Features, per_id: bool) -> Tensor | None:
         if not self._has_weights:

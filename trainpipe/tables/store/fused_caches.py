@@ -7,6 +7,7 @@ that have been used.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -18,25 +19,27 @@ from trainpipe.tables.store.key_index import Array
 from trainpipe.tables.store.row_store import RowStore, Slots
 
 
-class _ByTable:
-    """A fused table's ids or rows, divided among its tables, each of which has those from its `start` on."""
+class ByTable:
+    """A fused table's ids or rows, divided into `parts` by the number of the table that each belongs to."""
 
-    def __init__(self, numbers: Tensor, starts: Sequence[int]) -> None:
-        whole = numbers.numpy()
-        self._order = None
-        self.parts = [whole]
-        if len(starts) > 1:
-            table = np.searchsorted(starts[1:], whole, "right")
-            # NumPy sorts short integers by their digits, which is several times as fast.
-            self._order = table.astype(np.min_scalar_type(len(starts))).argsort(kind="stable")
-            ends = np.bincount(table, minlength=len(starts)).cumsum()
-            self.parts = np.split((whole - np.take(starts, table))[self._order], ends[:-1])
+    def __init__(self, values: Array, table_of_each: Array, tables: int) -> None:
+        # NumPy sorts short integers by their digits, which is several times as fast.
+        self._order = table_of_each.astype(np.min_scalar_type(tables)).argsort(kind="stable")
+        ends = np.bincount(table_of_each, minlength=tables).cumsum().tolist()
+        in_order = values[self._order]
+        self.parts = [in_order[start:end] for start, end in pairwise([0, *ends])]
+
+    @classmethod
+    def of_ranges(cls, numbers: Tensor, starts: Sequence[int]) -> ByTable:
+        """Divide numbers of which each table has those from its `start` on. The parts count from 0."""
+        values = numbers.numpy()
+        table_of_each = np.searchsorted(starts[1:], values, "right")
+        return cls(values - np.take(starts, table_of_each), table_of_each, len(starts))
 
     def joined(self, answers: Sequence[Array], shifts: Sequence[int]) -> Tensor:
         """Add each table's shift to its answers, and return them all in the order of the input."""
         joined = np.concatenate([each + shift for each, shift in zip(answers, shifts, strict=True)])
-        if self._order is not None:
-            joined[self._order] = joined.copy()
+        joined[self._order] = joined.copy()
         return torch.from_numpy(joined)
 
 
@@ -58,7 +61,7 @@ class CachedStore(RowStore):
         )
 
     def fetch(self, rows: Tensor, training: bool) -> Tensor:
-        by_table = _ByTable(rows, self._starts)
+        by_table = ByTable.of_ranges(rows, self._starts)
         try:
             parts = zip(self._caches, by_table.parts, strict=True)
             return by_table.joined([cache.fetch(own, training) for cache, own in parts], self._first_slots)
@@ -67,7 +70,7 @@ class CachedStore(RowStore):
 
     def prefetch(self, rows: Tensor) -> None:
         try:
-            for cache, own in zip(self._caches, _ByTable(rows, self._starts).parts, strict=True):
+            for cache, own in zip(self._caches, ByTable.of_ranges(rows, self._starts).parts, strict=True):
                 cache.prefetch(own)
         finally:
             self._memory.transfer()
@@ -89,18 +92,10 @@ class FusedIds(IdMap):
         self._starts = starts
 
     def rows_of(self, ids: Tensor, training: bool) -> Tensor:
-        by_table = _ByTable(ids, self._starts)
+        by_table = ByTable.of_ranges(ids, self._starts)
         parts = zip(self._tables, map(torch.from_numpy, by_table.parts), strict=True)
         return by_table.joined([table.rows_of(own, training).numpy() for table, own in parts], self._starts)
 
     def known_rows(self, ids: Tensor) -> Tensor:
-        parts = zip(self._tables, _ByTable(ids, self._starts).parts, self._starts, strict=True)
+        parts = zip(self._tables, ByTable.of_ranges(ids, self._starts).parts, self._starts, strict=True)
         return torch.cat([table.known_rows(torch.from_numpy(own)) + start for table, own, start in parts])
-
-    def commit(self) -> None:
-        for table in self._tables:
-            table.commit()
-
-    def undo(self) -> None:
-        for table in self._tables:
-            table.undo()

@@ -17,8 +17,6 @@ class IdMap:
     A map that gives rows to new ids does so for a whole window, and keeps them only if the window steps.
     """
 
-    admits = False  # This says whether it needs to be told which ids the backward reached.
-
     def may_lack_rows(self, training: bool) -> bool:
         """Say whether `rows_of` may answer NO_ROW."""
         return False

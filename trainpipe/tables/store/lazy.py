@@ -56,6 +56,10 @@ class LazyRows(Rows, IdMap):
         return len(self.index)
 
     @property
+    def memory(self) -> object:
+        return self.store
+
+    @property
     def ids(self) -> Tensor:
         return torch.from_numpy(self.index["ids"][: len(self)])
 

@@ -47,7 +47,6 @@ class MappedRows(LazyRows):
     row lies behind the others, evaluation and checkpoints do not see it, and it stays only if it is admitted.
     """
 
-    admits = True
     is_mapped = True
     min_count = 1
     ttl: int | None = None  # An id that has not trained for this many windows is removed.

@@ -7,6 +7,7 @@ optimizer step.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -59,6 +60,14 @@ class RowStore:
     def fetch(self, rows: Tensor, training: bool) -> Tensor:
         """Return each row's slot. It stays there until the next fetch, or if `training` until `release`."""
         return rows
+
+    def resolve(self, fetched: Tensor) -> Tensor:
+        """Turn what `fetch` has returned into indices of `slots`, for a kernel that starts now."""
+        return fetched
+
+    def changing_rows(self) -> AbstractContextManager[None]:
+        """Return a context in which its tables add and remove rows. The memory changes as it ends."""
+        return nullcontext()
 
     def prefetch(self, rows: Tensor) -> None:
         """Begin to bring these rows to the device, because the next window will fetch them."""
