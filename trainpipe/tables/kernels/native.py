@@ -19,6 +19,7 @@ from trainpipe.tables.store.row_store import Slots
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _STEP = struct.Struct("4q3d")
 _TABLE = struct.Struct("6q6f")
+_MOST_SLOTS = 2**32  # A slot's number must fit in half of a sort key.
 
 
 class _Runs(NamedTuple):
@@ -37,8 +38,7 @@ class NativeKernel:
     @staticmethod
     def can_train(slots: Slots, optimizer: RowOptimizer | None) -> bool:
         has_rule = optimizer is None or optimizer.follows_the_formula
-        # An id must fit in half of a key.
-        return extension is not None and has_rule and len(slots.weight) < 2**32
+        return extension is not None and has_rule and len(slots.weight) < _MOST_SLOTS
 
     def pool(self, weight: Tensor, bags: Bags, features: int = 1) -> Tensor:
         rows, width = weight.shape
@@ -52,6 +52,11 @@ class NativeKernel:
         return sums
 
     def prepare(self, bags: Bags, slots: int) -> _Runs:
+        if slots >= _MOST_SLOTS:  # Only a table that has grown since `can_train` can be so large.
+            raise NotImplementedError(
+                f"the mapped tables of one width have grown to {slots} rows on this rank, with their spare "
+                "rows, which is more than the C kernel can sort; shard them over more ranks"
+            )
         keys = torch.empty_like(bags.ids)
         extension.sort(_address(bags.ids), keys.numel(), slots, keys.data_ptr())
         return _Runs(keys, bags, slots)

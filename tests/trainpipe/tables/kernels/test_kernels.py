@@ -153,6 +153,11 @@ def test_the_c_kernel_sorts_stably_at_any_size_of_table(bits):
 
 
 @needs_c
+def test_the_c_kernel_refuses_a_table_that_has_outgrown_its_keys():
+    with pytest.raises(NotImplementedError, match="shard them over more ranks"):
+        NativeKernel().prepare(Bags(torch.tensor([2**32]), torch.tensor([1])), 2**32 + 1)
+
+
 def test_the_c_kernel_gives_the_same_bits_on_any_number_of_threads():
     torch.manual_seed(0)
     bags, upstream, results = (
