@@ -25,7 +25,7 @@ from trainpipe.streams import Streams
 from trainpipe.tables.model_tables import ModelTables
 
 
-class Lasting(NamedTuple):
+class PipelineParts(NamedTuple):
     """The objects that stay the same for as long as a pipeline lives, and that every binding shares."""
 
     step: DenseStep[Any]
@@ -42,31 +42,34 @@ class Binding:
     All ranks must build it together. `earlier` is the binding that it replaces.
     """
 
-    def __init__(self, lasting: Lasting, optimizer: Any, earlier: Binding | None) -> None:
-        step, peers, streams, options, stats, counters = lasting
-        before = None
+    def __init__(self, parts: PipelineParts, optimizer: Any, earlier: Binding | None) -> None:
+        step, peers, streams, options, stats, counters = parts
+        earlier_tables = None
+        already_broadcast: set[Tensor] = set()
         if earlier is not None:
-            before = earlier.tables
+            earlier_tables = earlier.tables
+            already_broadcast = set(earlier.dense.replicas.parameters)
         self.tables: ModelTables = ModelTables(
-            step.model, step.serves_unsharded, optimizer, peers, streams, options, before
+            step.model, step.tables_are_on_every_rank, optimizer, peers, streams, options, earlier_tables
         )
         self.dense: DenseParameters = DenseParameters(step, optimizer, self.tables, peers, streams)
-        self.dense.replicas.broadcast(but_for=set(earlier.dense.replicas.parameters) if earlier else set())
+        self.dense.replicas.broadcast(excluded=already_broadcast)
         self.updater = Updater(self.dense, self.tables, counters, peers, streams, options)
         self.lockstep = Lockstep(peers, self.tables, options, self.updater.mask_bits)
-        self.lookahead = Lookahead(self.tables, self.lockstep, peers, stats, options, step.leads)
-        # The loader thread does these for the tables: the first to each batch, the second to each window.
-        self.preparations: tuple[Any, Any] = None, None
-        if step.leads:
-            repeats = self.tables.repeats
-            self.preparations = (
-                self.tables.server.candidates,
-                repeats.find_ahead if repeats.are_dropped else None,
-            )
+        self.lookahead = Lookahead(self.tables, self.lockstep, peers, stats, options, step.owns_batches)
+        # The loader thread calls these two. The first finds a batch's ids, and the second finds the distinct
+        # ids among all batches of an optimizer step.
+        self.prepare_batch: Any = None
+        self.prepare_window: Any = None
+        if step.owns_batches:
+            self.prepare_batch = self.tables.server.candidates
+            if self.tables.repeats.are_dropped:
+                self.prepare_window = self.tables.repeats.find_ahead
         self.guard = GradientGuard(self.dense, self.tables)
         self.fingerprint = Fingerprint(step.model, optimizer, self.tables)
-        self._buffered = [module for module in step.model.modules() if module._buffers]
+        self._modules_with_buffers = [module for module in step.model.modules() if module._buffers]
+        # This removes the hooks that were put on the parameters, at the latest as the binding is freed.
         self.close = weakref.finalize(self, self.dense.deferred.close)
 
     def buffers(self) -> list[Tensor]:
-        return [buffer for module in self._buffered for buffer in module.buffers(recurse=False)]
+        return [buffer for module in self._modules_with_buffers for buffer in module.buffers(recurse=False)]

@@ -1,6 +1,7 @@
 """Records the state of one `progress()` or `flush()` call, and decides how to recover from an error in it.
 
 loop.py fills the record in, and carries the recovery out. A *window* is the batches of one optimizer step.
+A *lookup* fetches the embedding vectors of a window's ids from the ranks that own them.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class Point(Enum):
     TAKING = auto()  # The call is getting its batch and that batch's lookup.
     CHECKING = auto()  # The call is checking that nothing has disturbed the open window.
     FORWARD = auto()
-    BACKWARD = auto()  # This rank's header has been sent.
+    BACKWARD = auto()  # This rank has told the others that its forward is done.
     UPDATING = auto()
     DONE = auto()
 
@@ -35,11 +36,12 @@ class Call:
 
     training: bool
     point: Point = Point.TAKING
-    epoch: Epoch | None = None
+    epoch: Epoch | None = None  # This is the pass over the data that the batch comes from.
     index: int = 0  # This is the batch's index in its epoch.
     window: Window | None = None  # An evaluation has no window.
     batch: LoadedBatch | None = None  # A rank that has run out before the others has no batch.
-    unprepared: list[Lookup] = field(default_factory=list)  # These lookups were made on demand, for any rank.
+    # These lookups were not made ahead, but in the middle of the forward, because some rank asked for them.
+    unprepared: list[Lookup] = field(default_factory=list)
     adds_gradient: bool = False  # This rank has begun to change the window's gradient.
     failure: Failure | None = None  # It is set once every rank knows of the failure and raises in this call.
     loss: Losses | None = None

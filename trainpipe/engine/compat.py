@@ -30,7 +30,10 @@ _OVERRIDES = {
 
 
 def refuse_overrides(kind: type, context_type: Any) -> None:
-    """Raise if a subclass overrides a torchrec method that is never called here, or needs a context."""
+    """Raise if a subclass overrides a torchrec method that is never called here, or needs a context.
+
+    torchrec keeps a context object for each batch in flight, and `context_type` is the class of those.
+    """
     for name, remedy in _OVERRIDES.items():
         if hasattr(kind, name):
             raise NotImplementedError(
@@ -55,6 +58,7 @@ class GradScalerView:
     def state_dict(self) -> dict[str, Any]:
         if not self.is_enabled():
             return {}
+        # These are GradScaler's defaults, and the only values that the pipeline uses.
         fixed = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000}
         tracker = self._counters.state_dict()["steps_at_scale"]
         return {"scale": self.get_scale(), **fixed, "_growth_tracker": tracker}

@@ -43,14 +43,17 @@ class Failure(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    """The combination of all ranks' headers. Only `incoming` and `failure.here` differ between ranks."""
+    """The combination of all ranks' headers. Only `incoming` and `failure.here` differ between ranks.
+
+    A header may also *announce* later batches: it says how many there are, and how many ids they will send.
+    """
 
     weight: float = 0.0  # This is the total loss weight of all ranks' batches.
-    masks: Sequence[int] = ()
-    announced: Announcement = Announcement()
-    incoming: Sequence[Sequence[int]] = ()  # Each rank announced these sizes to this one.
+    masks: Sequence[int] = ()  # These are each rank's flags for the optimizer step; see update.py.
+    announced: Announcement = Announcement()  # This covers the later batches of all ranks together.
+    incoming: Sequence[Sequence[int]] = ()  # Each rank will send this one so many bags and ids.
     lookups: Sequence[Lookup] = ()  # These unprepared lookups were served during the wait.
-    fewest: int = 0  # This is the smallest number of batches that any rank announced.
+    fewest_batches: int = 0  # This is the smallest number of batches that any rank announced.
     failure: Failure | None = None  # If this is set, the other fields mean nothing.
 
 
@@ -58,7 +61,7 @@ class Sent(NamedTuple):
     """A header that this rank has sent, with the means to wait for those of the other ranks."""
 
     header: Header
-    sizes: list[list[int]] | None
+    sizes: list[list[int]] | None  # These count the announced bags and ids for each rank.
     wait: Pending[Received] | None  # A rank that is alone has nothing to wait for.
 
 
@@ -77,7 +80,7 @@ class Lockstep:
     def send(self, header: Header, outbox: Outbox | None = None) -> Sent:
         """Start sending the header. `outbox` has the ids of the batches that it announces."""
         if not self._peers.others:
-            return Sent(header, None, None)
+            return Sent(header, sizes=None, wait=None)
         if outbox is None:
             sizes = None
         else:
@@ -91,17 +94,24 @@ class Lockstep:
         """
         header, sizes, wait = sent
         if wait is None:
-            return Agreement(header.weight, [header.mask], header.announced, fewest=header.announced.batches)
+            return Agreement(
+                weight=header.weight,
+                masks=[header.mask],
+                announced=header.announced,
+                fewest_batches=header.announced.batches,
+            )
         lookups: list[Lookup] = []
         while True:
             received = wait()
-            if (failure := self._check(received.headers)) is not None:
+            if (failure := self._failure_among(received.headers)) is not None:
                 return Agreement(failure=failure)
             activities = {other.activity for other in received.headers}
             if activities.isdisjoint((Activity.LOOKING_UP, Activity.READING)):
                 if Activity.MEETING in activities:
-                    return Agreement(lookups=lookups, failure=self._unless_met(received.headers, complaint))
-                return self._combine(self._with_names(received, header), lookups)
+                    return Agreement(
+                        lookups=lookups, failure=self._failure_unless_all_met(received.headers, complaint)
+                    )
+                return self._combine(self._with_named_weights(received, header), lookups)
             lookups += self._serve(received, header.training)
             wait = self._channel.send(header, sizes)
 
@@ -116,22 +126,22 @@ class Lockstep:
         return agreement
 
     def look_up(self, call: ModuleCall, training: bool, gradient_added: bool) -> list[Lookup] | Failure:
-        """Look up the vectors of a module's call that was not prepared, and wait for them."""
+        """Look up the vectors of a table module's call that was not prepared, and wait for them."""
         if not self._tables.exchanged:
-            return [self._look_up([call], Received([], []), training)]
+            return [self._look_up([call], Received(headers=[], sizes=[]), training)]
         sizes = self._tables.sizes(self._tables.outbox([call]))
         header = Header(Activity.LOOKING_UP, training, adds_gradient=gradient_added)
         received = self._channel.send(header, sizes)()
-        return self._check(received.headers) or self._serve(received, training, calls=[call])
+        return self._failure_among(received.headers) or self._serve(received, training, calls=[call])
 
     def read(self, wish: Wish, training: bool, gradient_added: bool) -> list[Lookup] | Failure:
-        """Read the whole table or the sums that `wish` asks for.
+        """Read what the forward asks for in `wish`: a whole sharded table, or sums over such tables.
 
         The result has any lookup that another rank needed meanwhile.
         """
         header = Header(Activity.READING, training, adds_gradient=gradient_added)
         received = self._channel.send(header)()
-        return self._check(received.headers) or self._serve(received, training, wish=wish)
+        return self._failure_among(received.headers) or self._serve(received, training, wish=wish)
 
     def wait_for_all(
         self, point: int, complaint: str, training: bool, gradient_added: bool
@@ -141,11 +151,12 @@ class Lockstep:
         agreement = self.agree(self.send(header), complaint)
         return agreement.failure or agreement.lookups
 
-    def _unless_met(self, headers: Sequence[Header], complaint: str | None) -> Failure | None:
+    def _failure_unless_all_met(self, headers: Sequence[Header], complaint: str | None) -> Failure | None:
+        """Return a failure unless every rank is at the same meeting point, whose number is its mask."""
         if len({(other.activity, other.mask) for other in headers}) == 1:
             return None
         text = next(filter(None, self._peers.gather(complaint)))
-        return Failure(text, True, any(other.adds_gradient for other in headers))
+        return Failure(text, here=True, gradient_added=any(other.adds_gradient for other in headers))
 
     def _serve(
         self, received: Received, training: bool, calls: Sequence[ModuleCall] = (), wish: Wish | None = None
@@ -161,28 +172,33 @@ class Lockstep:
     def report(self, error: BaseException, text: str, gradient_added: bool) -> Failure | None:
         """Send this rank's failure in place of its header. Return None if the others cannot be reached."""
         if not self._peers.others:
-            return Failure(text, True, gradient_added)
+            return Failure(text, here=True, gradient_added=gradient_added)
         try:
-            header = Header(Activity.FAILING, False, adds_gradient=gradient_added)
-            received = self._channel.send(header, None, Deadline(_GRACE_SECONDS, text))()
-            return self._check(received.headers, text)
+            header = Header(Activity.FAILING, training=False, adds_gradient=gradient_added)
+            received = self._channel.send(header, deadline=Deadline(_GRACE_SECONDS, text))()
+            return self._failure_among(received.headers, text)
         except RankError as verdict:
             if self._peers.watchdog.failure not in (None, text):
                 raise verdict from error  # Another rank failed first, and this error followed from that.
             return None
 
-    def _check(self, headers: Sequence[Header], own_failure: str | None = None) -> Failure | None:
+    def _failure_among(self, headers: Sequence[Header], own_failure: str | None = None) -> Failure | None:
+        """Return the failure that any of these headers reports. Raise if the ranks are out of step."""
         if Activity.FAILING in [other.activity for other in headers]:
             text = "; ".join(filter(None, self._peers.gather(own_failure)))
-            return Failure(text, own_failure is not None, any(other.adds_gradient for other in headers))
+            return Failure(
+                text,
+                here=own_failure is not None,
+                gradient_added=any(other.adds_gradient for other in headers),
+            )
         self._channel.require_same_activity(headers)
         return None
 
-    def _with_names(self, received: Received, own: Header) -> Received:
+    def _with_named_weights(self, received: Received, own_header: Header) -> Received:
         """Fetch the named loss weights, if any. They travel separately, to keep the header small."""
-        if not any([other.named for other in received.headers]):
+        if not any([other.has_named_weights for other in received.headers]):
             return received
-        return received._replace(headers=self._peers.gather(own))
+        return received._replace(headers=self._peers.gather(own_header))
 
     def _combine(self, received: Received, lookups: list[Lookup]) -> Agreement:
         batches, weights, failing = zip(*[other.announced for other in received.headers], strict=True)
@@ -190,7 +206,14 @@ class Lockstep:
         together = Announcement(self._batches_for_all(batches), sum(weights), first_failing)
         weight = sum([other.weight for other in received.headers])
         masks = [other.mask for other in received.headers]
-        return Agreement(weight, masks, together, received.sizes, lookups, min(batches))
+        return Agreement(
+            weight=weight,
+            masks=masks,
+            announced=together,
+            incoming=received.sizes,
+            lookups=lookups,
+            fewest_batches=min(batches),
+        )
 
     def _look_up(self, calls: Sequence[ModuleCall], received: Received, training: bool) -> Lookup:
         # The sizes of a rank that is not looking up are those of batches that it announces for later.

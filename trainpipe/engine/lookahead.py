@@ -1,10 +1,11 @@
 """Works ahead of the running batch: it announces later batches to the other ranks, and sends their ids.
 
-A *segment* is the batches that share one lookup: a window, what is left of one whose lookup was thrown away,
-or one batch to evaluate. Every rank has the same segments, whatever its loader does.
+A *window* is the batches of one optimizer step. A *lookup* sends ids to the ranks that own their rows, and
+gets the vectors back. A *segment* is the batches that share one lookup: a window, what is left of one whose
+lookup was thrown away, or one batch to evaluate. Every rank has the same segments, whatever its loader does.
 
-A *window* is the batches of one optimizer step. A *header* is the short status message that each rank sends
-to all others. To *announce* a segment is to send its sizes in a header.
+A *header* is the short status message that each rank sends to all others. To *announce* a segment is to say
+in a header how many batches and ids it has, which the others must know before they can receive the ids.
 """
 
 from __future__ import annotations
@@ -36,8 +37,8 @@ class Proposal(NamedTuple):
     training: bool
     first_index: int  # This is the first batch's index in the epoch.
     batches: list[LoadedBatch]
-    prepared: Sequence[PreparedCalls]  # There is one entry for each batch.
-    outbox: Outbox
+    prepared: Sequence[PreparedCalls]  # These are the table calls that each batch is expected to make.
+    outbox: Outbox  # This has the ids of those calls, grouped by the rank that they go to.
     announcement: Announcement
 
 
@@ -45,19 +46,19 @@ class Proposal(NamedTuple):
 class Segment:
     """The batches that share one lookup: this rank's proposal, and what the ranks agreed about it."""
 
-    own: Proposal
-    # Its `batches` is the number of calls, which is below `size` at the end of the data.
+    proposal: Proposal
+    # `agreed.batches` is the number of progress() calls. At the end of the data it is below `proposal.size`.
     agreed: Announcement
-    fewest: int  # This is the smallest number of batches on any rank.
+    fewest_batches: int  # This is the smallest number of batches on any rank.
     lookup: Lookup
-    done: int = 0  # This many calls have run.
+    calls_done: int = 0  # This many progress() calls have run on it.
     version: int | None = None  # Once started, the lookup is valid for this version of the weights.
 
     @property
     def batch(self) -> LoadedBatch | None:
         """This rank's batch for the next call, or None if it has run out."""
-        if self.done < len(self.own.batches):
-            return self.own.batches[self.done]
+        if self.calls_done < len(self.proposal.batches):
+            return self.proposal.batches[self.calls_done]
         return None
 
     @property
@@ -65,11 +66,11 @@ class Segment:
         """The prepared table calls of this rank's next batch."""
         if self.batch is None:
             return {}
-        return self.own.prepared[self.done]
+        return self.proposal.prepared[self.calls_done]
 
     @property
     def at_last_call(self) -> bool:
-        return self.done + 1 == self.agreed.batches
+        return self.calls_done + 1 == self.agreed.batches
 
 
 class Lookahead:
@@ -82,18 +83,18 @@ class Lookahead:
         peers: Peers,
         stats: Stats,
         options: Options,
-        leads: bool,
+        owns_batches: bool,
     ) -> None:
         self._tables = tables
         self._lockstep = lockstep
         self._peers = peers
         self._stats = stats
         self._options = options
-        self._leads = leads
-        # Alone and without a cache there is no reason to wait for the next window's batches.
+        self._owns_batches = owns_batches
+        # A single process with no cached table has no reason to wait for the next window's batches.
         self._looks_ahead = bool(options.staleness or ((peers.others or tables.cached) and options.prefetch))
         self._segments: weakref.WeakKeyDictionary[Epoch, deque[Segment]] = weakref.WeakKeyDictionary()
-        self._windows = 0
+        self._windows_ended = 0
 
     @property
     def version(self) -> int:
@@ -102,10 +103,10 @@ class Lookahead:
         Each window adds one. A load adds two, because a lookup that was started before the update is marked
         as valid for the next version, and must not survive the load.
         """
-        return self._windows + 2 * self._tables.loads()
+        return self._windows_ended + 2 * self._tables.loads()
 
     def window_ended(self) -> None:
-        self._windows += 1
+        self._windows_ended += 1
 
     def segments(self, epoch: Epoch) -> deque[Segment]:
         if (segments := self._segments.get(epoch)) is None:
@@ -119,10 +120,10 @@ class Lookahead:
         """
         segments = self.segments(epoch)
         if segments:
-            front = segments[0]
-            fits = (front.own.size - front.done, front.own.training) == (size, training)
-            if fits and front.version in (None, self.version):
-                return front
+            oldest = segments[0]
+            fits = (oldest.proposal.size - oldest.calls_done, oldest.proposal.training) == (size, training)
+            if fits and oldest.version in (None, self.version):
+                return oldest
             segments.clear()
         return self._announce(epoch, size, training)
 
@@ -135,22 +136,22 @@ class Lookahead:
         self._start_vectors(segment, self.version)
         if following is not None and following.agreed.batches:
             self._send_ids(following)
-            if self._options.staleness and segment.own.training:
+            if self._options.staleness and segment.proposal.training:
                 self._start_vectors(following, self.version + 1)
 
     def before_update(self, epoch: Epoch) -> None:
         """Start the next window's work that can overlap with this window's backward and update."""
-        # A stale lookup starts as the window before it opens, so its ids must leave now.
+        # With staleness=1, a lookup starts as the window before its own opens, so its ids must leave now.
         if self._options.staleness:
             for later in self.segments(epoch):
                 self._send_ids(later)
         elif self._tables.cached and (segments := self.segments(epoch)) and segments[0].agreed.batches:
-            with self._stats.timed("lookup", segments[0].own.first_index):
+            with self._stats.timed("lookup", segments[0].proposal.first_index):
                 segments[0].lookup.prefetch()
 
     def _send_ids(self, segment: Segment) -> None:
         if self._tables.exchanged and segment.agreed.batches:
-            index = segment.own.first_index
+            index = segment.proposal.first_index
             with self._stats.timed("exchange", index):
                 segment.lookup.send_ids(functools.partial(self._stats.add, "exchange", index, hidden=True))
 
@@ -158,7 +159,7 @@ class Lookahead:
         if segment.version is None:
             segment.version = version
             if self._tables.all:
-                index = segment.own.first_index
+                index = segment.proposal.first_index
                 with self._stats.timed("lookup", index):
                     segment.lookup.start_vectors(functools.partial(self._stats.timed, "exchange", index))
             if self._tables.cached:
@@ -170,7 +171,7 @@ class Lookahead:
             return None
         segments = self.segments(epoch)
         if len(segments) == 1:
-            training = segments[0].own.training
+            training = segments[0].proposal.training
             self._announce(epoch, self._full_size(training), training)
         return segments[1]
 
@@ -181,26 +182,29 @@ class Lookahead:
         """
         if not (self._peers.others and current.at_last_call and self._looks_ahead):
             return None
-        if current.agreed.failing is not None or not self.segments(epoch)[-1].agreed.batches:
+        if current.agreed.failed_batch is not None or not self.segments(epoch)[-1].agreed.batches:
             return None
-        return self._take(epoch, self._full_size(current.own.training), current.own.training)
+        return self._make_proposal(
+            epoch, self._full_size(current.proposal.training), current.proposal.training
+        )
 
-    def accept(self, epoch: Epoch, own: Proposal, agreement: Agreement) -> Segment:
-        lookup = self._tables.lookup(own.outbox, agreement.incoming, own.training)
-        segment = Segment(own, agreement.announced, agreement.fewest, lookup)
+    def accept(self, epoch: Epoch, proposal: Proposal, agreement: Agreement) -> Segment:
+        """Queue the segment that the ranks have agreed on, with a lookup that has not started yet."""
+        lookup = self._tables.lookup(proposal.outbox, agreement.incoming, proposal.training)
+        segment = Segment(proposal, agreement.announced, agreement.fewest_batches, lookup)
         self.segments(epoch).append(segment)
         return segment
 
     def advance(self, epoch: Epoch) -> None:
         """Record that one call of the current segment has run."""
         segments = self.segments(epoch)
-        front = segments[0]
-        front.lookup.wait_vectors()
-        front.done += 1
-        if front.done == front.own.size:
+        oldest = segments[0]
+        oldest.lookup.wait_vectors()
+        oldest.calls_done += 1
+        if oldest.calls_done == oldest.proposal.size:
             segments.popleft()
         # The data has ended, though under uneven="stop" some ranks have batches left.
-        elif front.done == front.agreed.batches:
+        elif oldest.calls_done == oldest.agreed.batches:
             segments.clear()
 
     def forget(self, epoch: Epoch) -> None:
@@ -220,30 +224,45 @@ class Lookahead:
         return 1
 
     def _announce(self, epoch: Epoch, size: int, training: bool) -> Segment:
-        own = self._take(epoch, size, training)
-        header = Header(Activity.STARTING_AN_ITERATOR, training, announced=own.announcement)
-        return self.accept(epoch, own, self._lockstep.meet(header, own.outbox))
+        """Announce a new segment in a header of its own, and wait for the other ranks' announcements."""
+        proposal = self._make_proposal(epoch, size, training)
+        header = Header(Activity.STARTING_AN_ITERATOR, training, announced=proposal.announcement)
+        return self.accept(epoch, proposal, self._lockstep.meet(header, proposal.outbox))
 
-    def _take(self, epoch: Epoch, size: int, training: bool) -> Proposal:
-        skip = sum([len(each.own.batches[each.done :]) for each in self.segments(epoch)])
+    def _make_proposal(self, epoch: Epoch, size: int, training: bool) -> Proposal:
+        """Get up to `size` batches that are in no segment yet, and collect their ids."""
+        already_taken = sum([len(each.proposal.batches[each.calls_done :]) for each in self.segments(epoch)])
         with self._stats.timed("data", epoch.next_index):
-            batches = epoch.peek(skip, size, training, self._while_waiting)
+            batches = epoch.peek(already_taken, size, training, self._while_waiting)
+        # The loader thread has found each batch's candidates: the inputs that a table module may get from it.
         prepared = [{candidate: candidate.new_call() for candidate in batch.prepared} for batch in batches]
         calls = [call for of_batch in prepared for call in of_batch.values() if call is not None]
         for call in filter(None, prepared[-1].values() if prepared else ()):
             call.is_in_last_batch = True
-        outbox = self._tables.outbox(calls, batches[-1].of_window if batches else None, may_wait=False)
-        if self._leads:
+        distinct_ids = None
+        if batches:
+            distinct_ids = batches[-1].prepared_window
+        outbox = self._tables.outbox(calls, distinct_ids, may_wait=False)
+        if self._owns_batches:
             weight = sum([batch.weight for batch in batches])
         else:
             weight = 0.0
-        failing = None
+        failed_batch = None
         if batches and batches[-1].failure(training):
-            failing = len(batches) - 1
-        announcement = Announcement(len(batches), weight, failing)
-        return Proposal(size, training, epoch.next_index + skip, batches, prepared, outbox, announcement)
+            failed_batch = len(batches) - 1
+        announcement = Announcement(len(batches), weight, failed_batch)
+        return Proposal(
+            size=size,
+            training=training,
+            first_index=epoch.next_index + already_taken,
+            batches=batches,
+            prepared=prepared,
+            outbox=outbox,
+            announcement=announcement,
+        )
 
     def _while_waiting(self, seconds: float) -> None:
+        """Give up the wait for the loader if another rank has failed, or if the timeout has passed."""
         self._peers.check()
         if seconds > self._options.timeout:
             raise TimeoutError(f"the loader gave no batch within the timeout of {self._options.timeout:g} s")

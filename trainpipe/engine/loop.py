@@ -1,10 +1,11 @@
 """The engine, which is the pipeline's training loop. `Engine._progress` is one `progress()` call.
 
 A *window* is the batches of one optimizer step. A *header* is the short status message that each rank sends
-to all others. The engine works on three windows at once:
+to all others. A *lookup* fetches the embedding vectors of a window's ids from the ranks that own them. The
+engine works on three windows at once:
 
 loader thread   window n+2   read, transform, copy to the device, check and bucketize the ids
-exchange        window n+1   announced as window n-1 closes; its ids travel while n runs
+exchange        window n+1   its sizes go in a header as window n-1 closes; its ids travel while n runs
 compute         window n     one lookup; a forward and a backward each call; one update
 """
 
@@ -18,22 +19,21 @@ from typing import Any
 
 import torch
 
-from trainpipe.comm.header import Activity, Announcement, Header
-from trainpipe.comm.loss_weights import counted, total
+from trainpipe.comm.header import Activity, Header
+from trainpipe.comm.loss_weights import total
 from trainpipe.comm.peers import Peers
-from trainpipe.dense.step import DenseStep, Forward
-from trainpipe.engine.binding import Binding, Lasting
+from trainpipe.dense.step import DenseStep
+from trainpipe.engine.batch import BatchRunner
+from trainpipe.engine.binding import Binding, PipelineParts
 from trainpipe.engine.call import Call, Point, recovery
 from trainpipe.engine.counters import Counters
-from trainpipe.engine.lockstep import Agreement, Failure, Sent, failure_text
-from trainpipe.engine.lookahead import Proposal, Segment
-from trainpipe.engine.own_collectives import OwnCollectives
+from trainpipe.engine.lockstep import Agreement, Failure, failure_text
 from trainpipe.engine.requests import Requests
 from trainpipe.engine.result import Step
 from trainpipe.engine.update import any_requests_a_stop
-from trainpipe.engine.window import Window, WindowStart
+from trainpipe.engine.window import Window
+from trainpipe.engine.window_cycle import WindowCycle
 from trainpipe.errors import CheckpointError, RankError, describe
-from trainpipe.feed import position
 from trainpipe.feed.epoch import Epoch
 from trainpipe.feed.feed import Feed
 from trainpipe.options import Options
@@ -42,6 +42,7 @@ from trainpipe.streams import Streams
 from trainpipe.tables.model_tables import ModelTables
 
 log = logging.getLogger("trainpipe")
+_NOTHING_TO_SUM = nullcontext()
 
 
 class Engine:
@@ -60,20 +61,16 @@ class Engine:
         self.feed = Feed(options, streams, self.stats)
         self._stop_reading = weakref.finalize(self, self.feed.close)
         self._step = step
-        self._streams = streams
-        self._lasting = Lasting(step, peers, streams, options, self.stats, self.counters)
-        self._use(Binding(self._lasting, optimizer, None))
-        self._bound.dense.warn_of_untrained()
+        self._parts = PipelineParts(step, peers, streams, options, self.stats, self.counters)
+        # The binding is all that is derived from the model and the optimizer. It is rebuilt if they change.
+        self._use(Binding(self._parts, optimizer, earlier=None))
+        self._binding.dense.warn_of_untrained()
 
-        self._window: Window | None = None
-        # An evaluation inside a window may swap the weights and swap them back.
-        self._bound_for_window = self._bound
-        # This is the state before the batches that have run but have taken no step.
-        self._start: WindowStart | None = None
+        self._batches = BatchRunner(self._parts)
+        self._windows = WindowCycle(self._parts, self._binding)
         self._unusable: str | None = None  # Once the pipeline is unusable, this says why.
-        self._half_stepped = False
+        self._half_stepped = False  # An error struck when only some weights had been updated or loaded.
         self._stop_requested = False  # This rank wants a stop and has not told the others yet.
-        self._own_collectives = OwnCollectives(step, peers, options.uneven == "join")
         self.last_step = Step()
         self.batches_left = 0  # This rank had so many left when uneven="stop" last ended an epoch.
 
@@ -83,11 +80,11 @@ class Engine:
 
     @property
     def tables(self) -> ModelTables:
-        return self._bound.tables
+        return self._binding.tables
 
     def progress(self, data: Iterable[Any]) -> tuple[bool, Any]:
         """Run one batch. Return whether any rank had a batch, and this rank's output."""
-        if self.optimizer is None and self.training and self._bound.dense.untrained and not self._unusable:
+        if self.optimizer is None and self.training and self._binding.dense.untrained and not self._unusable:
             raise ValueError("training needs an optimizer; to predict without one, call model.eval() first")
         call = self._guarded(self._progress, data)
         return call.ran, call.output
@@ -106,251 +103,131 @@ class Engine:
 
         # The user may have changed the model or the optimizer since the last call.
         self._check_the_model(call, continues_window=call.training)
-        bound = self._bound
+        binding = self._binding
 
         # Take the batch. A window belongs to one iterator, so training on another ends it.
         call.epoch = epoch = self.feed.epoch_of(data, call.training)
-        if call.training and self._window is not None and self._window.epoch is not epoch:
+        if call.training and self._windows.current is not None and self._windows.current.epoch is not epoch:
             self._flush(call)
             call.point = Point.TAKING
-        segment = bound.lookahead.current(epoch, self._calls_left(call.training), call.training)
-        if not segment.agreed.batches:
+        # A segment is the batches that share one lookup. In training that is normally the whole window.
+        segment = binding.lookahead.current(epoch, self._windows.calls_left(call.training), call.training)
+        if not segment.agreed.batches:  # The data has ended.
             self._end_epoch(call, epoch)
             return
         call.index = epoch.next_index
         call.batch = segment.batch
 
         # If the batch opens a window, get the window's vectors and send the next window's ids.
-        if not segment.done:
-            bound.lookahead.look_up(epoch, segment)
+        if not segment.calls_done:
+            binding.lookahead.look_up(epoch, segment)
         if call.training:
-            call.window = self._join_window(epoch, segment)
+            call.window = self._windows.join(epoch, segment, self._binding)
 
         # Run the forward, send the header, run the backward, and then agree on the headers.
-        requests = Requests(call, bound)
-        serving = bound.tables.server.serving(segment.prepared, segment.lookup, requests)
+        requests = Requests(call, binding)
+        # Inside `serving`, the table modules return the lookup's vectors in place of running their forward.
+        serving = binding.tables.server.serving(segment.prepared, segment.lookup, requests)
         with (
             self.stats.timed("dense", call.index),
             serving,
-            bound.dense.deferred,
+            binding.dense.deferred,  # This keeps apply_optimizer_in_backward from stepping at every batch.
             self._step.running(requests),
         ):
             call.point = Point.FORWARD
-            forward = self._forward(call, segment)
-            proposal = bound.lookahead.propose(epoch, segment)
-            sent = self._send_header(call, segment, forward, proposal)
+            forward = self._batches.forward(call, segment, binding)
+            proposal = binding.lookahead.propose(epoch, segment)  # The header may announce a later window.
+            sent = self._batches.send_header(call, segment, forward, proposal, binding, self._stop_requested)
             call.point = Point.BACKWARD
             # The header travels beside the backward, unless that would wait for a rank that is still waiting
             # for our part in a lookup, or would start to sum large dense gradients.
-            early = call.training and segment.at_last_call and bound.updater.sums_early
+            sums_early = call.training and segment.at_last_call and binding.updater.sums_early
             agreement = None
-            if self._step.backward_needs_peers or early:
-                agreement = self._agree(call, sent)
-            with bound.updater.summing_early(agreement.masks) if early and agreement else nullcontext():
+            if self._step.backward_needs_peers or sums_early:
+                agreement = self._batches.agree(call, sent, binding)
+            summing: AbstractContextManager[None] = _NOTHING_TO_SUM
+            if sums_early and agreement:
+                summing = binding.updater.summing_early(agreement.masks)
+            with summing:
                 if forward is not None:
-                    self._backward(call, forward)
-            agreement = agreement or self._agree(call, sent)
+                    self._batches.backward(call, forward, binding)
+            agreement = agreement or self._batches.agree(call, sent, binding)
 
         # Every rank's batch has run, so it counts from here on.
-        closes = segment.at_last_call
+        closes_window = segment.at_last_call
         if proposal is not None:
-            bound.lookahead.accept(epoch, proposal, agreement)
-        self._count(call, epoch, agreement)
+            binding.lookahead.accept(epoch, proposal, agreement)
+        self._count_batch(call, epoch, agreement)
 
         # If the batch closes the window, exchange the gradients, clip them or skip the window, and step.
-        if call.window is not None and closes:
-            bound.lookahead.before_update(epoch)
+        if call.window is not None and closes_window:
+            binding.lookahead.before_update(epoch)
             self._close_window(call, call.window, agreement.masks)
         else:
             if call.window is not None:
-                bound.guard.mark()
-                bound.tables.keep_window_open()
+                binding.guard.remember()
+                binding.tables.keep_window_open()
             self.last_step = Step(call.loss, call.rows, self.counters.steps)
             call.point = Point.DONE
 
     def _check_the_model(self, call: Call, continues_window: bool) -> None:
-        self.follow_changes()
-        if continues_window and self._window is not None:
+        """Take up the user's changes to the model. Raise if they have spoiled the open window's gradient."""
+        self.rebind_if_changed()
+        if continues_window and self._windows.current is not None:
             call.point = Point.CHECKING
-            call.window = self._window
-            if self._bound is not self._bound_for_window:
+            call.window = self._windows.current
+            if self._binding is not self._windows.binding:
                 raise NotImplementedError(
                     "parameters, the optimizer or a table's hooks were changed inside an open window, whose "
                     "gradient is for what there was before; call flush() before such a change"
                 )
-            self._bound.guard.check()
-            self.tables.require_claim(self._window)
+            self._binding.guard.check()
+            self.tables.require_claim(self._windows.current)  # Another pipeline may share the tables.
             call.point = Point.TAKING
             call.window = None
 
-    def follow_changes(self) -> None:
+    def rebind_if_changed(self) -> None:
         """If the user has changed the model or the optimizer, bind to what they are now, on every rank."""
-        if self._bound.fingerprint.holds(self.optimizer):
+        if self._binding.fingerprint.matches(self.optimizer):
             return
-        self._bound.lockstep.meet(Header(Activity.ADOPTING_A_CHANGED_MODEL, self.training))
-        self._bound.lookahead.forget_all()
-        if self._window is not None and self._bound_for_window.fingerprint.holds(self.optimizer):
-            self._use(self._bound_for_window)
+        self._binding.lockstep.meet(Header(Activity.ADOPTING_A_CHANGED_MODEL, self.training))
+        self._binding.lookahead.forget_all()
+        if self._windows.current is not None and self._windows.binding.fingerprint.matches(self.optimizer):
+            # The user has swapped the open window's weights back in, as after evaluating with other ones.
+            self._use(self._windows.binding)
             self.tables.follow_parameters()
         else:
-            self._use(Binding(self._lasting, self.optimizer, self._bound))
-            self._bound.dense.warn_of_untrained()
+            self._use(Binding(self._parts, self.optimizer, self._binding))
+            self._binding.dense.warn_of_untrained()
 
-    def _use(self, bound: Binding) -> None:
-        self._bound = bound
-        self.feed.prepare_with(*bound.preparations)
+    def _use(self, binding: Binding) -> None:
+        self._binding = binding
+        self.feed.prepare_with(binding.prepare_batch, binding.prepare_window)
 
-    def _calls_left(self, training: bool) -> int:
-        """Return the number of progress() calls before the next optimizer step."""
-        if not training:
-            return 1
-        if self._window is None:
-            return self.options.window
-        return self.options.window - self._window.calls
-
-    def _join_window(self, epoch: Epoch, segment: Segment) -> Window:
-        if self._window is None:
-            self._bound.guard.forget()
-            self._bound.dense.clear_gradients()
-            self._window = Window(epoch)
-            self._bound_for_window = self._bound
-            self._start = self._window_start(epoch)
-            self.tables.claim(self._window)
-        if not segment.done:
-            self._window.add_segment(segment.lookup, segment.agreed.weight)
-        return self._window
-
-    def _window_start(self, epoch: Epoch) -> WindowStart:
-        if self.options.window == 1 and not self.options.may_skip:
-            return WindowStart(epoch.position, None, {})
-        buffers = {buffer: buffer.clone() for buffer in self._bound.buffers()}
-        return WindowStart(epoch.position, position.random_state(self._streams), buffers)
-
-    def _forward(self, call: Call, segment: Segment) -> Forward | None:
-        """Run the batch's forward.
-
-        An error is sent to the other ranks in place of the header, so that all ranks raise it together.
-        """
-        batch = call.batch
-        guard = self._bound.guard
-        try:
-            if segment.agreed.failing == segment.done:  # Some rank's loader raised, so no rank runs.
-                if batch is not None and (error := batch.failure(call.training)) is not None:
-                    raise error
-                return None
-            if segment.done >= segment.fewest:
-                self._own_collectives.refuse_if_any(call.training)
-            if batch is None or batch.data is None:
-                return self._step.idle()
-            if call.window is None:
-                share = 0.0
-            else:
-                share = call.window.share_of(batch.weight)
-            try:
-                with guard, self._own_collectives.watching(call.training), self.tables.server.recording():
-                    forward = self._step.forward(
-                        batch.data.take(), batch.rows, share * self.counters.loss_scale
-                    )
-                self.tables.direct.end_forward()
-            finally:
-                call.adds_gradient = call.training and guard.disturbed()
-            if call.adds_gradient:
-                guard.check(after_a_forward=True)
-            return forward
-        except BaseException as caught:
-            if call.failure is not None:  # This is another rank's failure, met during an unprepared lookup.
-                raise
-            error = call.locate(caught, self.peers.rank)
-            text = failure_text(self.peers.rank, call.index, error)
-            call.failure = self._bound.lockstep.report(error, text, call.adds_gradient)
-            raise error  # noqa: B904  (`locate` has set its cause)
-
-    def _send_header(
-        self, call: Call, segment: Segment, forward: Forward | None, own: Proposal | None
-    ) -> Sent:
-        if call.batch is not None and self._step.leads:
-            weight = call.batch.weight
-        else:
-            weight = 0.0
-        # A step that agrees first adds nothing if another rank has failed.
-        follows = forward is not None and forward.adds_gradient and not self._step.backward_needs_peers
-        if own is None:
-            announced = Announcement()
-        else:
-            announced = own.announcement
-        if call.training and segment.at_last_call:
-            mask = self._bound.updater.mask(self._stop_requested)
-        else:
-            mask = 0
-        header = Header(
-            Activity.RUNNING_A_BATCH, call.training, weight, call.adds_gradient or follows, announced, mask
-        )
-        with self._exchanging(call.index):
-            return self._bound.lockstep.send(header, None if own is None else own.outbox)
-
-    def _backward(self, call: Call, forward: Forward) -> None:
-        call.adds_gradient |= forward.adds_gradient
-        if call.training:
-            self._bound.guard.forget()
-        try:
-            call.loss, call.output = self._step.backward(forward)
-        except BaseException as error:
-            raise call.locate(error, self.peers.rank)  # noqa: B904  (`locate` has set its cause)
-        if call.loss is not None and call.batch is not None and not self._step.shares_loss:
-            call.loss = counted(call.loss, call.batch.weight)
-
-    def _agree(self, call: Call, sent: Sent) -> Agreement:
-        with self._exchanging(call.index):
-            agreement = self._bound.lockstep.agree(sent)
-        if agreement.failure is not None:
-            call.fail_with(agreement.failure)
-        call.unprepared += agreement.lookups
-        return agreement
-
-    def _exchanging(self, index: int) -> AbstractContextManager[Any]:
-        if self.peers.others:
-            return self.stats.timed("exchange", index)
-        return nullcontext()
-
-    def _count(self, call: Call, epoch: Epoch, agreement: Agreement) -> None:
+    def _count_batch(self, call: Call, epoch: Epoch, agreement: Agreement) -> None:
         call.ran = True
         if call.batch is not None:
             epoch.consume(call.batch)
             self.stats.batches += 1
-        self._bound.lookahead.advance(epoch)
+        self._binding.lookahead.advance(epoch)
         if call.window is not None:
-            watched = self.options.skip_nonfinite and call.batch is not None and call.batch.weight
-            call.window.add_call(agreement.weight, call.unprepared, total(call.loss) if watched else None)
+            loss_to_check = None
+            if self.options.skip_nonfinite and call.batch is not None and call.batch.weight:
+                loss_to_check = total(call.loss)
+            call.window.add_call(agreement.weight, call.unprepared, loss_to_check)
 
     def _flush(self, call: Call) -> None:
-        if (window := self._window) is not None:
+        if (window := self._windows.current) is not None:
             self._check_the_model(call, continues_window=True)
-            header = Header(Activity.FLUSHING, True, mask=self._bound.updater.mask(self._stop_requested))
-            self._close_window(call, window, self._bound.lockstep.meet(header).masks)
+            mask = self._binding.updater.mask(self._stop_requested)
+            header = Header(Activity.FLUSHING, training=True, mask=mask)
+            self._close_window(call, window, self._binding.lockstep.meet(header).masks)
 
     def _close_window(self, call: Call, window: Window, masks: Sequence[int]) -> None:
-        if not window.correctable():
-            text = (
-                "a window of named losses ended without some of the batches that it began for, by flush(), "
-                'other data, a failed batch or uneven="stop", so each loss would need another correction; '
-                "let every window run to its end"
-            )
-            call.point = Point.CHECKING
-            call.window = window
-            call.failure = Failure(text, here=True)
-            raise NotImplementedError(text)
-        call.point = Point.UPDATING
-        self._bound.guard.forget()
-        with self.stats.timed("update", window.epoch.next_index - 1):
-            update = self._bound.updater.apply(window, masks)
-        if update.skipped and self._start is not None:
-            # A NaN would otherwise stay in buffers such as BatchNorm's.
-            for buffer, before in self._start.buffers.items():
-                buffer.copy_(before)
-        self._end_window(update.stepped)
+        """Update the weights and report that in `last_step`. `masks` has each rank's flags for the update."""
+        update = self._windows.close(call, window, masks, self._binding)
         if stop := any_requests_a_stop(masks):
             self._stop_requested = False
-        self._start = None
         self.last_step = Step(call.loss, call.rows, self.counters.steps, update, stop)
         call.point = Point.DONE
         if update.skipped and self.counters.skipped_in_a_row >= self.options.max_skips:
@@ -361,39 +238,22 @@ class Engine:
             call.failure = Failure(text, here=True)  # Every rank has counted the same skips.
             raise FloatingPointError(text)
 
-    def _end_window(self, stepped: bool) -> None:
-        if self._window is not None:
-            # An error's traceback may keep the window alive, and must not keep the lookups' memory too.
-            self._window.lookups.clear()
-        self._bound_for_window.tables.end_window(stepped)
-        self._window = None
-        self._bound_for_window = self._bound
-        self._bound.lookahead.window_ended()
-
-    def _drop_window(self) -> None:
-        """Discard the open window and its gradient.
-
-        `_start` stays, so that a checkpoint saved now goes back to the window's first batch.
-        """
-        self._bound_for_window.guard.forget()
-        self._bound_for_window.dense.clear_gradients()
-        self._end_window(stepped=False)
-
     def _end_epoch(self, call: Call, epoch: Epoch) -> None:
         if call.training:
             self._flush(call)
         if self.options.uneven == "stop":
-            self.batches_left, exact = epoch.left()
+            self.batches_left, exact = epoch.batches_left()
             if self.batches_left:
                 if exact:
                     count = str(self.batches_left)
                 else:
                     count = f"at least {self.batches_left}"
                 log.warning("rank %d left %s batches: another rank ran out", self.peers.rank, count)
-        self._bound.lookahead.forget(epoch)
+        self._binding.lookahead.forget(epoch)
         self.feed.finish(epoch)
 
     def _guarded(self, action: Callable[..., None], *arguments: Any) -> Call:
+        """Run `action(call, *arguments)` with a new record of the call, and recover if it raises."""
         if self._unusable is not None:
             raise RuntimeError(self._unusable)
         call = Call(self._step.training)
@@ -406,8 +266,8 @@ class Engine:
 
     def _recover(self, call: Call, error: BaseException) -> None:
         """Apply the recovery that `recovery` in call.py chooses for this error."""
-        todo = recovery(call, alone=not self.peers.others)
-        if todo.stop:
+        remedy = recovery(call, alone=not self.peers.others)
+        if remedy.stop:
             self._unusable = f"the pipeline stopped at an earlier error: {describe(error)}"
             self._half_stepped = call.point is Point.UPDATING
             if self.peers.others and not isinstance(error, RankError):
@@ -416,14 +276,14 @@ class Engine:
         if call.point is Point.DONE:
             return
         if call.epoch is not None:
-            self._bound.lookahead.forget(call.epoch)
-            if todo.drop_batch and call.batch is not None:
+            self._binding.lookahead.forget(call.epoch)
+            if remedy.drop_batch and call.batch is not None:
                 call.epoch.consume(call.batch)
-        if call.window is not None and todo.drop_window:
+        if call.window is not None and remedy.drop_window:
             error.add_note("the open window was dropped, as its gradient is no longer that of its batches")
         # A window that has no batch yet would keep the weight announced for the one that failed.
-        if call.window is not None and (todo.drop_window or not call.window.calls):
-            self._drop_window()
+        if call.window is not None and (remedy.drop_window or not call.window.calls):
+            self._windows.drop(self._binding)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the data position, the random state and any changed buffers, as of the last update."""
@@ -436,15 +296,15 @@ class Engine:
                 "a failure cut NCCL's collectives short, so the weights may be garbage; resume from the last "
                 "checkpoint"
             )
-        if self._start is None:
+        if self._windows.start is None:
             return self.feed.state_dict() | {"buffers": {}}
-        at, random, buffers = self._start
-        return self.feed.state_dict(at, random) | {"buffers": buffers}
+        position, random, buffers = self._windows.start
+        return self.feed.state_dict(position, random) | {"buffers": buffers}
 
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Return the context in which a checkpoint's weights are written, once all checks have passed."""
-        self._drop_window()
+        self._windows.drop(self._binding)
         try:
             yield
         except BaseException as error:
@@ -454,9 +314,9 @@ class Engine:
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Restore the data position, after the weights have been loaded. With None it stays as it is."""
-        self.tables.follower.accept()
+        self.tables.follower.accept()  # The loaded learning rates must not look like a scheduler's change.
         self.tables.share_state(even_if_empty=True)
-        self._start = None
+        self._windows.start = None
         self.last_step = Step(step=self.counters.steps)
         if state is not None:
             self.feed.load_state_dict(state)
@@ -464,5 +324,5 @@ class Engine:
     def close(self) -> None:
         self._unusable = self._unusable or "the pipeline is closed"
         self._stop_reading()
-        self._bound.close()
-        self._bound_for_window.close()
+        self._binding.close()
+        self._windows.binding.close()

@@ -25,14 +25,16 @@ class OwnCollectives:
     def __init__(self, step: DenseStep[Any], peers: Peers, ranks_may_run_out: bool) -> None:
         self._step = step
         self._size = peers.size
-        unknown: bool | None = False
+        # None means that no forward has run yet. False ends the watching, or says that there is no need.
+        at_first: bool | None = False
         if peers.others and ranks_may_run_out:
-            unknown = None
-        self._always: dict[bool, bool | None] = {True: unknown, False: unknown}
+            at_first = None
+        # The key is whether the model is in training mode.
+        self._every_forward_had_one: dict[bool, bool | None] = {True: at_first, False: at_first}
 
     def watching(self, training: bool) -> AbstractContextManager[None]:
         """Return the context that counts the collectives of one forward."""
-        if self._always[training] is False:
+        if self._every_forward_had_one[training] is False:
             return _UNWATCHED
         return self._count(training)
 
@@ -40,14 +42,15 @@ class OwnCollectives:
     def _count(self, training: bool) -> Iterator[None]:
         before = self._issued()
         yield
-        self._always[training] = self._issued() != before
+        self._every_forward_had_one[training] = self._issued() != before
 
     def _issued(self) -> int:
-        return users_collectives(self._size) - self._step.joined_collectives
+        """Count the collectives so far that a rank without a batch would have missed."""
+        return users_collectives(self._size) - self._step.always_joined_collectives
 
     def refuse_if_any(self, training: bool) -> None:
         """Raise if the model issues collectives. Call this when some rank has no batch."""
-        if self._always[training]:
+        if self._every_forward_had_one[training]:
             raise NotImplementedError(
                 "a rank has run out of batches, and would never join the collective in the model's own "
                 'forward; pass uneven="stop", or give all ranks the same number'

@@ -1,4 +1,7 @@
-"""The result of a pipeline's call, which users read as `pipeline.last_step`."""
+"""The result of a pipeline's call, which users read as `pipeline.last_step`.
+
+A *window* is the batches of one optimizer step.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ from trainpipe.comm.loss_weights import Losses, total
 class Norms(NamedTuple):
     """The norms of a window's gradient, before clipping."""
 
-    whole: Tensor
+    overall: Tensor
     by_table: dict[str, Tensor] | None
 
 
 class Update(NamedTuple):
-    """The outcome of closing a window."""
+    """The outcome of closing a window: the optimizer stepped, or a NaN skipped it, or it had no rows."""
 
     stepped: bool = False
     skipped: bool = False
@@ -39,7 +42,7 @@ class Step:
     ) -> None:
         self._loss = loss
         self.rows = rows  # This counts the rows of this rank's batch.
-        # Any rank may have asked. All hear of it as the same window ends.
+        # Some rank has called `request_stop`. All ranks hear of that as the same window ends.
         self.stop_requested = stop_requested
         self.step = step  # This counts the optimizer steps so far.
         self.stepped, self.skipped, self._norms = update or Update()
@@ -67,7 +70,7 @@ class Step:
         """
         if self._norms is None:
             return None
-        return float(self._norms.whole)
+        return float(self._norms.overall)
 
     @property
     def table_grad_norms(self) -> dict[str, float] | None:

@@ -25,17 +25,17 @@ def _check_devices(model: nn.Module, device: torch.device) -> None:
     for name, parameter in model.named_parameters():
         # The rows of a cached table are on the host, but its cache is on the device.
         if isinstance(parameter, Weight):
-            found = parameter.rows.device
+            actual = parameter.rows.device
         else:
-            found = parameter.device
+            actual = parameter.device
         # torchrec leaves an empty parameter, on any device, where a rank has no shard.
-        if found != device and (is_lazy(parameter) or parameter.numel()):
-            raise ValueError(f"{name} is on {found}, not {device}; see trainpipe.shard or model.to")
+        if actual != device and (is_lazy(parameter) or parameter.numel()):
+            raise ValueError(f"{name} is on {actual}, not {device}; see trainpipe.shard or model.to")
 
 
 def _check_options(peers: Peers, options: Options) -> None:
     """Raise if the ranks differ in an option that decides which collectives run or what they carry."""
-    own = {
+    own_options = {
         "prefetch": options.prefetch > 0,
         "grad_accum": options.window,
         "uneven": options.uneven,
@@ -46,7 +46,7 @@ def _check_options(peers: Peers, options: Options) -> None:
         "staleness": options.staleness,
         "wire_dtype": options.wire_dtype,
     }
-    first, *others = peers.gather(own)
+    first, *others = peers.gather(own_options)
     for rank, theirs in enumerate(others, 1):
         for name, value in theirs.items():
             if value != first[name]:

@@ -50,7 +50,7 @@ def every_model():
         for model in (Deep, SkipsLayers, RecomputesOneLayerTwice):
             for k in (1, 2):
                 pipeline = check(model(), make_data([5, 3]), k, plan="row_wise", clip_norm=0.1)
-                assert pipeline.engine._bound.updater.sums_early
+                assert pipeline.engine._binding.updater.sums_early
         frozen = Deep()
         frozen.middle[1].requires_grad_(False)
         check(frozen, make_data([2, 2]), plan="table_wise")
