@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from trainpipe.tables.patching import Patches
 
 # These wrappers have their autograd hooks off. Each maps to the forward pre-hook that will restore them.
-_asleep: weakref.WeakKeyDictionary[nn.Module, RemovableHandle] = weakref.WeakKeyDictionary()
+_without_hooks: weakref.WeakKeyDictionary[nn.Module, RemovableHandle] = weakref.WeakKeyDictionary()
 
 
 class WithoutDDP(Patches):
@@ -28,12 +28,12 @@ class WithoutDDP(Patches):
         super().__init__((wrapper, "forward", wrapper.module) for wrapper in self.wrappers)
 
     def __enter__(self) -> None:
-        # A static graph counts the gradients of its first step. Had it counted ours, it would wait for
-        # too many ever after, and a plain loop on this model would silently stop summing over ranks.
+        # With static_graph=True, DDP counts the gradients of its first step. Had it counted ours, it would
+        # wait for too many ever after, and a plain loop on this model would silently stop summing over ranks.
         for wrapper in self.wrappers:
-            if wrapper.static_graph and wrapper not in _asleep:
+            if wrapper.static_graph and wrapper not in _without_hooks:
                 wrapper._remove_autograd_hooks()
-                _asleep[wrapper] = wrapper.register_forward_pre_hook(_wake)
+                _without_hooks[wrapper] = wrapper.register_forward_pre_hook(_restore_reducer)
         super().__enter__()
 
     def rank_local(self) -> set[nn.Parameter]:
@@ -46,9 +46,9 @@ class WithoutDDP(Patches):
         }
 
 
-def _wake(wrapper: Any, _: object) -> None:
+def _restore_reducer(wrapper: Any, _: object) -> None:
     """Give the DDP wrapper a new reducer, as unpickling does, when the user trains through it again."""
-    if wrapper in _asleep and torch.is_grad_enabled() and "forward" not in vars(wrapper):
-        _asleep.pop(wrapper).remove()
+    if wrapper in _without_hooks and torch.is_grad_enabled() and "forward" not in vars(wrapper):
+        _without_hooks.pop(wrapper).remove()
         fresh = {"_static_graph_delay_allreduce_enqueued": False, "_has_rebuilt_buckets": False}
         wrapper.__setstate__(vars(wrapper) | fresh)

@@ -7,8 +7,9 @@ all-reduce.
     collectives              [ bucket  ][ bucket  ][ bucket  ][ table gradients ][ the rest ]
     update                                                                       [ tables   ][ dense ]
 
-Every rank sends the same buckets in the same order, whichever branches it takes: one whose gradients do not
-all come leaves as the backward ends. The rest, which is ready last, leaves behind the tables' gradients.
+Every rank sends the same buckets in the same order, whichever branches its model takes. A bucket that still
+lacks a gradient is sent as the backward ends. The rest are the gradients in no bucket. They are ready last,
+and are sent after the tables' gradients.
 """
 
 from __future__ import annotations
@@ -28,7 +29,8 @@ Bucket = list[nn.Parameter]
 def early_buckets(parameters: Sequence[nn.Parameter]) -> list[Bucket]:
     """Group the parameters into buckets from the last one back, as their gradients tend to arrive.
 
-    No bucket has the first parameter, and all of them have the last parameter's dtype.
+    No bucket has the first parameter, whose gradient comes last and so has no backward left to overlap with.
+    A bucket is one flat tensor, so only parameters of the last one's dtype are taken.
     """
     buckets: list[Bucket] = []
     filling: Bucket = []
@@ -42,13 +44,17 @@ def early_buckets(parameters: Sequence[nn.Parameter]) -> list[Bucket]:
 
 
 class EarlySums:
-    """The bucketed sums of one window. `start` begins a bucket's sum, and its wait puts that in `.grad`."""
+    """The bucketed sums of one window.
+
+    `start` begins a bucket's all-reduce. It returns a function that waits, and puts the sums in `.grad`.
+    """
 
     def __init__(self, buckets: list[Bucket], start: Callable[[Bucket], Pending[None]], peers: Peers) -> None:
         self._buckets = buckets
         self._start = start
         self._peers = peers
         self.parameters = {parameter for bucket in buckets for parameter in bucket}
+        # For each bucket, these are the parameters whose gradients have not arrived yet.
         self._missing = [{p for p in bucket if p.requires_grad} for bucket in buckets]
         self._started: list[Pending[None]] = []
         # Each entry has a parameter, the gradient that was sent, and that gradient's version.
@@ -56,6 +62,7 @@ class EarlySums:
 
     @contextmanager
     def during_backward(self) -> Iterator[None]:
+        """Return the context for the backward, which starts each bucket as its gradients become ready."""
         with ExitStack() as hooks:
             for missing in self._missing:
                 for parameter in missing:
@@ -80,7 +87,7 @@ class EarlySums:
         self._started.append(self._start(bucket))
 
     def confirm(self) -> Pending[None]:
-        """Check, after the backward, that the sums are still valid. They are in `.grad` after the wait.
+        """Check, after the backward, that the sums are still valid. Return the function that waits for them.
 
         A gradient can grow after it has been sent, because reentrant checkpointing adds to a shared weight's
         gradient once for each use. Then all ranks sum again.
@@ -89,11 +96,14 @@ class EarlySums:
             p.grad is not gradient or (gradient is not None and gradient._version != version)
             for p, gradient, version in self._sent
         )
-        told = self._peers.tell("confirming the sums of gradients", [[grew]] * self._peers.size)
+        wait_for_answers = self._peers.tell("confirming the sums of gradients", [[grew]] * self._peers.size)
 
         def finish() -> None:
-            anywhere = any(row[0] for row in told())
-            for wait in list(map(self._start, self._buckets)) if anywhere else self._started:
+            grew_anywhere = any(row[0] for row in wait_for_answers())
+            sums = self._started
+            if grew_anywhere:
+                sums = list(map(self._start, self._buckets))
+            for wait in sums:
                 wait()
 
         return finish

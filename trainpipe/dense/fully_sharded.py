@@ -3,9 +3,11 @@
 Such a block gathers its weights in the forward, and sums its gradients in the backward, with collectives of
 its own. So every rank must run every block, in one order:
 
-- The ranks meet before each block. Meanwhile they serve one another's lookups, and hear of any failure.
+- The ranks wait for each other before each block. Meanwhile they answer one another's embedding lookups, and
+  hear of any failure.
 - A rank without rows runs a copy of another rank's batch, as a *stand-in*.
-- The backward of a stand-in, or of a batch of no weight, runs in full, and its gradients are thrown away.
+- The backward of a stand-in, or of a batch whose loss weight is 0, runs in full, and its gradients are thrown
+  away.
 """
 
 from __future__ import annotations
@@ -71,19 +73,20 @@ class FullyShardedStep(ModelStep):
         self._cleanup = ExitStack()
         self._is_in_forward = False
         self._is_stand_in = False
-        self._discards = False
+        self._discards_gradients = False
         self._unsharded: list[Tensor] = []  # These are the parameters that are not FSDP2's.
         self._has_finished = False
 
     def replica_groups(self, parameters: Sequence[nn.Parameter]) -> list[ReplicaGroup]:
+        # FSDP2 sums the gradients of its own parameters, so they count as this rank's alone.
         divisors = self.sharded_parameters()
         groups = super().replica_groups([each for each in parameters if each not in divisors])
-        own = [each for each in parameters if each in divisors]
-        if len(groups) > 1:
-            own += groups.pop().parameters
+        unshared = [each for each in parameters if each in divisors]
+        if len(groups) > 1:  # The last group has the parameters that DDP was told to ignore.
+            unshared += groups.pop().parameters
         if not self._peers.others:
-            return [ReplicaGroup(groups[0].parameters + own, (0,))]
-        return [*groups, ReplicaGroup(own, (self._peers.rank,))]
+            return [ReplicaGroup(groups[0].parameters + unshared, ranks=(0,))]
+        return [*groups, ReplicaGroup(unshared, ranks=(self._peers.rank,))]
 
     def sharded_parameters(self) -> dict[Tensor, float]:
         divisors = {}
@@ -104,7 +107,7 @@ class FullyShardedStep(ModelStep):
         self._others = others
         self._has_finished = False
         self._is_stand_in = False
-        self._discards = False
+        self._discards_gradients = False
         try:
             with self._cleanup:
                 for number, block in enumerate(self._blocks):
@@ -116,6 +119,7 @@ class FullyShardedStep(ModelStep):
             self._others = None
             for block in self._blocks:
                 is_root = block._get_fsdp_state()._is_root
+                # A batch that failed halfway has left FSDP2 in the middle of an iteration.
                 if is_root and not self._has_finished and hasattr(block, "reset_iter_state"):
                     block.reset_iter_state()
                 block.reshard()  # The optimizer and the checkpoints need the sharded parameters in place.
@@ -130,15 +134,16 @@ class FullyShardedStep(ModelStep):
             f"the forward runs {self._blocks[block] or 'the model'}, which is under fully_shard, on some "
             "ranks only, or in another order; every rank must run the same such modules",
         )
-        self.joined_collectives -= users_collectives(self._peers.size)
+        # With the addition in `_after_gathering`, this counts the collectives that gather the block.
+        self.always_joined_collectives -= users_collectives(self._peers.size)
 
     @uncompiled
     def _after_gathering(self, block: nn.Module, _: object) -> None:
         if not self._is_in_forward:
             return
-        self.joined_collectives += users_collectives(self._peers.size)
-        # Scaling the loss by zero is not enough, since the loss of a batch of no weight may be NaN.
-        if not self._discards:
+        self.always_joined_collectives += users_collectives(self._peers.size)
+        # Scaling the loss by zero is not enough, since a loss whose weight is 0 may be NaN.
+        if not self._discards_gradients:
             return
         for parameter in set(block.parameters()) - set(self._unsharded):
             if parameter.requires_grad and not is_dtensor(parameter):
@@ -147,37 +152,40 @@ class FullyShardedStep(ModelStep):
     def forward(self, batch: Any, rows: int, scale: float) -> ModelForward:
         everyones_rows = [rows]
         if self._peers.others:
-            told = self._peers.tell("asking which ranks have rows", [[rows]] * self._peers.size)()
-            everyones_rows = [int(row[0]) for row in told]
+            answers = self._peers.tell("asking which ranks have rows", [[rows]] * self._peers.size)()
+            everyones_rows = [int(row[0]) for row in answers]
         if not any(everyones_rows):
             return ModelForward()
         self._is_stand_in = not rows
-        self._discards = self.training and not (rows and scale)
+        self._discards_gradients = self.training and not (rows and scale)
         if not all(everyones_rows):
             lender = everyones_rows.index(max(everyones_rows))
             borrowed = self._batch_of(lender, batch)
             if self._is_stand_in:
                 batch = self._streams.put(borrowed)
                 self._cleanup.enter_context(_keeping_buffers(self.model))
-        if self._discards:
+        if self._discards_gradients:
             self._unsharded = [p for p in self.model.parameters() if p.is_leaf and not is_dtensor(p)]
         self._is_in_forward = True
         try:
-            return super().forward(batch, rows or max(everyones_rows), 0.0 if self._discards else scale)
+            return super().forward(
+                batch, rows or max(everyones_rows), 0.0 if self._discards_gradients else scale
+            )
         finally:
             self._is_in_forward = False
 
-    def _batch_of(self, lender: int, own: Any) -> Any:
+    def _batch_of(self, lender: int, own_batch: Any) -> Any:
+        """Return a CPU copy of the batch of the rank `lender`. Every rank must call this."""
         on_host = None
         if self._peers.rank == lender:
-            on_host = tree.map_tensors(Tensor.cpu, own)
+            on_host = tree.map_tensors(Tensor.cpu, own_batch)
         return self._peers.gather(on_host)[lender]
 
     def idle(self) -> ModelForward:
-        return self.forward(None, 0, 0.0)
+        return self.forward(batch=None, rows=0, scale=0.0)
 
     def backward(self, forward: ModelForward) -> tuple[Losses | None, Any]:
-        if self._discards:
+        if self._discards_gradients:
             loss = total(forward.loss)
         else:
             loss = None

@@ -34,16 +34,17 @@ def works_on_shards(optimizer: Any) -> bool:
 @contextmanager
 def stepping_shards(optimizer: Any, tables: Container[Tensor]) -> Iterator[None]:
     """Return the context for one step of the optimizer. `tables` are the sharded tables' parameters."""
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:  # They expect the tables.
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        # The user's step hooks expect to find the tables in the optimizer, and not their shards.
         yield
         return
-    lists = [group["params"] for group in optimizer.param_groups]
+    original_lists = [group["params"] for group in optimizer.param_groups]
     stand_ins: list[Tensor] = []
     try:
         for group in optimizer.param_groups:
             stepped = []
             for parameter in group["params"]:
-                # The first step goes the long way, which makes the state a sharded tensor too.
+                # The first step runs on the table itself, so that the state is created as a sharded tensor.
                 if parameter in tables and parameter.grad is not None and optimizer.state.get(parameter):
                     shards = _as_parameters(optimizer, parameter)
                     stand_ins += shards
@@ -53,7 +54,7 @@ def stepping_shards(optimizer: Any, tables: Container[Tensor]) -> Iterator[None]
             group["params"] = stepped
         yield
     finally:
-        for group, parameters in zip(optimizer.param_groups, lists, strict=True):
+        for group, parameters in zip(optimizer.param_groups, original_lists, strict=True):
             group["params"] = parameters
         for shard in stand_ins:
             del optimizer.state[shard]
@@ -66,15 +67,16 @@ def _as_parameters(optimizer: Any, parameter: Tensor) -> list[Tensor]:
     gradients = local_tensors(parameter.grad)  # type: ignore[arg-type]
     for number, (shard, gradient) in enumerate(zip(shards, gradients, strict=True)):
         shard.grad = gradient
-        own = optimizer.state[shard] = {}
+        shard_state = optimizer.state[shard] = {}
         for name, value in state.items():
             if name == "step":
+                # Each shard's step adds one to its counter, so only the first may share the table's.
                 if number:
-                    own[name] = value.clone()
+                    shard_state[name] = value.clone()
                 else:
-                    own[name] = value
+                    shard_state[name] = value
             else:
-                own[name] = local_tensors(value)[number]
-    if not shards and "step" in state:
+                shard_state[name] = local_tensors(value)[number]
+    if not shards and "step" in state:  # A rank with no shard must count the step too.
         state["step"] += 1
     return shards

@@ -33,7 +33,7 @@ class OptimizerList:
 
 
 def as_one_optimizer(given: Any) -> Any:
-    """Return what the engine steps, given one optimizer, a list of them, or None."""
+    """Return what the training loop steps, given one optimizer, a list of them, or None."""
     if not isinstance(given, list | tuple):
         return given
     if given:

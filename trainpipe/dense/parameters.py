@@ -27,7 +27,8 @@ from trainpipe.tables.optim.declarations import declared, groups_of, parts
 from trainpipe.tables.optim.in_backward import DeferredGradients
 from trainpipe.tables.weight import Weight, local_tensors
 
-Mark = tuple[Tensor, Tensor, int]  # A mark is a parameter, its gradient, and that gradient's version.
+GradientVersion = tuple[Tensor, Tensor, int]  # This is a parameter, its gradient, and that one's `_version`.
+_MOST_NAMES = 8  # A warning lists this many parameters.
 _USERS_FRAME = 4  # This stack level points a warning at the line that builds the pipeline.
 
 
@@ -42,53 +43,63 @@ class DenseParameters:
         self._tables = tables
         self._rates = {table.parameter: table.rate for table in tables.keys if table.rate is not None}
         self._names: dict[Any, str] = {parameter: name for name, parameter in step.model.named_parameters()}
-        optimized = groups_of(optimizer)
-        # A replica with a row optimizer is summed with the tables.
-        unreplicated: set[Any] = {p.parameter for p in tables.all if not p.replicated or p.rule is not None}
+        optimized = groups_of(optimizer)  # This maps each parameter to its optimizer and its group's number.
+
+        # Find the parameters whose gradients are summed over the ranks here. `tables.all` are the tables
+        # whose lookups the pipeline does. One with a `rule`, a sparse optimizer, is summed by tables/.
+        unreplicated: set[Any] = {t.parameter for t in tables.all if not t.replicated or t.rule is not None}
         # An optimizer may hold parameters from outside the model, such as those of a loss.
         shared: list[Any] = [p for p in dict.fromkeys([*self._names, *optimized]) if p not in unreplicated]
-        self._divisors = step.sharded_parameters()
-        _refuse_other_sharding(step.model, self._divisors)
+        self._fsdp_divisors = step.sharded_parameters()
+        _refuse_other_sharding(step.model, self._fsdp_divisors)
         groups = step.replica_groups(shared)
         _refuse_max_norm(step.model, groups)
         sparse = _with_sparse_gradients(step.model)
-        # A step that needs the other ranks has an order of its own in its backward.
+        # The sums of the `late` ones cannot start during the backward. In a backward that has collectives of
+        # its own, none can, as they would disturb the order of those.
         if step.backward_needs_peers:
             late = set(shared)
         else:
-            late = sparse | {p.parameter for p in tables.all}
-        ordinary = {p for p in shared if type(p) is nn.Parameter and p not in late and not declared(p)}
-        self.replicas = Replicas(groups, sparse, ordinary, peers, streams)
+            late = sparse | {table.parameter for table in tables.all}
+        # `declared` gives the optimizers that apply_optimizer_in_backward has attached to a parameter.
+        may_sum_early = {p for p in shared if type(p) is nn.Parameter and p not in late and not declared(p)}
+        self.replicas = Replicas(groups, sparse, may_sum_early, peers, streams)
+
         # These tables or shards are on this rank alone, and train by an ordinary optimizer.
         dense_tables = [table for table in tables.all if table.rule is None and not table.replicated]
+        # torchrec's parameter for a table is empty on a rank that has no shard of it.
         owned: list[Any] = [t.parameter for t in dense_tables if t.rows.placement.own or not t.is_external]
         self._stepped = self.replicas.parameters + owned
-        self._counted = [p for p in self.replicas.counted if not _is_a_further_copy(p)] + owned
-        self._everything = list({*self._stepped, *unreplicated})
-        self._declared = [parameter for parameter in self._stepped if declared(parameter)]
-        # These tables have a table optimizer, but their modules run their own forward.
-        unserved = (table for table in tables.keys if table not in tables.all)
-        self._unserved = {table.parameter: table for table in unserved if table.optimizer is not None}
+        self._in_norm = [p for p in self.replicas.in_norm if not _is_a_further_copy(p)] + owned
+        self._to_clear = list({*self._stepped, *unreplicated})
+        self._with_own_optimizer = [parameter for parameter in self._stepped if declared(parameter)]
+        # These tables got an optimizer from `trainpipe.shard`, but their modules run their own forward.
+        run_as_dense = (table for table in tables.keys if table not in tables.all)
+        self._self_stepping = {t.parameter: t for t in run_as_dense if t.optimizer is not None}
         self._sharded = {table.parameter for table in dense_tables if isinstance(table.parameter, Weight)}
         holders = dict.fromkeys(optimized[each][0] for each in self._sharded if each in optimized)
-        # A wrapper around an optimizer, as torchrec has them, may look at the gradients too.
+        # An optimizer may step a table's shards in place of the table, which is faster (see on_shards.py).
+        # One inside a wrapper, as torchrec has them, may not, since the wrapper may look at the gradients.
         if isinstance(optimizer, OptimizerList):
             outermost = optimizer.given
         else:
             outermost = [optimizer]
         self._on_shards = [each for each in holders if works_on_shards(each) and each in outermost]
         self._first_step = True
-        self.deferred = DeferredGradients(self._everything)
+        # This hides gradients from the hooks of apply_optimizer_in_backward, which would step every batch.
+        self.deferred = DeferredGradients(self._to_clear)
 
-        trained = {*optimized, *self._declared, *self._unserved}
+        trained = {*optimized, *self._with_own_optimizer, *self._self_stepping}
         self.untrained = [p for p in self._stepped if p.requires_grad and p not in trained]
-        # The optimizer holds these, but never sees their gradients.
-        self._stepped_elsewhere = [p for p in tables.all if p.rate is not None and p.parameter in optimized]
+        # The optimizer holds these tables, but never sees their gradients, as another one steps them.
+        self._stepped_elsewhere = [t for t in tables.all if t.rate is not None and t.parameter in optimized]
 
     def warn_of_untrained(self) -> None:
         if self.untrained and self._optimizer is not None:
             names = [self._names[parameter] for parameter in self.untrained]
-            named = ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
+            named = ", ".join(names[:_MOST_NAMES])
+            if len(names) > _MOST_NAMES:
+                named += " and more"
             warnings.warn(
                 f"no optimizer trains {named}; "
                 "give them to the optimizer, or freeze them with requires_grad_(False)",
@@ -105,16 +116,16 @@ class DenseParameters:
 
     def clear_gradients(self) -> None:
         self.deferred.gradients.clear()
-        for parameter in self._everything:
+        for parameter in self._to_clear:
             parameter.grad = None
 
-    def undo_averaging(self) -> None:
+    def undo_fsdp_averaging(self) -> None:
         """Undo FSDP2's averaging over the ranks, because each loss is already scaled by its share."""
-        for parameter, divisor in self._divisors.items():
+        for parameter, divisor in self._fsdp_divisors.items():
             if parameter.grad is not None:
                 local_tensors(parameter.grad)[0].mul_(divisor)
 
-    def gradient_marks(self) -> list[Mark]:
+    def gradient_versions(self) -> list[GradientVersion]:
         """Return a record of the current gradients, for `gradients_changed`.
 
         torchrec's parameters are left out, because each read of their `.grad` makes a new view.
@@ -123,29 +134,32 @@ class DenseParameters:
         return [(p, gradient, gradient._version) for p in leaves if (gradient := p.grad) is not None]
 
     @staticmethod
-    def gradients_changed(marks: list[Mark]) -> bool:
-        return any(p.grad is not gradient or gradient._version != version for p, gradient, version in marks)
+    def gradients_changed(versions: list[GradientVersion]) -> bool:
+        return any(
+            p.grad is not gradient or gradient._version != version for p, gradient, version in versions
+        )
 
     def gradients(self) -> list[Tensor]:
-        found = [parameter.grad for parameter in self._stepped if parameter.grad is not None]
-        return [tensor for gradient in found for tensor in local_tensors(gradient)]
+        """Return this rank's dense gradients as ordinary tensors, with one for each shard."""
+        gradients = [parameter.grad for parameter in self._stepped if parameter.grad is not None]
+        return [tensor for gradient in gradients for tensor in local_tensors(gradient)]
 
-    def counted_gradients(self) -> dict[Tensor, Tensor]:
+    def gradients_for_norm(self) -> dict[Tensor, Tensor]:
         """Return the gradients that this rank adds to the norm. Over all ranks, each is counted once."""
-        found = {p: gradient for p in self._counted if (gradient := p.grad) is not None}
-        return {parameter: _values(gradient) for parameter, gradient in found.items()}
+        gradients = {p: gradient for p in self._in_norm if (gradient := p.grad) is not None}
+        return {parameter: _values(gradient) for parameter, gradient in gradients.items()}
 
     def step(self) -> None:
         """Step every parameter. One that has an optimizer of its own is stepped by that alone."""
-        for parameter, table in self._unserved.items():
+        for parameter, table in self._self_stepping.items():
             if parameter.grad is not None:
                 table.step_on_gradient()
-        for parameter in self._declared:
+        for parameter in self._with_own_optimizer:
             if parameter.grad is None:
                 continue
             if (rate := self._rates.get(parameter)) is not None:
                 declared(parameter)[0].param_groups[0]["lr"] = lr = rate()
-                rate.settle(lr)  # Otherwise the write above would look like the user's change.
+                rate.settle(lr)  # Otherwise the write above would look like the user's new rate.
             for optimizer in declared(parameter):
                 optimizer.step()
             parameter.grad = None  # The pipeline's optimizer may have this parameter too.
@@ -154,6 +168,7 @@ class DenseParameters:
                 self._optimizer.step()
             if self._first_step:
                 self._first_step = False
+                # From now on, the optimizer's state_dict has the state of the tables' own optimizers too.
                 self._tables.share_state(even_if_empty=True)
 
     @contextmanager
@@ -170,12 +185,12 @@ class DenseParameters:
         """Raise if a step pre-hook changes the gradients, since it would miss those of the tables."""
         hooked = [part for part in parts(self._optimizer) if getattr(part, "_optimizer_step_pre_hooks", None)]
         if hooked:
-            marks = self.gradient_marks()
+            versions = self.gradient_versions()
         else:
-            marks = []
+            versions = []
 
         def last_hook(*_: Any) -> None:
-            if self.gradients_changed(marks):
+            if self.gradients_changed(versions):
                 raise NotImplementedError(
                     "a step pre-hook of the optimizer changes the gradients, but cannot reach that of table "
                     f'"{self._stepped_elsewhere[0].name}"; use clip_norm, or take it out of the optimizer'

@@ -1,10 +1,7 @@
-"""The dense step, which runs one batch through the model for the engine.
+"""Defines the *dense step*: the object through which the training loop (engine/) runs a batch's model.
 
 `DenseStep` is the interface, and `ModelStep` implements it for an ordinary model. The other implementations
-are in fully_sharded.py and stages/step.py.
-
-The *engine* is the training loop of the pipeline, in engine/. A *window* is the batches of one optimizer
-step. A *header* is the short status message that each rank sends to all others.
+are in fully_sharded.py and stages/step.py. A *window* is the batches of one optimizer step.
 """
 
 from __future__ import annotations
@@ -31,7 +28,7 @@ _NOTHING_TO_DO = nullcontext()
 
 
 class Forward(Protocol):
-    """The result that a step's `forward` hands to its `backward`. The engine reads only this one field."""
+    """The result that a step's `forward` hands to its `backward`. The loop reads only this one field."""
 
     @property
     def adds_gradient(self) -> bool:
@@ -42,17 +39,20 @@ F = TypeVar("F", bound=Forward)
 
 
 class OtherRanks(Protocol):
-    """The services that the engine gives a step whose model has collectives that every rank must join."""
+    """The services that the loop gives a step whose model has collectives that every rank must join."""
 
     def meet(self, point: int, complaint: str) -> None:
-        """Wait until every rank is at the meeting point with this number. If one is elsewhere, all raise."""
+        """Wait until every rank is at the place in the forward that has the number `point`.
+
+        If one is elsewhere, all raise an error with the text `complaint`.
+        """
 
     def discarding_table_gradients(self) -> AbstractContextManager[None]:
         """Return the context for a backward that is to leave the tables as they are."""
 
 
 class DenseStep(Protocol[F]):
-    """Runs one batch through the model, in two halves. The engine sends its header between them.
+    """Runs one batch through the model, in two halves. Between them the ranks exchange their status.
 
     Table modules may be called in `forward`, and each such call may be a collective. In `backward` they may
     only be called again with the same input, as recomputing does. A step itself sums no gradient over ranks
@@ -65,18 +65,22 @@ class DenseStep(Protocol[F]):
     @property
     def training(self) -> bool: ...
 
-    leads: bool  # This rank's rows count, and it looks up its batches' ids.
-    serves_unsharded: bool  # Every rank has the model's unsharded table modules.
+    # This rank's rows count towards the loss, and it looks up their ids. That is false on the later stages of
+    # a model that is split over ranks, which read the same rows as the first stage.
+    owns_batches: bool
+    # Every rank has the model's unsharded tables, so the pipeline may do their lookups for them.
+    tables_are_on_every_rank: bool
     # `backward` waits for other ranks, so all must first have agreed that their `forward` is done.
     backward_needs_peers: bool
-    shares_loss: bool  # The loss that `backward` returns is that of all ranks' batches.
-    joined_collectives: int  # This counts the model's collectives that a rank without a batch joins too.
+    returns_global_loss: bool  # The loss that `backward` returns is that of all ranks' batches.
+    # This counts those of the model's collectives so far that even a rank without a batch takes part in.
+    always_joined_collectives: int
 
     def replica_groups(self, parameters: Sequence[nn.Parameter]) -> list[ReplicaGroup]:
         """Return which ranks share which of these dense parameters. No two groups have the same ranks."""
 
     def sharded_parameters(self) -> dict[Tensor, float]:
-        """Return the parameters whose gradients the model itself sums over the ranks, with each divisor."""
+        """Map each parameter whose gradient FSDP2 averages over the ranks to the number it divides by."""
 
     def running(self, others: OtherRanks) -> AbstractContextManager[None]:
         """Return the context for one batch's forward and backward."""
@@ -84,7 +88,8 @@ class DenseStep(Protocol[F]):
     def forward(self, batch: Any, rows: int, scale: float) -> F:
         """Run the forward of a batch.
 
-        `scale` is the share of this batch's loss in the window's gradient. It may be NamedWeights.
+        `scale` is the share of this batch's loss in the window's gradient. As NamedWeights, it has a
+        share for each named loss.
         """
 
     def idle(self) -> F:
@@ -109,11 +114,11 @@ class ModelForward(NamedTuple):
 class ModelStep:
     """The step of a model that maps a batch to `(loss, output)`. `call` may stand in for its forward."""
 
-    leads = True
-    serves_unsharded = True
+    owns_batches = True
+    tables_are_on_every_rank = True
     backward_needs_peers = False
-    shares_loss = False
-    joined_collectives = 0
+    returns_global_loss = False
+    always_joined_collectives = 0
 
     def __init__(
         self, model: nn.Module, peers: Peers, streams: Streams, options: Options, call: Any = None
@@ -139,9 +144,9 @@ class ModelStep:
         else:
             ignored = set()
         shared = ReplicaGroup([p for p in parameters if p not in ignored], tuple(range(self._peers.size)))
-        own = ReplicaGroup([p for p in parameters if p in ignored], (self._peers.rank,))
-        if own.parameters:
-            return [shared, own]
+        unshared = ReplicaGroup([p for p in parameters if p in ignored], ranks=(self._peers.rank,))
+        if unshared.parameters:
+            return [shared, unshared]
         return [shared]
 
     def sharded_parameters(self) -> dict[Tensor, float]:
@@ -157,7 +162,7 @@ class ModelStep:
                 with autocast(self._device, self._dtype):
                     result = self._call(batch)
             except RuntimeError as error:
-                # Another rank's failure and a refusal are RuntimeErrors too, whatever the rows of this batch.
+                # RankError and NotImplementedError are RuntimeErrors too, but no empty batch causes those.
                 if rows or isinstance(error, (RankError, NotImplementedError)):
                     raise
                 # Code like view(0, -1) fails on an empty batch, which adds nothing anyway.
@@ -167,8 +172,8 @@ class ModelStep:
                 self._warn_of_predictions(result[0], rows)
         if loss is None or not (training and scale):
             return ModelForward(loss, output)
-        whole = isinstance(loss, Tensor) and scale == 1 and not isinstance(scale, NamedWeights)
-        if whole:
+        needs_no_scaling = isinstance(loss, Tensor) and scale == 1 and not isinstance(scale, NamedWeights)
+        if needs_no_scaling:
             scaled = cast(Tensor, loss)
         else:
             scaled = weighted_sum(loss, scale)
@@ -216,9 +221,10 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContext
 
 
 def _unpack(result: Any, training: bool) -> tuple[Losses | None, Any]:
+    """Split what the model returned into its loss, if it has one, and its output."""
     is_pair = isinstance(result, (tuple, list)) and len(result) == 2
     # Outside training, a dict of predictions may stand first in a pair too.
-    predictions = is_pair and not training and isinstance(result[0], dict) and not _scalars(result[0])
+    predictions = is_pair and not training and isinstance(result[0], dict) and not _are_all_scalars(result[0])
     if is_pair and not predictions and (loss := as_losses(result[0])) is not None:
         return loss, result[1]
     if training:
@@ -236,7 +242,7 @@ def _unpack(result: Any, training: bool) -> tuple[Losses | None, Any]:
     return None, result
 
 
-def _scalars(values: dict[str, Any]) -> bool:
+def _are_all_scalars(values: dict[str, Any]) -> bool:
     return all(isinstance(value, Tensor) and not value.dim() for value in values.values())
 
 
