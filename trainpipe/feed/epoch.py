@@ -18,14 +18,16 @@ from trainpipe.feed.position import Position
 from trainpipe.feed.prefetch import Prefetcher
 from trainpipe.feed.preparation import LoadedBatch, Preparation
 
-_STOP_SECONDS = 0.5
+_STOP_SECONDS = 0.5  # Closing an epoch waits this long for its loader thread to end.
 
 
 class Epoch:
     """The batches of one pass that have not run yet, and the position before the first of them.
 
-    Looking at batches removes none: only `consume` does. So no batch is lost to an error, to Ctrl-C, or to a
-    lookup that is thrown away.
+    Looking at batches removes none: only `consume` does. So no batch is lost to an error, to Ctrl-C, or to
+    ids that were sent early and have to be sent again.
+
+    `resume_at` is the position that a checkpoint has stored, or None to start at the first batch.
     """
 
     def __init__(self, data: Any, preparation: Preparation, resume_at: Position | None) -> None:
@@ -43,6 +45,7 @@ class Epoch:
         self.next_index = start.batches
         self._loader_state = start.loader
 
+        # The thread reads this many batches ahead: `prefetch` times the batches of one optimizer step.
         depth = preparation.options.prefetch * preparation.options.window
         # At batch 0 the generators were set back to the epoch's start, so all draws are simply made again.
         saved_draws = start.draws if start.batches else None
@@ -54,16 +57,23 @@ class Epoch:
     @property
     def position(self) -> Position:
         """The position after the last batch that has run."""
+        # A checksum of the epoch's first batch lets a resumed run check that it has the same data.
         first = self._start.first or self._prefetcher.first_fingerprint
         draws = self._draws.state_dict()
-        return Position(self.next_index, self._loader_state, self._start.start, first, draws)
+        return Position(
+            batches=self.next_index,
+            loader=self._loader_state,
+            start=self._start.start,
+            first=first,
+            draws=draws,
+        )
 
     def peek(
         self, skip: int, count: int, training: bool, while_waiting: Callable[[float], None]
     ) -> list[LoadedBatch]:
         """Return the `count` batches after the next `skip`, or fewer if the data ends or one has failed."""
         batches = []
-        self._prefetcher.windows = (self.next_index + skip, count)
+        self._prefetcher.expected_window = (self.next_index + skip, count)
         for offset in range(skip, skip + count):
             if offset == len(self._ahead):
                 loaded = self._prefetcher.take(self.next_index, while_waiting)
@@ -84,7 +94,7 @@ class Epoch:
         if self._ahead and self._ahead[0] is batch:
             self._ahead.popleft()
 
-    def left(self) -> tuple[int, bool]:
+    def batches_left(self) -> tuple[int, bool]:
         """Return how many batches have not run, and whether that count is exact or only a lower bound."""
         if self._prefetcher.ended or self._length is None:
             return self._prefetcher.index - self.next_index, self._prefetcher.ended
@@ -96,14 +106,14 @@ class Epoch:
         A weak reference cannot tell: reading ahead needs a strong one, and a list or its iterator takes
         no weak one anyway. So the references are counted, less those that are known to be ours.
         """
-        if not self._prefetcher.reading.acquire(blocking=False):
+        if not self._prefetcher.iterator_lock.acquire(blocking=False):
             return False  # The thread's frames hold an unknown number of references just now.
         try:
             # Two of ours are `self.data` and the argument of `getrefcount`.
             ours = 2 + self._prefetcher.references_to(self.data)
             return sys.getrefcount(self.data) <= ours
         finally:
-            self._prefetcher.reading.release()
+            self._prefetcher.iterator_lock.release()
 
     def close(self) -> None:
         """Stop the loader thread, and drop the batches that were read ahead."""

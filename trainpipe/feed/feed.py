@@ -18,11 +18,14 @@ from trainpipe.streams import Streams
 
 
 class Feed:
-    """Keeps an open epoch for each iterator or loader, so that one can be evaluated in another's middle."""
+    """Keeps an open epoch for each iterator or loader, so that one can be evaluated in another's middle.
+
+    An epoch is one pass over the data. It is open from its first batch until it ends or is released.
+    """
 
     def __init__(self, options: Options, streams: Streams, stats: Stats) -> None:
         self._preparation = Preparation(options, streams, stats)
-        self._open: dict[tuple[int, bool], Epoch] = {}
+        self._open_epochs: dict[tuple[int, bool], Epoch] = {}
         # This is the epoch that was trained on last, for as long as it is open.
         self._training_epoch: Epoch | None = None
         # While there is no such epoch, this is the position at which the last one closed, or the one loaded.
@@ -42,19 +45,22 @@ class Feed:
     def prepare_with(
         self, prepare: Callable[[Any], Any] | None, prepare_window: Callable[[list[Any]], Any] | None = None
     ) -> None:
-        """Set the two functions of `Preparation`. They apply to every batch that has not run yet."""
+        """Set what the loader thread does to each batch, and to all the batches of each optimizer step.
+
+        The functions apply to every batch that has not run yet.
+        """
         self._preparation.prepare = prepare
         self._preparation.prepare_window = prepare_window
 
     def epoch_of(self, data: Iterable[Any], training: bool) -> Epoch:
         """Return the pass over `data` that is under way, or else start a new one."""
         key = _key(data, training)
-        if key not in self._open:
+        if key not in self._open_epochs:
             self._close_where(Epoch.abandoned)
             resume_at = self._resume(data) if training and self._resuming else None
-            self._open[key] = Epoch(data, self._preparation, resume_at)
+            self._open_epochs[key] = Epoch(data, self._preparation, resume_at)
             self._loaded_random = None
-        epoch = self._open[key]
+        epoch = self._open_epochs[key]
         if training:
             self._training_epoch = epoch
             self._resuming = False
@@ -70,7 +76,7 @@ class Feed:
     def release(self, data: Iterable[Any], training: bool | None = None) -> None:
         """Close the pass over `data` for training or for evaluation, or both if `training` is None."""
         modes = (True, False) if training is None else (training,)
-        released = [self._open.get(_key(data, mode)) for mode in modes]
+        released = [self._open_epochs.get(_key(data, mode)) for mode in modes]
         self._close_where(lambda epoch: epoch in released)
 
     def close(self) -> None:
@@ -78,9 +84,9 @@ class Feed:
         self._close_where(lambda _: True)
 
     def _close_where(self, condition: Callable[[Epoch], bool]) -> None:
-        keys = [key for key, epoch in self._open.items() if condition(epoch)]
+        keys = [key for key, epoch in self._open_epochs.items() if condition(epoch)]
         for key in keys:
-            epoch = self._open.pop(key)
+            epoch = self._open_epochs.pop(key)
             if self._training_epoch is epoch:
                 self._training_epoch = None
                 self._last_position = epoch.position

@@ -75,6 +75,7 @@ def _same(name: str, before: Any, after: Any) -> bool:
     if name == "torch":
         return all(map(torch.equal, before, after))
     if name == "python":
+        # The state is a version, the generator's words, and a spare Gaussian. Any draw changes the words.
         return tuple(before[1]) == tuple(after[1])
     if isinstance(before, dict):  # The user has given NumPy another bit generator.
         return repr(before) == repr(after)

@@ -33,6 +33,7 @@ def before_draw_or_collective(callback: Callable[[], None]) -> None:
 @functools.cache
 def register_kernels() -> list[torch.library.Library]:
     """Register the kernels, once for the process. They last as long as the cache keeps their libraries."""
+    # The library "_" stands for all namespaces at once.
     libraries = {name: torch.library.Library(name, "IMPL") for name in ("_", "aten", "c10d")}
     libraries["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
     for schema in torch._C._jit_get_all_schemas():

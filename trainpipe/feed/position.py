@@ -16,7 +16,7 @@ from batches.containers import tree
 from trainpipe.feed import generators
 from trainpipe.streams import Streams
 
-_FINGERPRINT_VALUES = 4096
+_FINGERPRINT_VALUES = 4096  # A fingerprint covers this many values of each tensor, so that it stays cheap.
 _END = object()
 
 
@@ -27,8 +27,9 @@ class Position(NamedTuple):
         batches: How many batches of the epoch have run.
         loader: The loader's `state_dict()` after the last of them, if it has one.
         start: The random state with which the epoch began, which decides its shuffle.
-        first: The fingerprint of the epoch's first batch.
-        draws: The state of `LoaderDraws`. Checkpoints of earlier releases have none.
+        first: The fingerprint, a kind of checksum, of the epoch's first batch.
+        draws: What the loader drew from the global random generators for its latest batches (see draws.py).
+            Checkpoints of earlier releases lack it.
     """
 
     batches: int
@@ -39,7 +40,7 @@ class Position(NamedTuple):
 
 
 def from_state(state: Mapping[str, Any]) -> Position | None:
-    """Return the position in a `Feed`'s state dict."""
+    """Return the position in a state dict that feed.py has made."""
     return None if state["position"] is None else Position(**state["position"])
 
 
@@ -130,7 +131,7 @@ def fingerprint(batch: Any) -> list[float]:
         if tensor.is_sparse or tensor.is_complex():
             continue
         values = tensor.detach().flatten()[:_FINGERPRINT_VALUES]
-        finite = values.double().nan_to_num(0, 0, 0)
+        finite = values.double().nan_to_num(nan=0, posinf=0, neginf=0)
         # The running sum makes the result depend on the order of the values.
         checksums.append(float(finite.cumsum(0).sum()))
     return checksums

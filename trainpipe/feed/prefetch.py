@@ -4,7 +4,7 @@ A loader may draw from a global random generator or issue a collective. In the p
 fixed points of the program, between one step and the next. To keep them at fixed points, the thread waits for
 its turn first: it goes on only once the training thread has asked for that very batch and is waiting for it.
 The order of all draws and collectives is then the same as with no thread. All other reading overlaps
-training.
+training. A *window* is the batches of one optimizer step.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ from typing import Any
 import torch
 
 from trainpipe.feed import intercept
-from trainpipe.feed.draws import LoaderDraws, Reading
+from trainpipe.feed.draws import BatchDraws, LoaderDraws
 from trainpipe.feed.position import fingerprint
 from trainpipe.feed.preparation import LoadedBatch, Preparation
 
-_POLL_SECONDS = 0.5
-_EXIT_SECONDS = 2.0
+_POLL_SECONDS = 0.5  # A wait for the loader checks this often whether it should give up.
+_EXIT_SECONDS = 2.0  # Python's exit waits this long for a thread that it has interrupted.
 _END = object()
 
 
@@ -81,26 +81,28 @@ class Prefetcher:
     ) -> None:
         self._iterator: Iterator[Any] | None = iterator
         self._stateful = stateful if hasattr(stateful, "state_dict") else None
-        self._has_given_state = False
+        self._has_given_state = False  # Its `state_dict` has worked at least once.
         self._depth = depth
         self._preparation = preparation
         self._draws = draws
 
         self.index = index  # This is the next batch to read.
+        # A fingerprint is a checksum of a batch's tensors, by which a resumed run recognises its data.
         self.first_fingerprint: list[float] | None = None
-        # The engine's guess at the windows to come: the index at which one begins, and their size.
-        self.windows = (index, 1)
+        # This is the index at which a window begins, and its size, as the training loop last asked for them.
+        # If later windows turn out otherwise, as after a flush(), `_add_to_window` has worked in vain.
+        self.expected_window = (index, 1)
         self._in_window: list[LoadedBatch] = []
 
         self._thread: threading.Thread | None = None
-        self.reading = threading.Lock()  # The thread holds it while it is inside the iterator.
+        self.iterator_lock = threading.Lock()  # The thread holds it while it is inside the iterator.
         self._turns = _Turns()
-        self._ready: SimpleQueue[tuple[LoadedBatch | None, Reading]] = SimpleQueue()
+        self._ready: SimpleQueue[tuple[LoadedBatch | None, BatchDraws]] = SimpleQueue()
         # Each number in this queue lets the thread read that many more batches, and 0 ends it.
         self._permits: SimpleQueue[int] = SimpleQueue()
         self._taken_since_permit = 0
         self._next_to_take = index
-        self._drained = False
+        self._drained = False  # `take` has reached the end of the data.
 
     @property
     def ended(self) -> bool:
@@ -108,7 +110,11 @@ class Prefetcher:
         return self._iterator is None
 
     def references_to(self, data: object) -> int:
-        """Count this object's known references to `data`. Too few only keeps a dropped loader for longer."""
+        """Count this object's known references to `data`.
+
+        `Epoch.abandoned` subtracts them from all references, to find out whether the user has dropped the
+        loader. Too low a count does no harm, except that such a loader is kept for longer.
+        """
         inside_iterator = [] if self._iterator is data else gc.get_referents(self._iterator)
         return sum(each is data for each in (self._iterator, self._stateful, *inside_iterator))
 
@@ -121,18 +127,21 @@ class Prefetcher:
         if self._drained:
             return None
         if self._depth:
-            loaded, reading = self._wait_for_thread(while_waiting)
+            loaded, batch_draws = self._wait_for_thread(while_waiting)
         else:
-            # A thread would not be in inference mode either, whose tensors have no version counter to watch.
+            # A tensor made in inference mode has no `_version`, by which the pipeline notices a forward that
+            # writes to the batch's ids. A loader thread would not be in that mode either.
             with torch.inference_mode(False):
-                reading = self._draws.begin(self.index, exclusive=True)
-                loaded = self._read(reading)
+                batch_draws = self._draws.begin(self.index, training_waits=True)
+                loaded = self._read(batch_draws)
         self._next_to_take += 1
-        self._draws.taken(reading, next_to_run)
+        self._draws.taken(batch_draws, next_to_run)
         self._drained = loaded is None
         return loaded
 
-    def _wait_for_thread(self, while_waiting: Callable[[float], None]) -> tuple[LoadedBatch | None, Reading]:
+    def _wait_for_thread(
+        self, while_waiting: Callable[[float], None]
+    ) -> tuple[LoadedBatch | None, BatchDraws]:
         if self._thread is None:
             self._start_thread()
         if self._ready.empty():
@@ -170,31 +179,32 @@ class Prefetcher:
 
     def _read_into_queue(self) -> bool:
         """Read one batch on the loader thread. Return whether there may be another."""
+        # A batch that is likely to draw is read on demand: only while the training thread is waiting for it.
         on_demand = self._draws.is_on_demand(self.index)
         if on_demand and not self._turns.wait_for(self.index):
             return False
-        with self.reading:
-            reading = self._draws.begin(self.index, exclusive=on_demand)
-            intercept.before_draw_or_collective(functools.partial(self._wait_for_turn, reading))
-            loaded = self._read(reading)
-            self._ready.put((loaded, reading))
+        with self.iterator_lock:
+            batch_draws = self._draws.begin(self.index, training_waits=on_demand)
+            intercept.before_draw_or_collective(functools.partial(self._wait_for_turn, batch_draws))
+            loaded = self._read(batch_draws)
+            self._ready.put((loaded, batch_draws))
         return loaded is not None
 
-    def _wait_for_turn(self, reading: Reading) -> None:
+    def _wait_for_turn(self, batch_draws: BatchDraws) -> None:
         """Hold the loader back in the middle of a batch. It is about to draw, or to issue a collective."""
-        if not self._turns.wait_for(reading.index):
+        if not self._turns.wait_for(batch_draws.index):
             # This is no Exception, so that a loader which retries after errors does not catch it.
             raise SystemExit("the pipeline has stopped reading this iterator")
-        self._draws.got_its_turn(reading)
+        self._draws.got_its_turn(batch_draws)
 
-    def _read(self, reading: Reading) -> LoadedBatch | None:
-        """Read and prepare the next batch. An error travels in its place, to be raised when that is due."""
+    def _read(self, batch_draws: BatchDraws) -> LoadedBatch | None:
+        """Read and prepare the next batch. An error travels in its place, to be raised in its turn."""
         loaded = LoadedBatch(self.index)
         stats = self._preparation.stats
         overlapped = self._depth > 0
         try:
             with stats.timed("data", loaded.index, overlapped):
-                batch = self._next_batch(loaded, reading)
+                batch = self._next_batch(loaded, batch_draws)
             if batch is _END:
                 return None
             with stats.timed("copy", loaded.index, overlapped):
@@ -203,11 +213,11 @@ class Prefetcher:
         except BaseException as error:
             loaded.error = error
         finally:
-            self._draws.end(reading)
+            self._draws.end(batch_draws)
         self.index += 1
         return loaded
 
-    def _next_batch(self, loaded: LoadedBatch, reading: Reading) -> Any:
+    def _next_batch(self, loaded: LoadedBatch, batch_draws: BatchDraws) -> Any:
         """Return the iterator's next batch after the user's transform, or `_END`."""
         # `stop` may clear these two attributes from another thread at any moment.
         iterator = self._iterator
@@ -220,8 +230,8 @@ class Prefetcher:
             loaded.loader_state = self._state_of(stateful)
         if loaded.index == 0:
             self.first_fingerprint = fingerprint(batch)
-        elif self._draws.is_likely_to_draw(reading):
-            reading.fingerprint = fingerprint(batch)
+        elif self._draws.is_likely_to_draw(batch_draws):
+            batch_draws.fingerprint = fingerprint(batch)
         transform = self._preparation.options.transform
         return batch if transform is None else transform(batch)
 
@@ -232,14 +242,14 @@ class Prefetcher:
         if prepare_window is None:
             return
         self._in_window.append(loaded)
-        window_start, window_size = self.windows
+        window_start, window_size = self.expected_window
         if (loaded.index + 1 - window_start) % window_size:
             return
         window = self._in_window[-window_size:]
         self._in_window = []
         if all(each.prepared_by is preparation.prepare for each in window):
             with preparation.streams.on("copy"):
-                loaded.of_window = prepare_window([each.prepared for each in window])
+                loaded.prepared_window = prepare_window([each.prepared for each in window])
 
     def _state_of(self, stateful: Any) -> Any:
         try:
@@ -254,7 +264,10 @@ class Prefetcher:
         return state
 
     def stop(self, patience: float) -> None:
-        """End the thread, and drop what it has read. One that is stuck in its loader is left behind."""
+        """End the thread, and drop what it has read. One that is stuck in its loader is left behind.
+
+        `patience` is how many seconds to wait for it.
+        """
         self._iterator = self._stateful = None
         self._permits.put(0)
         self._turns.close()
@@ -269,7 +282,7 @@ class Prefetcher:
         That code checks no flag of ours, so only an exception raised into the thread can end it, and Python
         offers that through its C API alone. It is used at exit and nowhere else.
         """
-        self.stop(0.1)
+        self.stop(patience=0.1)
         if self._thread is not None and self._thread.is_alive():
             thread_id = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(SystemExit))

@@ -1,4 +1,4 @@
-"""Prepares a batch for the model: it copies it to the device, and finds its loss weight and its lookups.
+"""Prepares a batch for the model: it copies it to the device, and finds its loss weight and its ids.
 
 This work runs on the loader thread. The training loop (engine/) supplies the part that depends on the
 embedding tables. A *window* is the batches of one optimizer step.
@@ -23,10 +23,10 @@ class LoadedBatch:
 
     Attributes:
         index: The batch's number within its epoch.
-        data: The batch on the device.
-        prepared: The result of `Preparation.prepare` for this batch.
+        data: The batch on the device, in a wrapper that makes it safe to use on another CUDA stream.
+        prepared: The result of `Preparation.prepare`: the ids that the tables may be given from this batch.
         prepared_by: The function that gave that result. It is replaced when the model changes.
-        of_window: The result of `Preparation.prepare_window`, if this batch is the last of its window.
+        prepared_window: The result of `Preparation.prepare_window`, if this batch is the last of its window.
         rows: The number of rows.
         weight: The batch's weight in its window's loss.
         loader_state: The loader's `state_dict()` just after this batch was read, if it has one.
@@ -38,7 +38,7 @@ class LoadedBatch:
     data: Handoff[Any] | None = None
     prepared: Any = ()
     prepared_by: object = None
-    of_window: Any = None
+    prepared_window: Any = None
     rows: int = 0
     weight: float = 0.0
     loader_state: Any = None
@@ -46,7 +46,7 @@ class LoadedBatch:
     weight_error: BaseException | None = None
 
     def failure(self, training: bool) -> BaseException | None:
-        """Return the error to raise when this batch is due, if there is one.
+        """Return the error to raise when this batch's turn comes, if there is one.
 
         Only training needs the weight, and a batch to predict may have no labels to weigh.
         """
@@ -70,10 +70,10 @@ class Preparation:
     prepare_window: Callable[[list[Any]], Any] | None = None
 
     def fill(self, loaded: LoadedBatch, batch: Any) -> None:
-        """Give `loaded` a private copy of `batch` on the device, with its rows, weight and lookups."""
+        """Give `loaded` a private copy of `batch` on the device, with its rows, weight and ids."""
         on_host = self.streams.snapshot(batch)
         rows = tree.count_rows(on_host)
-        loaded.rows = 1 if rows is None else rows
+        loaded.rows = 1 if rows is None else rows  # A batch whose rows cannot be counted weighs as one row.
         try:
             loaded.weight = self._weigh(on_host, loaded.rows)
         except Exception as error:
