@@ -18,7 +18,7 @@ from tests.trainpipe.engine.test_contract import Branches
 from tests.trainpipe.engine.test_failures import boom, raises_everywhere
 from tests.trainpipe.tables.test_filling import ADAM, SGD, get_rank_0s_weights
 from trainpipe import RankError, checkpoint
-from trainpipe.comm.peers import Peers
+from trainpipe.comm.watched import WatchedCollectives
 from trainpipe.stages import Topology
 from trainpipe.testing import RanksFailed, run_ranks
 
@@ -165,10 +165,10 @@ def a_rank_on_another_host_is_lost():
     from tests.emulated_cuda.nccl import REMOTE_PEERS
 
     os.environ[REMOTE_PEERS] = "1"
-    store, start = dist.group.WORLD.get_group_store(), Peers._start
+    store, start = dist.group.WORLD.get_group_store(), WatchedCollectives.start
 
-    def announce(peers, what, *args, **kwargs):
-        wait = start(peers, what, *args, **kwargs)
+    def announce(collectives, what, *args, **kwargs):
+        wait = start(collectives, what, *args, **kwargs)
         store.set(what, "issued")
         return wait
 
@@ -185,7 +185,7 @@ def a_rank_on_another_host_is_lost():
 
     pipeline = build(Dies(), plan="table_wise", device=trainpipe.init_distributed())
     with (
-        mock.patch.object(Peers, "_start", announce),
+        mock.patch.object(WatchedCollectives, "start", announce),
         pytest.raises(RankError, match="rank 1 died or exited"),
     ):
         list(pipeline.run(make_data([3] * world())[rank()]))

@@ -4,6 +4,8 @@ launch.py        joins the ranks that torchrun or Slurm has started
 groups.py        makes the pipeline's own process groups
 connection.py    keeps those groups and their transport, which a process's pipelines share
 peers.py         `Peers`, through which the pipeline issues all its collectives
+watched.py       starts one collective, and waits for it in a way that cannot hang
+merging.py       lets several all-to-alls leave as one
 header.py        the short message in which each rank says what it is doing
 loss_weights.py  the weights by which the ranks' losses are averaged
 ranks.py         simple collectives for code that runs between steps

@@ -1,6 +1,7 @@
 """`Connection`, the process groups, transport and watchdog by which a process reaches the other ranks.
 
-All pipelines over the same ranks share one, and each uses it through its own `Peers`.
+All pipelines over the same ranks share one, and each uses it through its own `Peers`. The watchdog
+ends every wait on these groups when a rank fails.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Connection:
         self.watchdog = Watchdog(self.control)
         self.watchdog.guard(self.data)
         self.shared_memory: shared_memory.SharedMemory | None = None
-        self.why_not_shared: str | None = None
+        self.why_not_shared: str | None = None  # If the ranks cannot share memory, this says why.
         self._has_chosen = False
 
     def choose_transport(self, gather: Callable[[Any], list[Any]]) -> None:
@@ -40,21 +41,21 @@ class Connection:
         if self._has_chosen:
             return
         self._has_chosen = True
-        found = shared_memory.connect(self.control.rank(), self.control.size(), gather)
-        if isinstance(found, str):
-            self.why_not_shared = found
+        transport_or_reason = shared_memory.connect(self.control.rank(), self.control.size(), gather)
+        if isinstance(transport_or_reason, str):
+            self.why_not_shared = transport_or_reason
         else:
-            self.shared_memory = found
-            self.watchdog.on_failure(found.cut)
+            self.shared_memory = transport_or_reason
+            self.watchdog.on_failure(transport_or_reason.cut)
 
     @property
     def has_mailbox(self) -> bool:
-        """Whether headers travel by the mailbox, which is so for a few ranks without shared memory."""
+        """Whether short messages travel by mailbox.py, which is so for a few ranks without shared memory."""
         return self.why_not_shared is not None and self.control.size() <= mailbox.MOST_RANKS
 
     @functools.cached_property
     def mailbox(self) -> mailbox.Mailbox:
-        """The mailbox for headers. It costs a thread, so it is made on first use."""
+        """The mailbox for short messages. It costs a thread, so it is made on first use."""
         return mailbox.Mailbox(self.control)
 
 

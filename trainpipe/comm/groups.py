@@ -2,6 +2,7 @@
 
 `dist.new_group` waits for the other ranks for as long as the group's collectives may take, and it does not
 say which rank is missing. So the ranks first meet in the rendezvous store, and only then make the group.
+Once it exists, the watchdog of watchdog.py ends any wait on it that takes too long.
 """
 
 from __future__ import annotations
@@ -36,22 +37,25 @@ def meet(parent: dist.ProcessGroup, timeout: float) -> None:
     """Wait until every rank of `parent` has called this, or raise RankError and name those that have not."""
     store = BoundedStore(parent.get_group_store())
     number = _meetings.get(parent, 0)
-    keys = {rank: f"trainpipe meeting {number}/{rank}" for rank in range(parent.size())}
-    own_key = keys[parent.rank()]
+    missing = {rank: f"trainpipe meeting {number}/{rank}" for rank in range(parent.size())}
+    own_key = missing[parent.rank()]
     start = time.monotonic()
     while True:
-        if parent.rank() in keys:
+        if parent.rank() in missing:
             store.write(own_key, "here")
-        found = store.read_all(list(keys.values()))
-        keys = {rank: key for (rank, key), value in zip(keys.items(), found, strict=True) if value is None}
+        values = store.read_all(list(missing.values()))
+        missing = {
+            rank: key for (rank, key), value in zip(missing.items(), values, strict=True) if value is None
+        }
         waited = time.monotonic() - start
-        if not keys:
+        if not missing:
             break
         if waited > timeout:
-            if store.is_silent or parent.rank() in keys:
+            if store.is_silent or parent.rank() in missing:
                 raise RankError(SILENT_STORE)
-            late = rank_names(list(keys))
+            late = rank_names(list(missing))
             raise RankError(f"{late} did not build a pipeline within the timeout of {timeout:g} s")
+        # The pause grows with the wait, so that a short wait ends soon and a long one spares the store.
         time.sleep(min(0.5, 0.001 + waited / 10))
     _meetings[parent] = number + 1
 
@@ -66,7 +70,7 @@ def new_group(ranks: list[int], backend: str, timeout: float, every_rank_calls: 
         group: dist.ProcessGroup = dist.new_group(
             ranks,
             backend=backend,
-            timeout=timedelta(days=1),  # The watchdog keeps the time.
+            timeout=timedelta(days=1),  # The watchdog applies the user's timeout, so this one never ends.
             group_desc=OWN_GROUPS,
             use_local_synchronization=not every_rank_calls,
         )

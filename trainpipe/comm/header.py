@@ -6,6 +6,7 @@ This module is the format and the channel. engine/lockstep.py decides when heade
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from trainpipe.comm.peers import Peers, Pending
 from trainpipe.comm.watchdog import Deadline, out_of_step
 from trainpipe.errors import RankError
 
-_WORD = 52  # A float64 carries this many bits exactly.
-_NUMBERS = 8  # A row has this many numbers before the mask's words and the sizes.
+_BITS_PER_WORD = 52  # A float64 carries this many bits exactly, so the mask is cut into such words.
+_FIXED_FIELDS = 8  # A row has this many numbers before the mask's words and the sizes.
 
 
 class Activity(IntEnum):
@@ -25,7 +26,7 @@ class Activity(IntEnum):
     STARTING_AN_ITERATOR = 0
     RUNNING_A_BATCH = 1
     FLUSHING = 2
-    LOOKING_UP = 3  # Its forward needs a lookup that was not prepared.
+    LOOKING_UP = 3  # Its forward needs an embedding lookup whose ids were not sent ahead.
     FAILING = 4
     ADOPTING_A_CHANGED_MODEL = 5
     READING = 6  # Its forward needs a whole table, or a sum over one.
@@ -43,7 +44,7 @@ class Announcement(NamedTuple):
 
     batches: int = 0
     weight: float = 0.0
-    failing: int | None = None
+    failed_batch: int | None = None  # This is an index among them.
 
 
 class Header(NamedTuple):
@@ -52,26 +53,30 @@ class Header(NamedTuple):
     activity: Activity
     training: bool
     weight: float = 0.0  # This is the loss weight of the batch that it is running.
-    adds_gradient: bool = False  # That batch changes the window's gradient, or has done so.
+    adds_gradient: bool = False  # That batch changes the accumulated gradient, or has done so.
     announced: Announcement = Announcement()
-    mask: int = 0  # These are the flags for the update, if one follows.
-    # In a received header, this says that the weights are sums of named ones, for which a header has no room.
-    named: bool = False
+    mask: int = 0  # These bits are for the optimizer step, if one follows; see engine/update.py.
+    # A model with several named losses may have a weight for each, for which a header has no room. In a
+    # received header, this says that the weights above are only the sums of such.
+    has_named_weights: bool = False
 
 
 class Received(NamedTuple):
-    """Every rank's header, and the sizes that it announced to this rank."""
+    """Every rank's header, and how many bags and ids it has announced that it will send to this rank."""
 
     headers: list[Header]
     sizes: list[list[int]]
 
 
 class HeaderChannel:
-    """Sends headers as rows of float64. All ranks' rows have one length, so no size has to travel first."""
+    """Sends headers as rows of float64. All ranks' rows have one length, so no size has to travel first.
+
+    A row has the header's fields, a mask of up to `mask_bits` bits, and `sizes` counts of bags and ids.
+    """
 
     def __init__(self, peers: Peers, mask_bits: int, sizes: int) -> None:
         self._peers = peers
-        self._words = -(-max(peers.gather(mask_bits)) // _WORD)
+        self._words = math.ceil(max(peers.gather(mask_bits)) / _BITS_PER_WORD)
         self._no_sizes = [[0] * sizes] * peers.size
 
     def send(
@@ -91,10 +96,13 @@ class HeaderChannel:
         return result
 
     def _encode(self, header: Header) -> list[float]:
-        batches, weight, failing = header.announced
-        words = [(header.mask >> (_WORD * n)) % (1 << _WORD) for n in range(self._words)]
+        batches, weight, failed_batch = header.announced
+        words = [(header.mask >> (_BITS_PER_WORD * n)) % (1 << _BITS_PER_WORD) for n in range(self._words)]
         named = isinstance(header.weight, NamedWeights) or isinstance(weight, NamedWeights)
-        return [*header[:4], batches, weight, -1 if failing is None else failing, named, *words]
+        if failed_batch is None:
+            failed_batch = -1
+        status = (header.activity, header.training, header.weight, header.adds_gradient)
+        return [*status, batches, weight, failed_batch, named, *words]
 
     def require_same_activity(self, headers: Sequence[Header]) -> None:
         """Stop every rank, unless all are doing the same thing in the same mode."""
@@ -105,11 +113,12 @@ class HeaderChannel:
 
 
 def _decode(row: list[float]) -> Header:
-    activity, training, weight, adds_gradient, batches, announced_weight, failing, named = row[:_NUMBERS]
-    announced = Announcement(int(batches), announced_weight, None if failing < 0 else int(failing))
+    fields = row[:_FIXED_FIELDS]
+    activity, training, weight, adds_gradient, batches, announced_weight, failed_batch, named = fields
+    announced = Announcement(int(batches), announced_weight, None if failed_batch < 0 else int(failed_batch))
     mask = 0
-    for word in reversed(row[_NUMBERS:]):
-        mask = mask << _WORD | int(word)
+    for word in reversed(row[_FIXED_FIELDS:]):
+        mask = mask << _BITS_PER_WORD | int(word)
     return Header(
         _ACTIVITIES[int(activity)], bool(training), weight, bool(adds_gradient), announced, mask, bool(named)
     )

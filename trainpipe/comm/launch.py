@@ -15,7 +15,8 @@ from trainpipe.comm.deadlines import within
 from trainpipe.streams import Streams, resolve
 
 _AGENT_HAS_STORE = "TORCHELASTIC_USE_AGENT_STORE"
-_GRACE_SECONDS = 10.0  # While the store answers, torch's own timeout comes first, and names the cause.
+# Our deadline is this much later than torch's own timeout, which names the cause if the store still answers.
+_GRACE_SECONDS = 10.0
 
 
 def init_distributed(device: torch.device | str | None = None, *, timeout: float = 1800.0) -> torch.device:
@@ -23,7 +24,7 @@ def init_distributed(device: torch.device | str | None = None, *, timeout: float
 
     That is the rank's GPU with NCCL where there is one, else the CPU with gloo. `device` overrides it.
     """
-    rank, world_size, local_rank = _place()
+    rank, world_size, local_rank = _ranks_from_environment()
     if not device and torch.cuda.is_available():
         device = "cuda"
     chosen = torch.device(device or "cpu")
@@ -71,7 +72,7 @@ def torchrun_store(timeout: timedelta = timedelta(minutes=30)) -> dist.Store | N
     """Return torchrun's store, which outlives the ranks that it restarts, or None under another launcher."""
     if "TORCHELASTIC_RESTART_COUNT" not in os.environ or os.environ.get(_AGENT_HAS_STORE) != "True":
         return None
-    rank, world_size, _ = _place()
+    rank, world_size, _ = _ranks_from_environment()
     store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
     return dist.PrefixStore("trainpipe", store)
 
@@ -100,20 +101,24 @@ def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: ti
     return attempt
 
 
-def _place() -> tuple[int, int, int]:
+def _ranks_from_environment() -> tuple[int, int, int]:
     """Return the rank, the world size and the local rank, from the launcher's environment variables."""
     if "RANK" in os.environ or int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        return _number("RANK"), _number("WORLD_SIZE"), int(os.environ.get("LOCAL_RANK", 0))
+        return _required_number("RANK"), _required_number("WORLD_SIZE"), int(os.environ.get("LOCAL_RANK", 0))
     # A batch script sees the job's task count too, but only srun starts the tasks and sets a step.
     if "SLURM_PROCID" in os.environ and ("SLURM_STEP_ID" in os.environ or "MASTER_ADDR" in os.environ):
         tasks = "SLURM_NTASKS"
         if "SLURM_STEP_NUM_TASKS" in os.environ:
             tasks = "SLURM_STEP_NUM_TASKS"
-        return _number("SLURM_PROCID"), _number(tasks), int(os.environ.get("SLURM_LOCALID", 0))
+        return (
+            _required_number("SLURM_PROCID"),
+            _required_number(tasks),
+            int(os.environ.get("SLURM_LOCALID", 0)),
+        )
     return 0, 1, 0
 
 
-def _number(name: str) -> int:
+def _required_number(name: str) -> int:
     if not (text := os.environ.get(name, "")).isdigit():
         raise RuntimeError(f"the launcher's environment is incomplete: {name} is {text!r}, not a number")
     return int(text)
@@ -129,6 +134,8 @@ def _describe_slurm_job(rank: int, world_size: int, local_rank: int) -> None:
         env["MASTER_ADDR"] = first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", ""))
     job = int(env.get("SLURM_JOB_ID", 0))
     step = int(env.get("SLURM_STEP_ID", 0))
+    # All tasks of a step must choose one port, and other jobs or steps on the host should choose another. The
+    # range lies below the ports that Linux hands out by itself.
     env.setdefault("MASTER_PORT", str(15000 + (job * 31 + step) % 15000))
 
 

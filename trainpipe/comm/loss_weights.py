@@ -66,7 +66,9 @@ def weight_of(weight: float, name: str) -> float:
 def share(part: float, whole: float) -> float:
     """Return `part / whole`, name by name, with 0 where the whole is 0."""
     if isinstance(part, NamedWeights):
-        return NamedWeights({name: share(own, weight_of(whole, name)) for name, own in part.by_name.items()})
+        return NamedWeights(
+            {name: share(each, weight_of(whole, name)) for name, each in part.by_name.items()}
+        )
     if whole:
         return part / whole
     return 0.0
@@ -96,7 +98,7 @@ def _as_scalar(loss: Tensor) -> Tensor:
     return loss
 
 
-def counted(losses: Losses, weight: float) -> Losses:
+def without_weightless(losses: Losses, weight: float) -> Losses:
     """Return the losses without the named ones of weight 0, which are means over nothing and may be NaN."""
     if isinstance(losses, Tensor) or not isinstance(weight, NamedWeights):
         return losses
@@ -107,15 +109,17 @@ def weighted_sum(losses: Losses, weight: float) -> Tensor:
     """Return the sum of the losses times their weights, for the backward. The weight must not be 0."""
     if isinstance(weight, NamedWeights):
         if isinstance(losses, Tensor):
-            given = set()
+            returned = set()
         else:
-            given = set(losses)
-        if given - set(weight.by_name) or {name for name, own in weight.by_name.items() if own} - given:
+            returned = set(losses)
+        lack_a_weight = returned - set(weight.by_name)
+        lack_a_loss = {name for name, each in weight.by_name.items() if each} - returned
+        if lack_a_weight or lack_a_loss:
             found = "one loss"
-            if given:
-                found = f"the losses {sorted(given)}"
+            if returned:
+                found = f"the losses {sorted(returned)}"
             raise ValueError(f"loss_weight names {sorted(weight.by_name)}, but the model returned {found}")
-    kept = counted(losses, weight)
+    kept = without_weightless(losses, weight)
     if isinstance(kept, Tensor):
         terms = {"": kept}
     else:

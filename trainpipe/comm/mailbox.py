@@ -1,4 +1,6 @@
-"""Sends short rows of numbers, such as headers, from every rank to every other in one trip over gloo.
+"""Sends short rows of numbers from every rank to every other in one trip over gloo.
+
+The status that the ranks exchange at every batch travels this way, unless they can share memory.
 
 A collective on gloo takes two trips, because nothing is sent until the receiver has said that it is ready,
 which it does only as it enters the collective. Here each rank always has the receives for the next rows
@@ -49,15 +51,16 @@ class Delivery:
 class Mailbox:
     """Exchanges rows over a gloo group that has no other sends and receives. Every rank makes the same calls.
 
-    A thread does the work, in the order of the calls. The training thread cannot, because it has to heed the
-    watchdog and Ctrl-C: on gloo, the wait for a receive cannot be interrupted, and its timeout closes the
-    connections.
+    A thread does the work, in the order of the calls. The training thread cannot, because it must stay able
+    to notice Ctrl-C or another rank's failure: on gloo, the wait for a receive cannot be interrupted, and its
+    timeout closes the connections.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._deliveries: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
         work = _Courier(group).deliver_all
         threading.Thread(target=work, args=[self._deliveries], name="trainpipe mailbox", daemon=True).start()
+        # None ends the thread, once the mailbox has been freed.
         weakref.finalize(self, self._deliveries.put, None).atexit = False
 
     def exchange(self, rows: list[list[float]]) -> Delivery:

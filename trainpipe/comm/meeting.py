@@ -19,11 +19,12 @@ PATIENCE_SECONDS = 10.0
 _EVERYONE_CAME = "everyone came"
 _LONGEST_PAUSE_SECONDS = 0.02
 
+# Each meeting has a number, so that its keys in the store are its own.
 _numbers: weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
 def every_rank_comes() -> bool:
-    """Wait for all ranks to call this, and say whether they did. Those that are waiting get one answer."""
+    """Wait for all ranks to call this, and say whether they did. All that wait get the same answer."""
     group = dist.group.WORLD
     assert group is not None
     store = BoundedStore(dist.PrefixStore("trainpipe/meeting", group.get_group_store()))
@@ -35,13 +36,13 @@ def every_rank_comes() -> bool:
     key = f"{number}/verdict"
     if store.add(f"{number}/arrivals") == group.size():
         verdict = store.write_first(key, _EVERYONE_CAME)
-        if verdict == _EVERYONE_CAME:  # So every rank is done with the meeting before.
+        if verdict == _EVERYONE_CAME:  # Then no rank needs the keys of the previous meeting any more.
             store.delete([f"{number - 1}/verdict", f"{number - 1}/arrivals"])
         return verdict == _EVERYONE_CAME
     start = time.monotonic()
-    while (found := store.read(key)) is None:
+    while (posted_verdict := store.read(key)) is None:
         waited = time.monotonic() - start
         if waited > PATIENCE_SECONDS:
             return store.write_first(key, "given up") == _EVERYONE_CAME
         time.sleep(min(waited / 4, _LONGEST_PAUSE_SECONDS))
-    return found == _EVERYONE_CAME
+    return posted_verdict == _EVERYONE_CAME

@@ -1,8 +1,8 @@
-"""Watches the collectives on NCCL for the watchdog, as the training thread never waits for them itself.
+"""Watches the collectives on NCCL, as the training thread never waits for them itself.
 
 On NCCL, `wait()` only makes a stream wait, and the host blocks at its next read from the device, wherever
 that is. NCCL does not report a dead peer on the same host either. So only a thread that aborts the groups can
-free the rank.
+free the rank. This thread reports to the watchdog (watchdog.py), which finds the cause and stops all ranks.
 """
 
 from __future__ import annotations
@@ -40,9 +40,9 @@ class Issued(NamedTuple):
     """Work on the device that may not have finished."""
 
     is_done: Callable[[], bool]  # It raises RuntimeError if the work has failed.
-    number: int
+    number: int  # The watchdog has given the collective this number, which is the same on every rank.
     timeout: float
-    since: float
+    since: float  # This is the time at which it was issued.
 
 
 class NcclWatcher:
@@ -68,7 +68,7 @@ class NcclWatcher:
     def watch(self, is_done: Callable[[], bool], number: int, timeout: float) -> None:
         """Watch the collective of this number until `is_done` returns True."""
         self._issued.append(Issued(is_done, number, timeout, time.monotonic()))
-        # Work holds its buffers, and many windows pass between two of the thread's looks.
+        # Finished work still holds its buffers, and many steps pass between two of the thread's checks.
         self._drop_finished()
 
     def _drop_finished(self) -> Issued | None:

@@ -13,16 +13,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate, islice, pairwise
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainpipe.comm import mailbox, nccl, shared_memory, shutdown
+from trainpipe.comm import mailbox, shared_memory
 from trainpipe.comm.connection import connection_over
 from trainpipe.comm.flat import concat, sum_in_order
+from trainpipe.comm.merging import MergedAllToAll
 from trainpipe.comm.watchdog import Deadline, out_of_step
+from trainpipe.comm.watched import WatchedCollectives
 from trainpipe.errors import RankError
 from trainpipe.streams import Streams
 
@@ -32,36 +34,15 @@ Pending = Callable[[], T]  # A collective that is under way is a function, which
 # Up to this many bytes sent, one all-to-all beats the several hops of a ring.
 _DIRECT_SUM_BYTES = 1 << 20
 
+# This has the Peers that were made last for each of the user's groups.
 _latest: weakref.WeakKeyDictionary[dist.ProcessGroup, Peers] = weakref.WeakKeyDictionary()
-
-
-class _MergedAllToAll:
-    """Several all-to-alls of one dtype that leave as one. Each caller gets its own part of the result."""
-
-    def __init__(self, ranks: int) -> None:
-        self._outgoing: list[list[Tensor]] = [[] for _ in range(ranks)]
-        self._incoming: list[list[int]] = [[] for _ in range(ranks)]
-
-    def add(
-        self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[int]]
-    ) -> Pending[list[list[Tensor]]]:
-        places = []
-        for rank, (tensors, sizes) in enumerate(zip(outgoing, incoming, strict=True)):
-            first = len(self._incoming[rank])
-            places.append(slice(first, first + len(sizes)))
-            self._outgoing[rank] += tensors
-            self._incoming[rank] += sizes
-        return lambda: [tensors[place] for tensors, place in zip(self._wait(), places, strict=True)]
-
-    def start(self, peers: Peers, what: str, dtype: torch.dtype) -> None:
-        self._wait = functools.cache(peers.all_to_all(what, self._outgoing, self._incoming, dtype))
 
 
 class Peers:
     """The collectives among the ranks of `group`. If that is None, this process is alone.
 
-    Each method's `what` says in words what the collective is for. The watchdog quotes it if the ranks turn
-    out to be issuing different ones.
+    Each method's `what` says in words what the collective is for. The `watchdog`, which stops all ranks
+    when one fails or hangs, quotes it if they turn out to be issuing different collectives.
     """
 
     def __init__(self, group: dist.ProcessGroup | None, streams: Streams, timeout: float) -> None:
@@ -74,13 +55,15 @@ class Peers:
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         self.timeout = timeout
         self._streams = streams
-        self._merging: dict[torch.dtype, _MergedAllToAll] | None = None
-        self._deferred: list[Callable[[], object]] = []  # These start the all-reduces, once merging ends.
+        self._merging: dict[torch.dtype, MergedAllToAll] | None = None
+        # These functions start the all-reduces that `merging` holds back.
+        self._deferred_sums: list[Callable[[], object]] = []
         if group is not None and self.others:
             self._connection = connection_over(group, streams.backend, timeout)
-            self._control = self._connection.control
-            self._data = self._connection.data
+            self._control = self._connection.control  # This group is on gloo, for what the host must read.
+            self._data = self._connection.data  # This one is on the device's backend, for tensors.
             self.watchdog = self._connection.watchdog
+            self._collectives = WatchedCollectives(self._connection, streams.backend, timeout)
             self._connection.choose_transport(self.gather)
             _latest[group] = self
 
@@ -107,7 +90,7 @@ class Peers:
         return f"NCCL, and for headers {for_the_host}"
 
     @property
-    def _shares_tensors(self) -> bool:
+    def _tensors_go_by_shared_memory(self) -> bool:
         return self._streams.on_host and self._connection.shared_memory is not None
 
     def tell(
@@ -118,19 +101,20 @@ class Peers:
         delivery: shared_memory.Exchange | mailbox.Delivery
         wait: Callable[[Deadline | None], None]
         if shared is not None and len(rows[0]) <= shared_memory.LONGEST_ROW:
-            number = self._issuing(what)
+            number = self._collectives.next_number(what)
             delivery = shared.tell(what, rows)
-            wait = functools.partial(self._wait_in_shared_memory, delivery, number)
+            wait = functools.partial(self._collectives.wait_in_shared_memory, delivery, number)
         elif self._connection.has_mailbox and len(rows[0]) <= mailbox.LONGEST_ROW:
-            number = self._issuing(what)
+            number = self._collectives.next_number(what)
             delivery = self._connection.mailbox.exchange(rows)
-            wait = self._watched(delivery, number)
+            wait = self._collectives.waiter(delivery, number)
         else:
             return self._tell_by_all_to_all(what, rows, deadline)
 
         def result() -> list[list[float]]:
             wait(deadline)
-            if len(set(map(len, delivery.incoming))) > 1:  # Then every rank finds such a row.
+            # Rows of different lengths come from different calls. Every rank sees that, so all can gather.
+            if len(set(map(len, delivery.incoming))) > 1:
                 raise RankError(self.watchdog.fail(out_of_step(dict(enumerate(self.gather(what))))))
             return delivery.incoming
 
@@ -141,7 +125,7 @@ class Peers:
     ) -> Pending[list[list[float]]]:
         outgoing = torch.tensor(rows, dtype=torch.float64, device="cpu")
         incoming = torch.empty_like(outgoing)
-        wait = self._start(what, dist.all_to_all_single, self._control, incoming, outgoing)
+        wait = self._collectives.start(what, dist.all_to_all_single, self._control, incoming, outgoing)
 
         def result() -> list[list[float]]:
             wait(deadline)
@@ -153,13 +137,17 @@ class Peers:
         """Return every rank's value, which may be anything that pickles."""
         if not self.others:
             return [value]
-        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        pickled = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         what = "gathering objects, as for a checkpoint"
-        sizes = [int(row[0]) for row in self.tell(what, [[len(own)]] * self.size)()]
+        sizes = [int(row[0]) for row in self.tell(what, [[len(pickled)]] * self.size)()]
         raw = bytearray(sum(sizes))
-        buffers = torch.frombuffer(raw, dtype=torch.uint8), own.repeat(self.size)
-        splits = sizes, [len(own)] * self.size
-        self._start(what, dist.all_to_all_single, self._control, *buffers, *splits)()
+        received = torch.frombuffer(raw, dtype=torch.uint8)
+        sent = pickled.repeat(self.size)
+        sent_sizes = [len(pickled)] * self.size
+        wait = self._collectives.start(
+            what, dist.all_to_all_single, self._control, received, sent, sizes, sent_sizes
+        )
+        wait()
         return [pickle.loads(raw[start:end]) for start, end in pairwise(accumulate(sizes, initial=0))]
 
     def all_to_all(
@@ -176,17 +164,27 @@ class Peers:
         transfer began and ended.
         """
         if self._merging is not None:
-            return self._merging.setdefault(dtype, _MergedAllToAll(self.size)).add(outgoing, incoming)
-        if self._shares_tensors:
+            return self._merging.setdefault(dtype, MergedAllToAll(self.size)).add(outgoing, incoming)
+        if self._tensors_go_by_shared_memory:
             return self._all_to_all_in_shared_memory(what, outgoing, incoming, dtype, on_done)
         pieces = [tensor.reshape(-1) for tensors in outgoing for tensor in tensors]
-        splits = [sum(sizes) for sizes in incoming], [sum(map(Tensor.numel, each)) for each in outgoing]
-        received = self._streams.empty(sum(splits[0]), dtype)
+        received_sizes = [sum(sizes) for sizes in incoming]
+        sent_sizes = [sum(map(Tensor.numel, each)) for each in outgoing]
+        received = self._streams.empty(sum(received_sizes), dtype)
         if pieces:
             sent = concat(pieces).to(dtype)
         else:
             sent = received.new_empty(0)
-        wait = self._start(what, dist.all_to_all_single, self._data, received, sent, *splits, on_done=on_done)
+        wait = self._collectives.start(
+            what,
+            dist.all_to_all_single,
+            self._data,
+            received,
+            sent,
+            received_sizes,
+            sent_sizes,
+            on_done=on_done,
+        )
 
         def result() -> list[list[Tensor]]:
             wait()
@@ -204,25 +202,17 @@ class Peers:
         on_done: Callable[[float, float], None] | None,
     ) -> Pending[list[list[Tensor]]]:
         assert self._connection.shared_memory is not None
-        number = self._issuing(what)
+        number = self._collectives.next_number(what)
         start = perf_counter()
         exchange = self._connection.shared_memory.all_to_all(what, outgoing, dtype)
         if on_done is not None:
             on_done(start, perf_counter())
 
         def result() -> list[list[Tensor]]:
-            self._wait_in_shared_memory(exchange, number)
+            self._collectives.wait_in_shared_memory(exchange, number)
             return exchange.tensors(incoming, dtype)
 
         return result
-
-    def _wait_in_shared_memory(
-        self, exchange: shared_memory.Exchange, number: int, deadline: Deadline | None = None
-    ) -> None:
-        self.watchdog.wait(exchange, number, self.timeout, deadline)
-        if exchange.out_of_step:
-            doing = dict.fromkeys(range(self.size), exchange.what) | exchange.out_of_step
-            raise RankError(self.watchdog.fail(out_of_step(doing)))
 
     def merging(self, what: str) -> AbstractContextManager[None]:
         """Return a context that collects its all-to-alls, and sends them at its end as one for each dtype.
@@ -236,17 +226,17 @@ class Peers:
 
     @contextmanager
     def _merge(self, what: str) -> Iterator[None]:
-        merging: dict[torch.dtype, _MergedAllToAll] = {}
+        merging: dict[torch.dtype, MergedAllToAll] = {}
         self._merging = merging
-        self._deferred = []
+        self._deferred_sums = []
         try:
             yield
         finally:
             self._merging = None
         for dtype, merged in merging.items():
-            merged.start(self, what, dtype)
-        while self._deferred:
-            self._deferred.pop(0)()
+            merged.start(self.all_to_all, what, dtype)
+        while self._deferred_sums:
+            self._deferred_sums.pop(0)()
 
     def sum(self, what: str, flat: Tensor, group: dist.ProcessGroup | None = None) -> Pending[Tensor]:
         """Start summing `flat` over all ranks, or over `group`.
@@ -256,22 +246,26 @@ class Peers:
         if not self.others:
             return lambda: flat
         is_small = len(self.others) * flat.nbytes <= _DIRECT_SUM_BYTES
-        # Two numbers have the same sum in either order. More would be added in another order than on gloo's
-        # ring, and so the last bits would depend on the transport.
-        if group is None and (is_small or (self.size == 2 and self._shares_tensors)):
+        # In shared memory a large sum is direct only for two ranks, as two numbers have the same sum in
+        # either order. More would be added in another order than on gloo's ring, and so the last bits would
+        # depend on the transport.
+        if group is None and (is_small or (self.size == 2 and self._tensors_go_by_shared_memory)):
             return self._sum_directly(what, flat)
 
         @functools.cache
         def start() -> Callable[..., None]:
-            return self._start(what, dist.all_reduce, group or self._data, flat, numbered=group is None)
+            return self._collectives.start(
+                what, dist.all_reduce, group or self._data, flat, numbered=group is None
+            )
 
         if self._merging is None:
             start()
         else:
-            self._deferred.append(start)
+            self._deferred_sums.append(start)
 
         def result() -> Tensor:
-            start()()
+            wait = start()  # It has started already, and the cache returns the same function again.
+            wait()
             return flat
 
         return result
@@ -300,56 +294,16 @@ class Peers:
             return
         chosen = group or self._data
         first = dist.get_global_rank(chosen, 0)
-        self._start("copying weights", dist.broadcast, chosen, tensor, first, numbered=group is None)()
+        self._collectives.start(
+            "copying weights", dist.broadcast, chosen, tensor, first, numbered=group is None
+        )()
 
     def broadcast_on_host(self, tensor: Tensor, source: int) -> None:
         """Overwrite a CPU tensor with that of the rank `source`."""
         first = dist.get_global_rank(self._control, source)
-        self._start("gathering weights", dist.broadcast, self._control, tensor, first)()
+        self._collectives.start("gathering weights", dist.broadcast, self._control, tensor, first)()
 
     def check(self) -> None:
         """Raise RankError if another rank has posted a failure."""
         if self.others:
             self.watchdog.check()
-
-    def _start(
-        self,
-        what: str,
-        collective: Callable[..., Any],
-        group: dist.ProcessGroup,
-        *args: Any,
-        numbered: bool = True,
-        on_done: Callable[[float, float], None] | None = None,
-    ) -> Callable[..., None]:
-        """Start a collective under the watchdog, and return the function that waits for it.
-
-        Only a collective of all ranks is `numbered`, because only those have the same order on every rank.
-        """
-        number = self._issuing(what, numbered)
-        start = perf_counter()
-        work = collective(*args, group=group, async_op=True)
-        if group is not self._control and self._streams.backend == "nccl":
-            self.watchdog.watch(functools.partial(nccl.has_finished, work), number, self.timeout)
-            # This makes the stream wait, while the host goes on.
-            return work.wait  # type: ignore[no-any-return]
-        if on_done is not None:
-            work.get_future().add_done_callback(lambda _: on_done(start, perf_counter()))
-        return self._watched(work, number)
-
-    def _issuing(self, what: str, numbered: bool = True) -> int:
-        """Return the next collective's number, or raise RankError if a rank is known to have failed."""
-        if self.watchdog.failure is not None:
-            self.watchdog.check()
-        if numbered:
-            return self.watchdog.issuing(what)
-        return 0
-
-    def _watched(self, work: Any, number: int) -> Callable[..., None]:
-        """Return a function that waits for work on gloo under the watchdog."""
-        shutdown.note_start(work)
-
-        def wait(deadline: Deadline | None = None) -> None:
-            self.watchdog.wait(work, number, self.timeout, deadline)
-            shutdown.note_end(work)
-
-        return wait

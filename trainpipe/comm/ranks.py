@@ -34,7 +34,7 @@ def world_size() -> int:
 def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     """Return the value of every rank of `group`, by default of all ranks, on each of them.
 
-    Once these ranks have a pipeline, its watchdog and its timeout cover the wait.
+    Once these ranks have a pipeline, the wait has its timeout, and ends at once if a rank fails.
     """
     size = world_size()
     if group is not None:

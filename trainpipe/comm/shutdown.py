@@ -17,7 +17,7 @@ from typing import Any
 _PATIENCE_SECONDS = 5.0
 _POLL_SECONDS = 0.005
 
-# This is the work that nobody has waited for, such as the next window's ids when a loop ends early.
+# This is the work that nobody has waited for, such as the next batches' ids when a loop ends early.
 _not_waited_for: set[Any] = set()
 os.register_at_fork(after_in_child=_not_waited_for.clear)  # A child process has none of the threads.
 
@@ -41,6 +41,7 @@ def _a_thread_is_awake() -> bool:
     for path in Path("/proc/self/task").glob("*/stat"):
         with suppress(OSError):  # The thread has ended meanwhile.
             name, _, fields = path.read_text(errors="replace").rpartition(") ")
+            # The first field is the thread's state, which is "S" while it sleeps.
             if "pt_gloo" in name and not fields.startswith("S"):
                 return True
     return False

@@ -24,8 +24,11 @@ from trainpipe.comm.nccl import NcclWatcher, abort_together
 from trainpipe.errors import RankError
 
 _POLL = timedelta(seconds=0.5)
+# In a roll call, each rank that is alive says so in the store. It lasts longer if several ranks are silent.
 _ROLL_CALL_SECONDS = 2.0
 _LONG_ROLL_CALL_SECONDS = 15.0
+_MOST_NAMED_RANKS = 8  # A message lists this many.
+_UNUSED_TAG = 2**30  # Nothing is ever sent with this tag.
 
 SILENT_STORE = (
     "the rendezvous store does not answer: its host, which is rank 0's unless the launcher has put it "
@@ -52,8 +55,9 @@ class Watchdog:
         self.failure: str | None = None
         self.aborted = False  # If NCCL was aborted during unfinished work, that work's results are garbage.
         self._watcher: NcclWatcher | None = None
-        self._failing = threading.Lock()
+        self._failure_lock = threading.Lock()
         self._count = 0
+        # These are the number and the purpose of the latest collectives, to compare with other ranks'.
         self._issued: deque[tuple[int, str]] = deque(maxlen=16)
 
     def guard(self, group: dist.ProcessGroup) -> None:
@@ -154,7 +158,7 @@ class Watchdog:
 
     def fail(self, cause: str) -> str:
         """Stop every rank, and return the cause that they all report, which is the first one posted."""
-        with self._failing:  # The NCCL watcher's thread may get here too.
+        with self._failure_lock:  # The NCCL watcher's thread may get here too.
             if self.failure is None:
                 cause = self._store.write_first("failure", cause)
                 self.aborted = self._watcher is not None and self._watcher.is_busy()
@@ -186,7 +190,7 @@ class Watchdog:
             return
         if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
             self.blame(error)
-        # A refusal is this rank's own finding, even if another has posted the same one first.
+        # A NotImplementedError is this rank's own finding, even if another has posted the same one first.
         may_follow = isinstance(error, RuntimeError) and not isinstance(error, NotImplementedError)
         if self.fail(cause) != cause and may_follow:
             self._stop(cause, error)
@@ -218,10 +222,7 @@ class Watchdog:
 
 
 def out_of_step(doing: dict[int, str]) -> str:
-    """Return the message for ranks that are doing different things.
-
-    It names the first rank that does each.
-    """
+    """Return the message for ranks that are doing different things. It names the first that does each."""
     first_ranks: dict[str, int] = {}
     for rank, what in sorted(doing.items()):
         first_ranks.setdefault(what, rank)
@@ -231,8 +232,8 @@ def out_of_step(doing: dict[int, str]) -> str:
 
 def rank_names(ranks: list[int]) -> str:
     """Return the ranks as a message names them."""
-    named = " and ".join(f"rank {rank}" for rank in ranks[:8])
-    if len(ranks) > 8:
+    named = " and ".join(f"rank {rank}" for rank in ranks[:_MOST_NAMED_RANKS])
+    if len(ranks) > _MOST_NAMED_RANKS:
         return f"{named} and more"
     return named
 
@@ -243,4 +244,4 @@ def _cut(group: dist.ProcessGroup) -> None:
     for peer in range(group.size()):
         if peer != group.rank():
             with suppress(RuntimeError):
-                group.recv([torch.empty(1)], peer, 2**30).wait(timedelta(milliseconds=1))
+                group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

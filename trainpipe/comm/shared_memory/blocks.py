@@ -36,17 +36,17 @@ class Blocks:
     def __init__(self) -> None:
         self._memory: dict[int, mmap.mmap] = {}
         self._made = 0
-        self._uses = 0
+        self._all_to_alls = 0
         self._borrowers: dict[int, int] = {}  # This counts the ranks that still have each lent block.
-        # This has the count of uses at which each free block came back.
+        # This has the count of all-to-alls at which each free block came back.
         self._free_since: dict[int, int] = {}
 
     def stage(self, pieces: Sequence[Tensor], count: int, dtype: torch.dtype, borrowers: int) -> Staged:
         """Copy tensors of `count` elements in all into a block, which is then lent to so many ranks."""
-        self._uses += 1
+        self._all_to_alls += 1
         if not count:
-            return Staged(0, None, self._retire_one())
-        # Sizes are powers of two, because pages that are never written cost nothing.
+            return Staged(block=0, descriptor=None, retired=self._retire_one())
+        # Sizes are powers of two, so that blocks fit again. The pages that are never written cost nothing.
         size = max(SMALLEST_BLOCK, 1 << (count * dtype.itemsize - 1).bit_length())
         fitting = [block for block in self._free_since if len(self._memory[block]) == size]
         descriptor = None
@@ -67,7 +67,7 @@ class Blocks:
             self._borrowers[block] -= 1
             if not self._borrowers[block]:
                 del self._borrowers[block]
-                self._free_since[block] = self._uses
+                self._free_since[block] = self._all_to_alls
 
     def _allocate(self, size: int) -> tuple[int, int]:
         descriptor = os.memfd_create("trainpipe")
@@ -79,7 +79,7 @@ class Blocks:
     def _retire_one(self) -> int:
         """Free the block that has been idle longest, if that is too long, and return its number."""
         block = next(iter(self._free_since), 0)
-        if not block or self._uses - self._free_since[block] <= IDLE_ALL_TO_ALLS:
+        if not block or self._all_to_alls - self._free_since[block] <= IDLE_ALL_TO_ALLS:
             return 0
         del self._free_since[block]
         del self._memory[block]

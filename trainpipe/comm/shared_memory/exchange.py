@@ -1,7 +1,8 @@
 """The collectives among the ranks of one host. Every rank starts the same ones, in the same order.
 
-So the n-th message on a link belongs to the n-th collective. No thread runs in the background: starting a
-collective sends its messages, and waiting for one reads the links.
+A *link* is the socket to one other rank, and its n-th message belongs to the n-th collective. Tensors go into
+a *block* of shared memory, and the message only says where they are. No thread runs in the background:
+starting a collective sends its messages, and waiting for one reads the links.
 """
 
 from __future__ import annotations
@@ -23,18 +24,18 @@ from torch import Tensor
 from trainpipe.comm.shared_memory.blocks import Blocks, Staged
 from trainpipe.comm.shared_memory.link import LONGEST_MESSAGE, Link
 
-# A row travels in the message itself, where a number takes at most nine bytes.
+# A row of numbers travels in the message itself. A number takes at most nine bytes, so 16 are ample.
 LONGEST_ROW = LONGEST_MESSAGE // 16
-_NO_BLOCK = Staged(0, None, 0)
+_NO_BLOCK = Staged(block=0, descriptor=None, retired=0)
 
 
 class Exchange:
     """One collective. It can be waited for like the work of a process group."""
 
     def __init__(self, transport: SharedMemory, what: str) -> None:
-        self.what = what
+        self.what = what  # This says in words what the collective is for.
         self.incoming: list[Any] = [None] * (len(transport.links) + 1)  # This has what each rank has sent.
-        self.missing = set(transport.links)
+        self.missing = set(transport.links)  # These ranks' messages have not arrived yet.
         # These ranks sent a message for another collective, which is named here.
         self.out_of_step: dict[int, str] = {}
         self.error: Exception | None = None
@@ -53,11 +54,11 @@ class Exchange:
     def tensors(self, sizes: Sequence[Sequence[int]], dtype: torch.dtype) -> list[list[Tensor]]:
         """After an all-to-all, return what each rank has sent, as flat tensors of these sizes."""
         by_rank = []
-        for buffer, own_sizes in zip(self.incoming, sizes, strict=True):
+        for buffer, its_sizes in zip(self.incoming, sizes, strict=True):
             if buffer is not None:
-                by_rank.append(list(torch.frombuffer(buffer, dtype=dtype).split_with_sizes(own_sizes)))
-            elif own_sizes:
-                by_rank.append(list(torch.empty(0, dtype=dtype, device="cpu").split_with_sizes(own_sizes)))
+                by_rank.append(list(torch.frombuffer(buffer, dtype=dtype).split_with_sizes(its_sizes)))
+            elif its_sizes:
+                by_rank.append(list(torch.empty(0, dtype=dtype, device="cpu").split_with_sizes(its_sizes)))
             else:
                 by_rank.append([])
         return by_rank
@@ -77,7 +78,7 @@ class SharedMemory:
     def tell(self, what: str, rows: Sequence[Sequence[float]]) -> Exchange:
         """Start sending row r to rank r. The rows arrive as floats."""
         floats = [list(map(float, row)) for row in rows]
-        exchange = self._send(what, floats, _NO_BLOCK, [0] * (len(rows) + 1))
+        exchange = self._send(what, floats, _NO_BLOCK, bounds=[0] * (len(rows) + 1))
         exchange.incoming[self._rank] = floats[self._rank]
         return exchange
 
@@ -95,7 +96,10 @@ class SharedMemory:
                 os.close(staged.descriptor)
 
     def _send(self, what: str, rows: Sequence[Any], staged: Staged, bounds: list[int]) -> Exchange:
-        """Send each rank its message, as link.py describes it."""
+        """Send each rank its message, as link.py describes it.
+
+        Rank r's bytes in the block are those from `bounds[r]` to `bounds[r + 1]`.
+        """
         exchange = Exchange(self, what)
         block, descriptor, retired = staged
         try:
@@ -103,7 +107,7 @@ class SharedMemory:
                 self._expected[rank].append(exchange)
                 returned = []
                 for borrowed, view in list(link.borrowed.items()):
-                    if view() is None:
+                    if view() is None:  # No tensor here uses that rank's block any more.
                         returned.append(borrowed)
                         del link.borrowed[borrowed]
                 message = pickle.dumps((what, rows[rank], block, *bounds[rank : rank + 2], retired, returned))

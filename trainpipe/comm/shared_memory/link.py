@@ -1,6 +1,7 @@
 """This rank's end of the socket to another rank on its host, and that rank's blocks as they are mapped here.
 
-A rank sends each other one message for a collective. It is a pickled tuple of:
+A *block* is a piece of shared memory into which a rank has copied the tensors that it sends. For each
+collective, a rank sends one message to each other rank. It is a pickled tuple of:
 
     what                 the words that say what the collective is for
     row                  a short row of numbers, or None
@@ -22,6 +23,7 @@ from contextlib import suppress
 from typing import Any
 
 LONGEST_MESSAGE = 1 << 16
+# A new block's file descriptor travels beside the message, as the socket's ancillary data (SCM_RIGHTS).
 _DESCRIPTOR = struct.Struct("i")
 _ROOM_FOR_A_DESCRIPTOR = 64
 _LOST_DESCRIPTOR = int(socket.MSG_CTRUNC)
