@@ -78,7 +78,10 @@ _SUBMODULES = {"checkpoint", "metrics", "models", "retrieval", "stages", "testin
 
 
 def _watch_torchrec() -> None:
-    """Start noting which tables are frozen as torchrec shards them. That has to wait until torch is there."""
+    """Start noting which tables are frozen as torchrec shards them, since its sharded tables forget that.
+
+    Importing the module does it. That needs torch, so it waits until something else has imported torch.
+    """
     if sys.modules.get("torch") is not None:
         import_module("trainpipe.tables.adapters.torchrec.frozen")
 

@@ -94,7 +94,7 @@ class Options:
 
     @cached_property
     def may_skip(self) -> bool:
-        """Whether a window can be skipped for a NaN or infinite loss or gradient."""
+        """Whether an optimizer step can be skipped for a NaN or infinite loss or gradient."""
         return self.skip_nonfinite or self.scales_loss
 
     @cached_property

@@ -1,4 +1,7 @@
-"""The pipeline classes that users call. They check the arguments and hand the work to engine/."""
+"""The pipeline classes that users call. They check the arguments and hand the work to engine/.
+
+A *window* is the batches of one optimizer step. It is *open* from its first batch until that step.
+"""
 
 from __future__ import annotations
 
@@ -174,8 +177,8 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
             If the model returns a dict of losses, this may give a dict with a weight for each.
         prefetch: The most windows that the loader thread keeps ready. 0: no thread and no overlap.
         check_batches: Check that ids are in range. Without it, a bad id may train another table's row.
-        uneven: "join": a rank that has run out serves its shards until all have. "stop": the epoch ends
-            with the shortest rank.
+        uneven: "join": a rank that has run out goes on answering lookups in its shards until all have.
+            "stop": the epoch ends with the shortest rank.
         timeout: Seconds to wait for another rank or for the loader.
         clip_norm: Clip the norm of the whole gradient, table rows included, as clip_grad_norm_ would.
         skip_nonfinite: Skip a window on all ranks if a loss or gradient on any is NaN or infinite.
@@ -227,10 +230,10 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
         refuse_overrides(type(self), context_type)
         streams = streams_for(device, overlap=options.prefetch > 0)
         peers = connect(model, streams, options)
-        kind: type[ModelStep] = ModelStep
+        step_class: type[ModelStep] = ModelStep
         if sharded_blocks(model):
-            kind = FullyShardedStep
-        step = kind(model, peers, streams, options, custom_model_fwd)
+            step_class = FullyShardedStep
+        step = step_class(model, peers, streams, options, custom_model_fwd)
         super().__init__(Engine(step, as_one_optimizer(optimizer), peers, streams, options))
 
     def detach(self) -> nn.Module:
@@ -251,4 +254,5 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
 
     @property
     def _grad_scaler(self) -> GradScalerView:
+        """The loss scale, under the name by which torchrec's scripts read and save it."""
         return GradScalerView(self.engine.counters)

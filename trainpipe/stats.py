@@ -38,18 +38,19 @@ class Stats:
     `seconds[phase]` is what the training thread spent on a phase, and `hidden[phase]` ran beside it.
 
     These are host times. On a GPU they show what it costs to issue the work, not to run it, so there
-    `bottleneck` goes by the device's own clock. `record_event` records an event for timing on its stream.
+    `bottleneck` goes by the device's own clock. It reads that by `record_event`, which records a CUDA event.
     """
 
     def __init__(self, record_event: Callable[[], Any] | None = None) -> None:
         self._record_event = record_event
-        self._limit = 0
-        self._nested = 0.0
+        self._most_spans = 0
+        # This totals the training thread's timed blocks, so that a block can leave out those inside it.
+        self._timed_seconds = 0.0
         self.reset()
 
     def reset(self) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
-        self._beside = dict.fromkeys(PHASES, 0.0)
+        self._background_seconds = dict.fromkeys(PHASES, 0.0)
         self._on_device = None
         if self._record_event is not None:
             self._on_device = _DeviceTimes(self._record_event)
@@ -59,8 +60,9 @@ class Stats:
 
     @property
     def hidden(self) -> dict[str, float]:
+        """The seconds of each phase that ran in the background, and so cost the training thread nothing."""
         # While the training thread waited for the loader thread, that one's work was not hidden.
-        beside = dict(self._beside)
+        beside = dict(self._background_seconds)
         loading = beside["data"] + beside["copy"]
         share = 0.0
         if loading:
@@ -75,23 +77,26 @@ class Stats:
         return None
 
     def count_cache(self, ids: int, fetched: int) -> None:
+        """Count the ids that were looked up in cached tables, and the rows that had to be fetched."""
         self._cached_ids += ids
         self._fetched_rows += fetched
 
     def record_spans(self, limit: int = 100_000) -> None:
         """Keep the next `limit` timed ranges in `spans`."""
-        self._limit = len(self.spans) + limit
+        self._most_spans = len(self.spans) + limit
 
     def timed(self, phase: str, batch: int, hidden: bool = False) -> _Range:
+        """Return the context that times a block as this phase of the batch with this index."""
         return _Range(self, phase, batch, hidden)
 
     def add(self, phase: str, batch: int, start: float, end: float, hidden: bool, inner: float = 0.0) -> None:
+        """Record a span. `inner` is the seconds of it that other spans have counted already."""
         seconds = end - start - inner
         if hidden:
-            self._beside[phase] += seconds
+            self._background_seconds[phase] += seconds
         else:
             self.seconds[phase] += seconds
-        if len(self.spans) < self._limit:
+        if len(self.spans) < self._most_spans:
             self.spans.append(Span(phase, batch, start, end, hidden))
 
     def bottleneck(self, spelling: Mapping[str, str] | None = None) -> str:
@@ -125,29 +130,29 @@ class _DeviceTimes:
         self._record_event = record_event
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._open: list[str] = []  # The training thread is in these phases, the innermost last.
-        # Each mark is an event and the phase that starts at it.
-        self._marks: deque[tuple[Any, str | None]] = deque()
+        # Each entry is an event and the phase that starts at it.
+        self._events: deque[tuple[Any, str | None]] = deque()
 
     def enter(self, phase: str) -> None:
         self._open.append(phase)
-        self._marks.append((self._record_event(), phase))
+        self._events.append((self._record_event(), phase))
 
     def leave(self) -> None:
         del self._open[-1:]
-        self._marks.append((self._record_event(), self._open[-1] if self._open else None))
+        self._events.append((self._record_event(), self._open[-1] if self._open else None))
         self._collect()
 
     def _collect(self) -> None:
         """Add up the phases that the device has finished by now, without waiting."""
-        while len(self._marks) > 1 and self._marks[1][0].query() and self._marks[0][0].query():
-            start, phase = self._marks.popleft()
+        while len(self._events) > 1 and self._events[1][0].query() and self._events[0][0].query():
+            start, phase = self._events.popleft()
             if phase is not None:
-                self._seconds[phase] += start.elapsed_time(self._marks[0][0]) / 1000
+                self._seconds[phase] += start.elapsed_time(self._events[0][0]) / 1000
 
     def seconds(self) -> dict[str, float]:
         """Return the seconds of each phase, after waiting for the work that has been issued."""
-        if self._marks:
-            self._marks[-1][0].synchronize()
+        if self._events:
+            self._events[-1][0].synchronize()
         self._collect()
         return self._seconds
 
@@ -155,7 +160,7 @@ class _DeviceTimes:
 class _Range:
     """Times a block, less the blocks timed inside it, and names it in torch.profiler."""
 
-    __slots__ = ("_batch", "_hidden", "_label", "_outer", "_phase", "_start", "_stats")
+    __slots__ = ("_batch", "_hidden", "_label", "_phase", "_start", "_stats", "_timed_before")
 
     def __init__(self, stats: Stats, phase: str, batch: int, hidden: bool) -> None:
         self._stats = stats
@@ -165,13 +170,13 @@ class _Range:
         self._label: Any = None
 
     def __enter__(self) -> None:
-        # A range costs microseconds even when no profiler is on.
+        # record_function costs microseconds even when no profiler is on.
         if torch.autograd.profiler._is_profiler_enabled:
             self._label = torch.profiler.record_function(f"trainpipe {self._phase} {self._batch}")
             self._label.__enter__()
         if self._stats._on_device is not None and not self._hidden:
             self._stats._on_device.enter(self._phase)
-        self._outer = self._stats._nested
+        self._timed_before = self._stats._timed_seconds
         self._start = perf_counter()
 
     def __exit__(self, *error: object) -> None:
@@ -179,8 +184,8 @@ class _Range:
         end = perf_counter()
         inner = 0.0
         if not self._hidden:
-            inner = stats._nested - self._outer
-            stats._nested = self._outer + end - self._start
+            inner = stats._timed_seconds - self._timed_before
+            stats._timed_seconds = self._timed_before + end - self._start
             if stats._on_device is not None:
                 stats._on_device.leave()
         stats.add(self._phase, self._batch, self._start, end, self._hidden, inner)

@@ -1,6 +1,8 @@
 """Hides the difference between a CPU and a GPU. No other module knows whether there are streams.
 
-    copy       batches go up; ids are checked and bucketized    (loader thread)
+On a GPU, these are the CUDA streams and their work:
+
+    copy       batches go to the GPU; ids are bucketized        (loader thread)
     exchange   ids go to the ranks that own their rows          (training thread)
     sort       the owning rank sorts them for its update        (training thread)
     download   rows that leave a cache go to the host           (training thread)
@@ -171,12 +173,12 @@ class SideStreams(Streams):
             value = self.snapshot(value)
         resident = [tensor for tensor in tree.tensors(value) if self._holds(tensor)]
         # What is on the device already was made by the current stream, which the copy stream must wait for.
-        made = None
+        from_this_stream = None
         if resident:
-            made = self.hand_off(resident)
+            from_this_stream = self.hand_off(resident)
         with self.on("copy"):
-            if made is not None:
-                made.take()
+            if from_this_stream is not None:
+                from_this_stream.take()
             return self.hand_off(self._copy(value))
 
     def put(self, value: T) -> T:
@@ -198,6 +200,7 @@ class SideStreams(Streams):
         return result
 
     def _holds(self, tensor: Tensor) -> bool:
+        """Return whether the tensor is on the device already."""
         return not tensor.is_cpu
 
     def _pin(self, tensor: Tensor) -> Tensor:
@@ -234,6 +237,7 @@ def resolve(device: torch.device | str | int) -> torch.device:
 
 
 def streams_for(device: torch.device | str | int | Streams, overlap: bool = True) -> Streams:
+    """Return the Streams for a device. A GPU gets side streams only with `overlap`."""
     if isinstance(device, Streams):
         return device
     device = resolve(device)

@@ -53,6 +53,7 @@ def _events_of_rank(rank: int, spans: Sequence[Span], origin: float) -> list[dic
         if _hidden_lane(phase) in by_lane:
             lane_names.append(_hidden_lane(phase))
 
+    # The viewers treat the id 0 specially, and need each lane's id to be unique over all processes.
     process = rank + 1
     events = [{"ph": "M", "pid": process, "name": "process_name", "args": {"name": f"rank {rank}"}}]
     for index, name in enumerate(lane_names):
