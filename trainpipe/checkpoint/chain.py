@@ -50,19 +50,22 @@ class Chain(Reader):
     `since` is the id of a checkpoint that the caller has loaded already. If every later link is still there
     and stores its changes, `links` has only those, and `only_changes` is true. With `verifies`, each tensor
     is checked as it is read. A link that is missing or damaged raises a CheckpointError that names it.
+
+    Making one reads only the manifests, and `outline` reads nothing more. Tensors come into memory through
+    Reader's methods whose names begin with `read`, which take the placeholders that `outline` gives.
     """
 
     def __init__(self, path: AnyPath, since: str | None = None, verifies: bool = False) -> None:
         self.path = path
         self._verifies = verifies
         self._reader = functools.cache(self._make_reader)
-        with self._blaming(path):
+        with self._naming_in_errors(path):
             self.newest = Link(path, folders.read_manifest(path))
-        unseen = self._links_after(since)
-        self.only_changes = unseen is not None
-        if unseen is None:
-            unseen = [*map(self._link, self.newest.manifest["needs"]), self.newest]
-        self.links = unseen
+        links = self._links_after(since)
+        self.only_changes = links is not None
+        if links is None:
+            links = [*map(self._link, self.newest.manifest["needs"]), self.newest]
+        self.links = links
 
     @property
     def spans_a_compaction(self) -> bool:
@@ -72,7 +75,7 @@ class Chain(Reader):
     def _link(self, name_and_id: list[str]) -> Link:
         name, expected_id = name_and_id
         path = self.path.absolute().with_name(name)
-        with self._blaming(path):
+        with self._naming_in_errors(path):
             link = Link(path, folders.read_manifest(path))
             if link.id != expected_id:
                 raise ValueError("another checkpoint has taken its place")
@@ -90,16 +93,17 @@ class Chain(Reader):
             previous = links[0].manifest["previous"]
             if previous is None:
                 return None
-            if previous[1] == since:
+            _, previous_id = previous
+            if previous_id == since:
                 return links
             try:
                 links.insert(0, self._link(previous))
-            except CheckpointError:  # It may be a link of an earlier chain, which `keep` has removed.
+            except CheckpointError:  # It may be a link of an earlier chain, which has been deleted.
                 return None
         return None
 
     @contextmanager
-    def _blaming(self, link: AnyPath) -> Iterator[None]:
+    def _naming_in_errors(self, link: AnyPath) -> Iterator[None]:
         """Turn any error inside the block into one that names this link, and says what to do."""
         subject = str(self.path)
         if link != self.path:
@@ -117,30 +121,31 @@ class Chain(Reader):
             raise CheckpointError(f"{subject} {problem}. Nothing was loaded{self._remedy(link)}") from error
 
     def _remedy(self, damaged: AnyPath) -> str:
+        """Return the advice that ends an error's message, or nothing if there is no older checkpoint."""
         if (older := folders.before(damaged)) is None:
             return ""
-        useless = f"{damaged.name} out of its folder"
+        what_to_move = f"{damaged.name} out of its folder"
         if damaged != self.path:
-            useless = f"{damaged.name} and all later ones out of their folder"
-        return f". The one before it is {older}: load that, or move {useless} and resume as before"
+            what_to_move = f"{damaged.name} and all later ones out of their folder"
+        return f". The one before it is {older}: load that, or move {what_to_move} and resume as before"
 
-    def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Check the checksums of the links' files. Ranks divide that work by taking one share each."""
+    def verify(self, rank: int = 0, world_size: int = 1) -> None:
+        """Check the checksums of the links' files. Each rank checks another subset of them."""
         files = [(link, name) for link in self.links for name in link.manifest["files"]]
-        for link, name in files[share::shares]:
-            with self._blaming(link.path):
+        for link, name in files[rank::world_size]:
+            with self._naming_in_errors(link.path):
                 folders.verify(link.path, name, link.manifest["files"][name])
 
     def verify_sizes(self) -> None:
         """Check that every file is there and has its size, which takes one listing for each link."""
         for link in self.links:
-            with self._blaming(link.path):
+            with self._naming_in_errors(link.path):
                 sizes = storage.sizes_under(link.path)
                 for name, checksums in link.manifest["files"].items():
                     require_size(name, sizes[name], checksums)
 
     def outline(self) -> dict[str, Any]:
-        """Return the checkpoint's state dict, with each tensor still on disk.
+        """Return the checkpoint's state dict, with a `Stored` placeholder for each tensor.
 
         A table that is spread over several links is given as a base with layers of changes (see matrices.py).
         """
@@ -149,32 +154,33 @@ class Chain(Reader):
         if len(self.links) == 1 and not self.only_changes:
             return state
         states = [*map(self._state_of, range(len(self.links) - 1)), {"changes": latest_changes}]
-        full = None
+        full_state = None
         if not self.only_changes:
-            full = states.pop(0)
+            full_state = states.pop(0)
         for key, changes in latest_changes.items():
-            *parents, name = changes["path"]
+            *parents, name = changes["path"]  # These keys lead to the table in the state dict.
             entries = encoding.entry_at(state, parents)
             layers = [each["changes"][key]["shards"] for each in states]
-            base = full and encoding.entry_at(full, changes["path"])
+            base = full_state and encoding.entry_at(full_state, changes["path"])
             entries[name] = matrices.layered(matrices.shape_of(entries[name]), base, layers)
         return state
 
     def _state_of(self, number: int) -> dict[str, Any]:
+        """Return the state dict of the link with this index. Its placeholders note that index."""
         link = self.links[number]
-        with self._blaming(link.path):
+        with self._naming_in_errors(link.path):
             return encoding.decode(link.manifest["state"], lambda stored: stored._replace(link=number))
 
     def _make_reader(self, number: int) -> Reader:
         return reader_of(*self.links[number], self._verifies)
 
-    def find(self, stored: Stored) -> OnDisk:
-        with self._blaming(self.links[stored.link].path):
-            return self._reader(stored.link).find(stored)
+    def locate(self, stored: Stored) -> OnDisk:
+        with self._naming_in_errors(self.links[stored.link].path):
+            return self._reader(stored.link).locate(stored)
 
-    def whole(self, stored: Stored) -> Tensor:
-        with self._blaming(self.links[stored.link].path):
-            return self._reader(stored.link).whole(stored)
+    def read_tensor(self, stored: Stored) -> Tensor:
+        with self._naming_in_errors(self.links[stored.link].path):
+            return self._reader(stored.link).read_tensor(stored)
 
 
 def open_state(path: PathOrUrl) -> dict[str, Any]:
@@ -186,4 +192,4 @@ def open_state(path: PathOrUrl) -> dict[str, Any]:
     chain.verify()
     outline = chain.outline()
     large = {key: outline.pop(key) for key in ("model", "optimizer")}
-    return chain.read(outline) | chain.open(large)
+    return chain.read_all(outline) | chain.read_except_matrices(large)

@@ -1,8 +1,8 @@
 """The checksums of a checkpoint's files.
 
 A file is divided into pieces, such as its header and each of its tensors, so that a reader can verify just
-what it needs. The manifest lists the offset at which each piece ends, and its CRC-32: [end, crc, end, crc].
-Before format version 3, a file was a single piece.
+what it needs. The checkpoint's manifest.json lists the offset at which each piece ends, and its CRC-32:
+[end, crc, end, crc]. Before format version 3, a file was a single piece.
 """
 
 from __future__ import annotations
@@ -47,7 +47,10 @@ class CheckedFile:
                     crc = 0
 
     def read_into(self, start: int, buffer: Any) -> None:
-        """Fill the buffer with verified bytes. If those are one whole piece, nothing else is read."""
+        """Fill the buffer with verified bytes.
+
+        If those are exactly one piece, nothing else is read. Otherwise the whole file is checked, once.
+        """
         target = memoryview(buffer).cast("B")
         piece = bisect.bisect_right(self._bounds, start) - 1
         is_whole_piece = self._bounds[piece : piece + 2] == [start, start + len(target)]
@@ -66,5 +69,6 @@ class CheckedFile:
 
 def require_size(name: str, size: int, checksums: Sequence[int]) -> None:
     """Raise ValueError unless the file of this name and size ends where its last piece does."""
-    if size != checksums[-2]:
-        raise ValueError(f"{name} has {size} bytes instead of {checksums[-2]}; is it truncated?")
+    last_end = checksums[-2]
+    if size != last_end:
+        raise ValueError(f"{name} has {size} bytes instead of {last_end}; is it truncated?")

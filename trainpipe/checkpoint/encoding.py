@@ -30,7 +30,8 @@ class Stored(NamedTuple):
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    link: int = 0  # This is the index, in `Chain.links`, of the checkpoint that stores the tensor.
+    # If several incremental checkpoints are read together, this is the index of the one that has the tensor.
+    link: int = 0
 
 
 def encode(value: Any, tensors: dict[str, Any], path: str = "") -> Any:
@@ -40,10 +41,11 @@ def encode(value: Any, tensors: dict[str, Any], path: str = "") -> Any:
         return value
     if isinstance(value, Weight):
         raise CheckpointError(f"{path} is a view of a table that is sharded, mapped or cached; leave it out")
-    if isinstance(value, Tensor | ChosenRows):
+    if isinstance(value, Tensor | ChosenRows):  # ChosenRows are some rows of a table, copied only later.
         tensors[path] = value
         return _tagged("tensor", [path, list(value.shape), _name(value.dtype)])
     if kind is dict and all(type(key) is str and key != "$" for key in value):
+        # A slash in a key is doubled, so that two different places never get the same path.
         return {key: encode(item, tensors, f"{path}/{key.replace('/', '//')}") for key, item in value.items()}
     if isinstance(value, dict):
         tag = next((tag for tag, known in _MAPPINGS.items() if kind is known), "dict")
@@ -93,7 +95,7 @@ def decode(value: Any, tensor: Callable[[Stored], Any] = lambda stored: stored) 
     tag = value["$"]
     content = decode(value["value"], tensor)
     if tag == "tensor":
-        return tensor(Stored(content[0], tuple(content[1]), _dtype(content[2])))
+        return tensor(Stored(key=content[0], shape=tuple(content[1]), dtype=_dtype(content[2])))
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(content))
     if tag == "bounded deque":

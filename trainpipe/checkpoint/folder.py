@@ -2,7 +2,7 @@
 
 An object store has neither a rename nor a lock. So the ranks write straight into the checkpoint's own folder,
 and the checkpoint exists once its *manifest*, the JSON file that describes it, does. The manifest is written
-last, and removed first.
+last, and removed first. Until then the folder is a *draft*. Each rank's files in it are that rank's *part*.
 """
 
 from __future__ import annotations
@@ -110,10 +110,11 @@ def report(draft: AnyPath, part: str, files: Mapping[str, list[int]]) -> None:
     storage.write_whole(draft / f"{part}.done", json.dumps(files).encode())
 
 
-def commit_if_whole(draft: AnyPath, parts: list[str], manifest: dict[str, Any], writer: str) -> bool:
+def commit_if_all_reported(draft: AnyPath, parts: list[str], manifest: dict[str, Any], writer: str) -> bool:
     """Write the manifest if every part has been reported, and say whether that was done.
 
     Every rank tries as it finishes, so none waits for another. Two may succeed, and write the same bytes.
+    `writer` is this rank's name, which keeps their temporary files apart.
     """
     reports = [f"{part}.done" for part in parts]
     if not {path.name for path in draft.iterdir()}.issuperset(reports):
@@ -140,7 +141,7 @@ def abandon(draft: AnyPath) -> None:
 
 
 def remove_old(newest: AnyPath, keep: int) -> None:
-    """Remove all but `keep` checkpoints up to this one, and the earlier links of their chains."""
+    """Remove all but `keep` checkpoints up to this one, and the earlier ones that incremental ones need."""
     needed: set[str] = set()
     for path in _numbered(newest.parent):
         if _serial(path) > _serial(newest):
@@ -152,7 +153,7 @@ def remove_old(newest: AnyPath, keep: int) -> None:
             except (CheckpointError, OSError, ValueError, KeyError):
                 return  # Nobody can tell what it needs, so all stay until it is itself too old to keep.
         elif path.name not in needed:
-            # Going from the newest to the oldest never leaves an increment without the links before it.
+            # Going from the newest to the oldest never leaves a checkpoint without those that it needs.
             (path / MANIFEST).unlink(missing_ok=True)
             storage.remove_tree(path)
 

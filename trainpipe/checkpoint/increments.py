@@ -5,7 +5,7 @@ its rows change (tables/store/changes.py). Every save and load takes a *mark*, a
 next save asks for the changes since the mark.
 
 A *matrix* is a table's weights, or one tensor of its optimizer's state. A *layout* describes a table's shape
-and state tensors, and must be the same throughout a chain.
+and state tensors, and must be the same throughout a *chain*: a full checkpoint and the increments after it.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from trainpipe.tables.store import tracking
 from trainpipe.tables.store.changes import Mark
 from trainpipe.tables.store.rows import WEIGHT, Rows, ShardChanges
 
-_SMALL_CHAIN_BYTES = 1 << 24  # Increments that hold less than this are not compacted for their size.
+_SMALL_CHAIN_BYTES = 1 << 24  # Increments that hold less than this never call for a full checkpoint.
 _MOST_REMEMBERED = 8  # A pipeline has the marks of this many checkpoints, and of at most two in one folder.
 
 
@@ -34,7 +34,7 @@ class Newest(NamedTuple):
     """What a save needs to know of the checkpoint that it may build on."""
 
     id: str
-    chain: list[list[str]]  # It has the name and id of each link, up to this checkpoint.
+    chain: list[list[str]]  # It has the name and id of each checkpoint of its chain, up to itself.
     layout: dict[str, str]
     increment_bytes: int  # The increments of its chain hold this many bytes of rows.
 
@@ -62,6 +62,7 @@ class _Remembered(NamedTuple):
     marks: dict[str, Mark]
 
 
+# For each pipeline, this has the marks of the checkpoints that it has saved or loaded, by their ids.
 _remembered: weakref.WeakKeyDictionary[Pipeline, dict[str, _Remembered]] = weakref.WeakKeyDictionary()
 
 
@@ -72,14 +73,14 @@ class Changes:
     """
 
     def __init__(self, pipeline: Pipeline, since: str | None) -> None:
-        self._known = _remembered.setdefault(pipeline, {})
+        self._checkpoints = _remembered.setdefault(pipeline, {})
         self._since = since
         self._matrices = {json.dumps(each.path): each for each in state.table_matrices(pipeline.engine)}
         self._marks: dict[str, Mark] = {}
         self._changes: dict[str, list[ShardChanges]] = {}
         earlier = {}
-        if since in self._known:
-            earlier = self._known[since].marks
+        if since in self._checkpoints:
+            earlier = self._checkpoints[since].marks
         # A table's weights and its optimizer's state belong to one `Rows` object, and so share a mark.
         by_rows: dict[Rows, tuple[Mark, dict[str, list[ShardChanges]] | None]] = {}
         for key, (_, rows, column, compare) in self._matrices.items():
@@ -94,11 +95,11 @@ class Changes:
         layout = {}
         table_bytes = 0
         for key, (_, rows, column, _) in self._matrices.items():
-            if rows.placement.own:
+            if rows.placement.own:  # This rank has a shard of the table.
                 layout[key] = rows.layout()
             table_bytes += sum(_bytes_of(block.values[column]) for block in rows.read([column]))
-        if self._since not in self._known or self._changes.keys() != self._matrices.keys():
-            return Summary(layout, table_bytes, None)
+        if self._since not in self._checkpoints or self._changes.keys() != self._matrices.keys():
+            return Summary(layout, table_bytes, changed_bytes=None)
         changed = [each.block.values[WEIGHT] for changes in self._changes.values() for each in changes]
         return Summary(layout, table_bytes, sum(map(_bytes_of, changed)))
 
@@ -117,12 +118,12 @@ class Changes:
 
     def remember(self, folder: AnyPath, checkpoint_id: str) -> None:
         """Keep the marks as those of this checkpoint. The earlier marks stay too, in case its save fails."""
-        for other, each in list(self._known.items()):
+        for other, each in list(self._checkpoints.items()):
             if each.folder == folder and other != self._since:
-                del self._known[other]
-        self._known[checkpoint_id] = _Remembered(folder, self._marks)
-        for oldest in list(self._known)[:-_MOST_REMEMBERED]:
-            del self._known[oldest]
+                del self._checkpoints[other]
+        self._checkpoints[checkpoint_id] = _Remembered(folder, self._marks)
+        for oldest in list(self._checkpoints)[:-_MOST_REMEMBERED]:
+            del self._checkpoints[oldest]
 
 
 def _bytes_of(values: Any) -> int:
@@ -161,16 +162,19 @@ def plan(newest: Newest | None, summaries: Sequence[Summary], incremental: bool)
     manifest: dict[str, Any] = {"layout": layout, "needs": [], "increment_bytes": 0}
     by_rank = [each.changed_bytes for each in summaries]
     if newest is None or newest.layout != layout or None in by_rank:
-        return Plan(True, False, manifest)
+        return Plan(has_tables=True, has_changes=False, manifest=manifest)
 
     changed_bytes = sum(filter(None, by_rank))
     table_bytes = sum(each.table_bytes for each in summaries)
     is_long = len(newest.chain) > MOST_INCREMENTS
     is_large = newest.increment_bytes > max(table_bytes, _SMALL_CHAIN_BYTES)
-    follows = manifest | {"previous": newest.chain[-1]}
+    with_previous = manifest | {"previous": newest.chain[-1]}
     if incremental and not (is_long or is_large):
         increment_bytes = newest.increment_bytes + changed_bytes
-        return Plan(False, True, follows | {"needs": newest.chain, "increment_bytes": increment_bytes})
-    if 2 * changed_bytes > table_bytes:  # Storing so many changes too would save a server little reading.
-        return Plan(True, False, manifest)
-    return Plan(True, True, follows)
+        of_increment = with_previous | {"needs": newest.chain, "increment_bytes": increment_bytes}
+        return Plan(has_tables=False, has_changes=True, manifest=of_increment)
+    # A full checkpoint stores the changes too, so that an inference server need not read all of the tables
+    # again. That saves little if more than half of the bytes have changed.
+    if 2 * changed_bytes > table_bytes:
+        return Plan(has_tables=True, has_changes=False, manifest=manifest)
+    return Plan(has_tables=True, has_changes=True, manifest=with_previous)

@@ -35,21 +35,23 @@ def load(
     wait(pipeline)
     what = f"cannot load {path}"
     restore = state.Restore(pipeline.engine, position, weights_only, tables)
-    found = together(pipeline, what, lambda: folders.find(path))[0]
-    chains: list[Chain] = []
-    outline: dict[str, Any] = {}
+    checkpoint = together(pipeline, what, lambda: folders.find(path))[0]
+    # `together` sends each step's result to all ranks, so the steps leave what is this rank's own in these.
+    chains: list[Chain] = []  # A Chain reads a checkpoint and the earlier ones that it builds on.
+    outline: dict[str, Any] = {}  # This is the state dict, with a placeholder for each tensor.
     loaded: dict[str, Any] = {}
 
     def verify() -> None:
-        chains.append(Chain(found))
+        chains.append(Chain(checkpoint))
         chains[0].verify(pipeline.rank, pipeline.world_size)
 
     def read_outline() -> None:
         outline.update(chains[0].outline())
-        # Whether a table that is stored by its ids fits depends on the headers of its parts.
+        # Some tables are stored as ids and their rows, in a part for each rank. Whether such a table fits
+        # depends on a small tensor in each part, its header, so those are read now.
         for value in outline["model"].values():
             for part in matrices.parts_of(value):
-                part["header"] = chains[0].read(part["header"])
+                part["header"] = chains[0].read_all(part["header"])
 
     together(pipeline, what, verify)
     together(pipeline, what, read_outline)
@@ -60,23 +62,25 @@ def load(
     increments.forget(pipeline)
     newest = chains[0].newest
     if newest.manifest["layout"] is not None and tables is None and not weights_only:
-        # The tables are now what the checkpoint has, so the next increment may build on it.
-        increments.Changes(pipeline, since=None).remember(found.parent.absolute(), newest.id)
+        # The tables are now what the checkpoint has, so an incremental save may build on it.
+        increments.Changes(pipeline, since=None).remember(checkpoint.parent.absolute(), newest.id)
     return loaded["extra"]
 
 
 def _own_part(outline: dict[str, Any], restore: state.Restore, chain: Chain) -> dict[str, Any]:
-    """Return the part of the state that this rank needs. Its matrices stay on disk."""
-    own = restore.own_part(outline)
+    """Return the part of the state that this rank needs. Its 2-D tensors stay on disk."""
+    rank_key = restore.rank_key(outline)
     model = {}
-    for name in restore.live:
+    for name in restore.live_state:
         if name.endswith(EXTRA_STATE):
-            model[name] = chain.read(outline["model"][name])
+            model[name] = chain.read_all(outline["model"][name])
         else:
-            model[name] = chain.open(outline["model"][name])
+            model[name] = chain.read_except_matrices(outline["model"][name])
     return outline | {
         "model": model,
-        "optimizer": {name: chain.open(outline["optimizer"][name]) for name in restore.trained},
-        "ranks": {own: chain.read(outline["ranks"][own])},
-        "extra": chain.read(outline["extra"]),
+        "optimizer": {
+            name: chain.read_except_matrices(outline["optimizer"][name]) for name in restore.trained
+        },
+        "ranks": {rank_key: chain.read_all(outline["ranks"][rank_key])},
+        "extra": chain.read_all(outline["extra"]),
     }

@@ -1,16 +1,16 @@
 """Converts a matrix, such as a table's weights or its optimizer's state, to and from its stored forms.
 
-A table gives and takes it as SavedRows. It is stored in one of three forms:
+A table gives and takes it as SavedRows, which are blocks of rows with their ids. It has three stored forms:
 
     a tensor                                                          all of it is on this rank
     {"shape": [rows, columns], "at 0,0": block, "at 500,0": block}    blocks, by their first row and column
     {"shape": ..., "unused": the other rows, "part 0": {"ids": ..., "weight": ..., ...}}    rows by their ids
 
 Each rank names its own blocks or part, so the ranks' dicts merge into that of the whole matrix. Any form
-loads into any table, on any number of ranks.
+loads into any table, on any number of ranks. A *live* value is one that the running model or optimizer holds.
 
-An increment stores a matrix's changes for each shard, as {"ids": ..., "weight": ..., "column": 0, ...}. When
-a chain is read, they are put on top of the full checkpoint's matrix, in a fourth form that is never stored:
+An incremental checkpoint stores a matrix's changes for each shard, as {"ids": ..., "weight": ..., ...}. When
+it is read, they are put on top of the last full checkpoint's matrix, in a fourth form that is never stored:
 
     {"shape": ..., "base": one of the three forms, or None, "layers": [{shard: changes}, ...]}
 """
@@ -45,6 +45,7 @@ def is_layered(value: Any) -> bool:
 
 
 def is_array(value: Any) -> bool:
+    """Return whether the value stands for a tensor, in any of these forms, in memory or on disk."""
     if isinstance(value, dict):
         return is_in_blocks(value) or is_by_id(value) or is_layered(value)
     return isinstance(value, Tensor | Stored | OnDisk | SavedRows)
@@ -69,11 +70,13 @@ def stored(value: Any) -> Any:
         return encode(saved_rows(value)) if value.dim() == 2 else value.detach().full_tensor()
     if not isinstance(value, Weight):
         return value.detach() if isinstance(value, Tensor) else value
-    return encode(saved_rows(value), is_state=rows_of(value)[1] != WEIGHT)
+    _, column = rows_of(value)
+    return encode(saved_rows(value), is_state=column != WEIGHT)
 
 
 def encode(rows: SavedRows, is_state: bool = False) -> Any:
-    if rows.initializer is None:
+    """Return the rows in a stored form. `is_state` says that they are an optimizer's, and not weights."""
+    if rows.initializer is None:  # Every row exists, so no ids are needed.
         if [tuple(block.values[WEIGHT].shape) for block in rows.blocks] == [rows.shape]:
             return rows.blocks[0].values[WEIGHT]
         named = {f"at {block.ids[0]},{block.first_column}": block.values[WEIGHT] for block in rows.blocks}
@@ -87,10 +90,10 @@ def encode(rows: SavedRows, is_state: bool = False) -> Any:
 
 def _unused(rows: SavedRows, initializer: Initializer, is_state: bool) -> Any:
     """Describe the initial values of the rows that were never used, and so are not stored."""
-    if is_state:
+    if is_state:  # An optimizer's state starts as a constant, so both bounds of its range are that.
         assert initializer.bounds is not None
         return initializer.bounds[0]
-    if rows.is_mapped:
+    if rows.is_mapped:  # Under ids="map", an id that has no row is looked up as zeros.
         return "zeros"
     steps = {"steps": initializer.steps} if initializer.steps else {}
     return {"seed": initializer.seed, "bounds": initializer.bounds, **steps}
@@ -155,7 +158,7 @@ def decode(value: Any) -> SavedRows:
 
 
 def mismatch(target: Tensor, source: Any) -> str | None:
-    """Say why `source` cannot fill a live tensor of any shape."""
+    """Say why `source` cannot fill the live tensor `target`, or return None if it can."""
     if not is_array(source):
         return f"is a {type(source).__name__}, not a tensor"
     if getattr(source, "is_meta", False):

@@ -23,12 +23,16 @@ from trainpipe.tables.state_sharing import CARRIED
 from trainpipe.tables.store.initializer import Initializer
 from trainpipe.tables.table import ShardedTable
 
-# These say how a step is computed, not what it gives, and belong to the machine.
+# These say how a step is computed, not what it gives, and belong to the machine. CARRIED is the key
+# under which trainpipe puts the tables' state into a group, and that state is saved with the tables.
 _NOT_SAVED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", CARRIED}
 
 
 class Trained(NamedTuple):
-    """A parameter and what trains it: an `optimizer` and its group, or else its `table`'s row optimizer."""
+    """A parameter and what trains it: an `optimizer` and its group, or else its `table`'s `rule`.
+
+    A rule is trainpipe's sparse optimizer, which steps only the rows that were looked up.
+    """
 
     parameter: Tensor
     optimizer: Any
@@ -54,9 +58,8 @@ def find(
     If `apply_optimizer_in_backward` gave a parameter a second optimizer, that entry's name ends in "+".
     """
     table_of = {table.parameter: table for table in tables}
-    names = {table.parameter: key for table, key in tables.items() if table.parameter not in names} | dict(
-        names
-    )
+    table_names = {table.parameter: key for table, key in tables.items() if table.parameter not in names}
+    names = table_names | dict(names)
     groups = {
         parameter: (part, part.param_groups[n]) for parameter, (part, n) in groups_of(optimizer).items()
     }
@@ -71,20 +74,24 @@ def find(
     for parameter, name in names.items():
         table = table_of.get(parameter)
         if table is not None and table.is_external and not table.rows.placement.own:
-            continue
+            continue  # torchrec has sharded this table, and put none of it on this rank.
         if table is not None and table.rule is not None:
-            found[name] = Trained(
-                parameter, None, {} if table.lender is None else groups[parameter][1], table
-            )
-        elif declared(parameter):
-            for number, own in enumerate(declared(parameter)):
-                found[name + "+" * number] = Trained(parameter, own, own.param_groups[0], table)
+            group: dict[str, Any] = {}
+            if table.lender is not None:  # The rule stands in for the user's optimizer, and has its settings.
+                _, group = groups[parameter]
+            found[name] = Trained(parameter, optimizer=None, group=group, table=table)
+        elif declared(parameter):  # It has optimizers from apply_optimizer_in_backward.
+            for number, in_backward in enumerate(declared(parameter)):
+                found[name + "+" * number] = Trained(
+                    parameter, in_backward, in_backward.param_groups[0], table
+                )
         elif parameter in groups:
             found[name] = Trained(parameter, *groups[parameter], table)
     return found
 
 
 def refuse_partitioned(optimizer: Any) -> None:
+    """Raise if the optimizer spreads its state over the ranks, where a checkpoint would miss it."""
     for part in parts(optimizer):
         if type(part).__name__ == "ZeroRedundancyOptimizer" and any(part.optim.state.values()):
             raise CheckpointError(
@@ -145,7 +152,9 @@ def restore(trained: Trained, saved: Mapping[str, Any]) -> None:
     old = trained.optimizer.state.get(trained.parameter, {})
     # The sparse Adagrad update counts no steps, and torch's needs the entry.
     kept = {"step": old["step"]} if trained.kind.endswith("adagrad") and "step" in old else {}
-    state = kept | {key: _own_copy(trained, value, old.get(key)) for key, value in saved["state"].items()}
+    state = kept | {
+        key: _as_live_state(trained, value, old.get(key)) for key, value in saved["state"].items()
+    }
     old.clear()  # The dict stays the same object, as the user's optimizer may share it.
     if state:
         trained.optimizer.state.setdefault(trained.parameter, old).update(state)
@@ -163,7 +172,7 @@ def _restore_rows(trained: Trained, saved: Mapping[str, Any]) -> None:
         table.steps = int(saved.get("step", 0))
 
 
-def _own_copy(trained: Trained, value: Any, old: Any) -> Any:
+def _as_live_state(trained: Trained, value: Any, old: Any) -> Any:
     """Return a saved value as the optimizer keeps it. A table's state goes into the `old` tensor."""
     parameter = trained.parameter
     if not matrices.is_array(value):
@@ -175,14 +184,15 @@ def _own_copy(trained: Trained, value: Any, old: Any) -> Any:
         matrices.fill(tensor, value)
         return tensor
     if isinstance(value, dict) or (table is not None and len(shape) == 2 and shape[0] == table.rows.shape[0]):
-        if table is not None and shape != table.rows.shape:
+        if table is not None and shape != table.rows.shape:  # It is narrower, as row-wise Adagrad's sums are.
             fresh = functools.partial(parameter.new_zeros, len(parameter), shape[1])
         else:
             fresh = functools.partial(torch.zeros_like, parameter.detach())
         tensor = old if isinstance(old, Tensor) and old.dim() == 2 and not old.is_sparse else fresh()
         matrices.fill(_with_whole_shape(trained, tensor), value)
         return tensor
-    is_own = isinstance(value, OnDisk)
-    value = value.whole() if is_own else value
+    is_fresh_from_disk = isinstance(value, OnDisk)
+    value = value.whole() if is_fresh_from_disk else value
+    # torch keeps a scalar, such as the step count, on the CPU unless the optimizer is capturable or fused.
     on_device = shape or trained.group.get("capturable") or trained.group.get("fused")
-    return value.to(parameter.device if on_device else "cpu", copy=not is_own)
+    return value.to(parameter.device if on_device else "cpu", copy=not is_fresh_from_disk)

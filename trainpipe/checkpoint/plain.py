@@ -21,12 +21,12 @@ from trainpipe.tables.adapters import wrappers
 
 def gather(model: nn.Module) -> dict[str, Any]:
     """Return a copy of the whole model on the CPU of every rank, which the unsharded model can load."""
-    whole = streamed(model)
-    for name, each in whole.items():
+    state_dict = streamed(model)
+    for name, each in state_dict.items():
         if isinstance(each, Streamed):
-            whole[name] = each.whole()
-    state_dicts.put_in_order(whole, weights.live_state(model))
-    return whole
+            state_dict[name] = each.whole()
+    state_dicts.put_in_order(state_dict, weights.live_state(model))
+    return state_dict
 
 
 def export(model: nn.Module, path: PathOrUrl, metadata: Mapping[str, str] | None = None) -> None:
@@ -45,6 +45,7 @@ def scatter(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
     live = weights.live_state(model)
     saved = dict(state_dict)
     gather_values = functools.partial(ranks.gather, group=wrappers.process_group(model))
+    # A table that is stored by its ids has several entries, which `join_entries` makes one in `saved`.
     own_problems = state_dicts.join_entries(saved, live) + weights.problems(live, saved)
     reports = gather_values((own_problems, list(live)))
     weights.refuse(weights.all_problems(reports, saved), "the state dict is another model's")

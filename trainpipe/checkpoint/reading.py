@@ -18,7 +18,7 @@ TENSORS = "tensors.safetensors"  # Each rank's folder in a checkpoint has this f
 
 
 class Reader:
-    """Reads stored tensors. A tensor's key begins with the part of the rank that wrote it.
+    """Reads stored tensors. A tensor's key begins with its *part*, the folder of the rank that wrote it.
 
     `file_of` gives a part's file. With `checksums_of`, which gives that file's checksums, every read is
     verified.
@@ -27,44 +27,49 @@ class Reader:
     def __init__(
         self, file_of: Callable[[str], AnyPath], checksums_of: Callable[[str], Any] = lambda part: None
     ) -> None:
-        self._open = functools.cache(lambda part: TensorFile(file_of(Path(part).name), checksums_of(part)))
+        self._file_of_part = functools.cache(
+            lambda part: TensorFile(file_of(Path(part).name), checksums_of(part))
+        )
 
-    def read(self, value: Any) -> Any:
+    def read_all(self, value: Any) -> Any:
         """Return the nested value with each `Stored` placeholder replaced by its tensor."""
-        return map_leaves(Stored, self.whole, value)
+        return map_leaves(Stored, self.read_tensor, value)
 
-    def open(self, value: Any) -> Any:
-        """Do the same as `read`, but leave the matrices on disk, to be read a few rows at a time."""
-        return map_leaves(Stored, self._whole_unless_matrix, value)
+    def read_except_matrices(self, value: Any) -> Any:
+        """Do the same as `read_all`, but leave the 2-D tensors on disk, to be read a few rows at a time."""
+        return map_leaves(Stored, self._read_unless_matrix, value)
 
-    def _whole_unless_matrix(self, stored: Stored) -> Tensor | OnDisk:
+    def _read_unless_matrix(self, stored: Stored) -> Tensor | OnDisk:
         if len(stored.shape) == 2:
-            return self.find(stored)
-        return self.whole(stored)
+            return self.locate(stored)
+        return self.read_tensor(stored)
 
-    def find(self, stored: Stored) -> OnDisk:
-        return self._open(stored.key.partition("/")[0]).find(stored.key, stored.shape, stored.dtype)
+    def locate(self, stored: Stored) -> OnDisk:
+        """Return a handle by which the tensor's rows can be read later. It reads none of them now."""
+        part = stored.key.partition("/")[0]
+        return self._file_of_part(part).find(stored.key, stored.shape, stored.dtype)
 
-    def whole(self, stored: Stored) -> Tensor:
-        return self.find(stored).whole()
+    def read_tensor(self, stored: Stored) -> Tensor:
+        """Read one tensor into memory."""
+        return self.locate(stored).whole()
 
 
 class _OfVersion1(Reader):
-    """The reader for format version 1. It caches the last block, as blocks cannot be read in part."""
+    """The reader for format version 1. Its tensors cannot be read in part, so it keeps the last one read."""
 
     def __init__(self, path: AnyPath) -> None:
         from trainpipe.checkpoint import version1  # torch's part of it is slow to import.
 
         self._read = version1.Reader(path)
-        self._read_once = functools.lru_cache(1)(self._read)
+        self._read_cached = functools.lru_cache(1)(self._read)
 
-    def whole(self, stored: Stored) -> Tensor:
+    def read_tensor(self, stored: Stored) -> Tensor:
         return self._read(stored)
 
-    def find(self, stored: Stored) -> OnDisk:
+    def locate(self, stored: Stored) -> OnDisk:
         self._read.require(stored)
         return OnDisk(
-            lambda rows: self._read_once(stored)[rows.start : rows.stop], stored.shape, stored.dtype
+            lambda rows: self._read_cached(stored)[rows.start : rows.stop], stored.shape, stored.dtype
         )
 
 

@@ -2,6 +2,9 @@
 
 A refresh has two halves. The first reads and verifies all that is new, may fail, and changes nothing. The
 second only copies from memory. So a server has to hold its requests back for the second half alone.
+
+A *plain* model is one that is not sharded over ranks. A `Chain` reads a checkpoint together with the earlier
+ones that it builds on, which are its *links*.
 """
 
 from __future__ import annotations
@@ -37,7 +40,7 @@ class Unseen(NamedTuple):
         extra: What was given to `save` as its `extra`.
         weights: The model's state, in the forms that `matrices.decode` and `matrices.fill` take.
         only_changes: Whether the tables have only their changes since the checkpoint that the reader has.
-        id_meanings: What the ids of each table mean, by the name of its weight.
+        id_meanings: Each table's `ids` option, such as "index" or "map", by the name of its weight.
     """
 
     id: str
@@ -75,7 +78,7 @@ def _read_newest(folder: AnyPath, since: str | None, rename: Rename) -> Unseen |
             if newest != path and attempts < _ATTEMPTS:
                 path = newest
             elif chain is not None and chain.spans_a_compaction:
-                since = None  # The newest chain can do without the links before it.
+                since = None  # The broken link may lie before the last full checkpoint, so start there.
             else:
                 raise
 
@@ -88,8 +91,8 @@ def _read(chain: Chain, rename: Rename) -> Unseen | None:
         id=chain.newest.id,
         path=chain.path,
         step=outline["counters"]["steps"],
-        extra=chain.read(outline["extra"]),
-        weights=chain.read(_renamed(outline["model"], rename)),
+        extra=chain.read_all(outline["extra"]),
+        weights=chain.read_all(_renamed(outline["model"], rename)),
         only_changes=chain.only_changes,
         id_meanings=_renamed(outline.get("ids", {}), rename),
     )
@@ -99,14 +102,14 @@ def _renamed(saved: Mapping[str, Any], rename: Rename) -> dict[str, Any]:
     return {new: value for name, value in saved.items() if (new := rename(name)) is not None}
 
 
-class _Position(NamedTuple):
+class _LastRefresh(NamedTuple):
     """The checkpoint whose weights a model has, and what its parameters were like just after that refresh."""
 
     checkpoint_id: str
     versions: list[tuple[int, int]]
 
 
-_positions: weakref.WeakKeyDictionary[nn.Module, _Position] = weakref.WeakKeyDictionary()
+_last_refreshes: weakref.WeakKeyDictionary[nn.Module, _LastRefresh] = weakref.WeakKeyDictionary()
 
 
 def _versions(model: nn.Module) -> list[tuple[int, int]]:
@@ -118,10 +121,10 @@ def _versions(model: nn.Module) -> list[tuple[int, int]]:
 
 def _checkpoint_of(model: nn.Module) -> str | None:
     """Return the id of the checkpoint that the model was refreshed to, unless it has been changed since."""
-    position = _positions.get(model)
-    if position is None or position.versions != _versions(model):
+    last = _last_refreshes.get(model)
+    if last is None or last.versions != _versions(model):
         return None
-    return position.checkpoint_id
+    return last.checkpoint_id
 
 
 class Refresh:
@@ -148,7 +151,7 @@ class Refresh:
         problems = weights.problems(live, self._saved) + _id_problems(model, unseen.id_meanings)
         problems = weights.all_problems([(problems, list(live))], self._saved)
         weights.refuse(problems, f"{self.path} is another model's")
-        attempt(lambda: weights.reserve(live, self._saved), lambda: None, _alone)
+        attempt(lambda: weights.reserve(live, self._saved), undo=lambda: None, gather=_gather_alone)
 
     def apply(self) -> None:
         """Copy it all into the model. No other thread may use the model meanwhile."""
@@ -162,18 +165,19 @@ class Refresh:
         before = {name: copy.deepcopy(live[name]) for name in live if name.endswith(weights.EXTRA_STATE)}
         attempt(
             lambda: weights.put_extra_state(model, live, self._saved),
-            lambda: weights.put_extra_state(model, live, before),
-            _alone,
+            undo=lambda: weights.put_extra_state(model, live, before),
+            gather=_gather_alone,
         )
         # If the copying is interrupted, the next refresh reads everything again.
-        _positions.pop(model, None)
+        _last_refreshes.pop(model, None)
         has_inference_tensors = any(each.is_inference() for each in weights.tensors_of(live).values())
         with torch.inference_mode(has_inference_tensors), torch.no_grad():
             weights.put(model, live, self._saved)
-        _positions[model] = _Position(self._id, _versions(model))
+        _last_refreshes[model] = _LastRefresh(self._id, _versions(model))
 
 
-def _alone(value: Any) -> list[Any]:
+def _gather_alone(value: Any) -> list[Any]:
+    """Stand in for a gather over the ranks, since a refresh involves only this process."""
     return [value]
 
 
@@ -206,6 +210,7 @@ def prepare_refresh(model: nn.Module, folder: PathOrUrl, *, rename: Rename = str
 
     Args:
         rename: It gives the model's name for each saved name, or None for one that is to be left out.
+            The default keeps every name.
     """
     _require_a_plain_model(model)
     since = _checkpoint_of(model)

@@ -39,15 +39,15 @@ class _Draft:
         name = f"{self._part}/{TENSORS}"
         checksums = tensor_file.write(self.path / name, tensors)
         folders.report(self.path, self._part, {name: checksums})
-        self._commit_if_whole()
+        self._commit_if_all_reported()
 
     def finish(self) -> None:
         """Complete the checkpoint if no rank has: a network file system can hide a part for a moment."""
-        if not folders.is_complete(self.path) and not self._commit_if_whole():
+        if not folders.is_complete(self.path) and not self._commit_if_all_reported():
             raise FileNotFoundError("rank 0 does not see every rank's part; use a shared folder")
 
-    def _commit_if_whole(self) -> bool:
-        has_committed = folders.commit_if_whole(self.path, self._parts, self._manifest, self._part)
+    def _commit_if_all_reported(self) -> bool:
+        has_committed = folders.commit_if_all_reported(self.path, self._parts, self._manifest, self._part)
         if has_committed and self._keep is not None:
             folders.remove_old(self.path, self._keep)
         return has_committed
@@ -59,6 +59,7 @@ _unfinished = weakref.WeakKeyDictionary()
 
 
 def _part_of(rank: int) -> str:
+    """Return the name of a rank's folder in a checkpoint, which also begins the keys of its tensors."""
     return f"rank-{rank}"
 
 
@@ -102,6 +103,7 @@ def save(
             return encoded, folders.begin(folder, pipeline.engine.last_step.step)
         return encoded, None
 
+    # `together` runs a step on every rank and gathers the results. Rank 0's are the ones that count here.
     newest, checkpoint_id = together(pipeline, what, collect)[0]  # type: ignore[misc]
     changes, plan = _find_changes(pipeline, what, newest, incremental)
     changes.put_into(state_dict, plan)
@@ -113,12 +115,12 @@ def save(
     # Of a tensor that several ranks have, the merged state names one copy, and only that one is written.
     named: list[Stored] = []
     encoding.decode(merged, named.append)
-    own = {each.key: Streamed.of(tensors[each.key]) for each in named if each.key in tensors}
+    own_tensors = {each.key: Streamed.of(tensors[each.key]) for each in named if each.key in tensors}
     if background:
-        copies = {key: Streamed.of(each.whole()) for key, each in own.items()}
+        copies = {key: Streamed.of(each.whole()) for key, each in own_tensors.items()}
         _unfinished[pipeline] = draft, _in_background(functools.partial(draft.write, copies)).result
     else:
-        _unfinished[pipeline] = draft, functools.partial(draft.write, own)
+        _unfinished[pipeline] = draft, functools.partial(draft.write, own_tensors)
         wait(pipeline)
     return draft.path
 
@@ -127,14 +129,14 @@ def _find_changes(
     pipeline: Pipeline, what: str, newest: Newest | None, incremental: bool
 ) -> tuple[Changes, Plan]:
     """Return what has changed on this rank since the newest checkpoint, and the plan of all ranks."""
-    found: list[Changes] = []
+    own_changes: list[Changes] = []  # They stay on this rank, and only their summary is gathered.
 
     def summarize() -> increments.Summary:
-        found.append(Changes(pipeline, newest and newest.id))  # type: ignore[arg-type]
-        return found[0].summary()
+        own_changes.append(Changes(pipeline, newest and newest.id))  # type: ignore[arg-type]
+        return own_changes[0].summary()
 
     summaries = together(pipeline, what, summarize)
-    return found[0], increments.plan(newest, summaries, incremental)
+    return own_changes[0], increments.plan(newest, summaries, incremental)
 
 
 def _in_background(write: Callable[[], None]) -> Future[None]:
@@ -144,7 +146,7 @@ def _in_background(write: Callable[[], None]) -> Future[None]:
             log.error("a checkpoint was not saved: %s", describe(error))
 
     # Python does not exit before the thread of a pool has ended.
-    pool = ThreadPoolExecutor(1, "trainpipe checkpoint")
+    pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix="trainpipe checkpoint")
     future = pool.submit(write)
     future.add_done_callback(complain)
     pool.shutdown(wait=False)

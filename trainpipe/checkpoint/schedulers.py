@@ -1,7 +1,7 @@
 """Saves and loads the state of a pipeline's learning-rate schedulers.
 
-A scheduler keeps lists with an entry for each parameter group, and another plan may have other groups. Such
-lists are therefore loaded only if the groups are the same.
+A scheduler keeps lists with an entry for each parameter group, and another sharding plan may have other
+groups. Such lists are therefore loaded only if the groups are the same.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ def collect(schedulers: Sequence[Any]) -> dict[str, Any]:
 
 
 def restore(schedulers: Sequence[Any], state: Mapping[str, Any], same_ranks: bool) -> None:
+    """Load what `collect` gave. `same_ranks` says whether it was saved by as many ranks as there are now."""
     same_groups = same_ranks and state["groups"] == _group_sizes(schedulers)
     for scheduler, saved in zip(schedulers, copy.deepcopy(state["schedulers"]), strict=False):
         if not same_groups:

@@ -1,6 +1,7 @@
 """Assembles a pipeline's state dict from those of its parts, and checks and loads one.
 
-docs/checkpoints.md describes the layout.
+docs/checkpoints.md describes the layout. The `engine` is the pipeline's training loop. A *live* tensor is one
+that the running model or optimizer holds.
 """
 
 from __future__ import annotations
@@ -30,26 +31,27 @@ class TableMatrix(NamedTuple):
     """The weights of a table, or a tensor of its optimizer's state: a matrix that is saved incrementally."""
 
     path: list[str]  # These keys lead to it in the state dict.
-    rows: Rows
-    column: str
-    compare: bool  # Only checksums can show what has changed in it.
+    rows: Rows  # This holds the table's weights and its optimizer's state.
+    column: str  # This is the matrix's name in `rows`.
+    compare: bool  # Writes to it may go unlogged, so only checksums can show what has changed.
 
 
 def collect(engine: Engine) -> dict[str, Any]:
     """Return this rank's part of the state. Its tensors are views of the live ones."""
-    own = engine.state_dict()
-    engine.follow_changes()
-    engine.tables.flush()
+    rank_state = engine.state_dict()
+    engine.rebind_if_changed()
+    engine.tables.flush()  # Cached rows are written back to their tables.
     optimizers.refuse_partitioned(engine.optimizer)
     live = weights.live_state(engine.model)
-    before_window = own.pop("buffers")
+    # Between two optimizer steps, the buffers are saved as they were after the first of those.
+    earlier_buffers = rank_state.pop("buffers")
     model = dict(live)
     for name, value in live.items():
         if isinstance(value, Tensor):
-            model[name] = matrices.stored(before_window.get(value, value))
-    own["buffers"] = {}
+            model[name] = matrices.stored(earlier_buffers.get(value, value))
+    rank_state["buffers"] = {}
     if engine.peers.others:  # Each rank has buffers of its own, and `model` will have only one rank's.
-        own["buffers"] = {name: model[name] for name in _buffer_names(engine.model, live)}
+        rank_state["buffers"] = {name: model[name] for name in _buffer_names(engine.model, live)}
     return {
         "version": VERSION,
         "world_size": engine.peers.size,
@@ -57,7 +59,7 @@ def collect(engine: Engine) -> dict[str, Any]:
         "ids": {key: table.config.ids for table, key in engine.tables.keys.items()},
         "optimizer": {name: optimizers.collect(trained) for name, trained in _trained(engine, live).items()},
         "counters": engine.counters.state_dict(),
-        "ranks": {str(engine.peers.rank): own | schedulers.collect(engine.options.schedulers)},
+        "ranks": {str(engine.peers.rank): rank_state | schedulers.collect(engine.options.schedulers)},
     }
 
 
@@ -65,7 +67,7 @@ def for_the_user(engine: Engine) -> dict[str, Any]:
     """Return the state dict as `pipeline.state_dict` does. Its tensors are views that users may write to."""
     collected = collect(engine)
     for table in engine.tables.keys:
-        table.rows.lend()
+        table.rows.lend()  # From now on, only checksums can show an incremental save what has changed.
     return collected
 
 
@@ -78,7 +80,7 @@ def table_matrices(engine: Engine) -> list[TableMatrix]:
     for name in filter(names.__contains__, live):
         path = ["model", name]
         if (table := tables.get(live[name])) is not None and not table.is_external:
-            found.append(TableMatrix(path, table.rows, WEIGHT, not table.sees_every_write))
+            found.append(TableMatrix(path, table.rows, WEIGHT, compare=not table.sees_every_write))
         else:
             found.append(TableMatrix(path, *rows_of(live[name]), compare=True))
     for name, trained in _trained(engine, live).items():
@@ -87,8 +89,8 @@ def table_matrices(engine: Engine) -> list[TableMatrix]:
         table = trained.table
         for key, value in optimizers.live_state(trained).items():
             path = ["optimizer", name, "state", key]
-            if table is not None and table.rule is not None:
-                found.append(TableMatrix(path, table.rows, key, not table.sees_every_write))
+            if table is not None and table.rule is not None:  # A sparse optimizer keeps its state in `rows`.
+                found.append(TableMatrix(path, table.rows, key, compare=not table.sees_every_write))
             elif isinstance(value, Tensor) and value.dim() == 2 and not value.is_sparse:
                 found.append(TableMatrix(path, *rows_of(value), compare=True))
     return found
@@ -109,7 +111,7 @@ def _trained(engine: Engine, live: Mapping[str, Any]) -> dict[str, Trained]:
 class Restore:
     """One load of a state dict. All ranks `check` it first, so a state that does not fit changes nothing.
 
-    `live` has the model's tensors to load, and `trained` the parameters whose optimizer state to load.
+    `live_state` has the model's tensors to load, and `trained` the parameters whose optimizer state to load.
     """
 
     def __init__(
@@ -120,16 +122,16 @@ class Restore:
         tables: Collection[str] | None = None,
     ) -> None:
         self._engine = engine
-        engine.follow_changes()
+        engine.rebind_if_changed()
         engine.tables.flush()
-        self.live = weights.live_state(engine.model)
-        self.trained = {} if weights_only else _trained(engine, self.live)
+        self.live_state = weights.live_state(engine.model)
+        self.trained = {} if weights_only else _trained(engine, self.live_state)
         self._every_weight = tables is None
-        self._whole = self._every_weight and not weights_only
-        self._position = position and self._whole
+        self._everything = self._every_weight and not weights_only
+        self._loads_position = position and self._everything
         if tables is not None:
             chosen = self._names_of([tables] if isinstance(tables, str) else tables)
-            self.live = {name: value for name, value in self.live.items() if name in chosen}
+            self.live_state = {name: value for name, value in self.live_state.items() if name in chosen}
             self.trained = {name: value for name, value in self.trained.items() if name in chosen}
 
     def _names_of(self, tables: Collection[str]) -> set[str]:
@@ -138,7 +140,7 @@ class Restore:
             raise ValueError(f'no table is named "{unknown[0]}"; the model has {known}')
         return {key for table, key in self._engine.tables.keys.items() if table.name in tables}
 
-    def own_part(self, state: Mapping[str, Any]) -> str:
+    def rank_key(self, state: Mapping[str, Any]) -> str:
         """Return this rank's key in `state["ranks"]`, or the first key if the saved run had no such rank."""
         rank = str(self._engine.peers.rank)
         if rank in state["ranks"]:
@@ -153,7 +155,7 @@ class Restore:
             )
         self._check_weights(state["model"], state.get("ids", {}))
         self._check_optimizers(state)
-        if self._position and state["world_size"] != self._engine.peers.size:
+        if self._loads_position and state["world_size"] != self._engine.peers.size:
             positions = map(position.from_state, state["ranks"].values())
             if not all(map(position.is_between_epochs, positions)):
                 raise CheckpointError(
@@ -163,32 +165,33 @@ class Restore:
 
     def _check_weights(self, saved: Mapping[str, Any], ids: Mapping[str, str]) -> None:
         """Check the names and shapes. `ids` says what each saved table's ids meant, if that was stored."""
-        own = weights.problems(self.live, saved)
+        own_problems = weights.problems(self.live_state, saved)
         for table, key in self._engine.tables.keys.items():
-            if key in self.live:
-                own += weights.id_problems(key, table, ids)
-        reports = self._engine.peers.gather((own, list(self.live)))
+            if key in self.live_state:
+                own_problems += weights.id_problems(key, table, ids)
+        reports = self._engine.peers.gather((own_problems, list(self.live_state)))
         found = weights.all_problems(reports, saved if self._every_weight else {})
         weights.refuse(found, "the checkpoint is another model's")
 
     def _check_optimizers(self, state: Mapping[str, Any]) -> None:
         saved = state["optimizer"]
-        own = []
+        own_problems = []
         for name, trained in self.trained.items():
-            own += optimizers.problems(name, trained, saved.get(name))
-        if self._whole:
-            own += self._loop_problems(state)
-        reports = self._engine.peers.gather((own, list(self.trained)))
+            own_problems += optimizers.problems(name, trained, saved.get(name))
+        if self._everything:
+            own_problems += self._loop_problems(state)
+        reports = self._engine.peers.gather((own_problems, list(self.trained)))
         found = [problem for theirs, _ in reports for problem in theirs]
-        if self._whole:
+        if self._everything:
             taken = {name for _, names in reports for name in names}
             found += [f"nothing trains {name} now" for name in saved if name not in taken]
         weights.refuse(found, "the optimizer state cannot be carried over (weights_only=True leaves it out)")
 
     def _loop_problems(self, state: Mapping[str, Any]) -> list[str]:
+        """Return each way in which the saved schedulers and loss scale do not fit this pipeline."""
         options = self._engine.options
         found = []
-        saved = max(len(own["schedulers"]) for own in state["ranks"].values())
+        saved = max(len(rank_state["schedulers"]) for rank_state in state["ranks"].values())
         if self._engine.optimizer is not None and saved != len(options.schedulers):
             found.append(f"{saved} schedulers were saved, but the pipeline has {len(options.schedulers)}")
         if state["counters"]["loss_scale"] is not None and not options.scales_loss:
@@ -198,46 +201,46 @@ class Restore:
     def apply(self, state: Mapping[str, Any]) -> None:
         """Load a state that has passed `check`."""
         engine = self._engine
-        own = state["ranks"][self.own_part(state)]
+        rank_state = state["ranks"][self.rank_key(state)]
         same_ranks = state["world_size"] == engine.peers.size
         model = dict(state["model"])
         if same_ranks:
-            model.update(own["buffers"])
-        self._prepare(model, own, same_ranks)
+            model.update(rank_state["buffers"])
+        self._prepare(model, rank_state, same_ranks)
         with engine.loading(), torch.no_grad():
-            weights.put(engine.model, self.live, model)
+            weights.put(engine.model, self.live_state, model)
             for name, trained in self.trained.items():
                 optimizers.restore(trained, state["optimizer"][name])
-            if self._whole:
+            if self._everything:
                 engine.counters.load_state_dict(state["counters"])
                 for part in parts(engine.optimizer):
                     # torchrec's warm-up sets its rates from its counter.
                     if hasattr(part, "post_load_state_dict"):
                         part.post_load_state_dict()
-                schedulers.restore(engine.options.schedulers, own, same_ranks)
+                schedulers.restore(engine.options.schedulers, rank_state, same_ranks)
             # This comes last, as the schedulers may have written other rates into the groups.
             for name, trained in self.trained.items():
                 if trained.rate is not None:
                     trained.rate.settle(state["optimizer"][name]["settings"]["lr"])
-            engine.load_state_dict(own if self._position and same_ranks else None)
-        if self._position and not same_ranks:
+            engine.load_state_dict(rank_state if self._loads_position and same_ranks else None)
+        if self._loads_position and not same_ranks:
             warnings.warn("the random state of another number of ranks is not loaded", stacklevel=3)
 
-    def _prepare(self, model: Mapping[str, Any], own: Mapping[str, Any], same_ranks: bool) -> None:
+    def _prepare(self, model: Mapping[str, Any], rank_state: Mapping[str, Any], same_ranks: bool) -> None:
         """Try all that may still fail: finding room for the rows, and the user's own code for loading."""
         engine = self._engine
-        scheduled = engine.options.schedulers if self._whole else []
-        extra_names = self.live.keys() - weights.tensors_of(self.live).keys()
-        extra_state = {name: copy.deepcopy(self.live[name]) for name in extra_names}
+        scheduled = engine.options.schedulers if self._everything else []
+        extra_names = self.live_state.keys() - weights.tensors_of(self.live_state).keys()
+        extra_state = {name: copy.deepcopy(self.live_state[name]) for name in extra_names}
         schedules = copy.deepcopy(schedulers.collect(scheduled))
 
         def try_it() -> None:
-            weights.reserve(self.live, model)
-            weights.put_extra_state(engine.model, self.live, model)
-            schedulers.restore(scheduled, own, same_ranks)
+            weights.reserve(self.live_state, model)
+            weights.put_extra_state(engine.model, self.live_state, model)
+            schedulers.restore(scheduled, rank_state, same_ranks)
 
         def undo() -> None:
-            weights.put_extra_state(engine.model, self.live, extra_state)
+            weights.put_extra_state(engine.model, self.live_state, extra_state)
             schedulers.restore(scheduled, schedules, same_ranks=True)
 
         attempt(try_it, undo, engine.peers.gather)

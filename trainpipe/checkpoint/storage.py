@@ -118,8 +118,9 @@ class UrlPath:
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         """Make the folder where the file system has folders. An object store cannot say if it was there."""
         with self.located() as (filesystem, path):
-            # These stores have no folders, and fsspec would make a new bucket of a mistyped name.
-            if self.base.rpartition("::")[2].partition("://")[0] not in _WITH_BUCKETS:
+            # A store with buckets has no folders, and fsspec would make a new bucket of a mistyped name.
+            last_url = self.base.rpartition("::")[2]  # fsspec chains URLs with "::".
+            if last_url.partition("://")[0] not in _WITH_BUCKETS:
                 filesystem.makedirs(path, exist_ok=True)
 
     @contextmanager

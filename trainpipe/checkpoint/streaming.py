@@ -20,7 +20,7 @@ from trainpipe.tables.store import memory
 from trainpipe.tables.store.placement import Block, overlap, within
 
 
-class _Outline(NamedTuple):
+class _Layout(NamedTuple):
     """The shape of a tensor, and the blocks that the ranks have of it, by their first row and column."""
 
     shape: tuple[int, ...]
@@ -31,51 +31,53 @@ class _Outline(NamedTuple):
 def streamed(model: nn.Module) -> dict[str, Any]:
     """Return the plain model's state dict, as Streamed tensors.
 
-    Every rank goes through the blocks of each tensor, in the same order.
+    Reading one is a collective, so every rank must go through the blocks of each, in the same order.
     """
     group = wrappers.process_group(model)
     live = weights.live_state(model)
     tensors = weights.tensors_of(live)
-    own = state_dicts.plain_entries(tensors, lambda value: ranks.gather(value, group))
-    own_outlines = {name: (each.shape, each.dtype, each.regions) for name, each in own.items()}
-    own_extras = {name: value for name, value in live.items() if name not in tensors}
-    outlines: dict[str, _Outline] = {}
-    extras: dict[str, Any] = {}
-    for rank, (its_outlines, its_extras) in enumerate(ranks.gather((own_outlines, own_extras), group)):
-        extras = its_extras | extras
-        for name, (shape, dtype, regions) in its_outlines.items():
-            outline = outlines.setdefault(name, _Outline(shape, dtype, {}))
+    local = state_dicts.plain_entries(tensors, lambda value: ranks.gather(value, group))
+    own_layouts = {name: (each.shape, each.dtype, each.regions) for name, each in local.items()}
+    own_extra_state = {name: value for name, value in live.items() if name not in tensors}
+    layouts: dict[str, _Layout] = {}
+    extra_state: dict[str, Any] = {}
+    for rank, (its_layouts, its_extra_state) in enumerate(
+        ranks.gather((own_layouts, own_extra_state), group)
+    ):
+        extra_state = its_extra_state | extra_state
+        for name, (shape, dtype, regions) in its_layouts.items():
+            layout = layouts.setdefault(name, _Layout(shape, dtype, {}))
             for rows, columns in regions:  # Of several copies, the lowest rank's counts.
-                outline.blocks.setdefault((rows.start, columns.start), Block(rank, rows, columns))
-    return extras | {
-        name: Streamed(each.shape, each.dtype, _rows(own.get(name), each, group))
-        for name, each in outlines.items()
+                layout.blocks.setdefault((rows.start, columns.start), Block(rank, rows, columns))
+    return extra_state | {
+        name: Streamed(each.shape, each.dtype, _rows(local.get(name), each, group))
+        for name, each in layouts.items()
     }
 
 
-def _rows(own: Spread | None, outline: _Outline, group: Any) -> Iterator[Tensor]:
+def _rows(local: Spread | None, layout: _Layout, group: Any) -> Iterator[Tensor]:
     """Yield the whole tensor from top to bottom. Each block comes from the rank that has it."""
-    height, width = Spread.as_matrix(outline.shape)
+    height, width = Spread.as_matrix(layout.shape)
     is_alone = group is None or group.size() == 1
     # These two buffers serve every block. Fresh ones would fragment the heap, to a dozen times their size.
-    result = torch.empty(0, dtype=outline.dtype, device="cpu")
+    result = torch.empty(0, dtype=layout.dtype, device="cpu")
     incoming = torch.empty_like(result)
-    for some in memory.blocks(height, width * outline.dtype.itemsize):
-        wanted = range(some.start, some.stop)
+    for row_slice in memory.blocks(height, width * layout.dtype.itemsize):
+        wanted = range(row_slice.start, row_slice.stop)
         result.resize_(len(wanted), width)
-        for rank, rows, columns in outline.blocks.values():
+        for rank, rows, columns in layout.blocks.values():
             if not (rows := overlap(rows, wanted)):
                 continue
             target = result[within(rows, wanted.start), within(columns, 0)]
             if is_alone or group.rank() == rank:
-                assert own is not None
-                piece = own.read(rows, columns)
+                assert local is not None
+                piece = local.read(rows, columns)
             else:
                 piece = incoming.resize_(target.shape)
             if not is_alone:
                 piece = ranks.broadcast(piece, rank, group)
             target.copy_(piece)
-        yield result.view(len(wanted), *outline.shape[1:])
+        yield result.view(len(wanted), *layout.shape[1:])
 
 
 def write_together(

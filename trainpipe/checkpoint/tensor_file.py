@@ -63,6 +63,7 @@ def _blocks_of(tensor: Tensor | ChosenRows) -> Iterator[Tensor]:
 
 
 def _memory_of(tensor: Tensor) -> Any:
+    """Return a contiguous CPU tensor's bytes as a writable buffer, without a copy and without NumPy."""
     return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
 
 
@@ -111,6 +112,7 @@ def _header(tensors: Mapping[str, Streamed], metadata: Mapping[str, str] | None)
     if metadata:
         header["__metadata__"] = dict(metadata)
     text = json.dumps(header).encode()
+    # The padding lets the tensors begin at a multiple of 8 bytes.
     return text + b" " * (-len(text) % 8)
 
 
@@ -131,6 +133,7 @@ class TensorFile:
         if checksums is not None:
             self._read_into = CheckedFile(path, checksums).read_into
         (length,) = _LENGTH.unpack(self._read_bytes(0, _LENGTH.size))
+        # A damaged length must not make this allocate more than the file holds.
         self._header = json.loads(self._read_bytes(_LENGTH.size, min(length, self._size)))
         self._first_byte = _LENGTH.size + length
         self.metadata: dict[str, str] = self._header.get("__metadata__", {})
@@ -175,4 +178,5 @@ class OnDisk:
         return part
 
     def whole(self) -> Tensor:
+        """Read all of the tensor into memory."""
         return self._read(self._rows).view(self.shape)

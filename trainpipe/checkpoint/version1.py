@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from trainpipe.checkpoint.encoding import Stored
 from trainpipe.checkpoint.storage import AnyPath
 
-# These are all the names that an index is made of. Any other name in its pickle could run code.
+# Each rank's folder has an index, the pickle `.metadata`. It needs only these names; others could run code.
 _ALLOWED = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     "torch.serialization": {"_get_layout"},

@@ -1,4 +1,7 @@
-"""Lists, checks and loads a model's weights and buffers, by their names in the plain, unwrapped model."""
+"""Lists, checks and loads a model's weights and buffers, by their names in the plain, unwrapped model.
+
+Throughout, `live` is the state dict that the running model holds, and `saved` is the one to load into it.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ def live_state(model: nn.Module) -> dict[str, Any]:
             state.update(
                 {prefix + name: each for name, each in sharded_adapter().live_tensors(module).items()}
             )
-        elif isinstance(module, TableLeaf):  # Its own state dict may be a copy.
+        elif isinstance(module, TableLeaf):  # A table module's own state dict may be a copy.
             nn.Module._save_to_state_dict(module, state, prefix, keep_vars=True)
         else:
             module._save_to_state_dict(state, prefix, keep_vars=True)
@@ -65,7 +68,7 @@ def problems(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
 
 
 def id_problems(name: str, table: ShardedTable, meanings: Mapping[str, str]) -> list[str]:
-    """Compare what a table's ids mean with what they meant when it was saved, if that was stored."""
+    """Compare a table's `ids` option with the one that it was saved with, if `meanings` has that."""
     saved = meanings.get(name, table.config.ids)
     if saved == table.config.ids:
         return []
@@ -102,7 +105,10 @@ def put(model: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> 
 
 
 def all_problems(reports: list[tuple[list[str], list[str]]], saved: Mapping[str, Any]) -> list[str]:
-    """Join each rank's problems and names. A name is unexpected only if no rank has it."""
+    """Join the ranks' problems, and add one for each saved name that no rank has.
+
+    Each rank's report is its problems and the names of its tensors.
+    """
     known = {name for _, names in reports for name in names}
     unexpected = [f"{name} is not in the model" for name in saved if name not in known]
     return [problem for found, _ in reports for problem in found] + unexpected

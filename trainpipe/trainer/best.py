@@ -84,7 +84,9 @@ class BestWeights:
         outline = encoding.decode(functools.reduce(encoding.merge, outlines))
         reader = Reader(functools.partial(self._file, step))
         whole = {
-            name: reader.read(value) if name.endswith(weights.EXTRA_STATE) else reader.open(value)
+            name: reader.read_all(value)
+            if name.endswith(weights.EXTRA_STATE)
+            else reader.read_except_matrices(value)
             for name, value in outline.items()
         }
         checkpoint.scatter(model, whole | self._extra)
