@@ -4,8 +4,8 @@ Each batch is split into micro-batches, so that the stages work on different one
 loop and its contract stay the same. docs/stages.md is the manual. The files, from the user's side down:
 
     topology.py  layers.py  balance.py   which rank runs what; the list of layers; where to cut it
-    model.py  inventory.py               this rank's layers, and the weights and skips that it shares
-    pipeline.py  step.py                 the pipeline, and the dense step that it gives to the engine
+    model.py  inventory.py               this rank's layers, and the weights and skip connections it shares
+    pipeline.py  step.py                 the pipeline, and how it runs one batch through all stages
     schedules.py  runner.py              the order of the work; one stage's work on one micro-batch
     wire.py  groups.py                   messages between stages, and the process groups
     pipe.py                              stages on the devices of one process, as an ordinary module

@@ -46,28 +46,32 @@ def balance_by_cost(costs: Sequence[float], stages: int) -> list[int]:
     for _ in range(stages - 1):
         bottlenecks = torch.maximum(bottlenecks[:, None], stage_costs).amin(0)
 
-    # A sum of squares favours equal costs, and then, where layers cost nothing, equal counts.
+    # A sum of squares favours equal costs, and then, where layers cost nothing, equal counts. The tiny factor
+    # makes the counts decide only between balances that are otherwise as good.
     cost_shares = stage_costs / (totals[-1] or 1)
     unevenness = cost_shares**2 + 1e-9 * (layer_counts / len(costs)) ** 2
-    return _cheapest_balance(unevenness.where(stage_costs <= bottlenecks[-1], math.inf), stages)
+    return _evenest_balance(unevenness.where(stage_costs <= bottlenecks[-1], math.inf), stages)
 
 
-def _cheapest_balance(prices: torch.Tensor, stages: int) -> list[int]:
-    """Return the balance whose stages' prices have the least sum, by dynamic programming."""
-    least_sums = prices[0]
+def _evenest_balance(unevenness: torch.Tensor, stages: int) -> list[int]:
+    """Return the balance with the least total unevenness, by dynamic programming.
+
+    Entry [i, j] is the unevenness of a stage of the layers i to j - 1.
+    """
+    least_sums = unevenness[0]
     starts_by_stage = []
     for _ in range(stages - 1):
-        least_sums, starts = (least_sums[:, None] + prices).min(0)
+        least_sums, starts = (least_sums[:, None] + unevenness).min(0)
         starts_by_stage.append(starts)
     # Go back from the last layer: each stage ends where the one after it starts.
-    ends = [len(prices) - 1]
+    ends = [len(unevenness) - 1]
     for starts in reversed(starts_by_stage):
         ends.append(int(starts[ends[-1]]))
     return [end - start for start, end in pairwise([0, *reversed(ends)])]
 
 
 def balance_by_parameters(layers: Layers, stages: int) -> list[int]:
-    """Even out the parameters, frozen ones too. Specs are counted on the meta device, without memory."""
+    """Even out the parameters, frozen ones too. A LayerSpec is built on the meta device for that."""
     listed = LayerList(layers)
     with torch.device("meta"):
         modules = [listed.build(index) for index in range(len(listed))]
@@ -110,7 +114,7 @@ def _copy(layer: nn.Module) -> nn.Module:
 
 def _time(layer: nn.Module, inputs: tuple[Any, Skips], device: torch.device) -> tuple[float, Any]:
     """Run a layer forward and backward on a value and its skips. Return the seconds and its result."""
-    (value, skips), _ = cut(inputs)
+    (value, skips), _ = cut(inputs)  # The backward must stop at this layer's inputs.
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = perf_counter()

@@ -1,6 +1,7 @@
 """Makes the process groups of a staged pipeline: for messages between stages, and for summing gradients.
 
-Making a group is a collective, so all ranks call these functions in the same order.
+Making a group is a collective, so all ranks call these functions in the same order. A *replica* is one copy
+of the whole model. The topology's dimension "pipe" runs along its stages, and "data" across the replicas.
 """
 
 from __future__ import annotations
@@ -22,8 +23,9 @@ from trainpipe.dense.replicas import ReplicaGroup
 from trainpipe.stages.model import StagedModel
 from trainpipe.stages.wire import PipeGroups
 
-# After a failure the watchdog closes these groups, so that no rank goes on waiting. That is why they are not
-# the Topology's own, which the user may still need. They cost threads and sockets, so pipelines share them.
+# When a rank fails, the watchdog (comm/watchdog.py) closes these groups, so that no rank goes on waiting.
+# That is why they are not the Topology's own, which the user may still need. They cost threads and sockets,
+# so pipelines share them.
 _made: weakref.WeakKeyDictionary[Watchdog, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -71,8 +73,8 @@ def replica_groups(
 ) -> list[ReplicaGroup]:
     """Group this rank's dense parameters by the ranks over which their gradients are summed.
 
-    All ranks have a copy of the front. The replicas of a stage have copies of its layers. A tied weight has
-    copies on the replicas of every stage that uses it.
+    All ranks have a copy of `model.front`, the module that runs before the first layer. The replicas of a
+    stage have copies of its layers. A tied weight has copies on the replicas of every stage that uses it.
     """
     topology = model.topology
     everyone = tuple(range(peers.size))
@@ -90,9 +92,9 @@ def replica_groups(
         for parameter in tied:
             ranks_of.setdefault(parameter, ranks)
     # An optimizer that was given the unsplit model also has other ranks' layers, which are not summed here.
-    foreign = set(model.rank_partition.foreign_parameters())
+    of_other_ranks = set(model.rank_partition.other_ranks_parameters())
     for parameter in parameters:
-        if parameter not in foreign:
+        if parameter not in of_other_ranks:
             ranks_of.setdefault(parameter, replicas)
 
     dense = set(parameters)

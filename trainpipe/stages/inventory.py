@@ -18,7 +18,7 @@ from trainpipe.stages.layers import Function, LayerList, LayerSpec, TiedLayerSpe
 from trainpipe.stages.skips import Key, Namespace, Use, uses_of
 
 
-class Weight(NamedTuple):
+class WeightUse(NamedTuple):
     """One layer's use of a parameter. Uses with the same `identity` are tied to each other."""
 
     layer: int
@@ -29,10 +29,10 @@ class Weight(NamedTuple):
 
 @dataclass
 class Report:
-    """The skip connections that one rank's layers stash and pop, and the parameters that they use."""
+    """The skip connections that one rank's layers begin and end, and the parameters that they use."""
 
-    uses: list[Use] = field(default_factory=list)
-    weights: list[Weight] = field(default_factory=list)
+    skip_uses: list[Use] = field(default_factory=list)
+    weights: list[WeightUse] = field(default_factory=list)
 
 
 class Inventory:
@@ -49,6 +49,7 @@ class Inventory:
         self._identities: dict[nn.Parameter, Hashable] = {
             weight: ("tied", key) for key, weight in tied.items()
         }
+        # A namespace keeps apart the skip connections of a repeated block, and its label is its identity.
         self._labels: dict[Namespace | None, Hashable] = {None: None}
         self.report = Report()
         self.keys: dict[Key, Key] = {}
@@ -80,23 +81,23 @@ class Inventory:
         for use in uses_of(layer, index):
             shared_key = Key(self._label(use.key.namespace, index), use.key.name)
             self.keys[use.key] = shared_key
-            self.report.uses.append(use._replace(key=shared_key))
-        # A tied spec with a forward_fn wraps its module, but its parameters are those of the bare module.
+            self.report.skip_uses.append(use._replace(key=shared_key))
+        # A TiedLayerSpec with a forward_fn wraps its module, but has the parameters of the bare module.
         wrapped = isinstance(layer, Function) and isinstance(self._listed.layers[index], TiedLayerSpec)
         for name, parameter in layer.named_parameters():
             bare_name = name.removeprefix("module.") if wrapped else name
             identity = self._identities.setdefault(parameter, (self._listed.origin(index), bare_name))
             self.parameters[identity] = parameter
             full_name = f"{self._listed.names[index]}.{name}"
-            self.report.weights.append(Weight(index, full_name, identity, tuple(parameter.shape)))
+            self.report.weights.append(WeightUse(index, full_name, identity, tuple(parameter.shape)))
 
-    def foreign(self) -> list[nn.Parameter]:
+    def of_other_ranks(self) -> list[nn.Parameter]:
         """Return the parameters that exist in this process, but belong to other ranks' layers."""
         return [weight for weight, identity in self._identities.items() if identity not in self.parameters]
 
 
 def _parts(layer: Any) -> Iterator[Any]:
-    """Yield what a layer may share with others: a spec's arguments and namespaces, or the layer itself."""
+    """Yield what a layer may share with others: a LayerSpec's arguments and namespaces, or else itself."""
     if isinstance(layer, LayerSpec):
         yield from layer.args
         yield from layer.kwargs.values()
@@ -105,9 +106,9 @@ def _parts(layer: Any) -> Iterator[Any]:
         yield layer
 
 
-def first_uses(reports: list[Report]) -> dict[Hashable, tuple[Weight, list[int]]]:
+def first_uses(reports: list[Report]) -> dict[Hashable, tuple[WeightUse, list[int]]]:
     """For each parameter, in the model's order, return its first use and the ranks that have a copy."""
-    found: dict[Hashable, tuple[Weight, list[int]]] = {}
+    found: dict[Hashable, tuple[WeightUse, list[int]]] = {}
     uses = [(weight, rank) for rank, report in enumerate(reports) for weight in report.weights]
     for weight, rank in sorted(uses, key=lambda use: use[0].layer):
         first, ranks = found.setdefault(weight.identity, (weight, []))

@@ -143,7 +143,7 @@ class LayerList:
         return Function(layer.forward_fn, module) if layer.forward_fn else module
 
     def _build_seeded(self, index: int) -> nn.Module:
-        """Build a spec with weights that depend only on the seed and its place. The caller's draws stay."""
+        """Build a spec with weights that depend only on the seed and its place. The random state is kept."""
         digest = hashlib.blake2b(f"{self._seed}/{index}".encode(), digest_size=4).digest()
         # A GPU's generator would give other numbers than the CPU's.
         device = "meta" if torch.get_default_device().type == "meta" else "cpu"

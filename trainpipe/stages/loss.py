@@ -47,7 +47,7 @@ class Loss:
         declared = getattr(fn, "reduction", None) or getattr(fn, "keywords", {}).get("reduction")
         self.fn = fn
         # reduction="none" gives a vector of the rows' losses, and a vector of losses is summed.
-        self._sums = (reduction or declared) in ("sum", "none") or (fn is torch.sum and reduction is None)
+        self._is_a_sum = (reduction or declared) in ("sum", "none") or (fn is torch.sum and reduction is None)
         least_arguments, most_arguments = _arity(fn)
         self._needs_target = least_arguments > 1
         self.takes_target = most_arguments > 1
@@ -61,31 +61,34 @@ class Loss:
         else:
             result = self.fn(output)
         is_pair = isinstance(result, (tuple, list)) and len(result) == 2
-        loss, extra = result if is_pair else (result, None)
+        loss, user_output = result if is_pair else (result, None)
 
         if not training:
             is_scalar = isinstance(loss, Tensor) and loss.dim() == 0
             if self.fn is None and not is_scalar:  # The last layer has given predictions.
                 return None, output
             if loss is None:  # The batch has no labels.
-                return None, extra
+                return None, user_output
         if self.fn is not None and isinstance(loss, dict) and (named := as_losses(loss)) is not None:
-            return named, extra
+            return named, user_output
         if not isinstance(loss, Tensor):
             source = "the last layer, as there is no loss_fn," if self.fn is None else "loss_fn"
             raise TypeError(f"{source} must return a loss or (loss, output), not {type(loss).__name__}")
         if loss.dim() == 0:
-            return loss, extra
+            return loss, user_output
         if self.fn is None:
             raise ValueError(
                 f"there is no loss_fn, and the last layer returned the shape {list(loss.shape)}, not a "
                 "scalar loss; give StagedModel a loss_fn, or call predict() for the outputs"
             )
-        return loss.sum(), extra
+        return loss.sum(), user_output
 
-    def shares(self, targets: Sequence[Any], weights: Sequence[float]) -> list[float]:
-        """Return the factor for each micro-batch's loss that makes them add up to the whole batch's."""
-        if self._sums:
+    def loss_factors(self, targets: Sequence[Any], weights: Sequence[float]) -> list[float]:
+        """Return the factor for each micro-batch's loss that makes them add up to the whole batch's.
+
+        `weights` says how much each micro-batch's loss is a mean over, which is usually its rows.
+        """
+        if self._is_a_sum:
             return [1.0] * len(weights)
         parts = self._class_weights(targets) or weights
         total = sum(parts)
@@ -102,7 +105,7 @@ class Loss:
         if not ((is_module or is_function) and has_class_labels):
             return None
         class_weights = getattr(self.fn, "weight", None)
-        ignored_label = getattr(self.fn, "ignore_index", -100)
+        ignored_label = getattr(self.fn, "ignore_index", -100)  # This is torch's default.
         totals = []
         for labels in targets:
             counted = labels != ignored_label

@@ -23,24 +23,24 @@ from trainpipe.tables.adapters.survey import spans_ranks
 
 @dataclass(frozen=True)
 class Partition:
-    """What the step needs to know about this rank's part of a StagedModel.
+    """What is needed to run this rank's part of a StagedModel.
 
     It is one attribute of the model, because the model's other names belong to the user's layers.
     """
 
     stages: dict[int, list[nn.Module]]  # The key is a stage's number among all ranks' stages.
-    unpack: Callable[[Any], tuple[Any, Any]]
+    unpack: Callable[[Any], tuple[Any, Any]]  # It splits a batch into its inputs and its target.
     loss: Loss
-    skip_keys: dict[skips.Key, skips.Key]  # This maps this rank's keys to what other ranks call them.
+    skip_keys: dict[skips.Key, skips.Key]  # This maps a skip connection's key here to the one all ranks know.
     # Tied parameters are keyed by the ranks that hold them. Every rank has every key, because all must create
     # each process group.
     tied: dict[tuple[int, ...], list[nn.Parameter]]
-    foreign: list[weakref.ref[nn.Parameter]]
+    of_other_ranks: list[weakref.ref[nn.Parameter]]
     placeholder: nn.Parameter  # An optimizer gets this on a rank that has nothing to train.
 
-    def foreign_parameters(self) -> list[nn.Parameter]:
+    def other_ranks_parameters(self) -> list[nn.Parameter]:
         """Return the parameters of other ranks' layers that still exist in this process."""
-        return [parameter for ref in self.foreign if (parameter := ref()) is not None]
+        return [parameter for ref in self.of_other_ranks if (parameter := ref()) is not None]
 
 
 class StagedModel(nn.Module):
@@ -48,6 +48,19 @@ class StagedModel(nn.Module):
 
     Its state_dict has the keys that these layers have in the unsplit nn.Sequential. With several stages a
     rank, stage s runs on pipe rank s % pipe.
+
+    Args:
+        layers: Modules, functions or LayerSpecs, each of which takes the output of the one before.
+        topology: Which rank runs which stage of which copy of the model.
+        loss_fn: Called with the last layer's output, and with the target if it takes one.
+        balance: The number of layers in each stage, or what to even out: "layers", "parameters" or "time".
+        stages_per_rank: How many stages each rank runs. Interleaved schedules use several.
+        sample: An input of the first layer, for balance="time".
+        seed: It decides the initial weights of the LayerSpecs.
+        front: A module that runs on the whole batch before the first layer. Sharded tables go here.
+        unpack: It splits a batch into its inputs and its target.
+        loss_reduction: Whether the loss is a "mean" or a "sum", if `loss_fn` does not show that itself.
+        tied: Parameters that stay equal on all ranks that give them the same key.
     """
 
     def __init__(
@@ -70,11 +83,14 @@ class StagedModel(nn.Module):
             raise TypeError(f"the second argument must be a Topology, not {type(topology).__name__}")
         if not isinstance(front, nn.Module | None):
             raise TypeError(f"front must be a module, not {type(front).__name__}")
-        self.topology, self.front = topology, front
+        self.topology = topology
+        self.front = front
         loss = Loss(loss_fn, loss_reduction)
         listed = LayerList(layers, seed)
         self.balance = _agree_on_balance(balance, listed, topology, stages_per_rank, sample)
-        inventory, built = Inventory(listed, tied or {}), dict[int, nn.Module]()
+        inventory = Inventory(listed, tied or {})
+        built: dict[int, nn.Module] = {}
+        # These are this rank's stages, each as its number and the indices of its layers.
         ranges = list(enumerate(stage_ranges(self.balance)))[topology.pipe_rank :: topology.pipe]
 
         def build() -> Report:
@@ -86,7 +102,8 @@ class StagedModel(nn.Module):
             return inventory.report
 
         reports = on_every_rank("building its layers", build)
-        skips.verify(use for report in reports[:: topology.data] for use in report.uses)
+        of_first_replica = reports[:: topology.data]  # `data` is the number of copies of the model.
+        skips.verify(use for report in of_first_replica for use in report.skip_uses)
         in_front = set() if front is None else set(front.parameters())
         self.rank_partition = Partition(
             stages={stage: [built[index] for index in indices] for stage, indices in ranges},
@@ -94,14 +111,16 @@ class StagedModel(nn.Module):
             loss=loss,
             skip_keys=inventory.keys,
             tied={},
-            foreign=[
-                weakref.ref(parameter) for parameter in inventory.foreign() if parameter not in in_front
+            of_other_ranks=[
+                weakref.ref(parameter)
+                for parameter in inventory.of_other_ranks()
+                if parameter not in in_front
             ],
             placeholder=nn.Parameter(torch.empty(0)),
         )
         self._register(listed, built, inventory, reports)
         if topology.mesh is not None and topology.mesh.device_type != "cpu":
-            # Now, because some optimizers make their state when they are constructed.
+            # The layers move now, because some optimizers make their state when they are constructed.
             move_layers(self, resolve(topology.mesh.device_type))
 
     @classmethod
@@ -116,10 +135,11 @@ class StagedModel(nn.Module):
 
         Parameters that several ranks name with one key in `tied={key: parameter}` stay equal.
         """
-        own = list(module) if isinstance(module, (list, tuple)) else [module]
-        layers: list[Any] = [nn.Identity()] * (len(own) * topology.pipe)
-        layers[topology.pipe_rank :: topology.pipe] = own
-        return cls(layers, topology, loss_fn, [1] * len(layers), **options)
+        own_stages = list(module) if isinstance(module, (list, tuple)) else [module]
+        # Other ranks' stages are never built here, so anything can stand in their places.
+        layers: list[Any] = [nn.Identity()] * (len(own_stages) * topology.pipe)
+        layers[topology.pipe_rank :: topology.pipe] = own_stages
+        return cls(layers, topology, loss_fn, balance=[1] * len(layers), **options)
 
     def _register(
         self, listed: LayerList, built: dict[int, nn.Module], inventory: Inventory, reports: list[Report]
@@ -132,13 +152,15 @@ class StagedModel(nn.Module):
                     f"{first.name} exists on ranks {holders} only; replicas must have the same layers"
                 )
             parameter = inventory.parameters.get(identity)
-            if len(holders) > self.topology.data:
+            if len(holders) > self.topology.data:  # Several stages use it.
                 tied = self.rank_partition.tied.setdefault(tuple(holders), [])
                 if parameter is not None:
                     tied.append(parameter)
             if parameter is not None and first.layer not in built:
                 # Checkpoints know a parameter by its first name, which must not depend on the topology.
-                _plant(modules.setdefault(first.layer, nn.Module()), first.name.split(".")[1:], parameter)
+                _register_at_path(
+                    modules.setdefault(first.layer, nn.Module()), first.name.split(".")[1:], parameter
+                )
         if taken := [name for name in listed.names if hasattr(self, name) or name == "loss_fn"]:
             raise ValueError(f"StagedModel uses the name {taken[0]!r} itself; give that layer another")
         for index, module in sorted(modules.items()):
@@ -182,7 +204,8 @@ def _on_host(value: Any) -> Any:
     return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
-def _plant(module: nn.Module, path: list[str], parameter: nn.Parameter) -> None:
+def _register_at_path(module: nn.Module, path: list[str], parameter: nn.Parameter) -> None:
+    """Register the parameter under this path of names, with empty modules for those on the way."""
     for name in path[:-1]:
         if name not in module._modules:
             module.add_module(name, nn.Module())
@@ -197,6 +220,7 @@ def _agree_on_balance(
     stages_per_rank: int | None,
     sample: Any,
 ) -> list[int]:
+    """Return the number of layers in each stage. Raise unless all ranks arrive at the same numbers."""
     if stages_per_rank is not None:
         require_count("stages_per_rank", stages_per_rank)
     stages = topology.pipe * (stages_per_rank or 1)

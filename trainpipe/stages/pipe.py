@@ -75,8 +75,8 @@ class Pipe(nn.Module):
             for (part, stage), handoffs in zip(tick, arriving, strict=True):
                 is_last = part == len(flights) - 1
                 flights[part].run(self._stages[stage], self._streams[stage], handoffs, is_last)
-        shares = [count / (rows or 1) for count in counts]
-        return join([flight.value for flight in flights], shares)
+        row_fractions = [count / (rows or 1) for count in counts]
+        return join([flight.value for flight in flights], row_fractions)
 
     def __len__(self) -> int:
         return len(self._modules)
@@ -112,13 +112,13 @@ def clock(parts: int, stages: int) -> Iterator[list[tuple[int, int]]]:
 
 
 class _Flight:
-    """One micro-batch on its way through the stages, with the skips that it has not popped yet."""
+    """One micro-batch on its way through the stages, with the tensors of its open skip connections."""
 
     def __init__(self, value: Any, streams: Streams) -> None:
         self.value = value
         self._skips: skips.Skips = {}
-        # For each skip, and for the value under the key None, this has the device that made it and the
-        # hand-off after which it is complete there.
+        # For each skip, and for the value under the key None, this has the device that made it, and a
+        # Handoff, which marks the point in that device's stream at which it is complete.
         self._made: dict[skips.Key | None, tuple[Streams, Handoff[Any]]] = {
             None: (streams, streams.hand_off(value))
         }

@@ -1,6 +1,7 @@
 """`TrainPipelineStaged`, the pipeline that users build around a StagedModel.
 
-It runs the same engine as TrainPipelineSparseDist, and gives it a `StagedStep` for the forward and backward.
+It runs the same training loop (engine/) as TrainPipelineSparseDist, and gives it a `StagedStep` for the
+forward and backward. A *replica* is one copy of the whole model, which trains on its own rows.
 """
 
 from __future__ import annotations
@@ -98,7 +99,7 @@ class TrainPipelineStaged(Pipeline):
     def last_step(self) -> Step:
         """The last call's facts. `loss` is over all replicas, and only the first stage counts `rows`."""
         step = copy.copy(super().last_step)
-        if not self._step.leads:
+        if not self._step.owns_batches:
             step.rows = 0  # All stages see the same rows, and the ranks' counts must add up.
         return step
 

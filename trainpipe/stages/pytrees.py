@@ -1,4 +1,4 @@
-"""Splits a batch into micro-batches, joins their outputs again, and cuts the autograd graph between the two.
+"""Splits a batch into micro-batches, joins their outputs again, and cuts a value from its autograd graph.
 
 A batch, and the value between two layers, may be any pytree of tensors that batches/containers/tree.py knows.
 """
@@ -36,21 +36,21 @@ def map_unique(fn: Callable[[Tensor], Tensor], pytree: T) -> T:
 
 
 def cut(pytree: T) -> tuple[T, list[tuple[Tensor, Tensor]]]:
-    """Return a copy that starts an autograd graph of its own, and the places where the graph was cut.
+    """Return a copy that starts an autograd graph of its own, and the cuts that were made for that.
 
-    Each place is a tensor that needs a gradient, paired with the new leaf in which that gradient will arrive.
+    Each cut is a tensor that needs a gradient, paired with the new leaf in which that gradient will arrive.
     """
-    places = []
+    cuts = []
 
     def restart(tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
             leaf = tensor.detach().requires_grad_()
-            places.append((tensor, leaf))
+            cuts.append((tensor, leaf))
             tensor = leaf
         # A layer may work in place, which neither a leaf nor a slice of the batch allows.
         return tensor.clone()
 
-    return map_unique(restart, pytree), places
+    return map_unique(restart, pytree), cuts
 
 
 def row_counts(rows: int, parts: int) -> list[int]:
@@ -107,14 +107,14 @@ def _jagged_rows(jagged: Any, start: int, end: int) -> Any:
     return type(jagged)(**parts)
 
 
-def join(pytrees: Sequence[T], shares: Sequence[float]) -> T:
-    """Join the outputs of micro-batches by rows. Scalars, such as a mean, are weighted by `shares`."""
+def join(pytrees: Sequence[T], row_fractions: Sequence[float]) -> T:
+    """Join the outputs of micro-batches by rows. Scalars, such as a mean, are weighted by `row_fractions`."""
     leaves_by_part = [list(tree.leaves(pytree)) for pytree in pytrees]
     if len({len(leaves) for leaves in leaves_by_part}) > 1:
         raise ValueError(
             "the outputs of the micro-batches hold different numbers of tensors and cannot be joined"
         )
-    joined = (_join_leaves(leaves, shares) for leaves in zip(*leaves_by_part, strict=True))
+    joined = (_join_leaves(leaves, row_fractions) for leaves in zip(*leaves_by_part, strict=True))
 
     def visit(node: Any) -> Any:
         if isinstance(node, Tensor) or is_jagged(node):
@@ -124,7 +124,7 @@ def join(pytrees: Sequence[T], shares: Sequence[float]) -> T:
     return visit(pytrees[0])
 
 
-def _join_leaves(leaves: Sequence[Any], shares: Sequence[float]) -> Any:
+def _join_leaves(leaves: Sequence[Any], row_fractions: Sequence[float]) -> Any:
     if len(leaves) == 1:
         return leaves[0]
     if not isinstance(leaves[0], Tensor):
@@ -133,4 +133,4 @@ def _join_leaves(leaves: Sequence[Any], shares: Sequence[float]) -> Any:
         return torch.cat(list(leaves))
     if not leaves[0].is_floating_point():  # An integer scalar is taken for a count.
         return torch.stack(list(leaves)).sum()
-    return torch.stack([leaf * share for leaf, share in zip(leaves, shares, strict=True)]).sum()
+    return torch.stack([leaf * fraction for leaf, fraction in zip(leaves, row_fractions, strict=True)]).sum()

@@ -3,6 +3,8 @@
 A checkpointed range of layers keeps only its input, and runs a second time during the backward. torch's
 `checkpoint` does that. This module adds what it lacks: skip connections, layers that work in place, and
 buffers such as BatchNorm's statistics, which must change only once.
+
+`skips` are the tensors of skip connections, which one layer has *stashed* for a later one to *pop*.
 """
 
 from __future__ import annotations
@@ -39,7 +41,7 @@ class Stage:
     def __init__(self, layers: Sequence[nn.Module], mode: Checkpoint) -> None:
         require_mode(mode)
         self._mode = mode
-        self._whole = _LayerRange(layers)
+        self._whole = _LayerRange(layers)  # This runs all layers when nothing is recomputed.
         size = mode if isinstance(mode, int) else len(layers)
         self._ranges = [_LayerRange(layers[start : start + size]) for start in range(0, len(layers), size)]
         self.needs = self._whole.needs
@@ -63,7 +65,7 @@ class _LayerRange:
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         self._layers = layers
-        self._pops = {use.key for layer in layers for use in uses_of(layer, 0) if not use.stashes}
+        self._pops = {use.key for layer in layers for use in uses_of(layer, index=0) if not use.stashes}
         self._buffered = [module for module in nn.ModuleList(layers).modules() if _buffers(module)]
 
     def run(self, value: Any, skips: Skips) -> tuple[Any, Skips]:
@@ -80,13 +82,16 @@ class _LayerRange:
         return not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"))
 
     def needs(self, value: Any, skips: Skips) -> Skips:
-        """Return the skips that are popped here, and those that are the input, which a layer may write to."""
+        """Return the skips that are popped here, and those that are also the layers' input.
+
+        A layer that works in place changes the second kind, as it would in the unsplit model.
+        """
         inputs = {id(tensor) for tensor in unique_tensors(value)} if skips else set()
         return {key: skip for key, skip in skips.items() if key in self._pops or id(skip) in inputs}
 
     def run_checkpointed(self, value: Any, skips: Skips) -> tuple[Any, Skips]:
         used = self.needs(value, skips)
-        before: list[_Buffers] = []
+        before: list[_Buffers] = []  # The first run puts the buffers' earlier values here, for the second.
         state = (value, used)
 
         def run(*_: Tensor) -> tuple[Any, Skips]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from batches.containers import tree
-from trainpipe.comm.loss_weights import Losses, counted, detached, weighted_sum
+from trainpipe.comm.loss_weights import Losses, detached, weighted_sum, without_weightless
 from trainpipe.stages.backward import backward_inputs
 from trainpipe.stages.model import Partition
 from trainpipe.stages.recompute import Checkpoint, Stage
@@ -30,7 +30,7 @@ class MicroBatch(NamedTuple):
         skips: The skip connections that were stashed and are not popped yet.
         target: What the loss function compares the output with.
         share: The factor of this micro-batch's loss in its batch's loss.
-        scale: The factor of the batch's loss in the window's gradient.
+        scale: The factor of the batch's loss in the gradient of its optimizer step.
         rows: The number of rows.
         is_last: Whether this is the last micro-batch of its batch.
     """
@@ -45,11 +45,11 @@ class MicroBatch(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A micro-batch after the last stage, without its value. `extra` is the output beside the loss."""
+    """A micro-batch after the last stage, without its value. `output` is what the user gets."""
 
     micro_batch: MicroBatch
     loss: Losses | None
-    extra: Any
+    output: Any
 
 
 @dataclass
@@ -64,8 +64,9 @@ class BatchRun:
         own_targets: The targets that the last stage has read itself, for micro-batches that bring none.
         results: What the last stage has finished.
         weight: The batch's weight, on the first stage.
-        cuts: The front's outputs, each with the leaf that takes its place in the first stage's graph.
-        unused: Other ranks' parameters that exist in this process, and must get no gradient here.
+        cuts: The outputs of `StagedModel.front`, the module before the first layer. Each is paired with the
+            leaf that takes its place in the first stage's graph.
+        must_get_no_gradient: Other ranks' parameters that exist in this process.
     """
 
     training: bool
@@ -76,7 +77,7 @@ class BatchRun:
     results: list[Result] = field(default_factory=list)
     weight: float = 0.0
     cuts: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    unused: list[torch.nn.Parameter] = field(default_factory=list)
+    must_get_no_gradient: list[torch.nn.Parameter] = field(default_factory=list)
 
     @property
     def adds_gradient(self) -> bool:
@@ -87,12 +88,12 @@ class Runner:
     """Runs one stage, and keeps each micro-batch's graph from its forward to its backward."""
 
     def __init__(
-        self, partition: Partition, index: int, layers: Sequence[torch.nn.Module], mode: Checkpoint
+        self, partition: Partition, index: int, layers: Sequence[torch.nn.Module], recompute: Checkpoint
     ) -> None:
         self.index = index
-        self._stage = Stage(layers, mode)
+        self._stage = Stage(layers, recompute)
         self._loss = partition.loss
-        # Between stages a skip has the key that all ranks know, and inside a stage this rank's own.
+        # Between stages a skip connection has the key that all ranks know, and inside one this rank's own.
         self._shared_keys = partition.skip_keys
         self._own_keys = {shared: own for own, shared in partition.skip_keys.items()}
         # For each slot this has the inputs, the outputs, and whether layers will be recomputed.
@@ -125,18 +126,18 @@ class Runner:
     def _finish(self, run: BatchRun, slot: int, micro_batch: MicroBatch) -> list[Tensor]:
         """Compute and record the loss. Return it scaled, in a list, if it is to be differentiated."""
         loss = None
-        extra = micro_batch.value
+        output = micro_batch.value
         if not run.predicting:
             target = micro_batch.target
             if target is None and slot < len(run.own_targets):
                 target = run.own_targets[slot]
-            loss, extra = self._loss(micro_batch.value, target, run.training)
+            loss, output = self._loss(micro_batch.value, target, run.training)
         if not micro_batch.share:
             loss = None  # With nothing to average over, a mean is NaN.
-        if extra is not None:
-            extra = tree.map_tensors(Tensor.detach, extra)
-        recorded = None if loss is None else detached(counted(loss, micro_batch.share))
-        run.results.append(Result(micro_batch._replace(value=None), recorded, extra))
+        if output is not None:
+            output = tree.map_tensors(Tensor.detach, output)
+        recorded = None if loss is None else detached(without_weightless(loss, micro_batch.share))
+        run.results.append(Result(micro_batch._replace(value=None), recorded, output))
         if loss is None or not (run.training and micro_batch.scale):
             return []
         scaled = weighted_sum(loss, micro_batch.share * micro_batch.scale)
@@ -144,10 +145,10 @@ class Runner:
             raise RuntimeError("the loss needs no gradient: it was detached, or every stage is frozen")
         return [scaled]
 
-    def backward(self, slot: int, grads: Sequence[Tensor | None] | None, whole: bool) -> list[Tensor | None]:
+    def backward(self, slot: int, grads: Sequence[Tensor | None] | None, full: bool) -> list[Tensor | None]:
         """Run a micro-batch's backward, and return its inputs' gradients. None stands for no gradient at all.
 
-        `grads` are those of the outputs, and the last stage has none. Unless `whole` is set, the weights'
+        `grads` are those of the outputs, and the last stage has none. Unless `full` is set, the weights'
         gradients may be left for `backward_weights`.
         """
         if slot not in self._graphs:  # The slot is empty, or the model is being evaluated.
@@ -156,13 +157,13 @@ class Runner:
         if grads is None:
             grads = [torch.ones_like(loss) for loss in outputs]
         reached = [output for output, grad in zip(outputs, grads, strict=True) if grad is not None]
-        given = [grad for grad in grads if grad is not None]
+        reached_grads = [grad for grad in grads if grad is not None]
         with self._label("backward", slot):
             # In two halves, recomputed layers would run once more for each of their weights.
-            if reached and (whole or (recomputes and inputs)):
-                torch.autograd.backward(reached, given)
+            if reached and (full or (recomputes and inputs)):
+                torch.autograd.backward(reached, reached_grads)
             elif reached:
-                self._postponed[slot] = backward_inputs(reached, given, inputs)
+                self._postponed[slot] = backward_inputs(reached, reached_grads, inputs)
         return [tensor.grad for tensor in inputs]
 
     def backward_weights(self, slot: int) -> None:

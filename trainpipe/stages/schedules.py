@@ -3,6 +3,9 @@
 That library orders the forwards and backwards, and starts the transfers. Left to itself it would infer shapes
 by an extra forward, and refuse batches of other shapes later. So its stages get placeholders of one number to
 plan with, and a Runner and its Links replace their compute and their buffers.
+
+A Runner (runner.py) runs one stage's layers, and a Link (wire.py) carries its messages to or from a
+neighbour. The schedule has a fixed number of *slots*, each of which has one micro-batch or stays empty.
 """
 
 from __future__ import annotations
@@ -39,8 +42,8 @@ def schedule_name(name: object) -> str:
 def run_locally(runner: Runner, run: BatchRun) -> None:
     """Run a batch through the only stage. With nobody to wait for, every schedule comes to this."""
     for slot, micro_batch in enumerate(run.micro_batches):
-        runner.forward(run, slot, micro_batch, [], None)
-        runner.backward(slot, None, whole=True)
+        runner.forward(run, slot, micro_batch, inputs=[], send=None)
+        runner.backward(slot, grads=None, full=True)
 
 
 def connect(
@@ -91,14 +94,20 @@ class _Stage(pipelining.PipelineStage):
         placeholder = torch.zeros(1, device=device)
         index = runner.index
         super().__init__(
-            torch.nn.Identity(), index, count, device, placeholder, placeholder, group=groups.payload
+            torch.nn.Identity(),
+            index,
+            count,
+            device,
+            input_args=placeholder,
+            output_args=placeholder,
+            group=groups.payload,
         )
         self._runner = runner
         # The key is whether the message goes forward, and its slot.
         self._outgoing: dict[tuple[bool, int], dist.P2POp] = {}
 
         def link(source: int, destination: int) -> Link:
-            # Each link has a tag for each slot. The tag 0 is the library's.
+            # Two links leave each stage, one each way. Each has a tag for each slot; tag 0 is the library's.
             link_number = 2 * source + (destination > source)
             first_tag = 1 + link_number * slots
             other_stage = destination if source == index else source
@@ -125,7 +134,7 @@ class _Stage(pipelining.PipelineStage):
     def forward_one_chunk(self, fwd_chunk_id: int, *_: Any, **__: Any) -> None:
         slot = fwd_chunk_id
         run = self._run
-        send = None if self.is_last else partial(self._send, True, slot)
+        send = None if self.is_last else partial(self._send, slot, forward=True)
         with torch.set_grad_enabled(run.training):
             if self.is_first:
                 micro_batch = run.micro_batches[slot] if slot < len(run.micro_batches) else None
@@ -154,7 +163,7 @@ class _Stage(pipelining.PipelineStage):
                 output_grads, _ = self._from_after.receive(bwd_chunk_id, training=True)
             input_grads = self._runner.backward(bwd_chunk_id, output_grads, full_backward)
             if not self.is_first:
-                self._send(False, bwd_chunk_id, input_grads)
+                self._send(bwd_chunk_id, input_grads, forward=False)
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         if self.is_first or not self._run.training:
@@ -164,7 +173,7 @@ class _Stage(pipelining.PipelineStage):
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         self._runner.backward_weights(bwd_chunk_id)
 
-    def _send(self, forward: bool, slot: int, message: Any) -> list[torch.Tensor]:
+    def _send(self, slot: int, message: Any, forward: bool) -> list[torch.Tensor]:
         """Pack a message for the schedule to send. Return its tensors that will get gradients."""
         link = self._to_after if forward else self._to_before
         operation, awaiting_gradients = link.send(slot, self._run.training, message)

@@ -138,7 +138,7 @@ def _key(module: nn.Module, name: str) -> Key:
 
 def _drive(module: Any, steps: Any) -> Any:
     """Run a skippable forward to its end, carry out the commands that it yields, and return its result."""
-    due = {(stash, name) for name in module._stashed} | {(pop, name) for name in module._popped}
+    not_yet_yielded = {(stash, name) for name in module._stashed} | {(pop, name) for name in module._popped}
     output = steps  # A forward with no `yield` in it has returned its result already.
     answer = None
     while isinstance(steps, Generator):
@@ -147,22 +147,22 @@ def _drive(module: Any, steps: Any) -> Any:
         except StopIteration as end:
             output = end.value
             break
-        answer = _carry_out(module, command, due)
-    if due:
-        missed = ", ".join(sorted(f"{kind.__name__}({name!r})" for kind, name in due))
+        answer = _carry_out(module, command, not_yet_yielded)
+    if not_yet_yielded:
+        missed = ", ".join(sorted(f"{kind.__name__}({name!r})" for kind, name in not_yet_yielded))
         raise RuntimeError(f"{type(module).__name__} declares {missed}, but its forward did not yield that")
     return output
 
 
-def _carry_out(module: nn.Module, command: Any, due: set[Any]) -> Any:
-    """Carry out one command and strike it from those that are `due`. Return what the `yield` evaluates to."""
+def _carry_out(module: nn.Module, command: Any, not_yet_yielded: set[Any]) -> Any:
+    """Carry out one command and strike it from `not_yet_yielded`. Return what the `yield` evaluates to."""
     who = type(module).__name__
     if not isinstance(command, (stash, pop)):
         raise TypeError(f"{who} yielded {type(command).__name__}; it may only yield stash(...) and pop(...)")
-    if (type(command), command.name) not in due:
+    if (type(command), command.name) not in not_yet_yielded:
         what = f"{type(command).__name__}({command.name!r})"
         raise RuntimeError(f"{who} yielded {what} twice, or without declaring it in @skippable")
-    due.remove((type(command), command.name))
+    not_yet_yielded.remove((type(command), command.name))
     key = _key(module, command.name)
     if isinstance(command, stash):
         _this_thread.skips[key] = command.tensor

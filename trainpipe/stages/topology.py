@@ -36,6 +36,7 @@ class Topology:
 
     The replicas of a stage have neighbouring ranks, so that the heaviest traffic, their all-reduce, stays on
     one machine. Every rank must construct it. `mesh` and the groups are None where there is no process group.
+    `pipe_rank` says which stage this rank runs, and `data_rank` of which replica.
     """
 
     def __init__(self, pipe: int | None = None, data: int | None = None) -> None:

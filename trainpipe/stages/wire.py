@@ -7,7 +7,8 @@ That library must know a message's size before it arrives. So each message is tu
 
 Both ends of a link remember the largest of each so far, its *capacity*, and post buffers of that size. A
 string that does not fit follows in an extra message through the host, and the capacity grows for the next
-time. Only the buffers are padded, so no layer ever runs on padding.
+time. Only the buffers are padded, so no layer ever runs on padding. A *slot* is a micro-batch's number in
+the library's schedule.
 """
 
 from __future__ import annotations
@@ -24,8 +25,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_SIZES = struct.Struct("qq")
-_ALIGNMENT = 16
+_SIZES = struct.Struct("qq")  # The metadata begins with its own size and the payload's.
+_ALIGNMENT = 16  # This is the size of the widest dtype, complex128.
 
 
 class PipeGroups(NamedTuple):
@@ -59,8 +60,8 @@ class Link:
         self._tag = tag
         self._device = device
         # On a CPU one group serves both, so the metadata goes in front of the payload, in the same buffer.
-        self._together = groups.payload is groups.metadata
-        # Each mode and slot has its own capacities, as training should not pay for evaluation's larger
+        self._in_one_buffer = groups.payload is groups.metadata
+        # The key is whether the model trains, and the slot. Training should not pay for evaluation's larger
         # batches.
         self._capacity: dict[tuple[bool, int], tuple[int, int]] = defaultdict(
             lambda: (_SIZES.size, _ALIGNMENT)
@@ -77,25 +78,27 @@ class Link:
         metadata_capacity, payload_capacity = self._grow(slot, training, sizes)
         unpadded = _SIZES.pack(*sizes) + body
         metadata = _as_tensor(unpadded.ljust(max(metadata_size, metadata_capacity)))
-        carried, head, payload = self._buffers(metadata_capacity, max(packer.size, payload_capacity))
+        carried, fitting_metadata, payload = self._buffers(
+            metadata_capacity, max(packer.size, payload_capacity)
+        )
         packer.copy_into(payload)
-        head.copy_(metadata[:metadata_capacity])
-        if not self._together:
-            self._post(slot, head)
+        fitting_metadata.copy_(metadata[:metadata_capacity])
+        if not self._in_one_buffer:
+            self._send_through_host(slot, fitting_metadata)
         if len(metadata) > metadata_capacity:
-            self._post(slot, metadata)
+            self._send_through_host(slot, metadata)
         if packer.size > payload_capacity:
-            self._post(slot, payload.cpu())
+            self._send_through_host(slot, payload.cpu())
             # The schedule must still carry a buffer of the size that the receiver has posted.
             excess = packer.size - payload_capacity
             carried = carried[:-excess]
         operation = dist.P2POp(dist.isend, carried, group=self._groups.payload, group_peer=self._peer)
-        return operation, [tensor for tensor, layout in packer.found.values() if layout.requires_grad]
+        return operation, [tensor for tensor, layout in packer.tensors.values() if layout.requires_grad]
 
     def expect(self, slot: int, training: bool) -> dist.P2POp:
         """Return the receive for the schedule to start. It must have finished before `receive` is called."""
         carried, metadata, payload = self._buffers(*self._capacity[training, slot])
-        metadata_arrival = None if self._together else self._listen(slot, metadata)
+        metadata_arrival = None if self._in_one_buffer else self._receive_through_host(slot, metadata)
         self._expected[slot] = (metadata, payload, metadata_arrival)
         return dist.P2POp(dist.irecv, carried, group=self._groups.payload, group_peer=self._peer)
 
@@ -109,17 +112,17 @@ class Link:
         metadata_capacity, payload_capacity = self._grow(slot, training, sizes)
         if metadata_size > metadata_capacity:
             metadata = _empty(metadata_size, "cpu")
-            self._listen(slot, metadata).wait()
+            self._receive_through_host(slot, metadata).wait()
         if payload_size > payload_capacity:
             payload = _empty(payload_size, "cpu")
-            self._listen(slot, payload).wait()
+            self._receive_through_host(slot, payload).wait()
         body = metadata.numpy().tobytes()[_SIZES.size :]
         unpacker = _Unpacker(body, payload.to(self._device))
         return unpacker.load(), unpacker.leaves
 
     def _buffers(self, metadata_size: int, payload_size: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return the buffer that the schedule carries, and the places for the metadata and the payload."""
-        if not self._together:
+        if not self._in_one_buffer:
             payload = _empty(payload_size, self._device)
             return payload, _empty(metadata_size, "cpu"), payload
         both = _empty(metadata_size + payload_size, self._device)
@@ -138,10 +141,10 @@ class Link:
         self._capacity[training, slot] = grown
         return metadata_capacity, payload_capacity
 
-    def _post(self, slot: int, data: Tensor) -> None:
+    def _send_through_host(self, slot: int, data: Tensor) -> None:
         self._sending.append(self._groups.metadata.send([data], self._peer, self._tag + slot))
 
-    def _listen(self, slot: int, data: Tensor) -> Any:
+    def _receive_through_host(self, slot: int, data: Tensor) -> Any:
         return self._groups.metadata.recv([data], self._peer, self._tag + slot)
 
 
@@ -165,7 +168,7 @@ class _Packer(pickle.Pickler):
         self._file = io.BytesIO()
         self._device = device
         super().__init__(self._file)
-        self.found: dict[int, tuple[Tensor, _Layout]] = {}
+        self.tensors: dict[int, tuple[Tensor, _Layout]] = {}
         self.size = 0
 
     def pack(self, message: Any) -> bytes:
@@ -176,7 +179,7 @@ class _Packer(pickle.Pickler):
             raise TypeError(
                 f"only dense tensors and picklable values can pass between stages: {error}"
             ) from error
-        layouts = {key: tuple(layout) for key, (_, layout) in self.found.items()}
+        layouts = {key: tuple(layout) for key, (_, layout) in self.tensors.items()}
         return pickle.dumps(layouts) + self._file.getvalue()
 
     def persistent_id(self, value: Any) -> int | None:
@@ -185,17 +188,17 @@ class _Packer(pickle.Pickler):
             return None
         if value.layout != torch.strided or value.is_nested:
             raise TypeError("this tensor is sparse or nested")
-        if id(value) not in self.found:
+        if id(value) not in self.tensors:
             needs_grad = value.requires_grad and torch.is_grad_enabled()
             on_device = value.device == self._device
             layout = _Layout(self.size, tuple(value.shape), value.dtype, needs_grad, on_device)
-            self.found[id(value)] = (value, layout)
+            self.tensors[id(value)] = (value, layout)
             self.size += _aligned(value.nbytes)
         return id(value)
 
     def copy_into(self, payload: Tensor) -> None:
         """Copy the tensors that were set aside into the payload."""
-        for tensor, layout in self.found.values():
+        for tensor, layout in self.tensors.values():
             layout.within(payload).copy_(tensor.detach())
 
 
