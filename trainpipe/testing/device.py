@@ -1,4 +1,4 @@
-"""A simulated GPU, on which the real engine runs with CPU tensors while its use of streams is checked.
+"""A simulated GPU, on which a real pipeline runs with CPU tensors while its use of streams is checked.
 
 Streams are only bookkeeping here: every operator runs at once. A dispatch mode reports what each one reads
 and writes to the checker of `races.py`, which finds the accesses that a real GPU could have run in another
@@ -23,6 +23,8 @@ from trainpipe.streams import SideStreams, Streams
 from trainpipe.testing.races import RaceChecker, Stream, makes_the_host_wait, written_arguments
 
 T = TypeVar("T")
+
+_MOST_FAULTS = 10  # An error lists this many.
 
 
 class StreamRace(AssertionError):
@@ -78,7 +80,7 @@ class SimulatedDevice(SideStreams):
 
     A tensor is on the device if the pipeline copied it there, or if it was computed from one that is.
     `host_waits` lists the operations at which the host would have waited for the device. The other methods
-    are those of `Streams`.
+    are those of `Streams` in trainpipe/streams.py, through which the pipeline does all work on a device.
     """
 
     def __init__(self) -> None:
@@ -97,7 +99,7 @@ class SimulatedDevice(SideStreams):
         gc.collect()  # Some faults show only when their memory is freed.
         if kind is None and self.checker.faults:
             distinct_faults = list(dict.fromkeys(self.checker.faults))
-            raise StreamRace("\n".join(distinct_faults[:10]))
+            raise StreamRace("\n".join(distinct_faults[:_MOST_FAULTS]))
 
     def place(self, nest: T) -> T:
         """Return a copy of the pytree on the device, made by the current stream."""
@@ -114,14 +116,14 @@ class SimulatedDevice(SideStreams):
         return self._copy(super().empty(size, dtype))
 
     def read(self, tensor: Tensor) -> Any:
-        self.checker.observe("the copy to the host", [tensor], [])
+        self.checker.observe("the copy to the host", reads=[tensor], writes=[])
         # The copy stream is the loader thread's, whose waits do not delay the training thread.
         if self.checker.current_stream() is not self._side.get("copy"):
             self.host_waits.append("read")
         return tensor.tolist()
 
     def download(self, value: T) -> Callable[[], T]:
-        self.checker.observe("the copy to the host", list(tree.tensors(value)), [])
+        self.checker.observe("the copy to the host", reads=list(tree.tensors(value)), writes=[])
         self.host_waits.append("download")
         with _disable_current_modes():
             on_host = tree.snapshot(value)
@@ -142,7 +144,7 @@ class SimulatedDevice(SideStreams):
                 return tensor
             with _disable_current_modes():
                 copied = tensor.clone()
-            self.checker.observe("the copy to the device", [], [copied])
+            self.checker.observe("the copy to the device", reads=[], writes=[copied])
             return copied
 
         return tree.map_tensors(copy, value)

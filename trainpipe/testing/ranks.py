@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 # After one rank has failed, the others get this long to fail or finish by themselves.
 _GRACE_SECONDS = 20.0
+# If this process has imported any of these, the fork server does too, so that no rank has to.
 _SLOW_IMPORTS = (
     *("torchrec", "torch.distributed.checkpoint", "torch.distributed.pipelining"),
     *("trainpipe.pipeline", "pytest", "hypothesis"),
@@ -138,7 +139,7 @@ def _collect(
             try:
                 succeeded, value = pickle.loads(pipe.recv_bytes())
             except EOFError:
-                processes[rank].join(5)
+                processes[rank].join(timeout=5)  # It has an exit code only once it has ended.
                 succeeded = False
                 value = f"died with exit code {processes[rank].exitcode}"
             if succeeded:
@@ -165,6 +166,7 @@ def _rank_main(
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
+    # All ranks are on this machine, and the first network interface is the loopback one.
     _, loopback_interface = socket.if_nameindex()[0]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface)
     torch.set_num_threads(1)
