@@ -13,8 +13,35 @@ import pyarrow.compute as pc
 from batches.values.text import buffers, holds, to_text
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# Entry n is the mask of a word's first n bytes.
 _KEEP_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 MISSING = np.uint64(0)  # This is the hash of the empty text.
+
+
+class Salt:
+    """A salt for each use of `row_keys`, so that their random choices are independent.
+
+    Splits and saved positions depend on the numbers, so none may change. `trainpipe` takes 9 and 10, to
+    measure the importance of columns.
+    """
+
+    VALIDATION_ROWS = 0
+    FITTED_SAMPLE = 1
+    DISTINCT_NUMBERS = 2
+    ORDER_IN_WINDOW = 3
+    ORDER_IN_RUN = 4
+    ORDER_OF_WINDOWS = 5
+    TEST_ROWS = 6
+    SPLIT_OF_GROUPS = 7
+    SAMPLE_OF_TIMES = 8
+    ORDER_OF_USERS = 11
+    ORDER_OF_SEQUENCES = 12
+    NEGATIVES = 13
+    SAMPLE_OF_QUERIES = 14
+    ITEM_HASHES = 15
+    HIDDEN_IDS = 16
+    ORDER_IN_BASKET = 17
+    SPLIT_OF_USERS = 19
 
 
 def mix(bits: np.ndarray) -> np.ndarray:
@@ -42,6 +69,7 @@ def hash_text(text: pa.Array) -> np.ndarray:
     offsets, data = buffers(text)
     lengths = np.diff(offsets)
     padded = np.concatenate([data, np.zeros(8, np.uint8)])
+    # With a stride of one byte, entry i is the 8-byte word that starts at byte i.
     word_at = np.ndarray(len(data) + 1, "<u8", padded, strides=(1,))
     if lengths.max(initial=0) <= 8:
         total = mix(word_at[offsets[:-1]] & _KEEP_BYTES[lengths])
@@ -70,7 +98,7 @@ def id_text(values: pa.Array, form: str, null: str = "") -> pa.Array:
         return pc.replace_substring_regex(text, r"^(?i:false|no|0)$", "false")
     if form == "integer" and holds(text, b".,"):
         text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0{1,2}$", r"\1")
-    if buffers(text)[1].max(initial=0) <= 127:
+    if buffers(text)[1].max(initial=0) <= 127:  # All of it is ASCII.
         return text
     if form:
         text = with_plain_spaces(text)

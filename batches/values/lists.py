@@ -17,7 +17,7 @@ from batches.values.numbers import to_numbers
 from batches.values.text import holds, is_empty, is_list, is_missing, mask, plain, refuse, to_text
 
 WEIGHTED_ITEM = r"(?P<id>.*[^:]):(?P<weight>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
-PADDING = r"0(?:\.0+)?"
+PADDING = r"0(?:\.0+)?"  # Some files fill their lists up to one length with zeros, which are not ids.
 
 
 class Bags(NamedTuple):
@@ -53,7 +53,8 @@ def _split(text: pa.Array, separator: str) -> pa.Array:
     """Split each cell at the separator, or at the commas or spaces of a printed list such as `[1, 2]`."""
     if holds(text, b"["):
         printed = mask(pc.match_substring_regex(text, r"(?s)^\[.*\]$"))
-        # Python prints commas between the items, NumPy only spaces.
+        # Python prints commas between the items, NumPy only spaces. Either becomes the control character \x1f
+        # first, and then the separator.
         inner = pc.replace_substring_regex(text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
         inner = pc.replace_substring_regex(inner, r"""['"]?\s*,\s*['"]?|['"]\s+['"]""", "\x1f")
         spaced = pc.match_substring_regex(text, r"^\[[-\d\s]+\]$")
@@ -102,6 +103,7 @@ def vector_items(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """Return the elements of Arrow lists, of `[0.1, 0.2]` or of `0.1 0.2`, and the number in each row."""
     if not is_list(values.type):
         text = to_text(values)
+        # Brackets and any separator become spaces. Hive separates with the bytes 2 and 3.
         text = pc.replace_substring_regex(text, r"[\s\x02\x03,;|^\[\](){}]+", " ")
         text = pc.ascii_trim_whitespace(text)
         values = pc.split_pattern(pc.if_else(is_missing(text), None, text), " ", max_splits=MAX_LIST_LENGTH)
@@ -114,7 +116,7 @@ def to_vectors(values: pa.Array, width: int) -> np.ndarray:
     refuse((lengths != 0) & (lengths != width), f"is not a vector of {width} numbers, as the others are")
     filled = np.flatnonzero(lengths)
     try:
-        numbers = to_numbers(items, lambda _: ".")
+        numbers = to_numbers(items, decimal=lambda _: ".")
     except BadValue as bad:
         raise BadValue(filled[bad.index // width], "is not a vector of numbers") from None
     vectors = np.full((len(values), width), np.nan)

@@ -24,25 +24,27 @@ _NEGATIVE = ["0", "-1", "false", "no", "f", "n"]
 BOOLEAN_WORDS = ("true", "false", "yes", "no")
 
 
-def _pattern(point: str, group: str, exponent: str = r"[eE][-+]?\d+") -> str:
+def _pattern(point: str, thousands: str, exponent: str = r"[eE][-+]?\d+") -> str:
     """Return a regular expression for a number with this decimal point and this thousands mark."""
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})"
+    # Groups of two digits are Indian, as in 12,34,567.
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{thousands}\d{{2,3}})*{thousands}\d{{3}})"
     return rf"[-+]?(?:{whole}(?:{point}\d*)?|{point}\d+)(?:{exponent})?"
 
 
 # For each decimal mark, these are the patterns of the mark itself and of the thousands mark beside it.
-_SPELLINGS = {".": (r"\.", ","), ",": (",", r"\.")}
+_MARK_PATTERNS = {".": (r"\.", ","), ",": (",", r"\.")}
 
 
 def _undecorated(text: pa.Array) -> pa.Array:
     """Remove what spreadsheets add: currency and percent signs, spaces in thousands, other minus signs."""
     for pattern, replacement in (
-        (r"\x{2212}", "-"),
+        (r"\x{2212}", "-"),  # Unicode's minus sign
         (r"^(-?)[$€£¥]\s?|[\s\x{a0}]?[$€£¥%]$", r"\1"),
         (r"(\d)[ '\x{a0}\x{202f}\x{2019}](\d\d\d)", r"\1\2"),
+        # Matches cannot overlap, so the pattern above has left every second gap of a long number.
         (r"(\d\d\d)[ '\x{a0}\x{202f}\x{2019}](\d\d\d)", r"\1\2"),
-        (r"^\(([\d.,]+)\)$", r"-\1"),
-        (r"^([\d.,]+)-$", r"-\1"),
+        (r"^\(([\d.,]+)\)$", r"-\1"),  # Accountants write -5 as (5),
+        (r"^([\d.,]+)-$", r"-\1"),  # or as 5-.
     ):
         text = pc.replace_substring_regex(text, pattern, replacement)
     return text
@@ -54,7 +56,7 @@ def looks_numeric(text: pa.Array) -> np.ndarray:
     This is stricter than the parser about exponents, since 12e45678 is far more often a hexadecimal id.
     """
     bare = _undecorated(text)
-    spelled = "|".join(_pattern(*marks, exponent=r"[eE][-+]\d{1,3}") for marks in _SPELLINGS.values())
+    spelled = "|".join(_pattern(*marks, exponent=r"[eE][-+]\d{1,3}") for marks in _MARK_PATTERNS.values())
     return matches(bare, rf"{spelled}|[-+]?\d[.,]\d+[eE]\d{{1,3}}|{_INFINITY}")
 
 
@@ -63,8 +65,8 @@ def decimal_evidence(text: pa.Array) -> str | None:
     if not holds(text, b".,"):
         return None
     bare = _undecorated(text.slice(0, 20_000))
-    fits_point = matches(bare, _pattern(*_SPELLINGS["."]))
-    fits_comma = matches(bare, _pattern(*_SPELLINGS[","]))
+    fits_point = matches(bare, _pattern(*_MARK_PATTERNS["."]))
+    fits_comma = matches(bare, _pattern(*_MARK_PATTERNS[","]))
     need_point = (fits_point & ~fits_comma).sum()
     need_comma = (fits_comma & ~fits_point).sum()
     if need_point == need_comma:
@@ -88,14 +90,14 @@ def to_numbers(values: pa.Array, decimal: Decimal) -> np.ndarray:
     elif is_text(kind):
         numbers = _parse(to_text(values), decimal)
     else:
-        numbers = _parse(to_text(values), lambda _: ".")
+        numbers = _parse(to_text(values), decimal=lambda _: ".")
     return numbers
 
 
 def to_whole_numbers(values: pa.Array) -> np.ndarray:
     """Return the numbers of a column that is also read as ids. Other text is a valid id, and gives NaN."""
     if pa.types.is_integer(values.type):
-        return to_numbers(values, lambda _: ".")
+        return to_numbers(values, decimal=lambda _: ".")
     text = to_text(values)
     digits = mask(pc.ascii_is_decimal(text))
     if (digits | is_empty(text)).all():
@@ -122,13 +124,16 @@ def _parse(text: pa.Array, decimal: Decimal) -> np.ndarray:
     missing = is_missing(text)
     bare = _undecorated(text)
     if mark is None:
-        both = matches(bare, r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-        refuse(both, "may have a decimal mark or a thousands mark; say which with --decimal . or --decimal ,")
+        ambiguous = matches(bare, r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+        refuse(
+            ambiguous,
+            "may have a decimal mark or a thousands mark; say which with --decimal . or --decimal ,",
+        )
         mark = "."
     advice = ""
     if mark == ",":
         advice = " with a decimal comma"
-    is_number = matches(bare, f"{_pattern(*_SPELLINGS[mark])}|{_INFINITY}")
+    is_number = matches(bare, f"{_pattern(*_MARK_PATTERNS[mark])}|{_INFINITY}")
     refuse(
         ~(is_number | missing),
         f"is not a number{advice}; correct it, or read the column as ids with --categorical",
@@ -154,6 +159,7 @@ def label_signs(values: pa.Array) -> np.ndarray:
     """Return 1 for a positive label, 0 or -1 (as it is written) for a negative one, and NaN for any other."""
     # A column has few distinct labels, so each is parsed once.
     coded = to_text(values).dictionary_encode()
+    # 1.0 and 1.000e+00 become 1.
     words = pc.replace_substring_regex(pc.utf8_lower(coded.dictionary), r"(?:[.,]0+|(?:[.,]0+)?e\+00)$", "")
     words = pc.replace_substring(words, "\u2212", "-")
     signs = np.full(len(words), np.nan, np.float32)

@@ -13,7 +13,7 @@ from batches.errors import BadValue
 
 # These words stand for a missing number or date. In a column of ids, NA is an id like any other.
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "-", "?"])
-HIVE_NULL = "\\N"  # This one stands for a missing id too.
+HIVE_NULL = "\\N"  # Hive and MySQL write a null so. It stands for a missing id too.
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -88,6 +88,7 @@ def buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _may_be_padded(text: pa.Array) -> bool:
+    """Return whether the text has any space, control character or byte beyond ASCII, and may need a trim."""
     # One pass over the bytes is several times cheaper than trimming. Bytes beyond ASCII are negative here.
     data = buffers(text)[1]
     return bool(len(data)) and data.view(np.int8).min() <= ord(" ")

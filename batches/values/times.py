@@ -33,7 +33,8 @@ _SPELLINGS = [
 _COMPACT = r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)"
 _MONTH_DAY = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _HOUR = r"([01]\d|2[0-3])"
-# These spellings are digits alone and could be read otherwise, so a column's form must name them.
+# These spellings are digits alone and could be read otherwise, so they are used only where `hourly_form` has
+# recognised them. The schema stores the key as the column's `form`.
 _HOURLY = {"yymmddhh": rf"(\d\d){_MONTH_DAY}{_HOUR}", "yyyymmddhh": rf"(?:20)(\d\d){_MONTH_DAY}{_HOUR}"}
 _SPREADSHEET_DAY_OF_1970 = 25_569
 COUNTS_OF_TIME = "counts of time"  # A schema gives this as the reason for a column of Unix times or the like.
@@ -49,6 +50,8 @@ def looks_like_time(text: pa.Array) -> np.ndarray:
 
 def looks_like_time_count(text: pa.Array) -> np.ndarray:
     """Return a mask of the values that could be Unix times, days like 20240131, or spreadsheet days."""
+    # These are Unix times from 1989 to 2039, in seconds or a finer unit. Spreadsheet days from 40000 to 49999
+    # are the years 2009 to 2036.
     epoch = r"(?:[6-9]\d{8}|(?:1\d|2[01])\d{8})(?:\d{3}){0,3}(?:[.,]\d+)?"
     return matches(text, rf"{epoch}|4\d{{4}}(?:[.,]\d+)?|(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d")
 
@@ -80,11 +83,13 @@ def date_order_evidence(text: pa.Array) -> str | None:
 def to_seconds(values: pa.Array, date_order: Callable[[], str | None], form: str = "") -> np.ndarray:
     """Return the times as float64 seconds since 1970, with NaN for a missing one.
 
-    `date_order` is called only for dates such as 01/02/2024, and returns "dmy", "mdy" or None.
+    `date_order` is called only for dates such as 01/02/2024, and returns "dmy", "mdy" or None. `form` is
+    the column's result of `hourly_form`.
     """
     if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
         moments = values.to_numpy(zero_copy_only=False).astype("datetime64[s]")
         return np.where(np.isnat(moments), np.nan, moments.astype(np.int64))
+    # Each distinct text is parsed once, and `rows` has each row's place among them.
     coded = pc.ascii_lower(to_text(values)).dictionary_encode()
     text = coded.dictionary
     rows = coded.indices.to_numpy()
@@ -92,11 +97,11 @@ def to_seconds(values: pa.Array, date_order: Callable[[], str | None], form: str
         text = pc.replace_substring_regex(text, f"^{_HOURLY[form]}(?:[.,]0+)?$", r"20\1-\2-\3 \4:00")
     seconds = np.full(len(text), np.nan)
     pending = ~is_missing(text)
-    wanted = pending.copy()
+    filled = pending.copy()
     for spelling in (*_SPELLINGS, _COMPACT):
         if pending.any():
             parts = pc.extract_regex(text, f"^{spelling}$")
-            if (found := mask(parts.is_valid()) & pending).any():
+            if (matched := mask(parts.is_valid()) & pending).any():
                 if spelling is _EITHER_ORDER:
                     order = date_order()
                 else:
@@ -104,14 +109,14 @@ def to_seconds(values: pa.Array, date_order: Callable[[], str | None], form: str
                 if order is None:
                     differing = mask(pc.not_equal(parts.field("first"), parts.field("next")))
                     refuse(
-                        (found & differing)[rows],
+                        (matched & differing)[rows],
                         "may be day first or month first; say which with --date-order dmy or mdy",
                     )
-                seconds[found] = _assemble(parts.filter(found), order == "dmy")
-                pending &= ~found
+                seconds[matched] = _assemble(parts.filter(matched), order == "dmy")
+                pending &= ~matched
     if (counts := pending & matches(text, r"\d{1,19}(?:[.,]\d+)?")).any():
         seconds[counts] = _from_count(pc.replace_substring(text.filter(counts), ",", "."))
-    refuse((wanted & np.isnan(seconds))[rows], "is not a date or a time; write it as 2024-01-31 13:45:00")
+    refuse((filled & np.isnan(seconds))[rows], "is not a date or a time; write it as 2024-01-31 13:45:00")
     return seconds[rows]
 
 
@@ -130,6 +135,7 @@ def seconds_of_day(values: pa.Array) -> np.ndarray:
 
 
 def _on_first_day(text: pa.Array) -> pa.Array:
+    """Put 1970-01-01 before each time of day, so that it parses as a date."""
     return pc.binary_join_element_wise("1970-01-01", text, " ")
 
 
@@ -153,7 +159,8 @@ def _field(parts: pa.StructArray, name: str) -> np.ndarray:
     return pc.utf8_lpad(parts.field(name), 1, "0").cast(pa.int64()).to_numpy(zero_copy_only=False)
 
 
-def _is(parts: pa.StructArray, name: str, value: str) -> np.ndarray:
+def _field_equals(parts: pa.StructArray, name: str, value: str) -> np.ndarray:
+    """Return whether a named group of the matched dates has this value, which an absent one has not."""
     if parts.type.get_field_index(name) < 0:
         return np.zeros(len(parts), bool)
     return mask(pc.equal(parts.field(name), value))
@@ -173,18 +180,20 @@ def _assemble(parts: pa.StructArray, day_first: bool) -> np.ndarray:
         else:
             day = following
             month = first
-    year = np.where(year < 69, year + 2000, np.where(year < 100, year + 1900, year))
+    year = np.where(year < 69, year + 2000, np.where(year < 100, year + 1900, year))  # as strptime's %y
     start = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
     date = start.astype("datetime64[D]") + (day - 1)
     hour, minute, second = (_field(parts, name) for name in ("hour", "minute", "second"))
-    real = (date.astype("datetime64[M]") == start) & (month >= 1) & (month <= 12)
-    real &= (hour < 24) & (minute < 60) & (second <= 60)
+    is_valid = (date.astype("datetime64[M]") == start) & (month >= 1) & (month <= 12)
+    is_valid &= (hour < 24) & (minute < 60) & (second <= 60)
     hour = np.where(
-        _is(parts, "half", "a"), hour % 12, np.where(_is(parts, "half", "p"), hour % 12 + 12, hour)
+        _field_equals(parts, "half", "a"),
+        hour % 12,
+        np.where(_field_equals(parts, "half", "p"), hour % 12 + 12, hour),
     )
     zone = (_field(parts, "zone_hour") * 60 + _field(parts, "zone_minute")) * 60
-    clock = hour * 3600 + minute * 60 + second - np.where(_is(parts, "sign", "-"), -zone, zone)
-    return np.where(real, date.astype(np.int64) * 86_400 + clock, np.nan)
+    clock = hour * 3600 + minute * 60 + second - np.where(_field_equals(parts, "sign", "-"), -zone, zone)
+    return np.where(is_valid, date.astype(np.int64) * 86_400 + clock, np.nan)
 
 
 def _from_count(text: pa.Array) -> np.ndarray:
@@ -194,6 +203,7 @@ def _from_count(text: pa.Array) -> np.ndarray:
     """
     count = text.cast(pa.float64()).to_numpy()
     seconds = np.floor(count / np.select([count < 1e11, count < 1e14, count < 1e17], [1, 1e3, 1e6], 1e9))
-    days = (count > 20_000) & (count < 80_000)
+    days = (count > 20_000) & (count < 80_000)  # As a spreadsheet counts days, these are 1954 to 2119.
     seconds = np.where(days, np.round((count - _SPREADSHEET_DAY_OF_1970) * 86_400), seconds)
+    # Any other count below 1e8, which is in 1973, is not taken for a time, except for 0.
     return np.where(days | (count >= 1e8) | (count == 0), seconds, np.nan)
