@@ -30,7 +30,7 @@ class Chunk:
         first: The number of the first row that was read, before `take` dropped any.
         locate: A function from a row's offset after `first` to a text such as "clicks.csv, line 12".
         conventions: How the file writes numbers and dates.
-        spelling: For each column name that was asked for, that column's name in this file.
+        names_in_file: For each column name that was asked for, that column's name in this file.
     """
 
     load: Callable[[], pa.Table]
@@ -38,7 +38,7 @@ class Chunk:
     first: int
     locate: Callable[[int], str]
     conventions: Conventions
-    spelling: dict[str, str]
+    names_in_file: dict[str, str]
     _table: pa.Table | None = field(default=None, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -59,14 +59,14 @@ class Chunk:
 
     def column(self, name: str) -> pa.Array:
         """Return a column's raw values."""
-        return plain(self.table[self.spelling[name]])
+        return plain(self.table[self.names_in_file[name]])
 
     def conventions_of(self, name: str) -> tuple[Conventions, str]:
         """Return the conventions of the file that a column comes from, and the column's name there."""
-        return self.conventions, self.spelling[name]
+        return self.conventions, self.names_in_file[name]
 
     def unmatched(self) -> dict[tuple[str, str], int]:
-        """Count, by side table and key, the rows that had no match. Only chunks of a join have any."""
+        """Count the rows that had no match, by the joined table's name and key. Only a join has any."""
         return {}
 
     def parse(self, name: str, parser: Callable[[pa.Array], T]) -> T:
@@ -77,9 +77,9 @@ class Chunk:
         except BadValue as bad:
             value = values[bad.index].as_py()
             subject = "an empty cell" if value in (None, "") else shown(value)
-            raise DataError(f"{self.where(bad.index, name)}: {subject} {bad.problem}") from None
+            raise DataError(f"{self.locate_cell(bad.index, name)}: {subject} {bad.problem}") from None
 
-    def where(self, index: int, name: str) -> str:
+    def locate_cell(self, index: int, name: str) -> str:
         """Describe the place of a cell for a message, given its row's index in this chunk and its column."""
         place = self.locate(int(self.rows[index]) - self.first)
-        return f"{place}, column {shown(self.spelling[name])}"
+        return f"{place}, column {shown(self.names_in_file[name])}"

@@ -1,4 +1,4 @@
-"""Reads the columnar formats Parquet, ORC and Feather, each as a `Part`.
+"""Reads the columnar formats Parquet, ORC and Feather, each as a `Part`, which is one file of a data set.
 
 pyarrow does the decoding. Each format stores its rows in segments that can be read by themselves, so a rank
 decodes only the segments that have its rows, and only the columns that are asked for.
@@ -28,6 +28,7 @@ class ColumnarFile(Part):
         self._location = location
         with self._opened() as reader:
             self._stored_columns = self._schema(reader).names
+        # Spark and Hive store a column in a folder's name, as in day=7/part-0.parquet, and not in the file.
         self._partitions = {
             name: value for name, value in location.partitions.items() if name not in self._stored_columns
         }

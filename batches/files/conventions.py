@@ -18,9 +18,10 @@ _FIRST_ROWS = 2000
 
 
 class Conventions:
-    """The decimal mark and the date order of each column of one file. What the user has given overrides them.
+    """The decimal mark and the date order of each column of one file, which is `part`.
 
-    The answers depend on the file alone, and not on which rows a reader has seen, so all ranks agree.
+    A `decimal` or `date_order` that the user has given overrides them. The answers depend on the file alone,
+    and not on which rows a reader has seen, so all ranks agree.
     """
 
     def __init__(self, part: Part, decimal: str | None, date_order: str | None) -> None:
@@ -41,7 +42,7 @@ class Conventions:
             return self._given_decimal
         if column not in self._decimals:
             mark = self._marks_in_first_rows().get(column)
-            self._decimals[column] = mark or self._search(column, decimal_evidence)
+            self._decimals[column] = mark or self._read_until_decided(column, decimal_evidence)
         if mark := self._decimals[column]:
             return mark
         other_marks = set(self._marks_in_first_rows().values()) - {None}
@@ -74,10 +75,10 @@ class Conventions:
         if self._given_order:
             return self._given_order
         if column not in self._orders:
-            self._orders[column] = self._search(column, date_order_evidence)
+            self._orders[column] = self._read_until_decided(column, date_order_evidence)
         return self._orders[column]
 
-    def _search(self, column: str, evidence: Callable[[pa.Array], str | None]) -> str | None:
+    def _read_until_decided(self, column: str, evidence: Callable[[pa.Array], str | None]) -> str | None:
         """Read the column until `evidence` gives an answer for some of its text, and return that answer."""
         for piece in self._part.pieces([column]):
             text = to_text(plain(piece.load()[column]))

@@ -18,8 +18,8 @@ from batches.files.separators import SPACES, delimiter_of, with_delimiter
 CRITEO_NUMBERS = [f"I{i}" for i in range(1, 14)]
 CRITEO_IDS = [f"C{i}" for i in range(1, 27)]
 
-_SEPARATORS = ("\t", ",", ";", "|", "\x01", "::")
-_RECORDS = 200
+_SEPARATORS = ("\t", ",", ";", "|", "\x01", "::")  # Hive writes the byte 1, and MovieLens "::".
+_SNIFFED_ROWS = 200
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]\d+)?")
 _WORDLIKE_VALUE = re.compile(r"(?i)na|n/a|nan|null|none|true|false|yes|no|[0-9a-f]{8,}")
 
@@ -31,8 +31,8 @@ class Dialect:
     separator: str
     names: list[str]
     skip: int  # This many bytes come before the first row of data.
-    headed: bool
-    criteo: bool = False
+    headed: bool  # The file has a header, and `names` come from it.
+    criteo: bool = False  # The file is Criteo's raw click log.
     padded: bool = False  # Spaces follow the separators.
 
 
@@ -46,6 +46,7 @@ class Record:
 
     @property
     def filled(self) -> int:
+        """The number of cells that are not empty."""
         return sum(map(bool, self.cells))
 
 
@@ -55,11 +56,13 @@ def records(text: bytes, separator: str) -> Iterator[Record]:
     This parser is slow, so it is used only for a file's first lines and to locate an error.
     """
     sep = re.escape(separator.encode())
+    # The groups are a cell's quoted part, its plain part, and the separator or line end after it.
     cell = re.compile(rb'(?: *+"((?:[^"]++|"")*+)")?([^%b\r\n]*+)(%b|[\r\n]++|\Z)' % (sep, sep))
     blank_rows = re.compile(rb"[%b \r\n]*[\r\n]|" % sep)
     end = 0
     while end < len(text):
-        start, cells = blank_rows.match(text, end).end(), []  # type: ignore[union-attr]
+        start = blank_rows.match(text, end).end()  # type: ignore[union-attr]
+        cells = []
         for found in cell.finditer(text, start):
             quoted, plain, ending = found.groups(b"")
             cells.append(_decode(quoted.replace(b'""', b'"') + plain).strip())
@@ -79,12 +82,13 @@ def _decode(cell: bytes) -> str:
 
 def sniff(head: bytes, path: str, separator: str | None = None) -> Dialect:
     """Return the Dialect of a file. `head` is the file's beginning, in whole lines."""
+    # For Excel, a first line such as `sep=;` names the separator.
     if declared := re.match(rb'"?sep=([\x01-\x7f])"?[,;]*\r?\n', head):
         separator = separator or declared[1].decode()
     offset = declared.end() if declared else 0
     separator = separator or _find_separator(head[offset:])
     text = with_delimiter(head[offset:], separator)
-    if not (rows := _top(text, delimiter_of(separator))):
+    if not (rows := _first_records(text, delimiter_of(separator))):
         raise DataError(f"{path}: the file is empty")
     if (width := _usual_width(rows)) > MAX_COLUMNS:
         raise DataError(f"{path}: more than {MAX_COLUMNS:,} columns, which is the limit")
@@ -97,24 +101,28 @@ def sniff(head: bytes, path: str, separator: str | None = None) -> Dialect:
     # The header is measured in lines, because replacing the separator has changed the byte offsets.
     header_lines = len(text[: rows[0].end].splitlines())
     skip = offset + sum(map(len, head[offset:].splitlines(keepends=True)[:header_lines]))
-    return Dialect(separator, _names(rows, width, path), skip, headed=True, padded=padded)
+    return Dialect(separator, _header_names(rows, width, path), skip, headed=True, padded=padded)
 
 
 def _find_separator(head: bytes) -> str:
-    def fit(separator: str) -> tuple[float, int]:
+    """Return the separator that splits the first rows most evenly."""
+
+    def score(separator: str) -> tuple[float, int]:
         if separator[0].encode() not in head:
             return 0.0, 0
-        return _fit(_top(with_delimiter(head, separator), delimiter_of(separator)))
+        return _separator_score(_first_records(with_delimiter(head, separator), delimiter_of(separator)))
 
-    fits = {separator: fit(separator) for separator in _SEPARATORS}
-    best = max(fits, key=fits.__getitem__)
+    scores = {separator: score(separator) for separator in _SEPARATORS}
+    best = max(scores, key=scores.__getitem__)
     # Spaces also occur within cells, so they separate only where nothing else does.
-    return SPACES if fits[best][0] < 0.9 and fit(SPACES)[0] >= 1 else best
+    return SPACES if scores[best][0] < 0.9 and score(SPACES)[0] >= 1 else best
 
 
-def _top(head: bytes, separator: str) -> list[Record]:
-    rows, cells = [], 0
-    for row in islice(records(head[:MAX_LINE_BYTES], separator), _RECORDS):
+def _first_records(head: bytes, separator: str) -> list[Record]:
+    """Return the first rows, or fewer if they are very wide."""
+    rows = []
+    cells = 0
+    for row in islice(records(head[:MAX_LINE_BYTES], separator), _SNIFFED_ROWS):
         rows.append(row)
         if (cells := cells + len(row.cells)) > 10 * MAX_COLUMNS:
             break
@@ -122,11 +130,12 @@ def _top(head: bytes, separator: str) -> list[Record]:
 
 
 def _usual_width(rows: list[Record]) -> int:
+    """Return the most common number of cells in a row. In a tie, one cell loses."""
     widths = Counter(len(row.cells) for row in rows)
     return max(widths, key=lambda width: (widths[width], width > 1))
 
 
-def _fit(rows: list[Record]) -> tuple[float, int]:
+def _separator_score(rows: list[Record]) -> tuple[float, int]:
     """Return a score for the separator that split these rows, and their usual number of cells.
 
     The true separator splits all rows, and the header, into equally many cells. A decimal comma, or a `|`
@@ -135,10 +144,13 @@ def _fit(rows: list[Record]) -> tuple[float, int]:
     if not rows or (width := _usual_width(rows)) == 1:
         return 0.0, 0
     alike = [row for row in rows if len(row.cells) == width]
-    named = not any(
+    first_has_only_names = not any(
         re.search(r"\d[,;|\t]|[,;|\t]\d", cell) or _NUMBER.fullmatch(cell) for cell in alike[0].cells
     )
-    return round(len(alike) / len(rows) + 0.25 * named * (alike[0] is rows[0] or len(alike) > 2), 1), width
+    score = len(alike) / len(rows)
+    if first_has_only_names and (alike[0] is rows[0] or len(alike) > 2):
+        score += 0.25  # This separator gives a plausible header.
+    return round(score, 1), width  # Rounding makes close scores tie, and then more cells win.
 
 
 def _criteo_names(rows: list[Record], width: int, separator: str) -> list[str] | None:
@@ -166,10 +178,11 @@ def _below_title(rows: list[Record], width: int, head: bytes) -> list[Record]:
 
     Rows are dropped only if a header follows them, so a row of data is never taken for a title.
     """
-    full = max(row.filled for row in rows)
+    most_filled = max(row.filled for row in rows)
     for index, row in enumerate(rows[:30]):
         # A title or a note fills a cell or two, whether or not a spreadsheet has padded it with separators.
-        sparse = row.filled <= max(2, full // 3) and row.filled < full - (row.filled > 1 and not row.cells[0])
+        unnamed_index = row.filled > 1 and not row.cells[0]  # pandas leaves a header's first cell empty.
+        sparse = row.filled <= max(2, most_filled // 3) and row.filled < most_filled - unnamed_index
         short = len(row.cells) != width and (row.filled <= max(2, width // 2) or row.cells[0].startswith("#"))
         if not (sparse or short or _is_sentence(rows[index:], head)):
             return rows[index:] if _is_header(rows[index:]) else rows
@@ -179,14 +192,18 @@ def _below_title(rows: list[Record], width: int, head: bytes) -> list[Record]:
 def _is_sentence(rows: list[Record], head: bytes) -> bool:
     """Return whether the first row is a title with commas, such as "Clicks, January", above the header."""
     spaced = [b", " in head[row.start : row.end] for row in rows[:2]]
-    return spaced == [True, False] and not any(map(_is_value, rows[1].cells)) and _names_values(rows[1:])
+    return (
+        spaced == [True, False]
+        and not any(map(_is_value, rows[1].cells))
+        and _has_name_above_values(rows[1:])
+    )
 
 
 def _is_header(rows: list[Record]) -> bool:
-    return not any(map(_NUMBER.fullmatch, rows[0].cells)) or _names_values(rows)
+    return not any(map(_NUMBER.fullmatch, rows[0].cells)) or _has_name_above_values(rows)
 
 
-def _names_values(rows: list[Record]) -> bool:
+def _has_name_above_values(rows: list[Record]) -> bool:
     """Return whether the first row has a word above a column of numbers or the like, as a header would."""
     for index, cell in enumerate(rows[0].cells):
         below = [row.cells[index] for row in rows[1:] if index < len(row.cells) and row.cells[index]]
@@ -199,7 +216,8 @@ def _is_value(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell) or _WORDLIKE_VALUE.fullmatch(cell))
 
 
-def _names(rows: list[Record], width: int, path: str) -> list[str]:
+def _header_names(rows: list[Record], width: int, path: str) -> list[str]:
+    """Return the header's column names. An empty one is named by its number."""
     names = list(rows[0].cells)
     # The widths differ by one if only the header ends in a separator, or if every row but the header does.
     if len(names) == width + 1 and not names[-1]:

@@ -20,7 +20,8 @@ from batches.files.sequences import SEQUENCES, SequenceFile, holds_sequences
 from batches.files.stream import SAVE_AS_TABLE, read_blocks, read_undecoded
 from batches.files.text import TextFile
 
-# A header may begin with the same letters, but binary bytes do not follow them there.
+# These are the formats' first bytes. A CSV header may begin with the same letters, but no binary bytes follow
+# them there.
 _COLUMNAR = {
     rb"PAR1(?![\w ]*[,;|\t])": ParquetFile,
     rb"(?s)ORC.{0,4}[\x00-\x08\x0e-\x1f]": OrcFile,
@@ -57,11 +58,12 @@ _NOT_READ = {
 
 
 def open_part(location: Location, separator: str | None) -> Part:
+    """Open one file with the reader for its format. `separator` is the one that the user gave, if any."""
     start = location.read(0, 8)
     for pattern, columnar in _COLUMNAR.items():
         if re.match(pattern, start):
             return columnar(location)
-    _refuse_other_formats(location, told_separator=separator is not None)
+    _refuse_other_formats(location, separator_given=separator is not None)
     head = read_head(location)
     if separator is None and re.match(rb'(?:\s*(?:#|//).*\n)*\s*\{\s*"', head):
         return JsonLinesFile(location)
@@ -72,7 +74,7 @@ def open_part(location: Location, separator: str | None) -> Part:
     return TextFile(location, sniff(head, location.name, separator))
 
 
-def _refuse_other_formats(location: Location, told_separator: bool) -> None:
+def _refuse_other_formats(location: Location, separator_given: bool) -> None:
     # Signatures are looked for before decoding too, because a small binary file can pass for UTF-16.
     undecoded = read_undecoded(location, 2**14)
     for pattern, advice in _NOT_READ.items():
@@ -84,7 +86,7 @@ def _refuse_other_formats(location: Location, told_separator: bool) -> None:
     binary = b"\x00" in start[:1024]
     for pattern, advice in _NOT_READ.items():
         # Text that only looks like another format can be read by naming its separator.
-        if re.match(pattern, start) and (binary or not told_separator):
+        if re.match(pattern, start) and (binary or not separator_given):
             raise DataError(f"{location}: this looks like {advice}")
     if binary and re.search(rb"[\x00-\x08\x0e-\x1a]{2}", start[:1024]):
         raise DataError(f"{location}: this is neither text nor Parquet, ORC or Feather; {SAVE_AS_TABLE}")
@@ -96,15 +98,16 @@ def one_column_advice(part: Part) -> str | None:
         return None
     lines = [line.strip() for line in read_head(part.location).decode(errors="replace").splitlines()]
     lines = list(filter(None, lines))[:200]
-    found = f"{part.name}: this reads as one column, with lines like {shown(lines[-1])}"
+    opening = f"{part.name}: this reads as one column, with lines like {shown(lines[-1])}"
     if all(line[0] == line[-1] == '"' and re.search(r"[,;\t|]", line) for line in lines):
-        return f"{found}; each whole line is in quotes, so save it again without them"
-    marks = Counter(mark for line in lines for mark in set(re.findall(r"[^\w\s.\"'-]+|\t", line)))
-    for mark, count in marks.most_common(1):
+        return f"{opening}; each whole line is in quotes, so save it again without them"
+    lines_with_symbol = Counter(
+        symbol for line in lines for symbol in set(re.findall(r"[^\w\s.\"'-]+|\t", line))
+    )
+    for symbol, count in lines_with_symbol.most_common(1):
         if count >= 0.9 * len(lines):
-            return f"{found}; if {shown(mark)} separates the columns, add --separator {shown(mark)}"
+            return f"{opening}; if {shown(symbol)} separates the columns, add --separator {shown(symbol)}"
     if sum(" " in line for line in lines) > len(lines) / 2:
-        return (
-            f"{found}; it looks like lists or prose, so write a row for each event, with commas between cells"
-        )
-    return f"{found}; a log needs a label and a feature, so name the --separator or add the other columns"
+        advice = "write a row for each event, with commas between cells"
+        return f"{opening}; it looks like lists or prose, so {advice}"
+    return f"{opening}; a log needs a label and a feature, so name the --separator or add the other columns"

@@ -44,24 +44,24 @@ class JsonLinesFile(LineFile):
     def _table(self, block: bytes, line: int) -> pa.Table:
         """Parse a block that starts at this line into a table, with a column for each key that it has."""
         try:
-            table = _read(block)
+            table = _read_with_arrow(block)
             # pyarrow takes text such as "2024-01-31" for a time, but only in a block that has nothing else.
             # Such a column is read again as text, so that all blocks agree.
             guessed = pa.struct(table.schema)
             without_times = _without_times(guessed)
             if without_times != guessed:
-                table = _read(block, pa.schema(without_times))
+                table = _read_with_arrow(block, pa.schema(without_times))
         except pa.ArrowException:
-            return self._as_text(block, line)
+            return self._parse_in_python(block, line)
         while any(pa.types.is_struct(kind) for kind in table.schema.types):
             table = table.flatten()
         # pyarrow accepts two objects on one line, which would put the line numbers out of step.
         lines = sum(not each.isspace() for each in block.splitlines(keepends=True))
         if table.num_rows != lines or any(map(_has_rounded_ids, table.columns)):
-            return self._as_text(block, line)
+            return self._parse_in_python(block, line)
         return table
 
-    def _as_text(self, block: bytes, line: int) -> pa.Table:
+    def _parse_in_python(self, block: bytes, line: int) -> pa.Table:
         """Parse a block in Python. This keeps long integers, takes mixed types, and names a broken line."""
         rows = []
         for number, text in enumerate(block.splitlines(), line):
@@ -81,7 +81,7 @@ class JsonLinesFile(LineFile):
         return pa.table({key: _column([row.get(key) for row in rows]) for key in keys})
 
 
-def _read(block: bytes, schema: pa.Schema | None = None) -> pa.Table:
+def _read_with_arrow(block: bytes, schema: pa.Schema | None = None) -> pa.Table:
     options = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
     return arrow_json.read_json(pa.BufferReader(block), options, arrow_json.ParseOptions(schema))
 

@@ -1,7 +1,7 @@
 """Reads the sparse text formats libsvm (`1 4:0.24 14:0.64`) and libffm (`1 0:4:1 1:14:1`).
 
 A libsvm line is a label and then `index:value` entries, and libffm puts a field's number before each entry.
-The entries stay text here, in columns that are declared to be lists of `id:weight`.
+The entries stay text here, in columns that are marked as lists of `id:weight` for later parsing.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ _ENTRIES = {"libsvm": rf"(?:qid|\d+):{_NUMBER}", "libffm": rf"\d+:\d+:{_NUMBER}"
 
 
 def sparse_format(head: bytes) -> str | None:
-    """Return "libsvm" or "libffm" if most of the file's first lines have that format, and else None."""
+    """Return "libsvm" or "libffm" if most of the file's first lines have that format, and else None.
+
+    `head` is the beginning of the file.
+    """
     lines = _rows(head[: 2**16])[:200]
     for name, entry in _ENTRIES.items():
         # Only each line's start is checked: the last may be cut short, and a mistake is reported later.
@@ -58,7 +61,9 @@ class SparseFile(LineFile):
             lists = ["features"]
         query = ["qid"] if b"qid:" in head else []
         super().__init__(location, ["label", *query, *lists])
-        self.declared = dict.fromkeys(lists, Declared("list", f"{format} features", " ", weighted=True))
+        self.declared = dict.fromkeys(
+            lists, Declared("list", f"{format} features", separator=" ", weighted=True)
+        )
         self.declared |= dict.fromkeys(query, Declared("categorical", f"{format} query"))
 
     def _parse(self, block: bytes, line: int) -> pa.Table:

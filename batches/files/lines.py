@@ -1,7 +1,8 @@
-"""Defines the base class of the text formats, which cuts a file into segments of whole rows unparsed.
+"""`LineFile`, the base class of the text formats, which cuts a file into segments without parsing it.
 
-pyarrow then parses a segment at a time. Its own streaming readers read far ahead on other threads, cannot
-start in the middle of a file, and cannot say on which line a row began.
+A *segment* is a range of bytes that has whole rows. pyarrow then parses a segment at a time. Its own
+streaming readers read far ahead on other threads, cannot start in the middle of a file, and cannot say on
+which line a row began.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from batches.files.location import Location
 from batches.files.part import Part, Piece, Segment, Wanted
 from batches.files.stream import EncodingCheck, count_lines, read_blocks, start_of_plain_text
 
-HEAD_BYTES = 2**18
+HEAD_BYTES = 2**18  # A file's format is detected from about this much of its beginning.
 
 
 class LineFile(Part):
@@ -32,7 +33,7 @@ class LineFile(Part):
     def __init__(self, location: Location, names: list[str], skip: int = 0) -> None:
         super().__init__(location.name, names)
         self.location = location
-        self._skip = skip  # This many bytes come before the first row.
+        self._header_bytes = skip  # This many bytes come before the first row.
 
     def _parse(self, block: bytes, line: int) -> pa.Table:
         """Parse a block of UTF-8 text into a table. `line` is the number of the block's first line."""
@@ -43,14 +44,17 @@ class LineFile(Part):
         return not any_matches(lines, r"^\s*(?:$|#|//)")
 
     def _end_of_rows(self, text: bytes) -> int:
+        """Return the offset at which the last complete row of `text` ends."""
         # A final \r may be the first half of \r\n.
         return max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
 
     def _lines_before_row(self, block: bytes, index: int) -> int:
+        """Return how many lines of the block come before its row at `index`."""
         filled = [at for at, line in enumerate(block.splitlines()) if holds_a_row(line)]
         return filled[index]
 
-    def _endless(self, text: bytes, line: int) -> DataError:
+    def _unfinished_row_error(self, text: bytes, line: int) -> DataError:
+        """Return the error for a row that begins at this line and does not end."""
         return too_long(self.location, line)
 
     def find_segments(self) -> list[Segment]:
@@ -76,18 +80,26 @@ class LineFile(Part):
             return None
 
     def _boundary(self, share: int, shares: int, text_start: int) -> int | None:
+        """Return the offset at which this one of the `shares` byte ranges begins, or None if unknown."""
         if share in (0, shares):
             return self.location.size if share else text_start
-        near = max(self.location.size * share // shares, text_start + self._skip)
+        near = max(self.location.size * share // shares, text_start + self._header_bytes)
         line_break = self.location.read(near, HEAD_BYTES).find(b"\n")
         return None if line_break < 0 else near + line_break + 1
 
     def pieces(self, columns: list[str], wanted: Wanted | None = None) -> Iterator[Piece]:
+        """Yield all segments, or those with a `wanted` row, each with a function that parses it."""
         end = 0
         # Compressed text has no random access: a reader passes over the rows of others, unparsed.
-        start = start_of_plain_text(self.location) if wanted and self.segments else None
-        known = ((segment, None) for segment in self.segments or ())
-        for segment, block in self._scan() if start is None else known:
+        start = None
+        if wanted and self.segments:
+            start = start_of_plain_text(self.location)
+        segments: Iterator[tuple[Segment, bytes | None]]
+        if start is None:
+            segments = self._scan()
+        else:  # The segments are known, and only the wanted ones are read.
+            segments = ((segment, None) for segment in self.segments or ())
+        for segment, block in segments:
             rows = range(end, end + segment.rows)
             end = rows.stop
             if rows and (wanted is None or wanted(rows)):
@@ -112,32 +124,42 @@ class LineFile(Part):
     ) -> Iterator[tuple[Segment, bytes]]:
         """Yield each segment with its text, from the whole file or from `blocks`, which begin at `offset`."""
         check = EncodingCheck(self.name)
-        rest, line = b"", 1
+        rest = b""
+        line = 1
         for more in _ending_in_a_newline(blocks or read_blocks(self.location)):
             rest += more
-            if offset < self._skip:
-                if len(rest) < self._skip:
+            if offset < self._header_bytes:
+                if len(rest) < self._header_bytes:
                     continue
-                offset, line, rest = self._skip, 1 + count_lines(rest[: self._skip]), rest[self._skip :]
+                offset = self._header_bytes
+                line = 1 + count_lines(rest[:offset])
+                rest = rest[offset:]
             # No later line can be too long, because a block is shorter than the limit.
             if first_line_too_long(rest):
                 raise too_long(self.location, line)
             used = 0
-            for end, rows in self._cuts(rest):
+            for end, rows in self._segment_ends(rest):
                 block = rest[used:end]
                 encoding = check(block, line)
-                lines = count_lines(block) if rows is None else rows
                 if rows is None:
+                    lines = count_lines(block)
                     rows = self._parse(_as_utf8(block, encoding), line).num_rows
-                yield Segment(rows, offset + used, len(block), line, lines, encoding), block
-                used, line = end, line + lines
-            rest, offset = rest[used:], offset + used
+                else:
+                    lines = rows
+                segment = Segment(
+                    rows, offset=offset + used, size=len(block), line=line, lines=lines, encoding=encoding
+                )
+                yield segment, block
+                used = end
+                line += lines
+            rest = rest[used:]
+            offset += used
             if len(rest) > MAX_LINE_BYTES:
-                raise self._endless(rest, line)
+                raise self._unfinished_row_error(rest, line)
         if rest.strip():
-            raise self._endless(rest, line)
+            raise self._unfinished_row_error(rest, line)
 
-    def _cuts(self, text: bytes) -> list[tuple[int, int | None]]:
+    def _segment_ends(self, text: bytes) -> list[tuple[int, int | None]]:
         """Return where each segment of `text` ends, and its row count if that is known without parsing."""
         data = np.frombuffer(text, np.uint8)
         ends = np.flatnonzero(data == ord("\n")) + 1
@@ -161,6 +183,7 @@ def any_matches(lines: pa.Array, pattern: str) -> bool:
 
 
 def _has_lone_return(text: bytes, data: np.ndarray, ends: np.ndarray) -> bool:
+    """Return whether any CR is not followed by LF. `data` has the bytes, and `ends` the offsets after LFs."""
     if b"\r" not in text:
         return False
     returns = data[: ends[-1]] == ord("\r")
@@ -188,6 +211,7 @@ def read_head(location: Location, least: int = 0) -> bytes:
             head += block
             if first_line_too_long(head):
                 raise too_long(location, 1)
+            # The first block may be shorter by a byte-order mark.
             enough = len(head) > max(least, HEAD_BYTES - 4) and count_lines(head) > 200
             if enough or len(head) > 2 * MAX_LINE_BYTES:
                 return head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]

@@ -84,13 +84,13 @@ class Location:
     @property
     def partitions(self) -> dict[str, str]:
         """The columns that the folders' names stand for, as Spark and Hive write them: day=7/part-0."""
-        found = {}
+        columns = {}
         for folder in PurePath(self.path).parent.parts:
             # Only folders below the one named count: runs/lr=0.1/clicks.parquet has no column lr.
             if "=" in folder and folder not in PurePath(self.root).parts:
                 name, value = folder.split("=", 1)
-                found[unquote(name)] = unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "")
-        return found
+                columns[unquote(name)] = unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "")
+        return columns
 
 
 def is_url(name: object) -> bool:
@@ -207,8 +207,8 @@ def _remote_files(url: str, all_json: bool) -> list[Location]:
             paths = _data_files(list(details), root, all_json)
             problem = "the folder holds no data file"
         elif filesystem.isfile(root):
-            own = filesystem.info(root)
-            return [Location(name, root, own["size"], filesystem, root, _stamp(own), url)]
+            info = filesystem.info(root)
+            return [Location(name, root, info["size"], filesystem, root=root, stamp=_stamp(info), url=url)]
         else:
             details = filesystem.glob(root, detail=True)
             paths = [path for path in details if details[path]["type"] != "directory"]
@@ -217,9 +217,10 @@ def _remote_files(url: str, all_json: bool) -> list[Location]:
             raise DataError(f"{name}: {problem}")
         found = []
         for path in paths:
-            own = details[path]
-            own_name = without_secrets(filesystem.unstrip_protocol(path))
-            found.append(Location(own_name, path, own["size"], filesystem, root, _stamp(own), url))
+            size = details[path]["size"]
+            stamp = _stamp(details[path])
+            file_name = without_secrets(filesystem.unstrip_protocol(path))
+            found.append(Location(file_name, path, size, filesystem, root=root, stamp=stamp, url=url))
         return found
 
 

@@ -110,20 +110,20 @@ class Part:
         return Piece(rows, partial(table.select, columns), lambda at: f"{self.name}, row {rows[at] + 1}")
 
 
-def joined_segments(shares: list[list[Segment] | None]) -> list[Segment] | None:
-    """Return a whole file's segments from those of its shares, or None if they do not fit together."""
+def joined_segments(by_byte_range: list[list[Segment] | None]) -> list[Segment] | None:
+    """Return a whole file's segments from the results of `find_segments_in`, or None if they do not fit."""
     joined: list[Segment] = []
-    for segments in shares:
+    for segments in by_byte_range:
         if segments is None:
             return None
         for segment in segments:
             if joined:
-                # A share counts its lines from its own start.
+                # Each range counts its lines from its own start.
                 previous = joined[-1]
                 segment = segment._replace(line=previous.line + previous.lines)
             joined.append(segment)
     encodings = {segment.encoding for segment in joined} - {None}
-    if len(encodings) > 1 or not shares[0]:
+    if len(encodings) > 1 or not by_byte_range[0]:
         return None
     return joined
 

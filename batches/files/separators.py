@@ -10,16 +10,19 @@ import re
 from batches.errors import DataError, shown
 
 SPACES = "  "  # This separator stands for any run of spaces and tabs.
-_UNIT_SEPARATOR = "\x1f"
-_SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}
+_UNIT_SEPARATOR = "\x1f"  # This control character, which text does not have, replaces a longer separator.
+_BY_NAME = {"tab": "\t", "\\t": "\t", "space": " "}
 _CELL_WITH_OPENING_QUOTE = rb'(?<![^\x1f\r\n])"[^\x1f\r\n]*'
 _QUOTED_CELL = rb'(?<![^ \t\r\n])"(?:[^"\r\n]|"")*"'
 
 
 def spelled_separator(given: str, what: str) -> str:
-    """Return the separator that a user has typed. Those that are hard to type have names: tab, \\x03."""
+    """Return the separator that a user has typed. Those that are hard to type have names: tab, \\x03.
+
+    `what` names the option in an error.
+    """
     unescaped = re.sub(r"\\x([0-7][0-9a-fA-F])", lambda code: chr(int(code[1], 16)), given)
-    separator = _SPELLED.get(given, unescaped)
+    separator = _BY_NAME.get(given, unescaped)
     if not separator or not separator.isascii() or re.search(r'["\r\n]|\w\w', separator):
         raise DataError(f"the {what} must be ASCII punctuation, 'tab' or like '\\x03', not {shown(given)}")
     return separator

@@ -19,11 +19,12 @@ _LINES = 200
 
 
 def holds_sequences(head: bytes) -> bool:
-    """Return whether the first lines are runs of ids that differ in length, each under an id of its own.
+    """Return whether the first lines are runs of ids that differ in length, each after a different user.
 
     Every id must have a digit, which tells the lines from prose and from a table with a header.
     """
     lines = list(filter(holds_a_row, head.splitlines()))[:_LINES]
+    # The pattern is ids with a digit each, between spaces, tabs or commas.
     if not all(re.fullmatch(rb"(?:[ \t,]*+(?=[^ \t,]*\d)[\w-]++)++[ \t,]*", line) for line in lines):
         return False
     if any(b",," in line.rstrip(b", \t") for line in lines):

@@ -1,6 +1,7 @@
 """`Source`, the entry to this folder: it reads a data set of one or many files as one stream of chunks.
 
-Rows are numbered through all files. Schema inference, the loaders and the command line all read through it.
+A chunk is some thousand rows, and each file or in-memory table is a `Part`. Rows are numbered through all of
+them. Schema inference, the loaders and the command line all read through a Source.
 """
 
 from __future__ import annotations
@@ -49,8 +50,12 @@ class Source:
             raise DataError(f"the decimal mark must be '.' or ',', not {shown(decimal)}")
         if date_order not in (None, "dmy", "mdy"):
             raise DataError(f"the date order must be 'dmy' or 'mdy', not {shown(date_order)}")
-        paths = [data] if isinstance(data, (str, os.PathLike)) else data
-        self.locations = [file for path in paths for file in find_files(path)] if _are_paths(paths) else []
+        paths = data
+        if isinstance(data, (str, os.PathLike)):
+            paths = [data]
+        self.locations = []
+        if _are_paths(paths):
+            self.locations = [file for path in paths for file in find_files(path)]
         self.parts: list[Part]
         if self.locations:
             self.parts = [open_part(file, separator) for file in self.locations]
@@ -76,9 +81,9 @@ class Source:
         """Whether the data is in Criteo's raw format, which has no header."""
         return isinstance(self.parts[0], TextFile) and self.parts[0].dialect.criteo
 
-    def without(self, others: Sequence[Location]) -> Source:
+    def without(self, files: Sequence[Location]) -> Source:
         """Return the same data without these files, under whatever names it has them."""
-        unwanted = {file.identity for file in others}
+        unwanted = {file.identity for file in files}
         kept = [index for index, file in enumerate(self.locations) if file.identity not in unwanted]
         if len(kept) == len(self.locations):
             return self
@@ -108,11 +113,13 @@ class Source:
 
         A file that lacks one of the columns is reported before any row is read.
         """
-        spellings = [names.match(columns, part.names, part.name) for part in self.parts]
+        names_by_part = [names.match(columns, part.names, part.name) for part in self.parts]
         if wanted is not None:
             self.segments()  # Skipping rows needs every part's segments.
         end = 0
-        for part, conventions, names_in_part in zip(self.parts, self._conventions, spellings, strict=True):
+        for part, conventions, names_in_part in zip(
+            self.parts, self._conventions, names_by_part, strict=True
+        ):
             start = end
             wanted_in_part = None
             if wanted is not None:
@@ -120,12 +127,19 @@ class Source:
                 wanted_in_part = partial(_wanted_from, wanted, start)
                 if not wanted(range(start, end)):
                     continue
-            spelling = dict(zip(columns, names_in_part, strict=True))
+            names_in_file = dict(zip(columns, names_in_part, strict=True))
             distinct_names = list(dict.fromkeys(names_in_part))
             for rows, load, locate in part.pieces(distinct_names, wanted_in_part):
                 numbers = np.arange(start + rows.start, start + rows.stop)
                 end = max(end, start + rows.stop)
-                yield Chunk(load, numbers, start + rows.start, locate, conventions, spelling)
+                yield Chunk(
+                    load=load,
+                    rows=numbers,
+                    first=start + rows.start,
+                    locate=locate,
+                    conventions=conventions,
+                    names_in_file=names_in_file,
+                )
 
 
 def _wanted_from(wanted: Wanted, start: int, rows: range) -> bool:

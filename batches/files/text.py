@@ -24,9 +24,10 @@ from batches.files.part import Declared
 from batches.files.separators import delimiter_of, with_delimiter
 from batches.files.stream import count_lines
 
+# The data sets of the RecBole library give each column's type in the header, as in `user_id:token`.
 _RECBOLE = {
     "token": Declared("categorical", "token, by the header"),
-    "token_seq": Declared("list", "token_seq, by the header", " "),
+    "token_seq": Declared("list", "token_seq, by the header", separator=" "),
     "float": Declared("numeric", "float, by the header"),
     "float_seq": Declared("vector", "float_seq, by the header"),
 }
@@ -50,15 +51,18 @@ class TextFile(LineFile):
         elif dialect.criteo:
             self.declared = dict.fromkeys(CRITEO_NUMBERS, Declared("numeric", "raw Criteo"))
             self.declared |= dict.fromkeys(CRITEO_IDS, Declared("categorical", "raw Criteo"))
-        self.dialect, self.separator = dialect, dialect.separator
+        self.dialect = dialect
+        self.separator = dialect.separator
+        # pyarrow splits at one character, so a longer separator is replaced by this one before parsing.
         self._delimiter = delimiter_of(self.separator)
 
         sep = b"\\x%02x" % ord(self._delimiter)
         # A quoted cell that spans lines must end where a cell ends, or a stray quote could swallow rows.
         cell = rb'(?>"(?:[^"\r\n]++|"")*+"[^%b\r\n]*+|"(?:[^"]++|"")*+" *+|(?!")[^%b\r\n]*+)' % (sep, sep)
-        cell = rb" *+" + cell if dialect.padded else cell
+        if dialect.padded:  # Spaces follow the separators.
+            cell = rb" *+" + cell
         self._whole_rows = re.compile(rb"(?:%b(?:%b%b)*+(?:\r\n|\n|\r(?!\Z)))*+" % (cell, sep, cell))
-        self._padding = re.compile(rb'(?<![^%b\r\n]) *+("(?:[^"]++|"")*+")' % sep)
+        self._spaces_before_quote = re.compile(rb'(?<![^%b\r\n]) *+("(?:[^"]++|"")*+")' % sep)
 
     def _each_line_is_a_row(self, lines: pa.Array, text: bytes) -> bool:
         sep = "".join(f"\\x{ord(character):02x}" for character in self.separator)
@@ -83,16 +87,16 @@ class TextFile(LineFile):
         found = self._whole_rows.match(text)
         return found.end() if found else 0
 
-    def _endless(self, text: bytes, line: int) -> DataError:
+    def _unfinished_row_error(self, text: bytes, line: int) -> DataError:
         if count_lines(text) and b'"' in text and not first_line_too_long(text):
             problem = 'a quote opens and is not closed at the end of a cell; write a quote in a cell as ""'
             return DataError(f"{self.name}, line {line}: {problem}")
-        return super()._endless(text, line)
+        return super()._unfinished_row_error(text, line)
 
     def _parse(self, block: bytes, line: int) -> pa.Table:
         block = with_delimiter(block, self.separator)
         if self.dialect.padded and b' "' in block:
-            block = self._padding.sub(rb"\1", block)
+            block = self._spaces_before_quote.sub(rb"\1", block)
         blank = f' \t\xa0"{self._delimiter}'
         try:
             table = csv.read_csv(
@@ -106,12 +110,17 @@ class TextFile(LineFile):
                 csv.ConvertOptions(column_types=dict.fromkeys(self.names, pa.string()), check_utf8=False),
             )
         except pa.ArrowInvalid as error:
-            raise self._ragged(block, line, error) from None
+            raise self._wrong_width_error(block, line, error) from None
         return _without_blank_rows(table)
 
-    def _ragged(self, block: bytes, line: int, error: Exception) -> DataError:
-        rule = "the header has" if self.dialect.headed else "the other rows have"
-        rule = "raw Criteo rows have" if self.dialect.criteo else rule
+    def _wrong_width_error(self, block: bytes, line: int, error: Exception) -> DataError:
+        """Return the error for the block's first row that has too many or too few cells."""
+        if self.dialect.criteo:
+            rule = "raw Criteo rows have"
+        elif self.dialect.headed:
+            rule = "the header has"
+        else:
+            rule = "the other rows have"
         for row in records(block, self._delimiter):
             if len(row.cells) != len(self.names):
                 where = f"{self.name}, line {line + count_lines(block[: row.start])}"
