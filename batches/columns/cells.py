@@ -1,4 +1,4 @@
-"""Reads one column of a chunk in the way that the schema describes it.
+"""Reads one column of a chunk, which is some rows of a file, in the way that the schema describes it.
 
 These functions choose the parser of `batches.values` and its options, so that fitting a schema and encoding
 rows always read a cell alike.
@@ -26,8 +26,8 @@ def read_numbers(chunk: Chunk, column: Column, exact: bool = False) -> np.ndarra
     They are rounded to the precision of float32, unless they are times or `exact` is set.
     """
     if column.kind == "timestamp":
-        conventions, spelled = chunk.conventions_of(column.name)
-        order = partial(conventions.date_order, spelled)
+        conventions, name_in_file = chunk.conventions_of(column.name)
+        order = partial(conventions.date_order, name_in_file)
         return chunk.parse(column.name, partial(to_seconds, date_order=order, form=column.form))
     if column.kind == "vector":
         numbers = chunk.parse(column.name, partial(to_vectors, width=column.width))
@@ -66,9 +66,10 @@ def read_ids(chunk: Chunk, column: Column) -> Bags:
     return chunk.parse(column.name, parser)
 
 
-def read_marks(chunk: Chunk, column: Column) -> np.ndarray:
+def read_value_hashes(chunk: Chunk, column: Column) -> np.ndarray:
     """Return a hash of each row's value, which does not depend on how the file spells it."""
     if not column.holds_ids:
+        # NaN has many bit patterns, so a missing number is hashed as one that no file is likely to have.
         numbers = np.nan_to_num(read_numbers(chunk, column), nan=-np.pi).reshape(len(chunk), -1)
         return mix(numbers.view(np.uint64)).sum(1)
     bags = read_ids(chunk, column)
@@ -83,8 +84,15 @@ def read_id_texts(chunk: Chunk, column: Column) -> pa.Array:
     """Return the text of each id that `read_ids` hashes."""
     if column.kind != "list":
         return chunk.parse(column.name, partial(id_text, form=column.form, null=column.null))
-    spelling = column.separator, column.null, column.padded, column.weighted
-    return id_text(chunk.parse(column.name, lambda values: bag_items(values, *spelling))[0], column.form)
+    parser = partial(
+        bag_items,
+        separator=column.separator,
+        null=column.null,
+        padded=column.padded,
+        weighted=column.weighted,
+    )
+    items, _, _ = chunk.parse(column.name, parser)
+    return id_text(items, column.form)
 
 
 def read_groups(chunk: Chunk, name: str) -> np.ndarray:
@@ -98,5 +106,6 @@ def read_weights(chunk: Chunk, name: str) -> np.ndarray:
 
 
 def _decimal(chunk: Chunk, name: str) -> Decimal:
-    conventions, spelled = chunk.conventions_of(name)
-    return partial(conventions.decimal, spelled)
+    """Return a function that finds the column's decimal mark, from how its file writes numbers."""
+    conventions, name_in_file = chunk.conventions_of(name)
+    return partial(conventions.decimal, name_in_file)

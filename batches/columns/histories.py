@@ -1,6 +1,7 @@
 """Guesses which column has the candidate item that goes with a history, if `--history` does not say.
 
-A history is a list of the items that a user had before. It shares the table of the candidate's column.
+A history is a list of the items that a user had before. The candidate is the item that a row is about, and
+the two columns share an embedding table.
 """
 
 from __future__ import annotations
@@ -19,9 +20,15 @@ def item_of(history: str, columns: Sequence[str]) -> str:
     `hist_brand_ids` goes with `brand_id`, and `history` with `item_id` or the like.
     """
     stems = {name: _stems(name) for name in columns if name != history}
-    echoed = [name for name, own in stems.items() if own and own <= _stems(history) and own != {"user"}]
-    usual = [name for name, own in stems.items() if len(own) == 1 and own <= set(ITEM_WORDS)]
-    for candidates in ([name for name in echoed if name in usual], _named_as_ids(echoed), usual):
+    named_in_history = [
+        name for name, words in stems.items() if words and words <= _stems(history) and words != {"user"}
+    ]
+    named_like_items = [name for name, words in stems.items() if len(words) == 1 and words <= set(ITEM_WORDS)]
+    for candidates in (
+        [name for name in named_in_history if name in named_like_items],
+        _named_as_ids(named_in_history),
+        named_like_items,
+    ):
         if len(candidates) == 1:
             return candidates[0]
     raise DataError(
@@ -41,4 +48,5 @@ def _stems(name: str) -> set[str]:
 
 
 def _named_as_ids(columns: list[str]) -> list[str]:
+    """Return the columns with "id" in their names, or all of them if none has it."""
     return [name for name in columns if "id" in names.words(name)] or columns

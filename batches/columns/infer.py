@@ -84,18 +84,18 @@ class Guess:
         if isinstance(label, str):
             label = [label]
         targets = find_targets(source, label or [])
-        self._asked = _asked(source, [target.column for target in targets], kinds)
+        self._asked_kinds = _asked_kinds(source, [target.column for target in targets], kinds)
         if list_separator is None:
             separator = None
         else:
             separator = spelled_separator(list_separator, "list separator")
         self._sample = sample = first_values(source)
         self._separator = separator
-        named_label = _label_by_name(source, sample, self._asked)
+        named_label = _label_by_name(source, sample, self._asked_kinds)
 
         def column_of(name: str) -> Column:
-            if name in self._asked:
-                return guessing.as_kind(name, sample[name], self._asked[name], "as asked", separator)
+            if name in self._asked_kinds:
+                return guessing.as_kind(name, sample[name], self._asked_kinds[name], "as asked", separator)
             if name == named_label and source.raw_criteo:
                 return Column(name, "label", "raw Criteo")
             if name == named_label:
@@ -112,13 +112,13 @@ class Guess:
         source = self._source
         if length < 1:
             raise DataError(f"history_length must be at least 1, not {length}")
-        for given, of in histories.items():
+        for given, item_column in histories.items():
             (name,) = names.match([given], source.names, source.name)
             others = [column.name for column in self.schema.columns if column.kind not in ("label", "weight")]
-            if of is None:
+            if item_column is None:
                 item = item_of(name, others)
             else:
-                item = names.match([of], source.names, source.name)[0]
+                item = names.match([item_column], source.names, source.name)[0]
             history = self._as_kind(name, "list")
             candidate = self._as_kind(item, "categorical")
             history.history_of = item
@@ -128,8 +128,8 @@ class Guess:
 
     def _as_kind(self, name: str, kind: str) -> Column:
         """Give a column this kind as if the user had asked for it, and return the column."""
-        if self._asked.setdefault(name, kind) != kind:
-            raise DataError(f"column {shown(name)} cannot be both {self._asked[name]} and {kind}")
+        if self._asked_kinds.setdefault(name, kind) != kind:
+            raise DataError(f"column {shown(name)} cannot be both {self._asked_kinds[name]} and {kind}")
         if is_list(self._sample[name].type) and kind != "list":
             raise DataError(
                 f"column {shown(name)} holds lists, but a history needs one candidate in each row"
@@ -149,11 +149,11 @@ class Guess:
         fitter = self._readers.summarise_scattered(
             self._source,
             used or self._source.names[:1],
-            lambda: SchemaFitter(self.schema, encoding, self._asked, rows),
+            lambda: SchemaFitter(self.schema, encoding, self._asked_kinds, rows),
             SchemaFitter.by_columns,
         )
         finished = self._readers.on_every_rank(fitter.finish_columns)
-        return fitter.schema([column for of_rank in finished for column in of_rank])
+        return fitter.schema([column for columns_of_rank in finished for column in columns_of_rank])
 
 
 def label_candidates(source: Source) -> list[str]:
@@ -161,7 +161,7 @@ def label_candidates(source: Source) -> list[str]:
     return [name for name, values in first_values(source).items() if _label_share(values) == 1]
 
 
-def _asked(source: Source, labels: list[str], kinds: Mapping[str, str]) -> dict[str, str]:
+def _asked_kinds(source: Source, labels: list[str], kinds: Mapping[str, str]) -> dict[str, str]:
     """Return the kinds that the user chose, by the source's column names, and refuse any that conflict."""
     pairs = [*kinds.items(), *((label, "label") for label in labels)]
     found = names.match([name for name, _ in pairs], source.names, source.name)
@@ -182,26 +182,28 @@ def _asked(source: Source, labels: list[str], kinds: Mapping[str, str]) -> dict[
 def first_values(source: Source) -> dict[str, pa.Array]:
     """Return each column's first values that are not empty. A column that starts empty is read further."""
     parts: dict[str, list[pa.Array]] = {name: [] for name in source.names}
-    wanted = dict.fromkeys(source.names, _SAMPLE_ROWS)
+    still_needed = dict.fromkeys(source.names, _SAMPLE_ROWS)
     for chunk in source.chunks(source.names):
-        for name in list(wanted):
-            values = _filled(chunk.column(name)).slice(0, wanted[name])
+        for name in list(still_needed):
+            values = _without_empty(chunk.column(name)).slice(0, still_needed[name])
             # The files of one folder may differ in type. The first one that has values decides it.
             if not parts[name] or not sum(map(len, parts[name])):
                 parts[name] = [values]
             elif values.type == parts[name][0].type:
                 parts[name].append(values)
-            wanted[name] -= len(values)
-            if not wanted[name] or (chunk.first > 20 * _SAMPLE_ROWS and wanted[name] < _SAMPLE_ROWS):
-                del wanted[name]
-        if not wanted:
+            still_needed[name] -= len(values)
+            # A column that is nearly always empty is not read to its end, once it has shown any value.
+            searched_enough = chunk.first > 20 * _SAMPLE_ROWS and still_needed[name] < _SAMPLE_ROWS
+            if not still_needed[name] or searched_enough:
+                del still_needed[name]
+        if not still_needed:
             break
     if not any(parts.values()):
         raise DataError(f"{source.name}: no rows of data, only the columns {listed(source.names)}")
     return {name: pa.concat_arrays(arrays) for name, arrays in parts.items()}
 
 
-def _filled(values: pa.Array) -> pa.Array:
+def _without_empty(values: pa.Array) -> pa.Array:
     if pa.types.is_nested(values.type):
         if is_list(values.type):
             return values.drop_null()
@@ -210,6 +212,7 @@ def _filled(values: pa.Array) -> pa.Array:
 
 
 def _label_share(values: pa.Array) -> float:
+    """Return the share of the values that spell a yes or a no."""
     if not len(values) or pa.types.is_nested(values.type):
         return 0.0
     return float((~np.isnan(label_signs(values))).mean())

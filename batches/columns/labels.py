@@ -25,7 +25,7 @@ from batches.values.text import is_missing, mostly, refuse, to_text
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _COMPARED = r"(.+?)\s*(>=|<=|==|!=|>|<|=)\s*(.+?)\s*"
-_ENOUGH_VALUES = 10_000
+_ENOUGH_VALUES = 10_000  # At least this many values are read to tell a yes or no from a number.
 
 
 def find_targets(source: Source, labels: Sequence[str]) -> list[Target]:
@@ -46,13 +46,13 @@ def _target(source: Source, label: str) -> Target:
     return target
 
 
-def comparison_in(label: str, columns: Sequence[str], where: str) -> Target:
+def comparison_in(label: str, columns: Sequence[str], source_name: str) -> Target:
     """Return the yes or no that `label` spells: one of the `columns`, or a comparison of it with a value."""
     compared = re.fullmatch(_COMPARED, label)
     if compared is None or names.key(label) in map(names.key, columns):
-        (column,) = names.match([label], columns, where)
+        (column,) = names.match([label], columns, source_name)
         return Target(column, column)
-    (column,) = names.match([compared[1]], columns, where)
+    (column,) = names.match([compared[1]], columns, source_name)
     if compared[2] == "=":
         comparison = "=="
     else:
@@ -81,9 +81,9 @@ def _holds_amounts(source: Source, column: str) -> bool:
         return False
     values = pa.array(counts)
     rows = np.array(list(counts.values()))
-    odd = np.isnan(label_signs(values))
+    not_yes_or_no = np.isnan(label_signs(values))
     # A stray value among zeros and ones is a mistake to report, not a third grade.
-    stray = odd.sum() <= 1 and rows[odd].sum() <= max(1, rows.sum() // 1000)
+    stray = not_yes_or_no.sum() <= 1 and rows[not_yes_or_no].sum() <= max(1, rows.sum() // 1000)
     return not stray and mostly(np.repeat(looks_numeric(values), rows))
 
 
@@ -113,8 +113,8 @@ def read_label(chunk: Chunk, target: Target, optional: bool) -> np.ndarray:
         _refuse(chunk, target, np.isnan(labels), "is not a label; drop the rows that have none")
     if target.comparison in _COMPARISONS:
         # The threshold is rounded as the values were, or 0.1 would not be at most 0.1.
-        holds = _COMPARISONS[target.comparison](labels, np.float32(target.value))
-        return np.where(np.isnan(labels), np.nan, holds)
+        is_true = _COMPARISONS[target.comparison](labels, np.float32(target.value))
+        return np.where(np.isnan(labels), np.nan, is_true)
     if target.kind == "count":
         _refuse(chunk, target, labels < 0, "is negative, but the training labels were counts")
     if target.kind == "soft":
@@ -131,13 +131,15 @@ def _refuse_text(values: pa.Array) -> None:
     """Refuse words in a numeric label, before the parser of numbers gives advice meant for features."""
     if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
         coded = to_text(values).dictionary_encode()
-        words = ~(looks_numeric(coded.dictionary) | is_missing(coded.dictionary))
-        digits = np.array(
-            [any(map(str.isdigit, word)) for word in coded.dictionary.filter(words).to_pylist()], bool
+        is_word = ~(looks_numeric(coded.dictionary) | is_missing(coded.dictionary))
+        has_digit = np.array(
+            [any(map(str.isdigit, word)) for word in coded.dictionary.filter(is_word).to_pylist()], bool
         )
-        words[words] = ~digits
-        refuse(words[coded.indices.to_numpy()], "is not a number, as this label must be")
+        # Text with a digit may still be a number, such as 1e5, so it is left to the parser.
+        is_word[is_word] = ~has_digit
+        refuse(is_word[coded.indices.to_numpy()], "is not a number, as this label must be")
 
 
 def _refuse(chunk: Chunk, target: Target, bad: np.ndarray, problem: str) -> None:
+    """Raise a DataError with the file and line of the first `bad` row, if there is one."""
     chunk.parse(target.column, lambda _: refuse(bad, problem))

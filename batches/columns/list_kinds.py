@@ -14,7 +14,7 @@ from batches.values.lists import PADDING, WEIGHTED_ITEM, vector_items
 from batches.values.numbers import looks_numeric
 from batches.values.text import is_list, is_missing, mask, matches, mostly, to_text
 
-_SURE_SEPARATORS = "\x03\x02|"  # These do not occur in prose.
+_SURE_SEPARATORS = "\x03\x02|"  # These do not occur in prose. Hive separates with the bytes 3 and 2.
 _SEPARATORS = _SURE_SEPARATORS + ";,^ "
 _SAMPLE_CELLS = 5000
 
@@ -44,14 +44,15 @@ def _splits_into_items(text: pa.Array, separator: str, named_as_list: bool) -> b
     items = pc.utf8_trim_whitespace(lists.flatten())
     if is_weighted(items):
         return True
-    coded = mostly(matches(items, r"\w*\d\w*"))
+    items_have_digits = mostly(matches(items, r"\w*\d\w*"))
     if separator == " " and not mostly(matches(text, r"\w*\d\w*(?: \w*\d\w*)*")):
         return False
     lengths = pc.unique(pc.list_value_length(lists)).to_pylist()
     # "Smith, John" always has two parts. A history of a fixed length has more, or says so by its name.
-    fixed = coded and (max(lengths) > 2 or named_as_list)
+    fixed_length_list = items_have_digits and (max(lengths) > 2 or named_as_list)
+    # The items of lists come from a limited set, so few of them are distinct.
     recurring = len(pc.unique(items)) < max(len(pc.unique(text)), len(items) / 3)
-    return (len(lengths) > 2 or fixed) and recurring
+    return (len(lengths) > 2 or fixed_length_list) and recurring
 
 
 def any_separator(text: pa.Array) -> str:
@@ -69,7 +70,10 @@ def is_weighted(items: pa.Array) -> bool:
 
 
 def is_padded(items: pa.Array, rows: np.ndarray) -> bool:
-    """Return whether the lists have one length, and zeros stand only at their ends or only in front."""
+    """Return whether the lists have one length, and zeros stand only at their ends or only in front.
+
+    `rows` has the row that each item comes from.
+    """
     lengths = np.unique(np.unique(rows, return_counts=True)[1])
     if len(lengths) != 1 or lengths[0] < 2:
         return False
@@ -91,12 +95,12 @@ def has_one_length(values: pa.Array) -> bool:
 
 
 def is_vector(values: pa.Array) -> bool:
-    """Return whether the lists have one length, and hold only fractions or flags, which cannot be ids."""
+    """Return whether the lists have one length, and have fractions or only 0 and 1, so are not ids."""
     values = values.slice(0, 500)
     if not is_list(values.type):
         # Values such as 1,5 and 1.234,5 have a comma, but are single numbers.
-        listed = matches(values, r"(?s)[\[({].*[\])}]|.*[\s\x02\x03,;|^].*")
-        if not mostly(listed) or not mostly(listed & ~looks_numeric(values)):
+        has_separator = matches(values, r"(?s)[\[({].*[\])}]|.*[\s\x02\x03,;|^].*")
+        if not mostly(has_separator) or not mostly(has_separator & ~looks_numeric(values)):
             return False
     if not has_one_length(values):
         return False
@@ -105,5 +109,5 @@ def is_vector(values: pa.Array) -> bool:
     text = text.filter(~is_missing(text))
     if not len(text) or not mostly(matches(text, r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")):
         return False
-    flags = lengths.max() > 2 and matches(text, r"[01](?:\.0*)?").all()
-    return bool(flags or matches(text, r".*\.\d*[1-9].*|.*[eE]-\d+").any())
+    only_zeros_and_ones = lengths.max() > 2 and matches(text, r"[01](?:\.0*)?").all()
+    return bool(only_zeros_and_ones or matches(text, r".*\.\d*[1-9].*|.*[eE]-\d+").any())

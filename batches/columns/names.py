@@ -31,8 +31,8 @@ def split_type(name: str) -> tuple[str, str]:
     return (name, "")
 
 
-def match(wanted: Sequence[str], names: Sequence[str], where: str) -> list[str]:
-    """Return, for each wanted name, the one of `names` that it means. `where` names the file in errors."""
+def match(wanted: Sequence[str], names: Sequence[str], source_name: str) -> list[str]:
+    """Return, for each wanted name, the one of `names` that it means. `source_name` is for errors."""
     by_key: dict[str, list[str]] = {}
     for name in names:
         by_key.setdefault(key(name), []).append(name)
@@ -41,14 +41,16 @@ def match(wanted: Sequence[str], names: Sequence[str], where: str) -> list[str]:
         if key(name) not in by_key:
             wanted[index] = split_type(name)[0]
     if missing := [name for name in wanted if key(name) not in by_key]:
-        raise DataError(f"{where}: no column {listed(missing)}; the columns are {listed(list(names))}")
-    found = []
+        raise DataError(f"{source_name}: no column {listed(missing)}; the columns are {listed(list(names))}")
+    matched = []
     for name in wanted:
         candidates = by_key[key(name)]
         if name in candidates:
-            found.append(name)
+            matched.append(name)
         elif len(candidates) == 1:
-            found.append(candidates[0])
+            matched.append(candidates[0])
         else:
-            raise DataError(f"{where}: {shown(name)} could be any of {listed(candidates)}; spell it exactly")
-    return found
+            raise DataError(
+                f"{source_name}: {shown(name)} could be any of {listed(candidates)}; spell it exactly"
+            )
+    return matched

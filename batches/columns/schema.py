@@ -44,17 +44,18 @@ class Column:
     name: str
     kind: str
     reason: str = ""
-    missing: int = 0
-    distinct: int = 0
+    missing: int = 0  # This many training rows have no value.
+    distinct: int = 0  # The training rows have this many different values. A large number is an estimate.
+    # For ids, `form` says which spellings are one id: "integer" (7.0 is 7), "boolean" (yes is true) or
+    # "text". For times, it is "yymmddhh" or "yyyymmddhh" if they are written so.
+    form: str = ""
+    separator: str = "|"  # This stands between a list's items.
+    mean_length: float = 1.0
     # An id is looked up in `vocabulary`, which has sorted hashes, and gets row 0 if it is not there. If
     # `hashed_rows` is set, the id is hashed into that many rows instead.
-    form: str = ""
-    separator: str = "|"
-    mean_length: float = 1.0
     hashed_rows: int = 0
-    mapped: bool = (
-        False  # The table takes the hashes themselves, and gives up to `hashed_rows` of them a row.
-    )
+    # A mapped table takes the hashes themselves, and gives up to `hashed_rows` of them a row each.
+    mapped: bool = False
     vocabulary: np.ndarray = field(default_factory=_no_hashes, repr=False, compare=False)
     # A number or a time falls into a bucket between `edges`. Its value goes through a signed log if `log` is
     # set, and is then standardised by `center` and `scale`.
@@ -72,12 +73,14 @@ class Column:
     null: str = ""
     padded: bool = False
     weighted: bool = False
-    # Changed data is noticed by the share of unknown ids to expect, and a hashed column's smallest hashes.
+    # These two serve to notice changed data: the share of unknown ids to expect in new rows, and for a hashed
+    # column, which has no vocabulary, the smallest hashes of its training ids.
     unknown_share: float = 0.0
     sample: np.ndarray = field(default_factory=_no_hashes, repr=False, compare=False)
     # Once a vocabulary has grown, this has the row of each of its ids. Until then, they are rows 1, 2, 3, ...
     vocabulary_rows: np.ndarray = field(default_factory=_no_hashes, repr=False, compare=False)
-    # A history shares the table of the column `history_of`, and only its last `history_length` ids count.
+    # A history is a list of a user's past items. It shares the table of the item's column, `history_of`, and
+    # only its last `history_length` ids count.
     history_of: str = ""
     history_length: int = 0
     side: str = ""  # In a log of events, this says whether the column describes the "user" or the "item".
@@ -113,14 +116,14 @@ class Column:
         if self.kind == "vector":
             return {"": 2}  # One row is for a missing vector, and one for any other.
         tables = {}
-        buckets = ""
+        bucket_ending = ""
         if self.holds_ids:
             tables[""] = self.hashed_rows or len(self.vocabulary) + 1
-            buckets = "_amount"
+            bucket_ending = "_amount"
         if self.edges:
-            tables[buckets] = len(self.edges) + 2  # Row 0 is for a missing value.
+            tables[bucket_ending] = len(self.edges) + 2  # Row 0 is for a missing value.
         if self.kind == "timestamp":
-            return {**tables, "_hour": 25, "_weekday": 8}
+            return {**tables, "_hour": 24 + 1, "_weekday": 7 + 1}
         return tables
 
     def dense_names(self) -> list[str]:
@@ -166,6 +169,7 @@ class Schema:
     """The columns of a data set and its labels, as `infer_schema` found them.
 
     `rows` counts all the rows that were read, and `fitted_rows` those that the statistics come from.
+    `group` names the column for grouped AUC. `notes` are remarks for the user on how the data was read.
     `warnings` name the columns that are likely leaks of a label. `time_order` names the columns that order a
     log of events, the most significant first.
     """
@@ -226,18 +230,19 @@ class Schema:
     def features(self) -> list[Feature]:
         """The keys of a batch's `sparse` field, in order."""
         # Keys name modules and saved tensors, so they are plain whatever the column is called.
-        found: list[Feature] = []
+        features: list[Feature] = []
         for column in self.inputs:
             stem = re.sub(r"[^a-z0-9]+", "_", column.name.lower()).strip("_")[:32]
             for ending, rows in column.table_rows().items():
-                found.append(
-                    Feature(f"t{len(found)}_{stem}{ending}", column.name, rows, column.kind == "list")
+                features.append(
+                    Feature(f"t{len(features)}_{stem}{ending}", column.name, rows, column.kind == "list")
                 )
-        return found
+        return features
 
     @property
     def histories(self) -> dict[str, str]:
         """A map from each history's feature key to the key of the item whose table it reads."""
+        # In reverse, a column's first feature, that of its ids, overwrites its later ones.
         keys = {feature.column: feature.key for feature in reversed(self.features)}
         return {keys[column.name]: keys[column.history_of] for column in self.inputs if column.history_of}
 

@@ -21,7 +21,7 @@ from batches.containers.jagged import is_jagged, is_keyed, jagged_rows
 _ITEMS_SHOWN = 8
 
 
-class _Rows:
+class _BatchSize:
     """The descriptor behind `batch_size`. Unlike a property, it gives way to a field of that name."""
 
     def __get__(self, batch: Any, owner: type) -> int:
@@ -38,7 +38,7 @@ class DataclassBatch:
     """
 
     __slots__ = ()
-    batch_size = _Rows()
+    batch_size = _BatchSize()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -106,11 +106,14 @@ def _describe(value: Any) -> str:
     return repr(value)
 
 
-class _Made(type):
-    """The metaclass of what `from_fields` makes. No module names such a class, so it pickles by recipe."""
+class _MadeFromFields(type):
+    """The metaclass of what `from_fields` makes.
+
+    pickle cannot find such a class in any module, so it stores its recipe: the arguments of `_make_class`.
+    """
 
 
-_made: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_classes_by_token: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
 def _make_class(
@@ -120,15 +123,15 @@ def _make_class(
 
     By the token, a batch that comes back from a DataLoader worker gets the very class that it started from.
     """
-    made = _made.get(token)
+    made = _classes_by_token.get(token)
     if made is None:
         types = types or {}
         namespace: dict[str, Any] = dict.fromkeys(names)
         namespace["__annotations__"] = {field: types.get(field, Any) for field in names}
         namespace["__recipe__"] = (base, name, names, token)
-        undecorated: type = _Made(name, (base,), namespace)
+        undecorated: type = _MadeFromFields(name, (base,), namespace)
         made = dataclasses.dataclass(undecorated)
-        _made[token] = made
+        _classes_by_token[token] = made
     return made
 
 
@@ -140,4 +143,4 @@ def _reduce_class(made: type) -> Any:
     return (_make_class, recipe)
 
 
-copyreg.pickle(_Made, _reduce_class)
+copyreg.pickle(_MadeFromFields, _reduce_class)

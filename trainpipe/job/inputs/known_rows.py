@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from batches import Schema, Source
-from batches.columns.cells import read_marks
+from batches.columns.cells import read_value_hashes
 from batches.columns.labels import read_labels
 from batches.columns.schema import Column, Target
 from batches.files.chunk import Chunk
@@ -179,7 +179,7 @@ class _Hashes:
         for label in labels.T:
             hashes = mix(hashes + label.astype(np.float64).view(np.uint64))
         for column in self._columns:
-            hashes = mix(hashes + read_marks(chunk, column))
+            hashes = mix(hashes + read_value_hashes(chunk, column))
         self.rows.append(chunk.rows)
         self.hashes.append(hashes)
 
