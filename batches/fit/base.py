@@ -13,7 +13,7 @@ from batches.files.chunk import Chunk
 from batches.fit.evidence import TrainingRows
 from batches.fit.leaks import Evidence
 
-FEWEST_TO_CALL_UNIQUE = 20
+FEWEST_TO_CALL_UNIQUE = 20  # With fewer rows, a column may have a different value in each by chance.
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ class Encoding:
 class Fitter:
     """Collects one column's statistics. If the user `asked` for the column's kind, that is never changed.
 
-    Each reader has a fitter of its own, and they are merged at the end. They share the column, so only
-    `finish` may write to it.
+    Each thread and rank that reads the data has a fitter of its own, and they are merged at the end. They
+    share the column, so only `finish` may write to it.
     """
 
     def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
         self.column = column
         self.encoding = encoding
         self.asked = asked
-        self.evidence = Evidence(targets)
+        self.evidence = Evidence(targets)  # This samples the column beside the labels, to find a leak.
         self.notes: list[tuple[int, str]] = []  # Each has its row's number, and only the earliest is shown.
         self.rows = self.missing = self.infinite = 0
 
@@ -56,7 +56,7 @@ class Fitter:
         raise NotImplementedError
 
     def merge(self, other: Self) -> None:
-        """Add the statistics that another reader has collected for the same column."""
+        """Add the statistics that another fitter has collected for the same column."""
         self.evidence.merge(other.evidence)
         self.notes += other.notes
         self.rows += other.rows
@@ -69,6 +69,7 @@ class Fitter:
         self.column.infinite = self.infinite
 
     def _leave_out(self, reason: str) -> None:
+        """Mark the column as ignored, unless the user asked for its kind."""
         if not self.asked:
             self.column.kind = "ignored"
             self.column.reason = reason

@@ -15,17 +15,17 @@ from batches.fit.sketches import Sample
 from batches.values.ids import MISSING
 
 _SAMPLE_ROWS = 2**14  # This many rows are sampled of each class.
-_SCORED_ROWS = 2**12
-_DECISIVE_AUC = 0.98
-_FEWEST_OF_A_CLASS = 15
+_SCORED_ROWS = 2**12  # The column's AUC is computed on this many of them.
+_DECISIVE_AUC = 0.98  # A column that reaches this AUC alone is a likely leak.
+_FEWEST_OF_A_CLASS = 15  # With fewer rows of either class, no leak is reported.
 _FREQUENT_SHARE = 0.05  # A value is frequent from this share of the rarer class on.
 # A value counts as a leak once it has this many rows, all of one class. One that is right nine times in ten
 # is merely a strong feature, and is seldom right so often.
 _PURE_ROWS = 30
-_FEWEST_TO_TELL = 200
+_FEWEST_TO_TELL = 200  # It takes this many rows of each class to tell ids from amounts.
 _CONVINCING = 3.0  # An effect counts from this many standard errors on.
-_BUCKETS = 32
-_STRONG = 2.0  # The values' own effects are so many times the noise in their rows.
+_BUCKETS = 32  # Numbers are grouped with their neighbours into at most this many quantile buckets.
+_STRONG = 2.0  # The values' effects on the label are strong from so many times their rows' noise on.
 
 
 class TrainingRows(NamedTuple):
@@ -49,33 +49,35 @@ class ByClass:
         self.samples = Sample(_SAMPLE_ROWS), Sample(_SAMPLE_ROWS)
 
     def add(self, values: np.ndarray, keys: np.ndarray, labels: np.ndarray | None) -> None:
+        """Sample these values. `keys` are random numbers that choose the sample, and `labels` are bools."""
         if labels is not None:
-            for sample, own in zip(self.samples, (~labels, labels), strict=True):
-                sample.add(values[own], keys[own])
+            for sample, in_class in zip(self.samples, (~labels, labels), strict=True):
+                sample.add(values[in_class], keys[in_class])
 
     def merge(self, other: ByClass) -> None:
         for ours, theirs in zip(self.samples, other.samples, strict=True):
             ours.merge(theirs)
 
-    def leak(self, rows: tuple[int, int], single: bool = True) -> str | None:
+    def leak(self, class_sizes: tuple[int, int], one_value_a_row: bool = True) -> str | None:
         """Return why the column is a likely leak, or None.
 
-        `rows` counts the negative and the positive rows. `single` is False for a column of lists.
+        `class_sizes` counts the negative and the positive rows. `one_value_a_row` is False for lists.
         """
-        if min(rows) < _FEWEST_OF_A_CLASS or not self.samples[0].seen:
+        if min(class_sizes) < _FEWEST_OF_A_CLASS or not self.samples[0].seen:
             return None
         values = [sample.values() for sample in self.samples]
-        rarer = int(rows[1] <= rows[0])
+        rarer = int(class_sizes[1] <= class_sizes[0])
         rare = values[rarer]
         common = values[1 - rarer]
-        sampled_rows = rows[rarer] * len(rare) / self.samples[rarer].seen  # A list has several values a row.
+        # The sample counts values, of which a list has several in a row.
+        sampled_rows = class_sizes[rarer] * len(rare) / self.samples[rarer].seen
         convincing = min(_PURE_ROWS, max(sampled_rows / 2, _FEWEST_OF_A_CLASS))
         frequent = max(convincing, _FREQUENT_SHARE * sampled_rows)
 
         only = f"only where the label is {('negative', 'positive')[rarer]}"
         if _missing(common).all() and (~_missing(rare)).sum() >= frequent:
             return f"it is filled {only}"
-        if single and (score := _auc_alone(*values)) >= _DECISIVE_AUC:
+        if one_value_a_row and (score := _auc_alone(*values)) >= _DECISIVE_AUC:
             return f"it alone nearly decides the label, with an AUC of {score:.3f}"
         rare = comparable(rare)
         common = np.unique(comparable(common))
@@ -125,6 +127,7 @@ def comparable(values: np.ndarray) -> np.ndarray:
     """Return the values as bit patterns, so that one NaN equals another."""
     if values.dtype == np.uint64:
         return values
+    # Adding 0.0 turns -0.0 into 0.0.
     return np.where(np.isnan(values), np.nan, values + 0.0).view(np.uint64)
 
 
@@ -149,12 +152,12 @@ def _auc_of_ids(ids: np.ndarray, labels: np.ndarray) -> float:
     Each half of the rows is predicted from the other half. Otherwise every rare id would predict its own
     label.
     """
-    names, index = np.unique(ids, return_inverse=True)
+    distinct_ids, index = np.unique(ids, return_inverse=True)
     scores = np.zeros(len(ids))
     odd = np.arange(len(ids)) % 2 == 1
     for half in (odd, ~odd):
-        positive = np.bincount(index[~half & labels], minlength=len(names)) / labels.sum()
-        negative = np.bincount(index[~half & ~labels], minlength=len(names)) / (~labels).sum()
+        positive = np.bincount(index[~half & labels], minlength=len(distinct_ids)) / labels.sum()
+        negative = np.bincount(index[~half & ~labels], minlength=len(distinct_ids)) / (~labels).sum()
         scores[half] = ((positive - negative) / (positive + negative + 1 / len(ids)))[index[half]]
     return _auc(scores, labels)
 

@@ -21,7 +21,7 @@ from batches.loading.encode import Encoder
 from batches.loading.readers import Readers
 from batches.loading.shares import Chooser
 
-_NEARLY_ALL = 0.9
+_NEARLY_ALL = 0.9  # If this share of a column's ids is new, they may be known ones in another spelling.
 
 
 def grown(
@@ -36,29 +36,29 @@ def grown(
     seen = readers.summarise(source, columns, lambda: _NewIds(schema, encoder, rows, encoding))
     if not seen.training_rows:
         raise DataError(f"{source.name}: too few rows ({seen.rows}) to train on")
-    later = copy.deepcopy(schema)
-    later.rows = seen.rows
-    later.fitted_rows = seen.training_rows
-    later.notes = []
-    for column in later.inputs:
-        column.missing = round(column.missing * later.fitted_rows / max(schema.fitted_rows, 1))
+    extended = copy.deepcopy(schema)
+    extended.rows = seen.rows
+    extended.fitted_rows = seen.training_rows
+    extended.notes = []
+    for column in extended.inputs:
+        column.missing = round(column.missing * extended.fitted_rows / max(schema.fitted_rows, 1))
         if column.name in seen.counts:
-            later.notes += _grow(column, seen.counts[column.name], encoding)
-    later.share_vocabularies()
+            extended.notes += _grow(column, seen.counts[column.name], encoding)
+    extended.share_vocabularies()
     for counts in seen.drift.counts.values():
         # New ids are expected, and have just been counted. If nearly all are, they may be respelled.
         if counts["unknown"] < _NEARLY_ALL * counts["ids"]:
             del counts["unknown"]
-    seen.drift.unmatched.clear()  # The job counts unmatched rows itself when it joins the tables.
-    later.warnings = schema.warnings + seen.drift.warnings(schema)
-    return later
+    seen.drift.unmatched.clear()  # The caller counts the rows that have no match in a joined file.
+    extended.warnings = schema.warnings + seen.drift.warnings(schema)
+    return extended
 
 
 def _grow(column: Column, counts: IdCounts, encoding: Encoding) -> list[str]:
     """Append the frequent new ids to the column's vocabulary, and return notes about that."""
-    known = len(column.vocabulary)
+    known_count = len(column.vocabulary)
     new = counts.at_least(encoding.min_count)
-    room = max(encoding.max_table_rows - known - 1, 0)
+    room = max(encoding.max_table_rows - known_count - 1, 0)
     notes = []
     if len(new):
         notes.append(f"column {shown(column.name)} has {min(len(new), room):,} new ids")
@@ -66,7 +66,9 @@ def _grow(column: Column, counts: IdCounts, encoding: Encoding) -> list[str]:
         notes.append(f"the table of column {shown(column.name)} is full; raise max_table_rows for more ids")
         new = counts.ids[np.argsort(-counts.counts.astype(np.int64), kind="stable")[: min(len(new), room)]]
     hashes = np.concatenate([column.vocabulary, new])
-    rows = np.concatenate([column.rows_of_vocabulary(), known + 1 + np.arange(len(new), dtype=np.int32)])
+    rows = np.concatenate(
+        [column.rows_of_vocabulary(), known_count + 1 + np.arange(len(new), dtype=np.int32)]
+    )
     order = np.argsort(hashes)
     column.vocabulary = hashes[order]
     column.vocabulary_rows = rows[order]
@@ -75,11 +77,14 @@ def _grow(column: Column, counts: IdCounts, encoding: Encoding) -> list[str]:
 
 
 class _NewIds:
-    """A summary that counts the ids in the training rows which their column's vocabulary lacks."""
+    """Counts the ids in the training rows which their column's vocabulary lacks. It is a `Summary`.
+
+    The ids of a history, a list of past items, are counted under the item's column, whose table it reads.
+    """
 
     def __init__(self, schema: Schema, encoder: Encoder, rows: Chooser | None, encoding: Encoding) -> None:
         self._encoder = encoder
-        self._rows = rows
+        self._is_training = rows
         self._columns = [column for column in schema.inputs if column.holds_ids and not column.hashed_rows]
         tables = {column.history_of or column.name for column in self._columns}
         self.counts = {name: IdCounts(encoding.max_table_rows) for name in tables}
@@ -93,10 +98,10 @@ class _NewIds:
 
     def add(self, chunk: Chunk) -> None:
         self._encoder.encode(chunk, self.drift)
-        if self._rows is None:
+        if self._is_training is None:
             training = chunk
         else:
-            training = chunk.take(self._rows(chunk.rows))
+            training = chunk.take(self._is_training(chunk.rows))
         self.rows += len(chunk)
         self.training_rows += len(training)
         if not len(training):

@@ -25,10 +25,11 @@ from batches.values.ids import MISSING, id_text, mix
 from batches.values.lists import Bags
 from batches.values.text import is_empty, is_missing, mask, matches, to_text
 
-_ID_SAMPLE = 2**12
-_HEAVY_ITEM = 10.0  # If any item of a column's lists is heavier, its weights go through a signed log.
-_FEW_VALUES = 16
-_ROWS_TO_LEARN_PAIRS = 30
+_ID_SAMPLE = 2**12  # A hashed column stores this many of its smallest hashes, to notice changed data later.
+_LARGE_WEIGHT = 10.0  # If an `id:weight` item has a larger one, its column's weights go through a log.
+_FEW_VALUES = 16  # Whole numbers with at most this many values are always read as ids.
+_ROWS_TO_LEARN_PAIRS = 30  # With this many rows of an id, a model can learn its interactions with others.
+_NEARLY_ALL = 0.95
 _FREQUENT = 100  # A value with this many rows is too frequent for the model to memorise their labels.
 
 
@@ -38,8 +39,8 @@ class IdFitter(Fitter):
     def __init__(self, column: Column, encoding: Encoding, asked: bool, targets: Sequence[Target]) -> None:
         super().__init__(column, encoding, asked, targets)
         self.counts = IdCounts(max(encoding.max_vocabulary, _ID_SAMPLE))
-        self.items = 0
-        self.heaviest = 0.0
+        self.id_count = 0  # This counts every occurrence, of which a list has several in a row.
+        self.largest_weight = 0.0
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
         bags = read_ids(chunk, self.column)
@@ -49,9 +50,9 @@ class IdFitter(Fitter):
             hashes = self._add_lists(bags, training)
         self.counts.add(hashes[hashes != MISSING])
         self.rows += len(training.keys)
-        self.items += len(hashes)
+        self.id_count += len(hashes)
         if self.column.form == "integer" and bags.lengths is None and not self.notes and not self.asked:
-            self._note_stranger(chunk)
+            self._note_first_text(chunk)
 
     def _add_single(self, bags: Bags, training: TrainingRows) -> np.ndarray:
         hashes = bags.ids[training.mask]
@@ -61,29 +62,31 @@ class IdFitter(Fitter):
 
     def _add_lists(self, bags: Bags, training: TrainingRows) -> np.ndarray:
         assert bags.lengths is not None
-        own = np.repeat(training.mask, bags.lengths)
+        in_training = np.repeat(training.mask, bags.lengths)
         lengths = bags.lengths[training.mask]
-        hashes = bags.ids[own]
+        hashes = bags.ids[in_training]
         empty = lengths == 0
         self.missing += int(empty.sum())
         if bags.weights is not None:
-            self.heaviest = max(self.heaviest, float(np.abs(bags.weights[own]).max(initial=0)))
+            self.largest_weight = max(
+                self.largest_weight, float(np.abs(bags.weights[in_training]).max(initial=0))
+            )
         if training.labels is not None:
             keys = mix(np.repeat(training.keys, lengths) + hashes)
             self.evidence.add(hashes, keys, np.repeat(training.labels, lengths, axis=0))
             self.evidence.add(np.full(empty.sum(), MISSING), training.keys[empty], training.labels[empty])
         return hashes
 
-    def _note_stranger(self, chunk: Chunk) -> None:
+    def _note_first_text(self, chunk: Chunk) -> None:
         """Note the first text among whole numbers.
 
         It is a valid id, but may be a mistake or show a wrong guess.
         """
         text = chunk.parse(self.column.name, lambda values: id_text(values, "integer", self.column.null))
-        odd = ~(mask(pc.ascii_is_decimal(text)) | is_empty(text))
-        if odd.any() and (odd := odd & ~matches(text, r"-\d+")).any():
-            index = int(np.argmax(odd))
-            where = chunk.where(index, self.column.name)
+        is_text = ~(mask(pc.ascii_is_decimal(text)) | is_empty(text))
+        if is_text.any() and (is_text := is_text & ~matches(text, r"-\d+")).any():
+            index = int(np.argmax(is_text))
+            where = chunk.locate_cell(index, self.column.name)
             value = shown(text[index].as_py())
             note = f"{where}: {value} follows whole numbers; it is kept as one more id"
             self.notes.append((int(chunk.rows[index]), note))
@@ -91,8 +94,8 @@ class IdFitter(Fitter):
     def merge(self, other: Self) -> None:
         super().merge(other)
         self.counts.merge(other.counts)
-        self.items += other.items
-        self.heaviest = max(self.heaviest, other.heaviest)
+        self.id_count += other.id_count
+        self.largest_weight = max(self.largest_weight, other.largest_weight)
 
     def finish(self) -> None:
         super().finish()
@@ -100,12 +103,12 @@ class IdFitter(Fitter):
         counts = self.counts
         encoding = self.encoding
         single = column.kind == "categorical"
-        occurrences = self.items
+        occurrences = self.id_count
         if single:
             occurrences = self.rows - self.missing
         column.distinct = min(counts.distinct, occurrences)
-        column.mean_length = self.items / max(self.rows, 1)
-        column.log = self.heaviest > _HEAVY_ITEM
+        column.mean_length = self.id_count / max(self.rows, 1)
+        column.log = self.largest_weight > _LARGE_WEIGHT
         # One id with weights that vary is still a feature.
         constant = not (column.weighted and column.distinct) and self._leave_out_if_constant()
         if not constant and single and self.all_unique:
@@ -133,19 +136,20 @@ class IdFitter(Fitter):
 
 
 class ItemFitter(IdFitter):
-    """Fits the column of the candidate item, whose table also gets rows for the ids in its histories.
+    """Fits the column of the item that a row is about, the *candidate*.
 
-    `own_items` has, for each history, a sample of whether it contains its row's candidate. That is checked
-    for a leak.
+    A *history* is a column that lists a user's past items. It shares the candidate's table, so its ids count
+    towards the vocabulary. `candidate_in_history` samples, for each history, whether it contains its row's
+    candidate. That is checked for a leak of the label.
     """
 
     def __init__(
         self, column: Column, encoding: Encoding, histories: list[Column], targets: Sequence[Target]
     ) -> None:
-        super().__init__(column, encoding, True, targets)
+        super().__init__(column, encoding, asked=True, targets=targets)
         self._histories = histories
-        self.in_histories = 0
-        self.own_items = {history.name: Evidence(targets) for history in histories}
+        self.ids_in_histories = 0
+        self.candidate_in_history = {history.name: Evidence(targets) for history in histories}
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
         super().add(chunk, training)
@@ -156,21 +160,23 @@ class ItemFitter(IdFitter):
             rows = np.repeat(np.arange(len(chunk)), bags.lengths)
             hashes = bags.ids[training.mask[rows]]
             self.counts.add(hashes)
-            self.in_histories += len(hashes)
+            self.ids_in_histories += len(hashes)
 
-            holds_own = np.zeros(len(chunk))
-            holds_own[rows[bags.ids == candidates[rows]]] = 1
-            self.own_items[history.name].add(holds_own[training.mask], training.keys, training.labels)
+            holds_candidate = np.zeros(len(chunk))
+            holds_candidate[rows[bags.ids == candidates[rows]]] = 1
+            self.candidate_in_history[history.name].add(
+                holds_candidate[training.mask], training.keys, training.labels
+            )
 
     def merge(self, other: Self) -> None:
         super().merge(other)
-        self.in_histories += other.in_histories
-        for name, evidence in self.own_items.items():
-            evidence.merge(other.own_items[name])
+        self.ids_in_histories += other.ids_in_histories
+        for name, evidence in self.candidate_in_history.items():
+            evidence.merge(other.candidate_in_history[name])
 
     def finish(self) -> None:
-        self.rows += self.in_histories  # These totals cap the estimate of the number of distinct ids.
-        self.items += self.in_histories
+        self.rows += self.ids_in_histories  # These totals cap the estimate of the number of distinct ids.
+        self.id_count += self.ids_in_histories
         super().finish()
 
 
@@ -205,15 +211,15 @@ class WholeNumberFitter(Fitter):
         ids = self.as_ids
         amounts = self.as_amounts
         self.evidence = amounts.evidence
-        as_ids = self._act_as_ids()
-        if self._only_amounts(as_ids):
+        act_as_ids = self._act_as_ids()
+        if self._only_amounts(act_as_ids):
             column.kind = "numeric"
             column.reason = "amounts, by the values"
             column.amount = False
             column.form = ""
             amounts.finish()
             return
-        if as_ids is False:
+        if act_as_ids is False:
             ids.encoding = replace(self.encoding, min_count=max(self.encoding.min_count, _FREQUENT))
         ids.finish()
         self.notes = ids.notes
@@ -223,7 +229,7 @@ class WholeNumberFitter(Fitter):
         if column.amount:
             column.reason = "whole numbers: ids or amounts"
             # Buckets pool the rows of neighbouring values, which frequent values have no need of.
-            frequent = ids.items >= _FREQUENT * column.distinct or column.distinct <= _FEW_VALUES
+            frequent = ids.id_count >= _FREQUENT * column.distinct or column.distinct <= _FEW_VALUES
             if frequent:
                 amounts.set_scale(buckets=0)
             else:
@@ -248,19 +254,19 @@ class WholeNumberFitter(Fitter):
             return False
         return bool(counts.max() > counts.sum() / 2 and np.median(counts) < _ROWS_TO_LEARN_PAIRS)
 
-    def _only_amounts(self, as_ids: bool | None) -> bool:
+    def _only_amounts(self, act_as_ids: bool | None) -> bool:
         """Return whether to read the column as amounts alone, given the answer of `_act_as_ids`."""
         ids = self.as_ids
-        if as_ids or (ids.all_unique and self._numbers_the_rows()):
+        if act_as_ids or (ids.all_unique and self._are_serial_numbers()):
             return False
         if self._mostly_one_value():
             others = np.sort(ids.counts.counts)[:-1]
-            return bool(others[others < _FREQUENT].sum() > 0.95 * others.sum())
-        if as_ids is None:
+            return bool(others[others < _FREQUENT].sum() > _NEARLY_ALL * others.sum())
+        if act_as_ids is None:  # The labels cannot tell, so values that seldom recur are taken for amounts.
             return ids.counts.distinct > 0.6 * (ids.rows - ids.missing)
-        return ids.counts.share_seen_at_most(_FREQUENT - 1) > 0.95
+        return ids.counts.share_seen_at_most(_FREQUENT - 1) > _NEARLY_ALL
 
-    def _numbers_the_rows(self) -> bool:
+    def _are_serial_numbers(self) -> bool:
         """Return whether the values are serial numbers, which fill most of their range or only rise."""
         values = self.as_amounts.sample.values()
-        return bool(np.ptp(values) < 2 * self.as_ids.items) or not self.as_amounts.falls
+        return bool(np.ptp(values) < 2 * self.as_ids.id_count) or not self.as_amounts.ever_falls

@@ -1,7 +1,7 @@
 """Checks whether one column gives a label away, which makes a model look far better than it will be.
 
-Each fitter keeps an `Evidence` for its column. That checks a yes-or-no label with `evidence.ByClass`, and a
-numeric label with `BesideNumbers`.
+While a schema is fitted, each column has an `Evidence`. That checks a yes-or-no label with
+`evidence.ByClass`, and a numeric label with `BesideNumbers`.
 """
 
 from __future__ import annotations
@@ -26,42 +26,51 @@ class Evidence:
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
-        self.labels = [_sample_for(target) for target in targets]
+        self.samples = [_sample_for(target) for target in targets]
 
     def add(self, values: np.ndarray, keys: np.ndarray, labels: np.ndarray | None) -> None:
-        """Sample these values. `labels` has the shape `[rows, targets]`, with NaN where a row lacks one."""
+        """Sample these values. `keys` are random numbers that choose the sample.
+
+        `labels` has the shape `[rows, targets]`, with NaN where a row lacks one.
+        """
         if labels is None:
             return
-        for sample, own in zip(self.labels, labels.T, strict=True):
-            known = ~np.isnan(own)
+        for sample, of_target in zip(self.samples, labels.T, strict=True):
+            known = ~np.isnan(of_target)
             if isinstance(sample, ByClass):
-                wanted = own[known] == 1
+                known_labels = of_target[known] == 1
             else:
-                wanted = own[known]
-            sample.add(values[known], keys[known], wanted)
+                known_labels = of_target[known]
+            sample.add(values[known], keys[known], known_labels)
 
     def merge(self, other: Evidence) -> None:
-        for ours, theirs in zip(self.labels, other.labels, strict=True):
+        for ours, theirs in zip(self.samples, other.samples, strict=True):
             ours.merge(theirs)  # type: ignore[arg-type]  # Both are of the same label's kind.
 
-    def leak(self, targets: Sequence[Target], single: bool = True) -> tuple[Target, str] | None:
-        """Return the first of the fitted `targets` that the column gives away, and how it does."""
-        for target, sample in zip(targets, self.labels, strict=True):
+    def leak(self, targets: Sequence[Target], one_value_a_row: bool = True) -> tuple[Target, str] | None:
+        """Return the first of the fitted `targets` that the column gives away, and how it does.
+
+        `one_value_a_row` is False for a column of lists.
+        """
+        for target, sample in zip(targets, self.samples, strict=True):
             if isinstance(sample, ByClass):
                 positives = round(target.mean * target.rows)
-                why = sample.leak((target.rows - positives, positives), single)
+                why = sample.leak((target.rows - positives, positives), one_value_a_row)
             else:
                 why = None
-                if single:
+                if one_value_a_row:
                     why = sample.leak()
             if why is not None:
                 return target, why
         return None
 
     def follows_exact_values(self, strongly: bool = False) -> bool | None:
-        """Return `ByClass.follows_exact_values` for the first label, or None if that is not a yes or no."""
-        if self.labels and isinstance(self.labels[0], ByClass):
-            return self.labels[0].follows_exact_values(strongly)
+        """Return whether the first label treats the values as ids rather than amounts, as `ByClass` tests it.
+
+        The result is None if there are too few rows, or if that label is not a yes or no.
+        """
+        if self.samples and isinstance(self.samples[0], ByClass):
+            return self.samples[0].follows_exact_values(strongly)
         return None
 
 
@@ -87,7 +96,7 @@ class BesideNumbers:
             return None
         labels = _ranks(self.labels.values())
         correlation = _correlation(_means_of_other_half(comparable(values), labels), labels)
-        if values.dtype != np.uint64:
+        if values.dtype != np.uint64:  # They are numbers, not hashes, so their order counts too.
             correlation = max(correlation, abs(_correlation(_ranks(values), labels)))
             filled = ~np.isnan(values)
             if filled.sum() >= max(_FEWEST_ROWS, len(values) / 10):
@@ -115,12 +124,12 @@ def _means_of_other_half(ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
     Without the halves, every rare id would predict its own label.
     """
-    names, index = np.unique(ids, return_inverse=True)
+    distinct_ids, index = np.unique(ids, return_inverse=True)
     means = np.zeros(len(ids))
     odd = np.arange(len(ids)) % 2 == 1
     for half in (odd, ~odd):
-        counts = np.bincount(index[~half], minlength=len(names))
-        sums = np.bincount(index[~half], labels[~half], minlength=len(names))
+        counts = np.bincount(index[~half], minlength=len(distinct_ids))
+        sums = np.bincount(index[~half], labels[~half], minlength=len(distinct_ids))
         means[half] = np.where(counts > 0, sums / counts.clip(1), labels.mean())[index[half]]
     return means
 

@@ -13,11 +13,12 @@ from batches.files.chunk import Chunk
 from batches.fit.base import FEWEST_TO_CALL_UNIQUE, Encoding, Fitter
 from batches.fit.evidence import TrainingRows
 from batches.fit.sketches import IdCounts, Sample
-from batches.values.ids import row_keys
+from batches.values.ids import Salt, row_keys
 from batches.values.numbers import signed_log
 
 _NUMBER_SAMPLE = 2**15
 _VECTOR_SAMPLE = 2**11
+_LEAST_SKEW_REMOVED = 0.5  # A column goes through a log only if that lowers its skewness by this much.
 
 
 class NumberFitter(Fitter):
@@ -29,7 +30,7 @@ class NumberFitter(Fitter):
         self.distinct = IdCounts(4096)
         # An offset is a value less its row's number. A column that counts the rows has only 0, or only 1.
         self.offsets: set[float] = set()
-        self.falls = False  # This is whether any value is below the one before it.
+        self.ever_falls = False  # This is whether any value is below the one before it.
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
         self.add_numbers(read_numbers(chunk, self.column), chunk.rows, training)
@@ -38,14 +39,15 @@ class NumberFitter(Fitter):
         """Count numbers that have been parsed already. `rows` has their row numbers."""
         if len(self.offsets) < 2:
             self.offsets.update(np.unique(numbers - rows)[:2].tolist())
-        self.falls |= bool((numbers[1:] < numbers[:-1]).any())
+        self.ever_falls |= bool((numbers[1:] < numbers[:-1]).any())
         self.infinite += int(np.isinf(numbers).sum())
         numbers = numbers[training.mask]
         finite = np.isfinite(numbers)
         missing = np.isnan(numbers)
         self.sample.add(numbers[finite], training.keys[finite])
         self.evidence.add(numbers, training.keys, training.labels)
-        self.distinct.add(row_keys((numbers[~missing] + 0.0).view(np.int64), 2))
+        bits = (numbers[~missing] + 0.0).view(np.int64)  # Adding 0.0 turns -0.0 into 0.0.
+        self.distinct.add(row_keys(bits, Salt.DISTINCT_NUMBERS))
         self.missing += int(missing.sum())
 
     def merge(self, other: Self) -> None:
@@ -53,7 +55,7 @@ class NumberFitter(Fitter):
         self.sample.merge(other.sample)
         self.distinct.merge(other.distinct)
         self.offsets |= other.offsets
-        self.falls |= other.falls
+        self.ever_falls |= other.ever_falls
 
     def finish(self) -> None:
         super().finish()
@@ -71,7 +73,9 @@ class NumberFitter(Fitter):
             return
         if buckets:
             column.edges = _edges(values, max(buckets, 2)).tolist()
-        column.log = column.kind != "timestamp" and _skew(signed_log(values)) < _skew(values) - 0.5
+        column.log = (
+            column.kind != "timestamp" and _skew(signed_log(values)) < _skew(values) - _LEAST_SKEW_REMOVED
+        )
         if column.log:
             values = signed_log(values)
         column.center = float(values.mean())
@@ -85,12 +89,12 @@ def _edges(values: np.ndarray, buckets: int) -> np.ndarray:
     rest.
     """
     distinct, counts = np.unique(values, return_counts=True)
-    spike = distinct[counts.argmax()]
+    commonest = distinct[counts.argmax()]
     if counts.max() <= len(values) / 2 or len(distinct) < 4 * buckets or buckets < 4:
         return np.unique(np.quantile(values, np.arange(1, buckets) / buckets, method="lower"))
-    cuts = np.quantile(values[values != spike], np.arange(1, buckets - 2) / (buckets - 2), method="lower")
-    # A bucket ends at its edge, so the value below the spike closes the one before.
-    return np.unique([*cuts, *distinct[distinct <= spike][-2:]])
+    cuts = np.quantile(values[values != commonest], np.arange(1, buckets - 2) / (buckets - 2), method="lower")
+    # A bucket ends at its edge, so the value below the commonest closes the one before.
+    return np.unique([*cuts, *distinct[distinct <= commonest][-2:]])
 
 
 def _skew(values: np.ndarray) -> float:
@@ -110,6 +114,7 @@ class VectorFitter(Fitter):
         vectors = vectors[training.mask]
         missing = np.isnan(vectors).all(1)
         self.sample.add(vectors[~missing], training.keys[~missing])
+        # Of a vector, only whether it is there is checked for a leak of the label.
         self.evidence.add(np.where(missing, np.nan, 1.0), training.keys, training.labels)
         self.missing += int(missing.sum())
 

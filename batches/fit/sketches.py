@@ -1,14 +1,14 @@
 """Counts and samples of a column whose size stays bounded however many rows it has.
 
-Their results depend neither on how the rows were cut into chunks nor on which reader saw which, so a schema
-is the same for any number of ranks and threads.
+Their results depend neither on how the rows were cut into chunks nor on which thread or rank saw which, so a
+schema is the same for any number of them.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-_ALL = 2**64 - 1
+_LARGEST_HASH = 2**64 - 1
 
 
 class IdCounts:
@@ -20,7 +20,7 @@ class IdCounts:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self.ceiling = np.uint64(_ALL)
+        self.ceiling = np.uint64(_LARGEST_HASH)
         self.ids = np.zeros(0, np.uint64)
         self.counts = np.zeros(0, np.uint32)
 
@@ -52,12 +52,12 @@ class IdCounts:
     @property
     def complete(self) -> bool:
         """Whether every id has been kept."""
-        return int(self.ceiling) == _ALL
+        return int(self.ceiling) == _LARGEST_HASH
 
     @property
     def distinct(self) -> int:
         """The number of distinct ids, which is an estimate unless the counts are complete."""
-        return round(len(self.ids) * (_ALL / int(self.ceiling)))
+        return round(len(self.ids) * (_LARGEST_HASH / int(self.ceiling)))
 
     @property
     def repeated(self) -> bool:
@@ -81,7 +81,7 @@ class Sample:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._ceiling = np.uint64(_ALL)
+        self._ceiling = np.uint64(_LARGEST_HASH)
         self.parts: list[tuple[np.ndarray, np.ndarray]] = []  # Each part has some values and their keys.
         self.seen = 0
 
@@ -89,6 +89,7 @@ class Sample:
         self.seen += len(keys)
         keep = keys <= self._ceiling
         self.parts.append((values[keep], keys[keep]))
+        # Trimming copies the whole sample, so it waits until there is a good deal to drop or to join.
         if len(self.parts) > 256 or sum(len(keys) for _, keys in self.parts) > 1.5 * self._limit:
             self._trim()
 

@@ -1,7 +1,7 @@
 """Fits all the columns of a schema in one pass over the data.
 
-`SchemaFitter` is the summary that `infer_schema` runs. It hands each chunk to a fitter for each column and
-each label, and at the end builds the finished schema from them.
+`infer_schema` gives each thread and rank a `SchemaFitter`, and merges them. It hands each chunk of rows to a
+*fitter* for each column and each label, which collects statistics, and at the end builds the finished schema.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from batches.fit.ids import IdFitter, ItemFitter, WholeNumberFitter
 from batches.fit.labels import LabelFitter
 from batches.fit.numbers import NumberFitter, VectorFitter
 from batches.loading.shares import Chooser
-from batches.values.ids import row_keys
+from batches.values.ids import Salt, row_keys
 
 FITTERS: dict[str, type[Fitter]] = {
     "weight": WeightFitter,
@@ -45,38 +45,39 @@ class Fitted(NamedTuple):
 
 
 class SchemaFitter:
-    """A summary that has a fitter for each column and label.
+    """Has a fitter for each column and label.
 
-    The kinds of the `asked` columns are never changed.
+    The kinds of the `asked` columns are the user's choice, and are never changed. `rows` chooses the training
+    rows by their numbers.
     """
 
     def __init__(
         self, schema: Schema, encoding: Encoding, asked: Collection[str], rows: Chooser | None
     ) -> None:
         self._schema = schema
-        self._rows = rows
+        self._is_training = rows
         self.fitters = [
             _fitter_of(column, schema, encoding, column.name in asked)
             for column in schema.columns
             if column.kind in FITTERS
         ]
-        self.labels = [LabelFitter(target) for target in schema.targets]
+        self.label_fitters = [LabelFitter(target) for target in schema.targets]
         self.rows = self.training_rows = 0
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_rows": None}  # A lambda cannot be pickled, and merging does not need it.
+        return {**vars(self), "_is_training": None}  # A lambda cannot be pickled, and merging needs none.
 
     def add(self, chunk: Chunk) -> None:
-        if self._rows is None:
+        if self._is_training is None:
             mask = np.ones(len(chunk), bool)
         else:
-            mask = self._rows(chunk.rows)
-        keys = row_keys(chunk.rows[mask], 1)
+            mask = self._is_training(chunk.rows)
+        keys = row_keys(chunk.rows[mask], Salt.FITTED_SAMPLE)
         training_labels = None
-        if self.labels:
+        if self.label_fitters:
             labels = read_labels(chunk, self._schema.targets)
-            for own, values in zip(self.labels, labels.T, strict=True):
-                own.add(chunk, values, mask, keys)
+            for label_fitter, values in zip(self.label_fitters, labels.T, strict=True):
+                label_fitter.add(chunk, values, mask, keys)
             training_labels = labels[mask]
         self.rows += len(chunk)
         self.training_rows += int(mask.sum())
@@ -86,8 +87,8 @@ class SchemaFitter:
     def merge(self, other: SchemaFitter) -> None:
         self.rows += other.rows
         self.training_rows += other.training_rows
-        for own, others in zip(self.labels, other.labels, strict=True):
-            own.merge(others)
+        for label_fitter, others in zip(self.label_fitters, other.label_fitters, strict=True):
+            label_fitter.merge(others)
         for ours, theirs in zip(self.fitters, other.fitters, strict=True):
             ours.merge(theirs)
 
@@ -100,21 +101,21 @@ class SchemaFitter:
 
     def finish_columns(self) -> list[Fitted]:
         """Finish this piece's columns, and check each for leaks."""
-        targets = [own.finished() for own in self.labels]
+        targets = [label_fitter.finished() for label_fitter in self.label_fitters]
         return [_finished(fitter, targets) for fitter in self.fitters]
 
     def schema(self, fitted: list[Fitted]) -> Schema:
         """Return the finished schema, given the fitted columns of all pieces."""
         by_name = {each.column.name: each for each in fitted}
-        found = [by_name.get(column.name, Fitted(column, [], [])) for column in self._schema.columns]
+        in_order = [by_name.get(column.name, Fitted(column, [], [])) for column in self._schema.columns]
         schema = dataclasses.replace(
             self._schema,
-            columns=[each.column for each in found],
+            columns=[each.column for each in in_order],
             rows=self.rows,
             fitted_rows=self.training_rows,
-            notes=self._schema.notes + [note for each in found for note in each.notes],
-            warnings=[warning for each in found for warning in each.warnings],
-            targets=[own.finished() for own in self.labels],
+            notes=self._schema.notes + [note for each in in_order for note in each.notes],
+            warnings=[warning for each in in_order for warning in each.warnings],
+            targets=[label_fitter.finished() for label_fitter in self.label_fitters],
         )
         for target in schema.targets:
             if target.kind == "binary" and target.rows and not target.comparison:
@@ -129,7 +130,7 @@ class SchemaFitter:
 def _fitter_of(column: Column, schema: Schema, encoding: Encoding, asked: bool) -> Fitter:
     if histories := [other for other in schema.columns if other.history_of == column.name]:
         return ItemFitter(column, encoding, histories, schema.targets)
-    if column.amount:
+    if column.amount:  # These whole numbers could be ids or amounts.
         return WholeNumberFitter(column, encoding, asked, schema.targets)
     return FITTERS[column.kind](column, encoding, asked, schema.targets)
 
@@ -144,7 +145,7 @@ def _finished(fitter: Fitter, targets: list[Target]) -> Fitted:
 
 
 def _leak_warnings(fitter: Fitter, targets: list[Target]) -> list[str]:
-    def place(name: str, target: Target) -> str:
+    def opening(name: str, target: Target) -> str:
         of_label = ""
         if len(targets) > 1:
             of_label = f", for the label {shown(target.name)}"
@@ -152,17 +153,19 @@ def _leak_warnings(fitter: Fitter, targets: list[Target]) -> list[str]:
 
     column = fitter.column
     warnings = []
-    if column.kind in FEATURE_KINDS and (leak := fitter.evidence.leak(targets, column.kind != "list")):
+    if column.kind in FEATURE_KINDS and (
+        leak := fitter.evidence.leak(targets, one_value_a_row=column.kind != "list")
+    ):
         warnings.append(
-            f"{place(column.name, leak[0])}: {leak[1]}. If it is not known at the time of the prediction, "
+            f"{opening(column.name, leak[0])}: {leak[1]}. If it is not known at the time of the prediction, "
             "leave it out with --ignore"
         )
     if not isinstance(fitter, ItemFitter):
         return warnings
-    for name, evidence in fitter.own_items.items():
+    for name, evidence in fitter.candidate_in_history.items():
         if leak := evidence.leak(targets):
             warnings.append(
-                f"{place(name, leak[0])}: whether the history holds the row's own item gives the label away. "
-                "A history must hold only what came before its row"
+                f"{opening(name, leak[0])}: whether the history holds the row's own item gives the label "
+                "away. A history must hold only what came before its row"
             )
     return warnings

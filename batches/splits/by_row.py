@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batches.values.ids import row_keys
+from batches.values.ids import Salt, row_keys
 
-_TESTS_A_BLOCK = 100
+_TESTS_A_BLOCK = 100  # RandomSplit cuts the rows into blocks that each have this many test rows.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Split:
     def validate(self, rows: np.ndarray) -> np.ndarray:
         # The share thins out after 200,000 rows, or a large log would spend its time validating.
         share = self.validation * np.minimum(1.0, 200_000 / (rows + 1.0))
-        return (row_keys(rows, 0) < share * 2.0**64) & ~self.test(rows)
+        return (row_keys(rows, Salt.VALIDATION_ROWS) < share * 2.0**64) & ~self.test(rows)
 
     def train(self, rows: np.ndarray) -> np.ndarray:
         return ~(self.test(rows) | self.validate(rows))
@@ -58,7 +58,7 @@ class RandomSplit(Split):
         # The lowest hashes of each block test, so that the share is exact and not left to chance.
         size = _TESTS_A_BLOCK * self.test_every
         blocks = rows // size
-        numbers = np.unique(blocks)
-        keys = row_keys(numbers[:, None] * size + np.arange(size), self.seed, 6)
+        distinct_blocks = np.unique(blocks)
+        keys = row_keys(distinct_blocks[:, None] * size + np.arange(size), self.seed, Salt.TEST_ROWS)
         limits = np.partition(keys, _TESTS_A_BLOCK)[:, _TESTS_A_BLOCK]
-        return row_keys(rows, self.seed, 6) < limits[np.searchsorted(numbers, blocks)]
+        return row_keys(rows, self.seed, Salt.TEST_ROWS) < limits[np.searchsorted(distinct_blocks, blocks)]

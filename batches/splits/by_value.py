@@ -1,7 +1,8 @@
 """Splits rows by the values of a column, so that the test has the latest rows, or whole groups.
 
 Each split gives every row a key. One pass over the data finds the two keys at which to cut, and a second
-marks each row's part.
+marks each row as training, validation or test. A pass fills a *summary*, an object with `add` for a chunk of
+rows and `merge` for another thread's or rank's result.
 """
 
 from __future__ import annotations
@@ -19,11 +20,11 @@ from batches.files.chunk import Chunk
 from batches.files.source import Source
 from batches.fit.sketches import IdCounts, Sample
 from batches.loading.readers import Readers
-from batches.values.ids import row_keys
+from batches.values.ids import Salt, row_keys
 
 Keys = Callable[[Chunk], np.ndarray]
 
-_SAMPLE = 2**17
+_SAMPLE_SIZE = 2**17
 _MOST_VALIDATION_ROWS = 100_000  # Without a limit, a large log would spend most of its time validating.
 
 
@@ -62,16 +63,18 @@ def split_by_time(
     times, counts = np.unique(sample.reshape(-1, len(names)), axis=0, return_counts=True)
     moments = np.repeat(np.arange(len(times)), counts)
     if (cuts := cuts_among(moments, test, validation, _rows_in(source, readers))) is None:
-        where = "the rows have"
+        subject = "the rows have"
         if columns:
-            where = f"column {listed(names)} has"
-        raise DataError(f"{source.name}: {where} too few different times to split by; use --split random")
+            subject = f"column {listed(names)} has"
+        raise DataError(f"{source.name}: {subject} too few different times to split by; use --split random")
     never = np.full(len(names), np.inf)
     cut_times = [never, never]
     for index, cut in enumerate(cuts):
         if cut != np.inf:
             cut_times[index] = times[int(cut)]
-    return _marked(source, names, partial(_cuts_passed, times=keys, cuts=cut_times), (2, 1), readers)
+    # A row's key is how many of the two cuts it has reached: 2 in the test, and 1 in the validation.
+    passed = partial(_cuts_passed, times=keys, cuts=cut_times)
+    return _marked(source, names, passed, cuts=(2, 1), readers=readers)
 
 
 def split_by_group(
@@ -83,7 +86,7 @@ def split_by_group(
     if groups.complete:
         known = groups.ids.astype(np.float64)
     else:  # There are too many groups to list, and so their hashes are spread evenly.
-        known = np.linspace(0, 2.0**64, _SAMPLE)
+        known = np.linspace(0, 2.0**64, _SAMPLE_SIZE)
     if (cuts := cuts_among(known, test, validation, _rows_in(source, readers))) is None:
         raise DataError(
             f"{source.name}: column {shown(name)} has {groups.distinct} different values, too few to split by"
@@ -106,18 +109,19 @@ def _times(chunk: Chunk, columns: Sequence[Column]) -> np.ndarray:
 
 def _cuts_passed(chunk: Chunk, times: Keys, cuts: list[np.ndarray]) -> np.ndarray:
     """Return how many of the cuts each row has reached."""
-    own = times(chunk)
-    passed = np.zeros(len(own))
+    row_times = times(chunk)
+    passed = np.zeros(len(row_times))
     for cut in cuts:
-        reached = np.isfinite(own[:, 0])
-        for column, least in reversed(list(zip(own.T, cut, strict=True))):
+        reached = np.isfinite(row_times[:, 0])
+        # The comparison is lexicographic: the most significant column comes last, and so decides.
+        for column, least in reversed(list(zip(row_times.T, cut, strict=True))):
             reached = (column > least) | ((column == least) & reached)
-        passed += reached & np.isfinite(own[:, 0])
+        passed += reached & np.isfinite(row_times[:, 0])
     return passed
 
 
 def _group_keys(chunk: Chunk, name: str, seed: int) -> np.ndarray:
-    return row_keys(read_groups(chunk, name), seed, 7)
+    return row_keys(read_groups(chunk, name), seed, Salt.SPLIT_OF_GROUPS)
 
 
 def _rows_in(source: Source, readers: Readers) -> int:
@@ -137,13 +141,14 @@ def cuts_among(keys: np.ndarray, test: float, validation: float, rows: int) -> t
         if not share:
             cuts.append(cuts[-1])
             continue
-        left = keys[keys < cuts[-1]]
-        values, starts = np.unique(left, return_index=True)
+        remaining = keys[keys < cuts[-1]]
+        values, starts = np.unique(remaining, return_index=True)
+        # Each part below this cut must keep at least one key.
         values = values[parts_below:]
         starts = starts[parts_below:]
         if not len(values):
             return None
-        cuts.append(values[np.argmin(np.abs(starts - (1 - share) * len(left)))])
+        cuts.append(values[np.argmin(np.abs(starts - (1 - share) * len(remaining)))])
     return cuts[1], cuts[2]
 
 
@@ -151,8 +156,8 @@ def _marked(
     source: Source, names: list[str], keys: Keys, cuts: tuple[float, float], readers: Readers
 ) -> MarkedSplit:
     """Read the columns once, and mark the rows whose keys reach the test's or the validation's cut."""
-    marks = readers.summarise(source, names, partial(_Marks, keys, cuts, _rows_in(source, readers)))
-    return MarkedSplit(*marks.bits)
+    summary = readers.summarise(source, names, partial(_SplitBits, keys, cuts, _rows_in(source, readers)))
+    return MarkedSplit(*summary.bits)
 
 
 class _TimeSample:
@@ -160,12 +165,12 @@ class _TimeSample:
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
-        self.sample = Sample(_SAMPLE)
+        self.sample = Sample(_SAMPLE_SIZE)
 
     def add(self, chunk: Chunk) -> None:
         times = self._keys(chunk)
         known = np.isfinite(times[:, 0])
-        self.sample.add(times[known], row_keys(chunk.rows[known], 8))
+        self.sample.add(times[known], row_keys(chunk.rows[known], Salt.SAMPLE_OF_TIMES))
 
     def merge(self, other: _TimeSample) -> None:
         self.sample.merge(other.sample)
@@ -176,7 +181,7 @@ class _GroupCounts:
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
-        self.counts = IdCounts(_SAMPLE)
+        self.counts = IdCounts(_SAMPLE_SIZE)
 
     def add(self, chunk: Chunk) -> None:
         self.counts.add(self._keys(chunk))
@@ -185,7 +190,7 @@ class _GroupCounts:
         self.counts.merge(other.counts)
 
 
-class _Marks:
+class _SplitBits:
     """A summary that sets each row's bits for a MarkedSplit."""
 
     def __init__(self, keys: Keys, cuts: tuple[float, float], rows: int) -> None:
@@ -200,5 +205,5 @@ class _Marks:
         for bits, rows in zip(self.bits, (chunk.rows[test], chunk.rows[validation]), strict=True):
             np.bitwise_or.at(bits, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
 
-    def merge(self, other: _Marks) -> None:
+    def merge(self, other: _SplitBits) -> None:
         self.bits |= other.bits
