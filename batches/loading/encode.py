@@ -20,7 +20,7 @@ from batches.loading.rows import WEIGHTED_ID, Rows, spans
 from batches.values.numbers import signed_log
 
 _CLIP = 6.0  # Numbers are clipped at this many standard deviations, so that one outlier cannot swamp a batch.
-_HEAVIEST_ITEM = 100.0
+_MAX_ITEM_WEIGHT = 100.0  # In a list of `id:weight` items, a weight is clipped at this size.
 
 
 class Encoder:
@@ -34,7 +34,8 @@ class Encoder:
         self._inputs = schema.inputs
         self._keys = [feature.key for feature in schema.features]
         self._id_type: np.dtype = np.dtype(np.int32)
-        if any(column.mapped for column in self._inputs):  # A mapped table takes the ids' 64-bit hashes.
+        # A mapped table assigns its rows itself, and so takes the ids' 64-bit hashes.
+        if any(column.mapped for column in self._inputs):
             self._id_type = np.dtype(np.int64)
         self._weighted = schema.weighted_ids
         self._labels = []
@@ -44,9 +45,9 @@ class Encoder:
             self._labels = schema.targets
             self._weight = schema.weight
             self._group = schema.group
-        extras = [target.column for target in self._labels]
-        extras += [name for name in (self._weight, self._group) if name is not None]
-        self.columns = list(dict.fromkeys([column.name for column in self._inputs] + extras))
+        other_columns = [target.column for target in self._labels]
+        other_columns += [name for name in (self._weight, self._group) if name is not None]
+        self.columns = list(dict.fromkeys([column.name for column in self._inputs] + other_columns))
 
         # This has each column's places among the features, and among the dense numbers.
         self._places: dict[str, tuple[slice, slice]] = {}
@@ -57,32 +58,34 @@ class Encoder:
             features, numbers = ends
         self._dense = numbers
         lists = [column for column in self._inputs if column.kind == "list"]
-        listed = sum(column.mean_length * (1 + column.weighted) + 2 for column in lists)
-        self.row_bytes = self._id_type.itemsize * (features + listed) + 4 * numbers + 24
+        # A list has its ids, any weights, and a length. A row has 24 more bytes for its number, label, weight
+        # and group.
+        list_entries = sum(column.mean_length * (1 + column.weighted) + 2 for column in lists)
+        self.row_bytes = self._id_type.itemsize * (features + list_entries) + 4 * numbers + 24
 
     def encode(self, chunk: Chunk, drift: Drift | None = None) -> Rows:
-        """Return the chunk's rows, encoded. If there is a `drift`, it counts the values as they pass."""
+        """Return the chunk's rows, encoded. A `drift` counts their values, to warn of changed data."""
         ids = np.zeros((len(self._keys), len(chunk)), self._id_type)
         dense = np.zeros((self._dense, len(chunk)), np.float32)
         bags = {}
         for column in self._inputs:
-            features, places = self._places[column.name]
+            features, dense_places = self._places[column.name]
             position = features.start
             if column.holds_ids:
-                found = read_ids(chunk, column)
-                table_rows = column.table_rows_of(found.ids)
-                if found.lengths is None:
+                hashed = read_ids(chunk, column)
+                table_rows = column.table_rows_of(hashed.ids)
+                if hashed.lengths is None:
                     ids[position] = table_rows
-                elif column.history_of:
-                    bags[position] = _latest(table_rows, found.lengths, column.history_length)
+                elif column.history_of:  # Of a user's past items, only the latest count.
+                    bags[position] = _latest(table_rows, hashed.lengths, column.history_length)
                 else:
-                    bags[position] = _bag_items(table_rows, found.weights, column), found.lengths
+                    bags[position] = _bag_items(table_rows, hashed.weights, column), hashed.lengths
                 position += 1
                 if drift is not None:
-                    drift.saw_ids(column, found, table_rows)
+                    drift.saw_ids(column, hashed, table_rows)
             if column.dense_names():
                 numbers = read_numbers(chunk, column)
-                dense[places] = _normalised(numbers, column).T
+                dense[dense_places] = _normalised(numbers, column).T
                 for offset, bucket in enumerate(_buckets(numbers, column)):
                     ids[position + offset] = bucket
                 if drift is not None:
@@ -93,6 +96,7 @@ class Encoder:
         return Rows(fields, bags)
 
     def _targets(self, chunk: Chunk) -> dict[str, np.ndarray]:
+        """Return those of the fields `labels`, `weights` and `groups` that the encoder reads."""
         fields = {}
         if self._labels:
             labels = read_labels(chunk, self._labels)
@@ -171,12 +175,12 @@ def _buckets(numbers: np.ndarray, column: Column) -> list[np.ndarray]:
     """Return each number's row in each of the column's tables of buckets. Row 0 is for a missing number."""
     if column.kind == "vector":
         return [~np.isnan(numbers).all(1)]
-    found = []
+    buckets = []
     if column.edges:
-        found.append(np.searchsorted(column.edges, numbers))
+        buckets.append(np.searchsorted(column.edges, numbers))
     if column.kind == "timestamp":
-        found += [numbers // 3600 % 24, (numbers // 86_400 + 3) % 7]  # 1970 began on a Thursday.
-    return [np.where(np.isnan(numbers), 0, bucket + 1) for bucket in found]
+        buckets += [numbers // 3600 % 24, (numbers // 86_400 + 3) % 7]  # 1970 began on a Thursday.
+    return [np.where(np.isnan(numbers), 0, bucket + 1) for bucket in buckets]
 
 
 def _latest(items: np.ndarray, lengths: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -193,5 +197,5 @@ def _bag_items(table_rows: np.ndarray, weights: np.ndarray | None, column: Colum
     items["id"] = table_rows
     if column.log:
         weights = signed_log(weights)
-    items["weight"] = weights.clip(-_HEAVIEST_ITEM, _HEAVIEST_ITEM)
+    items["weight"] = weights.clip(-_MAX_ITEM_WEIGHT, _MAX_ITEM_WEIGHT)
     return items

@@ -25,7 +25,7 @@ from batches.loading.readers import Readers
 from batches.loading.rows import Rows
 from batches.loading.shares import own_chunks, place_among_ranks
 from batches.loading.spool import Spool
-from batches.values.ids import row_keys
+from batches.values.ids import Salt, row_keys
 
 _VERSION = 2
 # A position that was taken over from other ranks has a version of its own. A release that reads up to version
@@ -77,14 +77,15 @@ class ClickLoader(IterableDataset[ClickBatch]):
         self._buffer_bytes = buffer_bytes
         self._streaming = streaming
         self._encoder = Encoder(self.schema, labelled)
-        self._epoch = self._given = self._resume_at = 0
-        self._kept: dict[Reader, Rows | Spool] = {}
+        self._epoch = self._yielded = self._resume_at = 0
+        # Later epochs reuse a reader's encoded rows, from memory or from a spool, which is a temporary file.
+        self._encoded_rows: dict[Reader, Rows | Spool] = {}
         # In an epoch that another number of ranks began, this has their position, and how many of the rows
         # that they left have been used since.
         self._taken_over: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_kept": {}}  # A spool's open file cannot be sent to another process.
+        return {**vars(self), "_encoded_rows": {}}  # A spool's open file cannot be sent to another process.
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, which sets the order of the rows.
@@ -94,13 +95,13 @@ class ClickLoader(IterableDataset[ClickBatch]):
         """
         if epoch != self._epoch:
             self._epoch = epoch
-            self._given = 0
+            self._yielded = 0
             self._resume_at = 0
             self._taken_over = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was yielded."""
-        position: dict[str, Any] = {"epoch": self._epoch, "batches": self._given}
+        position: dict[str, Any] = {"epoch": self._epoch, "batches": self._yielded}
         if self._taken_over is not None:
             return self._state(_TAKEN_OVER_VERSION, position | {"taken_over": self._taken_over})
         return self._state(_VERSION, position)
@@ -113,8 +114,8 @@ class ClickLoader(IterableDataset[ClickBatch]):
 
         A position of version 1 always goes on with `streaming`, as that release had no other order.
         """
-        self._adopt(state, free=())
-        self._given = self._resume_at = state["batches"]
+        self._adopt(state, may_differ=())
+        self._yielded = self._resume_at = state["batches"]
         self._taken_over = state.get("taken_over")
 
     def take_over(self, states: Sequence[dict[str, Any]]) -> None:
@@ -125,8 +126,8 @@ class ClickLoader(IterableDataset[ClickBatch]):
         """
         # A rank whose share is a row shorter may have run out a batch before the others.
         state = max(states, key=lambda each: each["batches"])
-        self._adopt(state, free=("world_size", "batch_size"))
-        self._given = self._resume_at = 0
+        self._adopt(state, may_differ=("world_size", "batch_size"))
+        self._yielded = self._resume_at = 0
         order = state["order"]
         batches = state["batches"]
         if (earlier := state.get("taken_over")) is None:
@@ -135,21 +136,21 @@ class ClickLoader(IterableDataset[ClickBatch]):
             rows = earlier["rows"] + batches * order["batch_size"] * order["world_size"]
             self._taken_over = earlier | {"rows": rows}
 
-    def _adopt(self, state: dict[str, Any], free: Sequence[str]) -> None:
-        """Take a position's epoch and mode.
+    def _adopt(self, state: dict[str, Any], may_differ: Sequence[str]) -> None:
+        """Take a saved position's epoch and its `streaming`.
 
-        Refuse it if a setting of the order differs, unless that is `free`.
+        Refuse it if one of the settings that decide the order has changed, except for those in `may_differ`.
         """
         if (version := state.get("version")) not in (1, _VERSION, _TAKEN_OVER_VERSION):
             raise DataError(
                 f"the position has version {version}; this release reads up to {_TAKEN_OVER_VERSION}"
             )
         differing = {name: was for name, was in state["order"].items() if self._order()[name] != was}
-        if changed := [f"{name} was {was}" for name, was in differing.items() if name not in free]:
+        if changed := [f"{name} was {was}" for name, was in differing.items() if name not in may_differ]:
             raise DataError(f"the position belongs to another order of the rows: {', '.join(changed)}")
         if (streaming := state.get("streaming", True)) != self._streaming:
             self._streaming = streaming
-            self._kept = {}
+            self._encoded_rows = {}
         self._epoch = state["epoch"]
 
     def _order(self) -> dict[str, int]:
@@ -167,34 +168,36 @@ class ClickLoader(IterableDataset[ClickBatch]):
         return -(-self.schema.fitted_rows // (self.batch_size * self.world_size))
 
     def __iter__(self) -> Iterator[ClickBatch]:
-        self._given = self._resume_at
+        self._yielded = self._resume_at
         self._resume_at = 0
-        return self._batches(self._epoch, self._given)
+        return self._batches(self._epoch, self._yielded)
 
     def _batches(self, epoch: int, done: int) -> Iterator[ClickBatch]:
         """Yield an epoch's batches, after the first `done` of them."""
         worker = get_worker_info()
         if worker:
-            place = worker.id
+            worker_id = worker.id
             workers = worker.num_workers
         else:
-            place = 0
+            worker_id = 0
             workers = 1
-        reader = (place * self.world_size + self.rank, workers * self.world_size)
+        reader = (worker_id * self.world_size + self.rank, workers * self.world_size)
         if self._taken_over is None:
             ordered = self._in_order(self._windows(reader, epoch, done * self.batch_size), epoch)
         else:
-            ordered = self._left_over(self._taken_over, reader, epoch, done)
+            ordered = self._rows_left_by_old_ranks(self._taken_over, reader, epoch, done)
         for rows in _regrouped(ordered, self.batch_size):
             batch = self._encoder.batch(rows)
-            self._given = done = done + 1
+            self._yielded = done = done + 1
             yield batch
         if self._epoch == epoch:
             self._epoch = epoch + 1
-            self._given = 0
+            self._yielded = 0
             self._taken_over = None
 
-    def _left_over(self, saved: dict[str, Any], reader: Reader, epoch: int, done: int) -> Iterator[Rows]:
+    def _rows_left_by_old_ranks(
+        self, saved: dict[str, Any], reader: Reader, epoch: int, done: int
+    ) -> Iterator[Rows]:
         """Yield this reader's turns among the rows that the earlier ranks had left.
 
         Those rows form one sequence, one rank's after another's. The rows used so far are always the start of
@@ -202,14 +205,15 @@ class ClickLoader(IterableDataset[ClickBatch]):
         """
         number, readers = reader
         order = saved["order"]
+        # The count starts below 0, so that the rows already used have negative turns and are dropped.
         turn = -saved["rows"] - done * self.batch_size * readers
         for rank in range(order["world_size"]):
-            earlier = copy.copy(self)  # By __getstate__, the copy has none of the kept rows.
-            earlier.batch_size = order["batch_size"]
-            windows = earlier._windows(
-                (rank, order["world_size"]), epoch, saved["batches"] * earlier.batch_size
+            old_loader = copy.copy(self)  # By __getstate__, the copy has none of the kept rows.
+            old_loader.batch_size = order["batch_size"]
+            windows = old_loader._windows(
+                (rank, order["world_size"]), epoch, saved["batches"] * old_loader.batch_size
             )
-            for rows in earlier._in_order(windows, epoch):
+            for rows in old_loader._in_order(windows, epoch):
                 turns = turn + np.arange(len(rows))
                 turn += len(rows)
                 yield rows.take(np.flatnonzero((turns >= 0) & (turns % readers == number)))
@@ -219,23 +223,23 @@ class ClickLoader(IterableDataset[ClickBatch]):
 
         A batch that spans two windows comes in two pieces.
         """
-        given = 0
+        yielded = 0
         for window, start in windows:
             order = np.arange(len(window))
             if self.shuffle:
                 # The keys depend on the row's number, so any number of ranks sees nearly the same global
                 # batches.
-                order = np.argsort(row_keys(window.fields["rows"], self.seed, epoch, 3))
+                order = np.argsort(row_keys(window.fields["rows"], self.seed, epoch, Salt.ORDER_IN_WINDOW))
             while start < len(window):
-                index = order[start : start + self.batch_size - given % self.batch_size]
+                index = order[start : start + self.batch_size - yielded % self.batch_size]
                 start += len(index)
-                given += len(index)
+                yielded += len(index)
                 yield window.take(index)
             del window  # Otherwise this window would stay in memory while the next one fills.
 
     def _windows(self, reader: Reader, epoch: int, skip: int) -> Iterator[tuple[Rows, int]]:
         """Yield each window, with the number of its rows to pass over so that `skip` are skipped in all."""
-        if reader not in self._kept:
+        if reader not in self._encoded_rows:
             # A window is a whole number of batches, so a position tells which windows need not be read.
             batches = max(1, int(self._buffer_bytes / self._encoder.row_bytes) // self.batch_size)
             size = batches * self.batch_size
@@ -244,12 +248,12 @@ class ClickLoader(IterableDataset[ClickBatch]):
             else:
                 yield from self._streamed(reader, size, skip)
                 return
-        kept = self._kept.get(reader)
+        kept = self._encoded_rows.get(reader)
         if isinstance(kept, Rows):
             yield kept, skip
         elif kept is not None:
             sizes = kept.window_sizes()
-            for index in np.argsort(row_keys(np.arange(len(sizes)), self.seed, epoch, 5)):
+            for index in np.argsort(row_keys(np.arange(len(sizes)), self.seed, epoch, Salt.ORDER_OF_WINDOWS)):
                 if skip < sizes[index]:
                     yield kept.window(index), skip
                 skip = max(skip - sizes[index], 0)
@@ -261,7 +265,7 @@ class ClickLoader(IterableDataset[ClickBatch]):
         first = not unread
         for window in _regrouped(self._encoded(reader, unread), size):
             if first and len(window) < size:  # All the rows fit in one window, so later epochs can reuse it.
-                self._kept[reader] = window
+                self._encoded_rows[reader] = window
             yield window, start
             first = False
             start = 0
@@ -273,7 +277,7 @@ class ClickLoader(IterableDataset[ClickBatch]):
         if (first := next(runs, None)) is None:
             return
         if len(first) < size:
-            self._kept[reader] = first
+            self._encoded_rows[reader] = first
             return
         spool = Spool(self.seed)
         runs = chain(iter([first]), runs)
@@ -281,7 +285,7 @@ class ClickLoader(IterableDataset[ClickBatch]):
         for run in runs:
             spool.add(run)
             del run
-        self._kept[reader] = spool
+        self._encoded_rows[reader] = spool
 
     def _encoded(self, reader: Reader, skip: int) -> Iterator[Rows]:
         columns = self._encoder.columns

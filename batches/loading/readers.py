@@ -86,8 +86,8 @@ class Readers:
         Each rank computes a share of them, and sends those to the others.
         """
         rank, ranks = self.place
-        found = self.on_every_rank(lambda: [work(item) for item in items[rank::ranks]])
-        return [found[index % ranks][index // ranks] for index in range(len(items))]
+        by_rank = self.on_every_rank(lambda: [work(item) for item in items[rank::ranks]])
+        return [by_rank[index % ranks][index // ranks] for index in range(len(items))]
 
     def find_segments(self, source: Source) -> None:
         """Scan the source's files for their segments, which are the ranges of rows that can be read alone.
@@ -104,18 +104,23 @@ class Readers:
             part.segments = segments
 
     def summarise(
-        self, source: Source, columns: Sequence[str], start: Callable[[], S], rows: Chooser | None = None
+        self,
+        source: Source,
+        columns: Sequence[str],
+        new_summary: Callable[[], S],
+        rows: Chooser | None = None,
     ) -> S:
-        """Return the summary of the chosen `rows`, merged over all readers.
-
-        `start` makes an empty summary.
-        """
+        """Return the summary of the chosen `rows`, merged over all threads and ranks."""
         if self.place[1] > 1:
             self.find_segments(source)
-        return _merged(self.on_every_rank(lambda: self._own_summary(source, columns, start, rows)))
+        return _merged(self.on_every_rank(lambda: self._own_summary(source, columns, new_summary, rows)))
 
     def summarise_scattered(
-        self, source: Source, columns: Sequence[str], start: Callable[[], S], cut: Callable[[S, int], list[S]]
+        self,
+        source: Source,
+        columns: Sequence[str],
+        new_summary: Callable[[], S],
+        cut: Callable[[S, int], list[S]],
     ) -> S:
         """Summarise all rows, and return only this rank's piece of the result. This suits large summaries.
 
@@ -124,10 +129,12 @@ class Readers:
         """
         rank, ranks = self.place
         if ranks == 1:
-            return self.summarise(source, columns, start)
+            return self.summarise(source, columns, new_summary)
         self.find_segments(source)
         pieces: list[S] = []
-        self.on_every_rank(lambda: pieces.extend(cut(self._own_summary(source, columns, start, None), ranks)))
+        self.on_every_rank(
+            lambda: pieces.extend(cut(self._own_summary(source, columns, new_summary, rows=None), ranks))
+        )
         received: list[Any] = [None] * ranks
         for owner, piece in enumerate(pieces):
             if owner == rank:
@@ -137,10 +144,10 @@ class Readers:
         return _merged(received)
 
     def _own_summary(
-        self, source: Source, columns: Sequence[str], start: Callable[[], S], rows: Chooser | None
+        self, source: Source, columns: Sequence[str], new_summary: Callable[[], S], rows: Chooser | None
     ) -> S:
         """Return the summary of this rank's rows. Each thread fills a summary that no other is using."""
-        summaries = [start() for _ in range(max(self.workers, 1))]
+        summaries = [new_summary() for _ in range(max(self.workers, 1))]
         idle: SimpleQueue[S] = SimpleQueue()
         for summary in summaries:
             idle.put(summary)

@@ -8,7 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-# These are the items of a bag of weighted ids. A mapped table takes an id's whole hash.
+# This is one item of a list of weighted ids. The id has 64 bits, because some tables take an id's whole hash
+# in place of a row number.
 WEIGHTED_ID = np.dtype([("id", np.int64), ("weight", np.float32)])
 
 
@@ -16,8 +17,9 @@ WEIGHTED_ID = np.dtype([("id", np.int64), ("weight", np.float32)])
 class Rows:
     """Some encoded rows.
 
-    Each array of `fields` has one entry for each row. `bags` has the features that are lists: for each one's
-    position among the features, it has all rows' items and the length of each row's list.
+    Each array of `fields` has one entry for each row, and "rows" has their numbers in the source. `bags` has
+    the features that are lists: for each one's position among the features, it has all rows' items and the
+    length of each row's list.
     """
 
     fields: dict[str, np.ndarray]

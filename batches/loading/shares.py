@@ -1,6 +1,7 @@
 """Divides a data set's rows among its readers, which are the ranks and their DataLoader workers.
 
-Each reader gets ranges of rows that follow the files' segments, so it parses little more than its own rows.
+A reader's rows are its *share*. They follow the files' *segments*, which are the runs of rows that can be
+read by themselves, such as Parquet's row groups. So a reader parses little more than its own rows.
 """
 
 from __future__ import annotations
@@ -83,6 +84,7 @@ class Share:
     """One reader's rows, as ascending ranges of row numbers."""
 
     def __init__(self, ranges: list[range]) -> None:
+        # Starts and stops alternate, so a row is in the share if an odd number of bounds are at or below it.
         self._bounds = [bound for rows in ranges for bound in (rows.start, rows.stop)]
         self._array = np.array(self._bounds, np.int64)
 
@@ -104,8 +106,9 @@ def divide(segments: list[range], rows: Chooser | None, readers: int) -> list[li
     reader has rows from all over the data, and few segments are parsed twice.
     """
     counts = [sum(int(_chosen(rows, part).sum()) for part in _slices(segment)) for segment in segments]
-    quota, extra = divmod(sum(counts), readers)
-    by_room = [(-(quota + (reader < extra)), reader) for reader in range(readers)]
+    quota, remainder = divmod(sum(counts), readers)
+    # This is a min-heap, so the room is negated. The first `remainder` readers take one more row.
+    by_room = [(-(quota + (reader < remainder)), reader) for reader in range(readers)]
     shares: list[list[range]] = [[] for _ in range(readers)]
     for segment, count in zip(segments, counts, strict=True):
         while count:

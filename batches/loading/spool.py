@@ -1,7 +1,8 @@
 """Shuffles more rows than fit in memory, through a temporary file. `ClickLoader` uses it for large data.
 
-Rows arrive in runs that fit in memory. Each run is shuffled and written out. Window `w` is then the `w`-th
-slice of every run: a fair sample of all the rows, however the data was sorted, and no larger than a run.
+Rows arrive in runs that fit in memory. Each run is shuffled and written out. They are read back in *windows*.
+Window `w` is the `w`-th slice of every run: a fair sample of all the rows, however the data was sorted, and
+no larger than a run.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import numpy as np
 
 from batches.errors import DataError
 from batches.loading.rows import Rows
-from batches.values.ids import row_keys
+from batches.values.ids import Salt, row_keys
 
 
 class _Run(NamedTuple):
@@ -40,15 +41,17 @@ class Spool:
 
     def add(self, rows: Rows) -> None:
         """Shuffle these rows, and append them to the file as one run."""
-        rows = rows.take(np.argsort(row_keys(rows.fields["rows"], self._seed, 4)))
+        rows = rows.take(np.argsort(row_keys(rows.fields["rows"], self._seed, Salt.ORDER_IN_RUN)))
         columns = dict(rows.fields)
         for position, (_, lengths) in rows.bags.items():
             columns[f"lengths {position}"] = lengths
             columns[f"starts {position}"] = rows.starts[position]
         self._fields = list(rows.fields)
-        self._record = np.dtype([(name, array.dtype, array.shape[1:]) for name, array in columns.items()])
-        self._items = {position: items.dtype for position, (items, _) in rows.bags.items()}
-        records = np.empty(len(rows), self._record)
+        self._record_dtype = np.dtype(
+            [(name, array.dtype, array.shape[1:]) for name, array in columns.items()]
+        )
+        self._item_dtypes = {position: items.dtype for position, (items, _) in rows.bags.items()}
+        records = np.empty(len(rows), self._record_dtype)
         for name, array in columns.items():
             records[name] = array
         records_at = self._write(records)
@@ -69,12 +72,12 @@ class Spool:
         return Rows.join([self._slice(run, start, stop) for run, start, stop in slices if start < stop])
 
     def _slice(self, run: _Run, start: int, stop: int) -> Rows:
-        records = self._read(run.records_at, self._record, start, stop - start)
+        records = self._read(run.records_at, self._record_dtype, start, stop - start)
         bags = {}
-        for position, kind in self._items.items():
+        for position, dtype in self._item_dtypes.items():
             lengths = records[f"lengths {position}"]
             first = int(records[f"starts {position}"][0])
-            bags[position] = self._read(run.items_at[position], kind, first, int(lengths.sum())), lengths
+            bags[position] = self._read(run.items_at[position], dtype, first, int(lengths.sum())), lengths
         return Rows({name: records[name] for name in self._fields}, bags)
 
     def _write(self, array: np.ndarray) -> int:
@@ -90,7 +93,7 @@ class Spool:
             ) from None
         return offset
 
-    def _read(self, offset: int, kind: np.dtype, first: int, count: int) -> np.ndarray:
+    def _read(self, offset: int, dtype: np.dtype, first: int, count: int) -> np.ndarray:
         # A memory map is avoided, because its pages would count towards the process's memory.
-        data = os.pread(self._file.fileno(), count * kind.itemsize, offset + first * kind.itemsize)
-        return np.frombuffer(data, kind, count)
+        data = os.pread(self._file.fileno(), count * dtype.itemsize, offset + first * dtype.itemsize)
+        return np.frombuffer(data, dtype, count)
