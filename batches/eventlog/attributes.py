@@ -30,7 +30,7 @@ def side_of(schema: Schema, side: str) -> Schema:
 
 @dataclass
 class Attributes:
-    """The encoded columns of one `side`.
+    """The encoded columns of one `side` of a log of events, which is "user" or "item".
 
     `schema` describes them, and `rows` has a row for each user or item.
     """
@@ -43,21 +43,18 @@ class Attributes:
         self._encoder = Encoder(self.schema, labelled=False)
 
     @classmethod
-    def read(cls, source: Source, schema: Schema, side: str, numbers: np.ndarray) -> Attributes | None:
-        """Encode the source's rows of these `numbers`, in that order.
-
-        Return None if the side has no column.
-        """
-        if not (own := side_of(schema, side)).columns:
+    def read(cls, source: Source, schema: Schema, side: str, source_rows: np.ndarray) -> Attributes | None:
+        """Encode these rows of the source, in this order. Return None if the side has no column."""
+        if not (side_schema := side_of(schema, side)).columns:
             return None
-        encoder = Encoder(own, labelled=False)
-        wanted = np.unique(numbers)
+        encoder = Encoder(side_schema, labelled=False)
+        wanted = np.unique(source_rows)
         parts = [
             encoder.encode(chunk.take(keep))
             for chunk in source.chunks(encoder.columns)
             if (keep := np.isin(chunk.rows, wanted)).any()
         ]
-        return cls(side, own, Rows.join(parts).take(np.searchsorted(wanted, numbers)))
+        return cls(side, side_schema, Rows.join(parts).take(np.searchsorted(wanted, source_rows)))
 
     def batch(self, index: np.ndarray) -> ClickBatch:
         """Return these rows as a batch.
@@ -79,9 +76,11 @@ class Attributes:
 
     def taken(self, index: np.ndarray) -> Attributes:
         """Return these rows, in this order. The index -1 gives a row of unknown ids and mean numbers."""
+        # A row of zeros and empty lists is appended, which the index -1 then takes.
         fields = {name: np.zeros_like(field[:1]) for name, field in self.rows.fields.items()}
         bags = {
-            at: (items[:0], np.zeros(1, lengths.dtype)) for at, (items, lengths) in self.rows.bags.items()
+            position: (items[:0], np.zeros(1, lengths.dtype))
+            for position, (items, lengths) in self.rows.bags.items()
         }
         return replace(self, rows=Rows.join([self.rows, Rows(fields, bags)]).take(index))
 
@@ -94,7 +93,7 @@ class Attributes:
     @classmethod
     def load(cls, path: str | os.PathLike[str], schema: Schema, side: str) -> Attributes | None:
         """Read what `save` wrote. Return None if the side has no column."""
-        if not (own := side_of(schema, side)).columns:
+        if not (side_schema := side_of(schema, side)).columns:
             return None
         try:
             with np.load(path) as stored:
@@ -102,9 +101,12 @@ class Attributes:
             version = arrays["version"]
             fields = {name: arrays[name] for name in ("rows", "ids", "dense")}
             positions = [int(name.split()[1]) for name in arrays if name.startswith("items ")]
-            bags = {at: (arrays[f"items {at}"], arrays[f"lengths {at}"]) for at in positions}
+            bags = {
+                position: (arrays[f"items {position}"], arrays[f"lengths {position}"])
+                for position in positions
+            }
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise DataError(f"{path} is missing or damaged: {error}") from None
         if version != _VERSION:
             raise DataError(f"{path}: format version {version}, but this release reads {_VERSION}")
-        return cls(side, own, Rows(fields, bags))
+        return cls(side, side_schema, Rows(fields, bags))

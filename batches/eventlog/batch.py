@@ -25,18 +25,22 @@ class SequenceBatch(DataclassBatch):
     there.
 
     A row may hold several users' events, one user's after another's, and `users` tells them apart. The model
-    makes a query at each event. In training, a query is known by its place in the flattened rows. In
-    evaluation, only the last query of each row counts, and it is known by the row's number.
+    makes a *query* at each event: a vector that scores the items which may come next. In training, a query is
+    known by its place in the flattened rows. In evaluation, only the last query of each row counts, and it is
+    known by the row's number.
+
+    A batch in training has *negatives*, the items that the softmax sets against the targets.
     """
 
     batch_size: int  # type: ignore[assignment]  # events to learn, or in evaluation queries
     items: Jagged
-    history: Tensor  # [rows, length]
+    history: Tensor  # [rows, length]: each event's item
     users: Tensor  # [rows, length]: numbers within the batch, and -1 for padding
     item_columns: ClickBatch | None = None  # a row for each of `items`
     user_columns: ClickBatch | None = None
     hidden_ids: Tensor | None = None  # for each of `items`, whether its columns alone must describe it
-    # What users have seen, [3, pairs]: the user, the negative or in evaluation the item's number, and when.
+    # The users' events, [3, events]: the user, the item, and the event's position among the user's. In
+    # training the item is a place among the negatives, and in evaluation its number in the log.
     seen: Tensor | None = None
     # The items that users may come back to, [2, pairs] of a query and an item, and what describes each pair.
     repeats: Tensor | None = None
@@ -52,17 +56,18 @@ class SequenceBatch(DataclassBatch):
     # Evaluation has `held_out`, [2, pairs] of a query and an item's number.
     held_out: Tensor | None = None
     repeat_items: Tensor | None = None  # the number of each item in `repeats`
-    next_visit: Tensor | None = None  # for each query, whether it is its user's first of the period
+    next_visit: Tensor | None = None  # for each query, whether it is its user's first held-out one
 
 
 def batch_of_users(
-    events: Events, users: np.ndarray, items: np.ndarray, history: np.ndarray, numbers: np.ndarray
+    events: Events, users: np.ndarray, items: np.ndarray, history: np.ndarray, user_places: np.ndarray
 ) -> SequenceBatch:
     """Return a batch with the fields that training and evaluation share.
 
-    `history` has places in `items`, and `numbers` has places in `users`, with -1 for padding.
+    `history` has places in `items`, and `user_places` has places in `users`, with -1 for padding.
     """
-    # A cold item may have come after the table was made. It reads row 0, which the model then hides.
+    # A cold item has no event that the model trained on, and may have come after the table was made. It reads
+    # row 0, which the model then hides.
     if events.cold is None:
         rows = items
     else:
@@ -70,7 +75,12 @@ def batch_of_users(
     lookups = Jagged(
         [ITEM_KEY], torch.from_numpy(rows.astype(np.int64)), torch.ones(len(items), dtype=torch.int64)
     )
-    batch = SequenceBatch(len(users), lookups, torch.from_numpy(history), torch.from_numpy(numbers))
+    batch = SequenceBatch(
+        batch_size=len(users),
+        items=lookups,
+        history=torch.from_numpy(history),
+        users=torch.from_numpy(user_places),
+    )
     if events.item_columns is not None:
         batch.item_columns = events.item_columns.batch(items)
     if events.user_columns is not None:
@@ -81,16 +91,19 @@ def batch_of_users(
 
 
 def seen_events(
-    events: Events, users: np.ndarray, known: np.ndarray, latest: int | None = None
+    events: Events, users: np.ndarray, history_lengths: np.ndarray, latest: int | None = None
 ) -> np.ndarray:
-    """Return the user's place in `users`, the item and the position of each one's first `known` events.
+    """Return the first `history_lengths[u]` events of each of the `users`, as `[3, events]`.
 
-    With `latest`, only so many of them count.
+    The rows are the user's place in `users`, the item, and the event's position among the user's. With
+    `latest`, only the last so many of each user's are returned.
     """
     if latest is None:
-        lengths = known
+        lengths = history_lengths
     else:
-        lengths = np.minimum(known, latest)
-    at = spans(events.starts[users] + known - lengths, lengths)
-    numbers = np.repeat(np.arange(len(users)), lengths)
-    return np.stack([numbers, events.sequence[at], at - events.starts[users][numbers]])
+        lengths = np.minimum(history_lengths, latest)
+    event_index = spans(events.starts[users] + history_lengths - lengths, lengths)
+    user_places = np.repeat(np.arange(len(users)), lengths)
+    return np.stack(
+        [user_places, events.sequence[event_index], event_index - events.starts[users][user_places]]
+    )

@@ -32,7 +32,8 @@ class Events:
     and a column for each column of the log that orders them, the most significant first. One user's events at
     one moment are a basket. An event without a time has NaN there, and is a basket by itself.
 
-    `earlier` marks the events that an earlier run knew. They are history, and neither train nor test again.
+    `earlier` marks the events of an earlier training run that this one goes on from. They are history, and
+    neither train nor test again. `user_columns` and `item_columns` have any features of users and items.
 
     The last two fields say what a model has learned from. `popularity` counts each item's events among those.
     `cold` marks the items that have none, if there are any.
@@ -60,24 +61,24 @@ class Events:
     def rankable(self) -> np.ndarray:
         """Whether the model can score each item, by its row or else by its columns."""
         if self.item_columns is None:
-            described = 0
+            items_with_columns = 0
         else:
-            described = len(self.item_columns.rows)
-        return self.trained | (np.arange(len(self.items)) < described)
+            items_with_columns = len(self.item_columns.rows)
+        return self.trained | (np.arange(len(self.items)) < items_with_columns)
 
     @cached_property
     def lengths(self) -> np.ndarray:
         return np.diff(self.starts)
 
     @cached_property
-    def owners(self) -> np.ndarray:
-        """Each event's user."""
+    def user_of_event(self) -> np.ndarray:
+        """Each event's user, as `sequence` has each event's item."""
         return np.repeat(np.arange(len(self.users)), self.lengths)
 
     @cached_property
     def positions(self) -> np.ndarray:
         """Each event's place among the events of its user."""
-        return np.arange(len(self.sequence)) - self.starts[self.owners]
+        return np.arange(len(self.sequence)) - self.starts[self.user_of_event]
 
     @cached_property
     def timed(self) -> np.ndarray:
@@ -103,11 +104,11 @@ class Events:
 
     def before(self, ends: np.ndarray) -> np.ndarray:
         """Return whether each event is among the first `ends[u]` of its user `u`."""
-        return self.positions < ends[self.owners]
+        return self.positions < ends[self.user_of_event]
 
     def per_user(self, mask: np.ndarray) -> np.ndarray:
         """Return how many of each user's events are in the mask."""
-        return np.bincount(self.owners[mask], minlength=len(self.users))
+        return np.bincount(self.user_of_event[mask], minlength=len(self.users))
 
     def counts(self, ends: np.ndarray | None = None) -> np.ndarray:
         """Return each item's popularity: all its events, or those before `ends` and the earlier ones."""
@@ -118,7 +119,7 @@ class Events:
         return np.bincount(counted, minlength=len(self.items))
 
     def learned_up_to(self, ends: np.ndarray | None = None) -> Events:
-        """Return these events as a model sees them that has learned those which `counts(ends)` counts."""
+        """Return a copy with the `popularity` and `cold` of a model that has trained up to `ends`."""
         popularity = self.counts(ends)
         cold = None
         if not popularity.all():
@@ -162,12 +163,12 @@ class Events:
         starts = plain(users["items"]).offsets.to_numpy()
         sequence = field("items")
         events = cls(
-            plain(users["id"]),
-            plain(items["id"]),
-            starts,
-            sequence,
-            no_times(len(sequence)),
-            np.zeros(len(sequence), bool),
+            users=plain(users["id"]),
+            items=plain(items["id"]),
+            starts=starts,
+            sequence=sequence,
+            times=no_times(len(sequence)),
+            earlier=np.zeros(len(sequence), bool),
         )
         if notes["version"] == 1:  # It stored no times, and each user's number of earlier events.
             events.earlier = events.before(users["earlier"].to_numpy())
@@ -189,7 +190,7 @@ def no_times(count: int) -> np.ndarray:
 def grouped(
     users: pa.Array,
     items: pa.Array,
-    owners: np.ndarray,
+    user_of_event: np.ndarray,
     sequence: np.ndarray,
     times: np.ndarray,
     earlier: np.ndarray | None = None,
@@ -202,8 +203,8 @@ def grouped(
     timed = ~np.isnan(times[:, 0])
     used, places = np.unique(sequence, return_inverse=True)
     in_basket = np.where(timed, hash_text(items.take(used).cast(pa.string()))[places], 0)
-    order = np.lexsort([in_basket, moments_of(times), owners])
-    starts = np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=len(users)))])
+    order = np.lexsort([in_basket, moments_of(times), user_of_event])
+    starts = np.concatenate([[0], np.cumsum(np.bincount(user_of_event, minlength=len(users)))])
     if earlier is None:
         earlier = np.zeros(len(sequence), bool)
     return Events(users, items, starts, sequence[order].astype(np.int32), times[order], earlier[order])

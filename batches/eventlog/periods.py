@@ -1,6 +1,8 @@
 """Splits each user's events into those that train, those that validate and those that test.
 
-The split is either one cut in time for all users, or each user's last baskets. A basket is never divided.
+The split is either one cut in time for all users, or each user's last baskets. A *basket* is one user's
+events at one moment, and is never divided. The `earlier` events, those of a training run that this one goes
+on from, are never held out.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ import numpy as np
 
 from batches.eventlog.events import Events, moments_of
 from batches.splits.by_value import cuts_among
-from batches.values.ids import row_keys
+from batches.values.ids import Salt, row_keys
 
 
 class Periods(NamedTuple):
@@ -29,13 +31,14 @@ def last_baskets(events: Events, validates: bool) -> Periods:
     """
     test = before_last(events, 1)
     validation = before_last(events, 1 + validates)
+    # A user needs two events to train on, as the first has no history to be predicted from.
     if events.earlier.any() or (validation > 1).any():
         return Periods(validation, test)
-    tenth = row_keys(np.arange(len(events.users)), 19) % np.uint64(10)
+    tenth = row_keys(np.arange(len(events.users)), Salt.SPLIT_OF_USERS) % np.uint64(10)
     if (test > 1).any():
         return Periods(np.where(tenth == 1, validation, test), test)
-    only_some = np.where(tenth == 0, test, events.lengths)
-    return Periods(np.where((tenth == 1) & validates, test, only_some), only_some)
+    test_of_some = np.where(tenth == 0, test, events.lengths)
+    return Periods(np.where((tenth == 1) & validates, test, test_of_some), test_of_some)
 
 
 def before_last(events: Events, baskets: int) -> np.ndarray:
@@ -43,12 +46,12 @@ def before_last(events: Events, baskets: int) -> np.ndarray:
 
     A user's first basket is never held out, and nor is an event that an earlier run knew.
     """
-    last_basket = events.baskets[events.starts[1:] - 1][events.owners]
-    first_basket = events.baskets[events.starts[:-1][events.owners]]
+    last_basket = events.baskets[events.starts[1:] - 1][events.user_of_event]
+    first_basket = events.baskets[events.starts[:-1][events.user_of_event]]
     ends = events.per_user(events.baskets <= np.maximum(last_basket - baskets, first_basket))
 
-    basket_ends = events.basket_starts[events.baskets + 1] - events.starts[events.owners]
-    np.maximum.at(ends, events.owners[events.earlier], basket_ends[events.earlier])
+    basket_ends = events.basket_starts[events.baskets + 1] - events.starts[events.user_of_event]
+    np.maximum.at(ends, events.user_of_event[events.earlier], basket_ends[events.earlier])
     return ends
 
 
@@ -61,9 +64,13 @@ def cut_in_time(events: Events, test: float, validation: float) -> Periods | Non
     moments = moments_of(events.times)
     keys = np.sort(moments[events.timed & ~events.earlier])
     if events.earlier.any():
-        # The earlier run's events are there to train on, so every new moment may be held out.
+        # The earlier run's events are there to train on, so every new moment may be held out. They stand in
+        # as a key below all moments, which start at -1.
         keys = np.concatenate([[-2], keys])
     cuts = cuts_among(keys, test, validation, len(keys)) or cuts_among(keys, test, 0.0, len(keys))
     if cuts is None:
         return None
-    return Periods(events.per_user(moments < cuts[1]), events.per_user(moments < cuts[0]))
+    test_from, validation_from = cuts
+    return Periods(
+        validation=events.per_user(moments < validation_from), test=events.per_user(moments < test_from)
+    )

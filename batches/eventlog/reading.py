@@ -1,6 +1,6 @@
 """Reads a log with a row for each event, and turns it into `Events`.
 
-`read_events` does it all in one call. The job goes through `EventLog`, as it also needs each event's row.
+`read_events` does it all in one call. The command line uses `EventLog`, which also has each event's row.
 """
 
 from __future__ import annotations
@@ -27,17 +27,18 @@ from batches.values.text import HIVE_NULL, is_empty, is_missing, refuse
 
 @dataclass
 class EventLog:
-    """A log's events in the order of its rows, as numbers of users and items.
+    """A log's events in the order of its rows.
 
-    The numbers follow the order of the ids, and so do not depend on that of the rows. `rows` has each
-    event's row in the source. `guests` counts the rows that were skipped because they have no user.
+    `users` and `items` have the distinct ids. They are sorted, so the order of the rows does not change them.
+    `user_of_event` and `item_of_event` have each event's places in those two, and `rows` its row in the
+    source. `guests` counts the rows that were skipped because they have no user.
     """
 
     users: pa.Array
     items: pa.Array
     rows: np.ndarray
-    owners: np.ndarray
-    sequence: np.ndarray
+    user_of_event: np.ndarray
+    item_of_event: np.ndarray
     times: np.ndarray
     guests: int
 
@@ -49,9 +50,9 @@ class EventLog:
         rows = []
         times = []
         guests = 0
-        for whole in source.chunks([user, item, *(column.name for column in time)]):
-            chunk = without_guests(whole, user)
-            guests += len(whole) - len(chunk)
+        for with_guests in source.chunks([user, item, *(column.name for column in time)]):
+            chunk = without_guests(with_guests, user)
+            guests += len(with_guests) - len(chunk)
             if len(chunk):
                 users.append(read_names(chunk, user))
                 items.append(read_names(chunk, item))
@@ -62,19 +63,31 @@ class EventLog:
             if guests:
                 problem = f"no row has a user in column {shown(user)}"
             raise DataError(f"{source.name}: {problem}")
-        user_ids, owners = _numbered(users)
-        item_ids, sequence = _numbered(items)
-        return cls(user_ids, item_ids, np.concatenate(rows), owners, sequence, np.concatenate(times), guests)
+        user_ids, user_of_event = _numbered(users)
+        item_ids, item_of_event = _numbered(items)
+        return cls(
+            users=user_ids,
+            items=item_ids,
+            rows=np.concatenate(rows),
+            user_of_event=user_of_event,
+            item_of_event=item_of_event,
+            times=np.concatenate(times),
+            guests=guests,
+        )
 
     def events(self, source: Source, schema: Schema | None = None) -> Events:
         """Return the events grouped by user.
 
         With `schema`, users and items get the columns of their last row.
         """
-        events = grouped(self.users, self.items, self.owners, self.sequence, self.times)
+        events = grouped(self.users, self.items, self.user_of_event, self.item_of_event, self.times)
         if schema is not None:
-            events.user_columns = Attributes.read(source, schema, "user", self.rows[last_rows(self.owners)])
-            events.item_columns = Attributes.read(source, schema, "item", self.rows[last_rows(self.sequence)])
+            events.user_columns = Attributes.read(
+                source, schema, "user", self.rows[last_rows(self.user_of_event)]
+            )
+            events.item_columns = Attributes.read(
+                source, schema, "item", self.rows[last_rows(self.item_of_event)]
+            )
         return events
 
 
@@ -93,7 +106,7 @@ def read_events(data: Any, user: str, item: str, time: str | Sequence[str] | Non
 
 def without_guests(chunk: Chunk, user: str) -> Chunk:
     """Return the rows that have a user. R, SQL and pandas write a missing one as NA, NULL or nan."""
-    return chunk.take(~is_missing(chunk.parse(user, lambda values: id_text(values, ""))))
+    return chunk.take(~is_missing(chunk.parse(user, lambda values: id_text(values, form=""))))
 
 
 def read_names(chunk: Chunk, column: str) -> pa.Array:

@@ -15,7 +15,7 @@ from batches.loading.rows import spans
 MEMORY = 500  # How many of a user's latest events are looked at.
 # An item is counted once for each of these. Each count forgets an event over about so many later events.
 FADING = (1.0, 5.0, 25.0, 125.0, float("inf"))
-FEATURES = len(FADING) + 3
+FEATURES = len(FADING) + 3  # `Repeats` lists the three that are not counts.
 USUAL_LENGTH = 50  # The lengths of histories are given in this unit, so that no feature is much above 1.
 
 
@@ -34,36 +34,39 @@ class Repeats(NamedTuple):
 def repeats_of(
     events: Events,
     users: np.ndarray,
-    known: np.ndarray,
+    history_lengths: np.ndarray,
     popularity: np.ndarray,
     ends: np.ndarray | None = None,
 ) -> Repeats:
-    """Describe the histories of some queries. Query `q` knows the first `known[q]` events of `users[q]`.
+    """Describe the items in some histories, which are the *queries*.
 
-    In training, `popularity` also counts that user's later events up to `ends[q]`. They are taken off, or
-    the popularity of a rare item would tell that the user comes back to it.
+    Query `q` is the first `history_lengths[q]` events of `users[q]`.
+
+    In training, `popularity` also counts that user's later events up to `ends[q]`. They are taken off, or the
+    popularity of a rare item would tell that the user comes back to it.
     """
-    count = len(events.items)
-    lengths = np.minimum(known, MEMORY)
-    now = events.starts[users] + known
-    at = spans(now - lengths, lengths)
+    item_count = len(events.items)
+    lengths = np.minimum(history_lengths, MEMORY)
+    now = events.starts[users] + history_lengths
+    event_index = spans(now - lengths, lengths)
     query = np.repeat(np.arange(len(users)), lengths)
-    ages = now[query] - 1 - at
+    ages = now[query] - 1 - event_index
 
-    keys, pair = np.unique(query * count + events.sequence[at], return_inverse=True)
-    queries, items = np.divmod(keys, count)
+    keys, pair = np.unique(query * item_count + events.sequence[event_index], return_inverse=True)
+    queries, items = np.divmod(keys, item_count)
     counts = [np.bincount(pair, np.exp(-np.arange(MEMORY) / scale)[ages]) for scale in FADING]
 
-    so_far = popularity[items]
+    popularity_so_far = popularity[items]
     if ends is not None:
-        ahead = np.minimum(ends - known, MEMORY)
-        later = np.repeat(np.arange(len(users)), ahead) * count + events.sequence[spans(now, ahead)]
+        ahead = np.minimum(ends - history_lengths, MEMORY)
+        later = np.repeat(np.arange(len(users)), ahead) * item_count + events.sequence[spans(now, ahead)]
         later.sort()
-        so_far = so_far - (np.searchsorted(later, keys, "right") - np.searchsorted(later, keys))
+        later_counts = np.searchsorted(later, keys, "right") - np.searchsorted(later, keys)
+        popularity_so_far = popularity_so_far - later_counts
 
     distinct = np.bincount(queries, minlength=len(users))
     totals = [lengths[queries] / USUAL_LENGTH, distinct[queries] / USUAL_LENGTH]
-    features = np.stack([*counts, so_far / usual_popularity(popularity), *totals], axis=1)
+    features = np.stack([*counts, popularity_so_far / usual_popularity(popularity), *totals], axis=1)
     return Repeats(queries, items, np.log1p(features).astype(np.float32))
 
 
@@ -73,9 +76,12 @@ def usual_popularity(popularity: np.ndarray) -> float:
 
 
 def repeat_share(events: Events) -> float:
-    """Return the share of events whose item was in an earlier basket, among those that have such a basket."""
-    pairs = events.owners * len(events.items) + events.sequence
+    """Return the share of events whose item the user has had at an earlier moment.
+
+    The events of a user's first moment do not count.
+    """
+    pairs = events.user_of_event * len(events.items) + events.sequence
     _, first, pair = np.unique(pairs, return_index=True, return_inverse=True)
     repeats = events.baskets > events.baskets[first][pair]
-    has_history = events.baskets > events.baskets[events.starts[events.owners]]
+    has_history = events.baskets > events.baskets[events.starts[events.user_of_event]]
     return float(repeats.sum() / max(has_history.sum(), 1))

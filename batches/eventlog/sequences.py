@@ -1,4 +1,9 @@
-"""`SequenceLoader`, which cuts users' events into the batches that a next-item model trains on."""
+"""`SequenceLoader`, which cuts users' events into the batches that a next-item model trains on.
+
+A *basket* is one user's events at one moment. A *query* is a place in a user's events, at which the model
+predicts the items to come, its *targets*. The softmax sets those against the batch's *negatives*. A *repeat*
+is an item that the user has had before.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ from batches.eventlog.periods import before_last
 from batches.eventlog.repeats import repeats_of
 from batches.eventlog.targets import targets_of
 from batches.loading.shares import place_among_ranks
-from batches.values.ids import row_keys
+from batches.values.ids import Salt, row_keys
 
 _VERSION = 1
 FULL_SOFTMAX_ITEMS = 8192  # With more items than this, sampling the negatives is much cheaper.
@@ -64,7 +69,7 @@ class SequenceLoader:
         self.events = events
         self.length = min(length, batch_size)
         self.seed = seed
-        self._rows = batch_size // self.length
+        self._rows_per_batch = batch_size // self.length
         self._repeats = repeats
         self._horizon = horizon
         if ends is None:
@@ -75,41 +80,42 @@ class SequenceLoader:
         learned = learnable(events, self._ends)
         self.targets = int(learned.sum())
         first_learned = self._ends.copy()
-        np.minimum.at(first_learned, events.owners[learned], events.positions[learned])
+        np.minimum.at(first_learned, events.user_of_event[learned], events.positions[learned])
         # A user's part begins some way before the first target, to give new events a history to follow.
-        self._counts = self._ends - np.maximum(first_learned - length // 2, 1)
-        self._counts[first_learned == self._ends] = 0
+        self._queries_per_user = self._ends - np.maximum(first_learned - length // 2, 1)
+        self._queries_per_user[first_learned == self._ends] = 0
 
-        self._available = np.flatnonzero(events.trained)
+        self._trained_items = np.flatnonzero(events.trained)
         if negatives is None:
-            if len(self._available) <= FULL_SOFTMAX_ITEMS:
+            if len(self._trained_items) <= FULL_SOFTMAX_ITEMS:
                 negatives = 0
             else:
                 negatives = SAMPLED_NEGATIVES
         self.negatives = negatives
-        # The chances are damped and have a floor, or nothing would ever push rare items down.
         if events.popularity is None:
             self._popularity = events.counts(self._ends)
         else:
             self._popularity = events.popularity
-        chances = (self._popularity[self._available] + 1.0) ** 0.5
+        # An item's chance to be a negative is damped and has a floor, or rare items would never be pushed
+        # down.
+        chances = (self._popularity[self._trained_items] + 1.0) ** 0.5
         self._chances = chances / chances.sum()
         self._cumulative = np.cumsum(self._chances)
         # If some items will be known by their columns alone, the others must sometimes be learned so too.
         self._hides_ids = bool((events.rankable & ~events.trained).any())
-        self._epoch = self._given = self._resume_at = 0
+        self._epoch = self._yielded = self._resume_at = 0
 
     def __len__(self) -> int:
-        return -(-int(self._counts.sum()) // (self._rows * self.length))
+        return -(-int(self._queries_per_user.sum()) // (self._rows_per_batch * self.length))
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self._epoch:
             self._epoch = epoch
-            self._given = 0
+            self._yielded = 0
             self._resume_at = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": _VERSION, "epoch": self._epoch, "batches": self._given, "order": self._order()}
+        return {"version": _VERSION, "epoch": self._epoch, "batches": self._yielded, "order": self._order()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved position, which may come from any number of ranks."""
@@ -118,82 +124,98 @@ class SequenceLoader:
         if state["order"] != self._order():
             raise DataError(f"the position belongs to another order of the events: {state['order']}")
         self._epoch = state["epoch"]
-        self._given = self._resume_at = state["batches"]
+        self._yielded = self._resume_at = state["batches"]
 
     def take_over(self, states: Sequence[dict[str, Any]]) -> None:
         """Go on from the positions of another number of ranks. They are all the same, so the first serves."""
         self.load_state_dict(states[0])
 
     def _order(self) -> dict[str, int]:
-        return {"rows": self._rows, "length": self.length, "seed": self.seed, "targets": self.targets}
+        """Return the settings that decide the order of the batches, which a saved position must match."""
+        return {
+            "rows": self._rows_per_batch,
+            "length": self.length,
+            "seed": self.seed,
+            "targets": self.targets,
+        }
 
     def __iter__(self) -> Iterator[SequenceBatch]:
-        self._given = self._resume_at
+        self._yielded = self._resume_at
         self._resume_at = 0
-        return self._batches(self._epoch, self._given)
+        return self._batches(self._epoch, self._yielded)
 
     def _batches(self, epoch: int, done: int) -> Iterator[SequenceBatch]:
         events = _with_shuffled_baskets(self.events, self.seed, epoch)
-        users = np.argsort(row_keys(np.arange(len(self._counts)), self.seed, epoch, 11))
-        ends = np.cumsum(self._counts[users])
+        users = np.argsort(
+            row_keys(np.arange(len(self._queries_per_user)), self.seed, epoch, Salt.ORDER_OF_USERS)
+        )
+        ends = np.cumsum(self._queries_per_user[users])
         # The rows are shuffled too, or one long history would fill a whole batch.
-        rows = np.argsort(row_keys(np.arange(-(-ends[-1] // self.length)), self.seed, epoch, 12))
+        rows = np.argsort(
+            row_keys(np.arange(-(-ends[-1] // self.length)), self.seed, epoch, Salt.ORDER_OF_SEQUENCES)
+        )
         for index in range(done, len(self)):
-            own = rows[index * self._rows : (index + 1) * self._rows][self.rank :: self.world_size]
-            places = own[:, None] * self.length + np.arange(self.length)
-            real = places < ends[-1]
+            batch_rows = rows[index * self._rows_per_batch : (index + 1) * self._rows_per_batch]
+            own_rows = batch_rows[self.rank :: self.world_size]
+            # These are places in the epoch's one long line of all users' events.
+            places = own_rows[:, None] * self.length + np.arange(self.length)
+            is_real = places < ends[-1]
             places = np.minimum(places, ends[-1] - 1)
-            turn = np.searchsorted(ends, places, side="right")
-            positions = self._ends[users[turn]] - (ends[turn] - places)
-            batch = self._batch(events, users[turn], positions, real, *self._draw(epoch, index))
+            user_place = np.searchsorted(ends, places, side="right")
+            positions = self._ends[users[user_place]] - (ends[user_place] - places)
+            batch = self._batch(events, users[user_place], positions, is_real, *self._draw(epoch, index))
             if self._hides_ids:
-                draws = row_keys(batch.items.values().numpy(), self.seed, epoch, index, 16)
+                draws = row_keys(batch.items.values().numpy(), self.seed, epoch, index, Salt.HIDDEN_IDS)
                 batch.hidden_ids = torch.from_numpy(draws < _HIDDEN_IDS * 2.0**64)
-            self._given = index + 1
+            self._yielded = index + 1
             yield batch
         if self._epoch == epoch:
             self._epoch = epoch + 1
-            self._given = 0
+            self._yielded = 0
 
     def _draw(self, epoch: int, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Return a batch's sorted negatives, and the log of each one's chance to be drawn at least once."""
         if not self.negatives:
-            return self._available, np.zeros(len(self._chances), np.float32)
-        draws = row_keys(np.arange(self.negatives), self.seed, epoch, index, 13) / 2.0**64
+            return self._trained_items, np.zeros(len(self._chances), np.float32)
+        draws = row_keys(np.arange(self.negatives), self.seed, epoch, index, Salt.NEGATIVES) / 2.0**64
         drawn = np.unique(np.searchsorted(self._cumulative, draws).clip(max=len(self._chances) - 1))
         log_q = np.log1p(-((1 - self._chances[drawn]) ** self.negatives))
-        return self._available[drawn], log_q.astype(np.float32)
+        return self._trained_items[drawn], log_q.astype(np.float32)
 
     def _batch(
         self,
         events: Events,
-        owners: np.ndarray,
+        user_of_query: np.ndarray,
         positions: np.ndarray,
-        real: np.ndarray,
+        is_real: np.ndarray,
         negatives: np.ndarray,
         log_q: np.ndarray,
     ) -> SequenceBatch:
         """Build a batch whose query at `[row, column]` follows that many `positions` of its user's events.
 
-        `owners` has each query's user, and `real` is False for the padding at the end of an epoch.
+        `user_of_query` has each query's user, and `is_real` is False for the padding at the end of an epoch.
         """
-        at = events.starts[owners] + positions
-        history = events.sequence[at - 1]
-        queries = np.flatnonzero(real & ~events.earlier[at])
-        askers = owners.flat[queries]
-        known = positions.flat[queries]
-        targets = targets_of(events, at.flat[queries], self._ends[askers] - known, self._horizon)
+        event_index = events.starts[user_of_query] + positions
+        history = events.sequence[event_index - 1]
+        queries = np.flatnonzero(is_real & ~events.earlier[event_index])
+        query_users = user_of_query.flat[queries]
+        history_lengths = positions.flat[queries]
+        targets = targets_of(
+            events, event_index.flat[queries], self._ends[query_users] - history_lengths, self._horizon
+        )
         last_targets = positions.copy()
         last_targets.flat[queries] += targets.reach - 1
 
         # Only the queries before a basket are asked whether the user comes back to an item.
-        returning = np.flatnonzero(events.opens_basket[at.flat[queries]] & self._repeats)
-        askers = askers[returning]
-        repeats = repeats_of(events, askers, known[returning], self._popularity, self._ends[askers])
-        repeat_queries = returning[repeats.queries]
-        count = len(events.items)
-        as_repeat = _places_in(
-            repeat_queries * count + repeats.items, targets.queries * count + targets.items
+        before_basket = np.flatnonzero(events.opens_basket[event_index.flat[queries]] & self._repeats)
+        query_users = query_users[before_basket]
+        repeats = repeats_of(
+            events, query_users, history_lengths[before_basket], self._popularity, self._ends[query_users]
+        )
+        repeat_queries = before_basket[repeats.queries]
+        item_count = len(events.items)
+        repeat_index = _places_in(
+            repeat_queries * item_count + repeats.items, targets.queries * item_count + targets.items
         )
 
         needed = np.concatenate([history.ravel(), targets.items, repeats.items])
@@ -203,15 +225,15 @@ class SequenceLoader:
         def places_of(ids: np.ndarray) -> np.ndarray:
             return by_id[np.searchsorted(items, ids, sorter=by_id)]
 
-        users, numbers = np.unique(owners, return_inverse=True)
+        users, user_places = np.unique(user_of_query, return_inverse=True)
         seen = seen_events(events, users, self._ends[users])
         seen[1] = _places_in(negatives, seen[1])
 
-        batch = batch_of_users(events, users, items, places_of(history), np.where(real, numbers, -1))
+        batch = batch_of_users(events, users, items, places_of(history), np.where(is_real, user_places, -1))
         batch.batch_size = len(queries)
         batch.seen = torch.from_numpy(seen[:, seen[1] >= 0])
         batch.targets = torch.from_numpy(
-            np.stack([queries[targets.queries], places_of(targets.items), as_repeat])
+            np.stack([queries[targets.queries], places_of(targets.items), repeat_index])
         )
         batch.target_weights = torch.from_numpy(targets.weights)
         batch.positions = torch.from_numpy(last_targets)
@@ -223,7 +245,7 @@ class SequenceLoader:
 
 
 def learnable(events: Events, ends: np.ndarray) -> np.ndarray:
-    """Return whether each event trains: it is new, it precedes its user's end, and it follows another."""
+    """Return whether each event trains: no earlier run had it, it precedes `ends`, and it follows another."""
     return events.before(ends) & ~events.earlier & (events.positions > 0)
 
 
@@ -231,7 +253,7 @@ def _with_shuffled_baskets(events: Events, seed: int, epoch: int) -> Events:
     """Return the events with each basket's items in this epoch's random order."""
     if events.opens_basket.all():
         return events
-    keys = row_keys(np.arange(len(events.sequence)), seed, epoch, 17)
+    keys = row_keys(np.arange(len(events.sequence)), seed, epoch, Salt.ORDER_IN_BASKET)
     # New events lead their basket, so that the query before it is learned if any of the basket is new.
     order = np.lexsort([keys, events.earlier, events.baskets])
     return replace(events, sequence=events.sequence[order], earlier=events.earlier[order])

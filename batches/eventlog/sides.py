@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batches.columns.cells import read_marks
+from batches.columns.cells import read_value_hashes
 from batches.columns.schema import Column
 from batches.eventlog.reading import EventLog
 from batches.files.source import Source
@@ -34,26 +34,31 @@ def agreements(source: Source, columns: Sequence[Column], log: EventLog) -> dict
     """Return each column's Agreement. `user` is 1 if no user has two values, and likewise `item`."""
     if not columns:
         return {}
-    owners = {"user": log.owners, "item": log.sequence}
+    # For each side, this has the number of each event's user or item, which is here called its key.
+    keys_of_events = {"user": log.user_of_event, "item": log.item_of_event}
     sizes = {"user": len(log.users), "item": len(log.items)}
-    # A value is kept as an odd hash, so that 0 can stand for a user or an item not seen yet.
-    firsts = {(column.name, side): np.zeros(sizes[side], np.uint64) for column in columns for side in owners}
+    # This has each key's first value as an odd hash, so that 0 can stand for a key not seen yet.
+    first_hashes = {
+        (column.name, side): np.zeros(sizes[side], np.uint64) for column in columns for side in keys_of_events
+    }
     agreeing: Counter[tuple[str, str]] = Counter()
 
-    for whole in source.chunks([column.name for column in columns]):
-        at = np.searchsorted(log.rows, whole.rows).clip(max=len(log.rows) - 1)
-        is_event = log.rows[at] == whole.rows
+    for all_rows in source.chunks([column.name for column in columns]):
+        # A row without a user is no event, and is skipped.
+        event_index = np.searchsorted(log.rows, all_rows.rows).clip(max=len(log.rows) - 1)
+        is_event = log.rows[event_index] == all_rows.rows
         if not is_event.any():
             continue
-        chunk = whole.take(is_event)
+        chunk = all_rows.take(is_event)
         for column in columns:
-            marks = read_marks(chunk, column) | np.uint64(1)
-            for side, of_event in owners.items():
-                own = of_event[at[is_event]]
-                first = firsts[column.name, side]
-                new = first[own] == 0
-                first[own[new][::-1]] = marks[new][::-1]
-                agreeing[column.name, side] += int((first[own] == marks).sum())
+            hashes = read_value_hashes(chunk, column) | np.uint64(1)
+            for side, key_of_event in keys_of_events.items():
+                keys = key_of_event[event_index[is_event]]
+                first_hash_of = first_hashes[column.name, side]
+                is_unseen = first_hash_of[keys] == 0
+                # Of several assignments to one key NumPy keeps the last. In reverse, that is the first row's.
+                first_hash_of[keys[is_unseen][::-1]] = hashes[is_unseen][::-1]
+                agreeing[column.name, side] += int((first_hash_of[keys] == hashes).sum())
 
     events = len(log.rows)
     return {

@@ -36,7 +36,7 @@ def time_columns(source: Source, asked: Sequence[str] = (), others: Sequence[str
     sample = first_values(source)
 
     def column_of(name: str) -> Column:
-        return as_time(kinds.guess(name, sample[name], source.declared.get(name), None))
+        return as_time(kinds.guess(name, sample[name], source.declared.get(name), list_separator=None))
 
     if asked:
         return [column_of(name) for name in names.match(asked, source.names, source.name)]
@@ -44,7 +44,7 @@ def time_columns(source: Source, asked: Sequence[str] = (), others: Sequence[str
     columns = [column_of(name) for name in source.parts[0].names if name not in others]
     times = [column for column in columns if column.kind == "timestamp"]
     if not times:
-        times = [column for column in columns if _counts_time(column.name, sample[column.name])]
+        times = [column for column in columns if _is_numeric_time(column.name, sample[column.name])]
     if len(times) > 1:
         found = listed([column.name for column in times])
         raise DataError(f"{source.name}: {found} all hold times; name those to order by with --time")
@@ -75,7 +75,7 @@ def _is_time_of_day(name: str, values: pa.Array) -> bool:
     return mostly(looks_like_time_of_day(_values_if_named_as_time(name, values)))
 
 
-def _counts_time(name: str, values: pa.Array) -> bool:
+def _is_numeric_time(name: str, values: pa.Array) -> bool:
     """Return whether the column holds plain numbers under the name of a time."""
     text = _values_if_named_as_time(name, values)
     # A few bad values must not hide the column. Reading it reports them.

@@ -83,8 +83,8 @@ class LabelRanker:
             )
 
         by_time = np.argsort(moments_of(rows.times), kind="stable")
-        self._users = self._encoded(log, rows.rows[by_time][last_rows(rows.owners[by_time])])
-        self._items = self._encoded(log, rows.rows[by_time][last_rows(rows.sequence[by_time])])
+        self._users = self._encoded(log, rows.rows[by_time][last_rows(rows.user_of_event[by_time])])
+        self._items = self._encoded(log, rows.rows[by_time][last_rows(rows.item_of_event[by_time])])
         self.warnings: list[str] = []
 
     def _encoded(self, source: Source, numbers: np.ndarray) -> Rows:
