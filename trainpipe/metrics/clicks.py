@@ -34,8 +34,8 @@ class ClickMetrics:
         # Each bin sums the weights of its negatives, the weights of its positives, and the weighted scores.
         # For the AUC's interval, it also sums the squared weights of its negatives and of its positives.
         self._bins = torch.zeros(BINS, 5, dtype=torch.float64)
-        # These sum the weighted loss, and for its interval the squared weights times 1, the loss and its
-        # square.
+        # With w as a row's weight, this has the sum of w * loss. For the interval, it also has those of w**2,
+        # w**2 * loss and (w * loss)**2.
         self._losses = torch.zeros(4, dtype=torch.float64)
         self._rows = self._positives = 0
         self._grouped: GroupedScores | None = None
@@ -45,22 +45,23 @@ class ClickMetrics:
         self, logits: Tensor, labels: Tensor, weights: Tensor | None = None, groups: Tensor | None = None
     ) -> None:
         """Add a batch of rows. Invalid input is reported later, by `compute`."""
-        logits = _column(logits)
-        labels = _column(labels)
+        logits = _flat_float64(logits)
+        labels = _flat_float64(labels)
         if weights is None:
             weights = torch.ones_like(logits)
         else:
-            weights = _column(weights)
+            weights = _flat_float64(weights)
         # compute() raises this on all ranks. Raising it here would leave the other ranks waiting there.
         if problem := _problem(logits, labels, weights, groups):
             self._problem = self._problem or problem
             return
-        mass = torch.stack([weights * (1 - labels), weights * labels], dim=1)
+        class_weights = torch.stack([weights * (1 - labels), weights * labels], dim=1)
         bins = bin_of(logits)
         predicted = (weights * logits.sigmoid())[:, None]
-        self._bins.index_add_(0, bins, torch.cat([mass, predicted, mass.square()], dim=1))
+        self._bins.index_add_(0, bins, torch.cat([class_weights, predicted, class_weights.square()], dim=1))
         self._rows += len(logits)
         self._positives += int(labels.sum())
+        # This is the log loss. Torch's default threshold of 20 would cost float64 some of its digits.
         losses = torch.nn.functional.softplus(logits * (1 - 2 * labels), threshold=40)
         squares = weights.square()
         self._losses += torch.stack(
@@ -68,7 +69,9 @@ class ClickMetrics:
         )
         if groups is not None:
             self._grouped = self._grouped or GroupedScores(self._group_limit)
-            self._grouped.add(groups.detach().reshape(-1).to("cpu", torch.int64, copy=True), bins, mass)
+            self._grouped.add(
+                groups.detach().reshape(-1).to("cpu", torch.int64, copy=True), bins, class_weights
+            )
 
     def compute(self, across_ranks: bool = True) -> dict[str, Any]:
         """Return the metrics of all ranks' rows. Every rank must call it, even one that had no rows.
@@ -80,10 +83,10 @@ class ClickMetrics:
 
         A metric that the rows leave undefined is None, and `note` says why.
         """
-        used = self._bins.any(1).nonzero().squeeze(1)
+        used_bins = self._bins.any(1).nonzero().squeeze(1)
         state = (
-            used,
-            self._bins[used],
+            used_bins,
+            self._bins[used_bins],
             self._rows,
             self._positives,
             self._losses,
@@ -94,10 +97,10 @@ class ClickMetrics:
             states = gather(state)
         else:
             states = [state]
-        places, sums, rows, positives, losses, grouped, problems = zip(*states, strict=True)
+        bin_numbers, sums, rows, positives, losses, grouped, problems = zip(*states, strict=True)
         if problem := next(filter(None, problems), None):
             raise ValueError(problem)
-        filled, index = torch.cat(places).unique(return_inverse=True)
+        filled, index = torch.cat(bin_numbers).unique(return_inverse=True)
         bins = self._bins.new_zeros(len(filled), 5).index_add_(0, index, torch.cat(sums))
         totals = torch.stack(losses).sum(0).tolist()
         results = {"rows": sum(rows), "positives": sum(positives), **_results(bins, totals[0], totals[1:])}
@@ -109,7 +112,7 @@ class ClickMetrics:
         return results
 
 
-def _column(values: Tensor) -> Tensor:
+def _flat_float64(values: Tensor) -> Tensor:
     return values.detach().reshape(-1).cpu().double()
 
 
@@ -130,7 +133,10 @@ def _problem(logits: Tensor, labels: Tensor, weights: Tensor, groups: Tensor | N
 
 
 def _results(bins: Tensor, loss: float, moments: list[float]) -> dict[str, Any]:
-    """Compute the metrics from the bins and the sums of losses, after those of all ranks were added."""
+    """Compute the metrics from the sums of all ranks.
+
+    `loss` is the weighted sum of the losses, and `moments` has the three sums that `mean_interval` takes.
+    """
     negative, positive, predicted = bins[:, :3].sum(0).tolist()
     results: dict[str, Any] = dict.fromkeys(
         ["positive_rate", "auc", "logloss", "normalized_entropy", "calibration"]

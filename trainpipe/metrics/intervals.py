@@ -9,35 +9,38 @@ import math
 
 from torch import Tensor
 
-_Z = 1.96
+_Z = 1.96  # 95% of a normal distribution lie within this many standard deviations.
 
 
-def auc_interval(auc: float, mass: Tensor, squares: Tensor) -> list[float]:
+def auc_interval(auc: float, class_weights: Tensor, squares: Tensor) -> list[float]:
     """Return the AUC's interval. It uses DeLong's variance in Wilson's formula, which stays within 0 and 1.
 
-    `mass` has the shape `[bins, 2]`, and sums the weights of each bin's negatives and positives. `squares`
-    sums their squared weights.
+    The rows are in bins of rising score. `class_weights` has the shape `[bins, 2]`, and sums the weights of
+    each bin's negatives and positives. `squares` sums their squared weights.
     """
-    totals = mass.sum(0)
-    shares = mass / totals
+    totals = class_weights.sum(0)
+    shares = class_weights / totals
     below = shares.cumsum(0) - shares / 2
     # A placement is the AUC that one negative, or one positive, of a bin has against the whole other class.
     placements = 1 - below[:, 1], below[:, 0]
     variance = sum(
-        float(squares[:, side] @ (placements[side] - auc).square() / totals[side] ** 2) for side in (0, 1)
+        float(squares[:, label] @ (placements[label] - auc).square() / totals[label] ** 2) for label in (0, 1)
     )
     if variance < 1e-18 and 0 < auc < 1:  # Every score is the same, so no other rows would change the AUC.
         return [auc, auc]
-    rarer_class = float((totals.square() / squares.sum(0)).min())
+    # This is Kish's effective sample size, which is the number of rows if all weigh the same.
+    rarer_class_rows = float((totals.square() / squares.sum(0)).min())
     if variance >= 1e-18:
-        size = auc * (1 - auc) / variance
+        effective_rows = auc * (1 - auc) / variance
     else:
-        size = rarer_class
-    if rarer_class < 10:  # So few rows give no reliable estimate of the variance.
-        size = min(size, rarer_class)
-    middle = (auc * size + _Z**2 / 2) / (size + _Z**2)
-    reach = _Z * math.sqrt(max(auc * (1 - auc), 0) * size + _Z**2 / 4) / (size + _Z**2)
-    return [max(middle - reach, 0.0), min(middle + reach, 1.0)]
+        effective_rows = rarer_class_rows
+    if rarer_class_rows < 10:  # So few rows give no reliable estimate of the variance.
+        effective_rows = min(effective_rows, rarer_class_rows)
+    middle = (auc * effective_rows + _Z**2 / 2) / (effective_rows + _Z**2)
+    half_width = (
+        _Z * math.sqrt(max(auc * (1 - auc), 0) * effective_rows + _Z**2 / 4) / (effective_rows + _Z**2)
+    )
+    return [max(middle - half_width, 0.0), min(middle + half_width, 1.0)]
 
 
 def mean_interval(mean: float, weight: float, moments: list[float]) -> list[float]:
@@ -46,5 +49,5 @@ def mean_interval(mean: float, weight: float, moments: list[float]) -> list[floa
     `moments` has the sums of the squared weights times 1, times the loss, and times the squared loss.
     """
     spread = moments[2] - 2 * mean * moments[1] + mean**2 * moments[0]
-    reach = _Z * math.sqrt(max(spread, 0.0)) / weight
-    return [max(mean - reach, 0.0), mean + reach]
+    half_width = _Z * math.sqrt(max(spread, 0.0)) / weight
+    return [max(mean - half_width, 0.0), mean + half_width]

@@ -49,35 +49,39 @@ class TaskMetrics:
 
     def compute(self, across_ranks: bool = True) -> dict[str, Any]:
         """Return the metrics. `loss` is the sum of the targets' mean losses, without the L2 penalty."""
-        found = [task.compute(across_ranks) for task in self._tasks]
-        if len(found) == 1:
-            return found[0]
+        task_results = [task.compute(across_ranks) for task in self._tasks]
+        if len(task_results) == 1:
+            return task_results[0]
         rows = self._rows
         if across_ranks:
             rows = sum(gather(self._rows))
-        losses = [each.pop("loss", each.get("logloss")) for each in found]
+        losses = [each.pop("loss", each.get("logloss")) for each in task_results]
         return {
             "loss": sum(loss for loss in losses if loss is not None),
             "rows": rows,
-            "tasks": {target.name: results for target, results in zip(self._targets, found, strict=True)},
+            "tasks": {
+                target.name: results for target, results in zip(self._targets, task_results, strict=True)
+            },
         }
 
 
-def _metrics_for(target: Target) -> ClickMetrics | _Errors:
+def _metrics_for(target: Target) -> ClickMetrics | _RegressionMetrics:
     if target.kind == "binary":
         return ClickMetrics()
-    return _Errors(target)
+    return _RegressionMetrics(target)
 
 
-class _Errors:
+class _RegressionMetrics:
     """Accumulates `rmse` and `mae` for a label that is a number, and also `logloss` for a soft label.
 
-    `constant_rmse` is the error of always predicting the mean.
+    A soft label is a probability from 0 to 1. `constant_rmse` is the error of always predicting the mean.
     """
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._rows = 0
+        # These are the weighted sums of 1, the loss, the squared and the absolute error, and the centred
+        # label and its square.
         self._sums = torch.zeros(6, dtype=torch.float64)
 
     def update(self, logits: Tensor, scores: Tensor, labels: Tensor, weights: Tensor | None) -> None:
@@ -86,6 +90,8 @@ class _Errors:
         labels = labels.cpu().double()
         centred = labels - target.mean  # Uncentred, the variance of large numbers would be lost to rounding.
         errors = scores.cpu().double() - labels
+        # These are the losses that the model trains by: log loss, Poisson deviance, or half the squared
+        # error.
         if target.kind == "soft":
             losses = torch.nn.functional.softplus(logits) - labels * logits
         elif target.kind == "count":

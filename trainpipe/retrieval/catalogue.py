@@ -3,7 +3,7 @@
 The table is never gathered. The queries travel to the ranks that own the rows, in rounds of three steps:
 
     1. Every rank sends its next queries to all ranks.
-    2. Each rank scores its own rows, a slab of them at a time, and keeps the best for each query.
+    2. Each rank scores its own rows, one *slab* of many rows at a time, and keeps the best for each query.
     3. The ranks exchange these partial results, and each merges those of its own queries.
 """
 
@@ -41,7 +41,10 @@ class TopK(NamedTuple):
 
 
 class _Queries(NamedTuple):
-    """Some queries' vectors, the rows that they exclude as pairs of a query and a row, and their targets."""
+    """Some queries' vectors, the rows that they exclude as pairs of a query and a row, and their targets.
+
+    A target is the row whose place `Catalogue.ranks` is to find. `top_k` does not use them.
+    """
 
     vectors: Tensor
     excluded: Tensor
@@ -68,8 +71,11 @@ class Catalogue:
         held: Sequence[tuple[Sequence[int], Tensor]],
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        own = [Block(0, range(row, row + len(t)), range(at, at + t.shape[1])) for (row, at), t in held]
-        rows = DenseRows("vectors", shape, Placement((), tuple(own)), torch.float32, torch.device("cpu"))
+        blocks = [
+            Block(0, range(row, row + len(tensor)), range(column, column + tensor.shape[1]))
+            for (row, column), tensor in held
+        ]
+        rows = DenseRows("vectors", shape, Placement((), tuple(blocks)), torch.float32, torch.device("cpu"))
         rows.tensors[WEIGHT] = [tensor for _, tensor in held]
         self._start(lambda: rows, group)
         sizes = self._gather(sum(tensor.numel() for _, tensor in held))
@@ -84,10 +90,10 @@ class Catalogue:
         self.rows, self.dim = rows_now().shape
         self._group = group
         placement = rows_now().placement
-        everyones = self._gather([(len(own.rows), len(own.columns)) for own in placement.own])
-        if not placement.is_sharded and all(own == [(self.rows, self.dim)] for own in everyones):
-            self._group = None
-        self._whole_rows = all(width == self.dim for own in everyones for _, width in own)
+        shapes_by_rank = self._gather([(len(block.rows), len(block.columns)) for block in placement.own])
+        if not placement.is_sharded and all(shapes == [(self.rows, self.dim)] for shapes in shapes_by_rank):
+            self._group = None  # Every rank has the whole table, and searches it alone.
+        self._whole_rows = all(width == self.dim for shapes in shapes_by_rank for _, width in shapes)
 
     @classmethod
     def of_table(cls, model: nn.Module, table: str) -> Catalogue:
@@ -95,14 +101,15 @@ class Catalogue:
         state = weights.live_state(model)
         endings = (f".embeddings.{table}.weight", f".embedding_bags.{table}.weight")
         keys = [key for key in (table, f"{table}.weight") if key in state]  # An nn.Embedding has the latter.
-        found = keys or [name for name in state if f".{name}".endswith(endings)]
-        if len(found) != 1:
-            known = found or [name for name in state if "embedding" in name]
-            raise ValueError(f'{len(found)} tables are named "{table}"; give one of the keys {known}')
-        matrix = state[found[0]]
-        for own in filter(None, map(table_of, model.modules())):
-            if own.parameter is matrix:
-                own.require_ids_of_rows()
+        matching = keys or [name for name in state if f".{name}".endswith(endings)]
+        if len(matching) != 1:
+            known = matching or [name for name in state if "embedding" in name]
+            raise ValueError(f'{len(matching)} tables are named "{table}"; give one of the keys {known}')
+        matrix = state[matching[0]]
+        for module_table in filter(None, map(table_of, model.modules())):
+            if module_table.parameter is matrix:
+                # This refuses a table that hashes its ids, whose best rows would name no id.
+                module_table.require_ids_of_rows()
         catalogue = cls.__new__(cls)
         catalogue._start(lambda: rows_of(matrix)[0], wrappers.process_group(model))
         return catalogue
@@ -115,34 +122,40 @@ class Catalogue:
         `exclude` has rows to leave out for each query: a list of lists, a jagged tensor, or a `[2, pairs]`
         tensor of queries' numbers and rows.
         """
-        found = [_nothing(0, max(k, 0))]
-        for everyones, own in self._rounds(lambda: self._checked(queries, exclude, None, k), k):
-            best = _nothing(len(everyones.vectors), k)
-            for ids, scores in self._scores(everyones):
+        results = [_nothing(0, max(k, 0))]
+        for all_queries, own_slice in self._rounds(
+            lambda: self._checked(queries, exclude, targets=None, k=k), k
+        ):
+            best = _nothing(len(all_queries.vectors), k)
+            for ids, scores in self._scores(all_queries):
                 best = _merged([best, _best_of(scores, ids, k)], k)
-            found.append(_merged([TopK(part.scores[own], part.ids[own]) for part in self._gather(best)], k))
-        return TopK(*map(torch.cat, zip(*found, strict=True)))
+            results.append(
+                _merged([TopK(part.scores[own_slice], part.ids[own_slice]) for part in self._gather(best)], k)
+            )
+        return TopK(*map(torch.cat, zip(*results, strict=True)))
 
     def ranks(self, queries: Tensor, targets: Tensor, exclude: Any = None) -> Tensor:
         """Return the place of each query's target among all rows, counted from 1.
 
         A target stands behind all the rows that it ties with. An excluded one has the place inf.
         """
-        found = [torch.zeros(0, dtype=torch.float64)]
-        for everyones, own in self._rounds(lambda: self._checked(queries, exclude, targets, 1), None):
+        results = [torch.zeros(0, dtype=torch.float64)]
+        for all_queries, own_slice in self._rounds(
+            lambda: self._checked(queries, exclude, targets, k=1), k=None
+        ):
             # The target's score is taken from the same matrix product as the others. A separate product would
             # round differently, and break ties.
-            to_beat = torch.full((len(everyones.vectors),), -torch.inf)
-            for ids, scores in self._scores(everyones):
-                here, columns = _find(everyones.targets, ids)
-                to_beat[here] = scores[here.nonzero()[:, 0], columns].cpu()
+            to_beat = torch.full((len(all_queries.vectors),), -torch.inf)
+            for ids, scores in self._scores(all_queries):
+                in_slab, columns = _find(all_queries.targets, ids)
+                to_beat[in_slab] = scores[in_slab.nonzero()[:, 0], columns].cpu()
             to_beat = torch.stack(self._gather(to_beat)).amax(0)
             places = torch.zeros(len(to_beat), dtype=torch.float64)
-            for _, scores in self._scores(everyones):
+            for _, scores in self._scores(all_queries):
                 places += (scores >= to_beat.to(scores.device)[:, None]).sum(1).cpu()
             places = torch.stack(self._gather(places)).sum(0)
-            found.append(places.where(to_beat > -torch.inf, torch.inf)[own])
-        return torch.cat(found)
+            results.append(places.where(to_beat > -torch.inf, torch.inf)[own_slice])
+        return torch.cat(results)
 
     def _checked(self, queries: Tensor, exclude: Any, targets: Tensor | None, k: int) -> _Queries:
         """Return this rank's queries on the CPU, or raise a ValueError that says what is wrong with them."""
@@ -152,14 +165,16 @@ class Catalogue:
             raise ValueError(f"queries must have the shape [count, {self.dim}], not {list(queries.shape)}")
         if targets is None:
             targets = torch.zeros(len(queries))
-        own = _Queries(queries.detach().float().cpu(), _as_pairs(exclude, len(queries)), targets.long().cpu())
-        if own.targets.shape != (len(queries),) or not self._rows_now().are_ids(own.targets).all():
+        checked = _Queries(
+            queries.detach().float().cpu(), _as_pairs(exclude, len(queries)), targets.long().cpu()
+        )
+        if checked.targets.shape != (len(queries),) or not self._rows_now().are_ids(checked.targets).all():
             raise ValueError(
                 f"each of the {len(queries)} queries needs one target, from 0 to {self.rows - 1}"
             )
-        if not own.vectors.isfinite().all():
+        if not checked.vectors.isfinite().all():
             raise ValueError("the queries are not finite; if training has diverged, lower the learning rates")
-        return own
+        return checked
 
     def _rounds(self, check: Callable[[], _Queries], k: int | None) -> Iterator[tuple[_Queries, slice]]:
         """Yield each round's queries of all ranks, and the slice of them that is this rank's.
@@ -167,45 +182,44 @@ class Catalogue:
         If `check` raises on any rank, every rank raises that error, so that none is left waiting.
         """
         try:
-            own = check()
+            own_queries = check()
             problem = None
         except (ValueError, TypeError) as error:
-            own = None
+            own_queries = None
             problem = str(error)
         count = 0
-        if own is not None:
-            count = len(own.vectors)
+        if own_queries is not None:
+            count = len(own_queries.vectors)
         reports = self._gather((problem, count, k))
-        if problem := next(filter(None, (report[0] for report in reports)), None):
+        problems, counts, ks = zip(*reports, strict=True)
+        if problem := next(filter(None, problems), None):
             raise ValueError(problem)
-        if len({report[2] for report in reports}) > 1:
-            raise ValueError(
-                f"every rank needs the same k, but they have {[report[2] for report in reports]}"
-            )
-        assert own is not None
+        if len(set(ks)) > 1:
+            raise ValueError(f"every rank needs the same k, but they have {list(ks)}")
+        assert own_queries is not None
         rank = 0
         if self._group is not None:
             rank = self._group.rank()
         size = max(_ROUND_QUERIES // len(reports), 1)
-        for start in range(0, max(report[1] for report in reports), size):
-            parts = self._gather(own.part(start, start + size))
+        for start in range(0, max(counts), size):
+            parts = self._gather(own_queries.part(start, start + size))
             firsts = [0]
             for part in parts:
                 part.excluded[0] += firsts[-1]
                 firsts.append(firsts[-1] + len(part.vectors))
             vectors, excluded, targets = zip(*parts, strict=True)
-            everyones = _Queries(torch.cat(vectors), torch.cat(excluded, dim=1), torch.cat(targets))
-            yield everyones, slice(firsts[rank], firsts[rank + 1])
+            all_queries = _Queries(torch.cat(vectors), torch.cat(excluded, dim=1), torch.cat(targets))
+            yield all_queries, slice(firsts[rank], firsts[rank + 1])
 
     def _scores(self, queries: _Queries) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the ids and the scores of each of this rank's slabs. NaN and excluded rows score -inf."""
         for ids, slab in self._slabs():
             with torch.autocast(slab.device.type, enabled=False):
                 scores = queries.vectors.to(slab.device) @ slab.float().T
-            scores.nan_to_num_(-torch.inf, torch.inf, -torch.inf)
-            numbers, excluded = queries.excluded
-            here, columns = _find(excluded, ids)
-            scores[numbers[here].to(slab.device), columns.to(slab.device)] = -torch.inf
+            scores.nan_to_num_(nan=-torch.inf, posinf=torch.inf, neginf=-torch.inf)
+            query_numbers, excluded = queries.excluded
+            in_slab, columns = _find(excluded, ids)
+            scores[query_numbers[in_slab].to(slab.device), columns.to(slab.device)] = -torch.inf
             yield ids, scores
 
     def _slabs(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -224,10 +238,10 @@ class Catalogue:
             for block in rows.read([WEIGHT], ids):
                 index = as_tensor(block.ids) - first, within(block.columns(WEIGHT), 0)
                 pieces.append((index, block.values[WEIGHT].to("cpu", torch.float32, copy=True)))
-            everyones = self._gather(pieces)
-            if self._group is None or turn % len(everyones) == self._group.rank():
+            pieces_by_rank = self._gather(pieces)
+            if self._group is None or turn % len(pieces_by_rank) == self._group.rank():
                 slab = torch.empty(len(ids), self.dim)
-                for index, piece in (each for own in everyones for each in own):
+                for index, piece in (each for of_rank in pieces_by_rank for each in of_rank):
                     slab[index] = piece
                 yield as_tensor(ids), slab
 
@@ -257,8 +271,8 @@ def _as_pairs(exclude: Any, queries: int) -> Tensor:
         rows = exclude.values().long().cpu()
         lengths = exclude.lengths().long().cpu()
     else:
-        rows = torch.tensor([int(row) for own in exclude for row in own], dtype=torch.int64)
-        lengths = torch.tensor([len(own) for own in exclude], dtype=torch.int64)
+        rows = torch.tensor([int(row) for of_query in exclude for row in of_query], dtype=torch.int64)
+        lengths = torch.tensor([len(of_query) for of_query in exclude], dtype=torch.int64)
     if len(lengths) != queries:
         raise ValueError(f"exclude has {len(lengths)} lists, but there are {queries} queries")
     return torch.stack([torch.repeat_interleave(lengths), rows])

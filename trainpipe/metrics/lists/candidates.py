@@ -1,5 +1,7 @@
 """Turns a next-item model's output into each query's list of best items.
 
+A *query* is one user's history, for which the model has computed a vector.
+
 `recommend` writes these lists and the metrics score them, so a score describes what users really get.
 """
 
@@ -17,7 +19,7 @@ class Candidates:
     """The items that may be recommended, with their vectors and their popularity.
 
     Row `r` of the catalogue is the item `items[r]`, and `items` must be sorted. Without `items`, it is the
-    item `r`. `popularity` has a count for each item of the log, and ranks for a user who has no history.
+    item `r`. `popularity` has a count for each item of the log. It orders the list of a user with no history.
     """
 
     def __init__(self, catalogue: Catalogue, items: Any = None, popularity: Any = None) -> None:
@@ -39,8 +41,9 @@ class Candidates:
     def best(self, output: Any, k: int) -> TopK:
         """Return the `k` best items of each query of a NextItemOutput, which must be on the CPU.
 
-        Seen items come only by the output's `repeats`. Where fewer than `k` are left, the item is -1. A query
-        with no history gets the most popular items, with NaN as their scores.
+        An item that the user has had before is listed only if the model has scored it as a *repeat*. Where
+        fewer than `k` items are left, the item is -1. A query with no history gets the most popular items,
+        with NaN as their scores.
         """
         query, item = output.seen[:, self.contains(output.seen[1])]
         excluded = torch.stack([query, torch.searchsorted(self.items, item)])

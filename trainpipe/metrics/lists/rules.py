@@ -1,7 +1,7 @@
 """The simple rules that serve as baselines for a next-item model.
 
 A rule sees the same histories as the model and votes for items. `best_by` turns its votes into lists, which
-the metrics score as they do the model's.
+the metrics score as they do the model's. A *query* is the number of one history in a batch.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ class Votes(NamedTuple):
     scores: Tensor
 
 
-# A rule takes the histories: each event's query and item, and how many of that query's events follow it.
+# A rule takes each event's query, its item, and its age, which is how many events of that query follow it.
 Rule = Callable[[Tensor, Tensor, Tensor], Votes]
 
 
@@ -50,29 +50,31 @@ def most_recent(queries: Tensor, items: Tensor, ages: Tensor) -> Votes:
 def best_by(rule: Rule, candidates: Candidates, seen: Tensor, count: int, k: int, repeats: bool) -> Tensor:
     """Return the `k` best items of each of `count` queries, or -1. Popularity breaks ties and fills lists.
 
+    `seen` is `[2, events]`, and has the query and the item of each event of the histories, oldest first.
     Without `repeats`, seen items are left out, except by the two rules that rank nothing else.
     """
     queries, items = seen
     lengths = torch.bincount(queries, minlength=count)
     ages = lengths.cumsum(0)[queries] - 1 - torch.arange(len(queries))
     votes = rule(queries, items, ages)
-    voted = candidates.contains(votes.items)
+    is_candidate = candidates.contains(votes.items)
 
     # Only the items with a vote and the most popular ones can be listed. They are the columns of `scores`.
-    wanted = torch.isin(candidates.by_popularity, votes.items)
-    wanted[: k + int(lengths.max())] = True
-    columns = candidates.by_popularity[wanted]
+    can_be_listed = torch.isin(candidates.by_popularity, votes.items)
+    can_be_listed[: k + int(lengths.max())] = True
+    columns = candidates.by_popularity[can_be_listed]
     sorted_columns, places = columns.sort()
 
     def column_of(some: Tensor) -> Tensor:
         return places[torch.searchsorted(sorted_columns, some)]
 
+    # The columns are in order of popularity, so a step far smaller than any vote breaks ties by that.
     scores = (-1e-13 * torch.arange(len(columns), dtype=torch.float64)).repeat(count, 1)
     if not repeats and rule not in (most_frequent, most_recent):
         listed = torch.isin(items, columns)
         scores[queries[listed], column_of(items[listed])] = -torch.inf
-    cells = (votes.queries[voted], column_of(votes.items[voted]))
-    scores.index_put_(cells, votes.scores[voted].double(), accumulate=True)
+    cells = (votes.queries[is_candidate], column_of(votes.items[is_candidate]))
+    scores.index_put_(cells, votes.scores[is_candidate].double(), accumulate=True)
     best, place = scores.topk(min(k, len(columns)))
-    found = columns[place].where(best > -torch.inf, -1)
-    return nn.functional.pad(found, (0, k - found.shape[1]), value=-1)
+    lists = columns[place].where(best > -torch.inf, -1)
+    return nn.functional.pad(lists, (0, k - lists.shape[1]), value=-1)
