@@ -2,7 +2,7 @@
 
 A model has three parts:
 
-    front    batch -> (numbers [rows, dense], vectors [rows, features * dim])
+    front    the embedding lookup: batch -> (numbers [rows, dense], vectors [rows, features * dim])
     layers   the model's own feature interaction, then hidden layers, then one logit for each label
     loss     (the last layer's result, batch) -> (loss, output)
 
@@ -53,8 +53,9 @@ class Front(nn.Module):
     With `weighted`, each id counts by its weight in the batch.
 
     With a `history` length, a table that several features read is an item's table: its first feature is the
-    candidate item, and the others are histories. The candidates' vectors then come last among the vectors.
-    After the numbers and the vectors, `forward` returns each history's vectors, latest first, and its mask.
+    candidate item, and the others are histories, which list a user's past items. The candidates' vectors then
+    come last among the vectors. After the numbers and the vectors, `forward` returns each history's vectors,
+    latest first, and its mask.
     """
 
     history = 0  # A model that was pickled before histories existed gets this value.
@@ -62,6 +63,7 @@ class Front(nn.Module):
     def __init__(self, tables: Sequence[Table], weighted: bool = False, history: int = 0) -> None:
         super().__init__()
         self.history = history
+        # A candidate and its histories share these tables, whose vectors are looked up without pooling.
         self.shared = [table for table in tables if history and len(table.features) > 1]
         pooled = [table for table in tables if table not in self.shared]
         self.tables = None
@@ -76,10 +78,10 @@ class Front(nn.Module):
             vectors.append(self.tables(batch.sparse).values())
         if not self.history:
             return batch.dense, vectors[0]
-        found = self.sequences(batch.sparse)
-        vectors += [found[table.features[0]].values() for table in self.shared]
+        unpooled = self.sequences(batch.sparse)
+        vectors += [unpooled[table.features[0]].values() for table in self.shared]
         histories = (
-            latest_first(found[key], self.history) for table in self.shared for key in table.features[1:]
+            latest_first(unpooled[key], self.history) for table in self.shared for key in table.features[1:]
         )
         return batch.dense, torch.cat(vectors, dim=1), *chain.from_iterable(histories)
 
@@ -87,15 +89,15 @@ class Front(nn.Module):
         """Return a list of the layer that attends to the histories, or an empty one if there are none."""
         if not self.history:
             return []
-        first = 0
+        first_column = 0
         if self.tables is not None:
-            first = sum(each.dim * len(each.features) for each in self.tables.tables)
+            first_column = sum(each.dim * len(each.features) for each in self.tables.tables)
         candidates = []
         dims = []
         for table in self.shared:
-            candidates += [first] * len(table.features[1:])
+            candidates += [first_column] * len(table.features[1:])
             dims += [table.dim] * len(table.features[1:])
-            first += table.dim
+            first_column += table.dim
         return [HistoryAttention(candidates, dims, self.history)]
 
 
@@ -183,10 +185,12 @@ class ClickModel(nn.Module):
         self.layers = nn.Sequential(
             *self.front.attention(), crossing, *self.hidden_layers(crossing, hidden, dropout)
         )
+        # The last layer has a bias for each label that the model can predict.
         if len(targets) > self.get_parameter(f"layers.{len(self.layers) - 1}.linear.bias").numel():
             raise ValueError(f"{type(self).__name__} predicts one label; for {len(targets)}, use MMoE")
         if [target.kind for target in targets] not in ([], ["binary"]):
             head = Head(targets)
+            # On this instance, the head's two methods replace the static ones below.
             vars(self).update(loss=head.loss, loss_weight=head.loss_weight)
 
     def hidden_layers(self, crossing: Crossing, hidden: Sequence[int], dropout: float) -> list[nn.Module]:

@@ -14,7 +14,7 @@ from trainpipe.tables.modules import Table
 if TYPE_CHECKING:
     from batches.columns.schema import Target
 
-_UNDAMPED_FEATURES = 8
+_UNDAMPED_FEATURES = 8  # Up to this many features, `damping_for` scales nothing down.
 
 
 class DeepFM(ClickModel):
@@ -69,6 +69,7 @@ class Factorisation(Crossing):
         total = fields.sum(1)
         # Half of the squared sum less the sum of squares is the sum over all pairs, and takes linear time.
         pairs = 0.5 * (total.square() - fields.square().sum(1))
-        single = self.damping**0.5
-        direct = total[:, 0] * single + pairs[:, 1:].sum(1) * self.damping**2
-        return torch.cat([numbers, vectors * single], dim=1), direct
+        first_order_damping = self.damping**0.5
+        # Element 0 of the vectors gives the first-order terms, and the other elements the pairwise ones.
+        logit_term = total[:, 0] * first_order_damping + pairs[:, 1:].sum(1) * self.damping**2
+        return torch.cat([numbers, vectors * first_order_damping], dim=1), logit_term

@@ -1,6 +1,7 @@
 """The losses and scores of labels other than a single yes or no: numbers, counts, soft labels, or several.
 
-A `ClickModel` with such labels takes its loss from a `Head`. Exported models use the same scores.
+A soft label is a probability from 0 to 1, and a `Target` describes one label. A `ClickModel` with such labels
+takes its loss from a `Head`. Exported models use the same scores.
 """
 
 from __future__ import annotations
@@ -47,7 +48,9 @@ class Head:
 
     def scores(self, logits: Tensor) -> Tensor:
         """Return the scores for logits of the shape `[rows, targets]`."""
-        columns = [scores_of(target, own) for target, own in zip(self.targets, logits.unbind(1), strict=True)]
+        columns = [
+            scores_of(target, column) for target, column in zip(self.targets, logits.unbind(1), strict=True)
+        ]
         return torch.stack(columns, dim=1)
 
     def loss(
@@ -71,9 +74,9 @@ class Head:
         else:
             weights = batch.weights
         losses = {_PENALTY: weighted_mean(penalty, weights)}
-        for target, own, wanted in zip(self.targets, logits.unbind(1), labels.unbind(1), strict=True):
-            known = ~wanted.isnan()
-            losses[target.name] = weighted_mean(losses_of(target, own, wanted.nan_to_num()), weights * known)
+        for target, logit, label in zip(self.targets, logits.unbind(1), labels.unbind(1), strict=True):
+            known = ~label.isnan()
+            losses[target.name] = weighted_mean(losses_of(target, logit, label.nan_to_num()), weights * known)
         if len(self.targets) == 1:
             return losses[self.targets[0].name] + losses[_PENALTY], output
         return losses, output
@@ -86,8 +89,8 @@ class Head:
             weights = batch.weights
         if len(self.targets) == 1 or batch.labels is None:
             return float(weights.sum())
-        known = (weights[:, None] * ~batch.labels.isnan()).sum(0).tolist()
-        named = {target.name: weight for target, weight in zip(self.targets, known, strict=True)}
+        labelled_weights = (weights[:, None] * ~batch.labels.isnan()).sum(0).tolist()
+        named = {target.name: weight for target, weight in zip(self.targets, labelled_weights, strict=True)}
         return named | {_PENALTY: float(weights.sum())}
 
 

@@ -69,7 +69,8 @@ class _Pairs(Crossing):
 class _Mixture(nn.Module):
     """The experts and the gates, which return `[rows, tasks, units]`.
 
-    From this layer on, the bypass has a term of the logit for each task, followed by the penalty.
+    Beside the hidden units, each layer passes on a `bypass`, which skips the hidden layers. From this layer
+    on, that has a term of the logit for each task, followed by the L2 penalty.
     """
 
     def __init__(self, inputs: int, dim: int, units: int, experts: int, tasks: int, dropout: float) -> None:
@@ -84,6 +85,7 @@ class _Mixture(nn.Module):
         hidden, bypass = inputs
         experts = self.drop(self.experts(hidden).relu()).unflatten(1, (self.count, -1))
         gates = self.gates(hidden).unflatten(1, (-1, self.count)).softmax(2)
+        # The last `dim` inputs are the pairs' products, which each task weighs into its term of the logit.
         direct = hidden[:, -len(self.of_pairs) :] @ self.of_pairs
         return (gates[:, :, :, None] * experts[:, None]).sum(2), torch.cat([direct, bypass[:, 1:]], dim=1)
 

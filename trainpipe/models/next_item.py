@@ -3,6 +3,9 @@
 Such a model has a table of item vectors. From a user's events so far it computes a query vector, whose dot
 product with an item's vector is that item's score. This module has the table, the loss and the output, and a
 subclass supplies the queries.
+
+A *repeat* is an item that the user has had before. The *negatives* are the items that a batch's softmax sets
+against the targets: a sample of the catalogue, or all of it.
 """
 
 from __future__ import annotations
@@ -66,7 +69,11 @@ class NextItemModel(nn.Module):
         return None
 
     def queries(self, history: Tensor, users: Tensor, profiles: Tensor | None) -> Tensor:
-        """Return a query after each event, `[rows, length, dim]`, from its user's events and vector."""
+        """Return a query after each event, `[rows, length, dim]`, from the events up to it.
+
+        `history` has each event's item vector. A row may hold several users, so `users` has each event's
+        user, or -1 for padding. `profiles` has each event's entry of `user_vectors`, if there are any.
+        """
         raise NotImplementedError
 
     def forward(self, batch: SequenceBatch) -> tuple[Tensor | None, NextItemOutput | None]:
@@ -76,7 +83,7 @@ class NextItemModel(nn.Module):
             # The batch only asks for item vectors, or this rank has no rows in this training step.
             loss = None
             if batch.targets is not None:
-                loss = vectors.sum() * 0
+                loss = vectors.sum() * 0  # The backward must still reach the table on every rank.
             return loss, NextItemOutput(vectors.detach())
         history = nn.functional.embedding(batch.history, vectors)
         if profiles is not None:
@@ -91,7 +98,7 @@ class NextItemModel(nn.Module):
         if batch.seen is None:
             seen = None
         else:
-            seen = batch.seen[:2]
+            seen = batch.seen[:2]  # These are the queries and the items, without the positions.
         output = NextItemOutput(queries, batch.held_out, seen, next_visit=batch.next_visit)
         if self.repeats is None:
             return output
@@ -106,10 +113,10 @@ class NextItemModel(nn.Module):
         if batch.repeats is None or batch.repeat_features is None:
             raise ValueError("this model recommends repeats, so its loader must be made with repeats=True")
         # One product of the distinct queries and items is much cheaper than a pair of vectors for each pair.
-        asking, query = batch.repeats[0].unique(return_inverse=True)
-        places, item = batch.repeats[1].unique(return_inverse=True)
-        products = self.repeats.query(queries[asking]) @ vectors[places].T
-        eagerness = self.repeats.eagerness(queries[asking])
+        distinct_queries, query = batch.repeats[0].unique(return_inverse=True)
+        distinct_items, item = batch.repeats[1].unique(return_inverse=True)
+        products = self.repeats.query(queries[distinct_queries]) @ vectors[distinct_items].T
+        eagerness = self.repeats.eagerness(queries[distinct_queries])
         scores = products[query, item] + eagerness[query] + self.repeats.habit(batch.repeat_features)
         return batch.repeats, scores
 
@@ -121,26 +128,40 @@ class NextItemModel(nn.Module):
         """
         assert batch.targets is not None and batch.target_weights is not None
         assert batch.positions is not None and batch.log_q is not None and batch.seen is not None
-        query, place, as_repeat = batch.targets
+        query, item, repeat_index = batch.targets
         (repeat_query, _), repeat_scores = self._repeat_scores(queries, vectors, batch)
-        products = (queries.index_select(0, query) * vectors.index_select(0, place)).sum(1)
-        is_new = as_repeat < 0
-        target_scores = torch.where(is_new, products, nn.functional.pad(repeat_scores, (0, 1))[as_repeat])
+        products = (queries.index_select(0, query) * vectors.index_select(0, item)).sum(1)
+        # A target that is a repeat takes its score from there. The others have the index -1, which reads the
+        # padding.
+        is_new = repeat_index < 0
+        target_scores = torch.where(is_new, products, nn.functional.pad(repeat_scores, (0, 1))[repeat_index])
 
-        asking, own = query.unique(return_inverse=True)
-        owners = torch.cat([own[is_new], torch.searchsorted(asking, repeat_query)])
-        exact = _logsumexp_by(owners, torch.cat([products[is_new], repeat_scores]), len(asking))
-        weights = exact.new_zeros(len(asking)).index_add_(0, own, batch.target_weights)
+        # For each query, `exact` is the logsumexp of the scores of its targets and its repeats.
+        distinct_queries, query_of_target = query.unique(return_inverse=True)
+        query_of_score = torch.cat(
+            [query_of_target[is_new], torch.searchsorted(distinct_queries, repeat_query)]
+        )
+        exact = _logsumexp_by(
+            query_of_score, torch.cat([products[is_new], repeat_scores]), len(distinct_queries)
+        )
+        weights = exact.new_zeros(len(distinct_queries)).index_add_(0, query_of_target, batch.target_weights)
 
-        count = len(batch.log_q)
+        negative_count = len(batch.log_q)
         user, negative, position = batch.seen
-        first = vectors.new_full((int(batch.users.max()) + 1, count), torch.inf)
-        first.view(-1).scatter_reduce_(0, user * count + negative, position.float(), "amin")
-        seen = Seen(first, batch.users.flatten()[asking], batch.positions.flatten()[asking].float())
+        first_seen_at = vectors.new_full((int(batch.users.max()) + 1, negative_count), torch.inf)
+        first_seen_at.view(-1).scatter_reduce_(0, user * negative_count + negative, position.float(), "amin")
+        seen = Seen(
+            first=first_seen_at,
+            users=batch.users.flatten()[distinct_queries],
+            positions=batch.positions.flatten()[distinct_queries].float(),
+        )
 
-        # A target's loss is that of all the exact scores against the negatives, plus its own among those.
-        total = softmax_loss(queries[asking], exact, weights, vectors[:count], batch.log_q, seen)
-        total = total + ((exact[own] - target_scores) * batch.target_weights).sum()
+        # -log p(target) has two terms: -log p(any of the exactly scored items), and -log p(the target, given
+        # one of those).
+        total = softmax_loss(
+            queries[distinct_queries], exact, weights, vectors[:negative_count], batch.log_q, seen
+        )
+        total = total + ((exact[query_of_target] - target_scores) * batch.target_weights).sum()
         return total / max(batch.batch_size, 1)
 
 

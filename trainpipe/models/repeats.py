@@ -9,20 +9,23 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-_UNITS = 16
-# A habit is worth several logits, which Adam's small steps would not reach within the epochs of a small log.
+_UNITS = 16  # This is the width of the hidden layer of `habit`.
+# `habit` is multiplied by this. It should reach several logits, which Adam's small steps would not within the
+# epochs of a small log.
 _GAIN = 10.0
-# Among a user's own items, the habit tells more than the taste does, so the vectors start with less say.
-_KEPT = 0.5
-_TURNED = 0.3
+# `query` mixes the model's query and a learned projection of it by these weights. They are below 1, because
+# among a user's own items the counts tell more than the vectors do.
+_QUERY_WEIGHT = 0.5
+_PROJECTION_WEIGHT = 0.3
 
 
 class RepeatScorer(nn.Module):
     """Scores a repeat as `query(q)` times the item's vector, plus `eagerness(q)`, plus `habit(features)`.
 
+    A repeat is an item that the user has had before, and `q` is the model's vector for the user's history.
     The first term says which items people come back to, the second how much this user does so now, and the
-    third how often and how lately the user has had the item. Before training, it ranks as the usual rule
-    does: the user's most frequent items first, and the popular ones first among equals.
+    third how often and how lately the user has had the item. Before training, it ranks the user's most
+    frequent items first, and the popular ones first among equals.
     """
 
     def __init__(self, dim: int) -> None:
@@ -38,12 +41,14 @@ class RepeatScorer(nn.Module):
             for parameter in (*self.turn.parameters(), self.of_query.weight, *self.direct.parameters()):
                 parameter.zero_()
             self.hidden.get_parameter("2.weight").zero_()
-            self.direct.weight[0, len(FADING) - 1] = 2 / _GAIN
-            self.direct.weight[0, len(FADING)] = 0.5 / _GAIN
+            count_feature = len(FADING) - 1  # The last of the counts forgets nothing.
+            popularity_feature = len(FADING)
+            self.direct.weight[0, count_feature] = 2 / _GAIN
+            self.direct.weight[0, popularity_feature] = 0.5 / _GAIN
 
     def query(self, queries: Tensor) -> Tensor:
         """Return the vectors whose dot products with the repeated items' vectors are part of their scores."""
-        return _KEPT * queries + _TURNED * self.turn(queries)
+        return _QUERY_WEIGHT * queries + _PROJECTION_WEIGHT * self.turn(queries)
 
     def eagerness(self, queries: Tensor) -> Tensor:
         """Return, for each query, the amount that is added to the scores of all its repeats."""

@@ -33,6 +33,7 @@ class SASRec(NextItemModel):
         self.first_norm = nn.LayerNorm(dim)
         self.last_norm = nn.LayerNorm(dim)
         self.blocks = nn.ModuleList(_Block(dim, heads, dropout) for _ in range(blocks))
+        # A head's attention logit falls by its slope, from 1/2 down to 1/32, for each event of distance.
         self.register_buffer("slopes", torch.logspace(-1, -5, heads, base=2, device="cpu"))
 
     def queries(self, history: Tensor, users: Tensor, profiles: Tensor | None) -> Tensor:
@@ -64,16 +65,16 @@ class _Block(nn.Module):
         return hidden + _dropped(self.feed_forward(hidden), self.dropout, self.training)
 
 
-def _dropped(values: Tensor, share: float, training: bool) -> Tensor:
+def _dropped(values: Tensor, probability: float, training: bool) -> Tensor:
     """Apply dropout.
 
     On a CPU this draws the mask itself, as torch's takes longer than the rest of the layer.
     """
-    if not (training and share):
+    if not (training and probability):
         return values
     if not values.is_cpu:
-        return nn.functional.dropout(values, share)
-    # One 64-bit draw serves four numbers.
+        return nn.functional.dropout(values, probability)
+    # One 64-bit draw gives four int16, each uniform from -2**15 to 2**15.
     draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    kept = draws.view(torch.int16)[: values.numel()].view(values.shape) >= round((share - 0.5) * 2**16)
-    return values * kept.to(values.dtype).div_(1 - share)
+    kept = draws.view(torch.int16)[: values.numel()].view(values.shape) >= round((probability - 0.5) * 2**16)
+    return values * kept.to(values.dtype).div_(1 - probability)

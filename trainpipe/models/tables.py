@@ -1,7 +1,9 @@
 """Declares the embedding tables of the ready-made models.
 
-All of those models get their tables from here, so a job can choose the dtype, the device and the admission of
-ids once, with `declaring`, and no model needs arguments for them.
+All of those models get their tables from here. So the command line can set options such as the dtype and the
+device once, with `declaring`, and no model needs arguments for them.
+
+A *mapped* table takes any 64-bit number as an id, and assigns its rows to the ids as they occur.
 """
 
 from __future__ import annotations
@@ -27,9 +29,9 @@ class Declared(NamedTuple):
     """The options that all the tables of a model have in common."""
 
     dtype: torch.dtype = torch.float32
-    min_count: int = 1  # A table that maps its ids gives an id a row once it has been seen this often.
+    min_count: int = 1  # A mapped table gives an id a row once it has been seen this often.
     device: str | None = None
-    ttl: int | None = None  # A table that maps its ids drops one that has not trained for so many steps.
+    ttl: int | None = None  # A mapped table drops an id that has not trained for so many steps.
 
 
 _declared = ContextVar("declared", default=Declared())  # noqa: B039  (A tuple is immutable.)
@@ -53,7 +55,7 @@ def table_device() -> str | None:
 def table(
     name: str, rows: int, dim: int, features: Sequence[str] = (), pooling: str = "sum", mapped: bool = False
 ) -> Table:
-    """Describe one table, with the options that `declaring` has set. A `mapped` one takes raw ids."""
+    """Describe one table, with the options that `declaring` has set."""
     common = _declared.get()
     mapping: dict[str, Any] = {}
     if mapped:
@@ -62,21 +64,27 @@ def table(
 
 
 def tables_of(schema: Schema, dim: int, prefix: str = "") -> list[Table]:
-    """Describe a table for each feature of the schema, except that a history reads its item's table.
+    """Describe a table for each feature of the schema, except for the histories.
 
-    `prefix` goes before the name of every table and feature.
+    A history lists past items, and reads the table of the item's own column. `prefix` goes before the name of
+    every table and feature.
     """
     histories = schema.histories
-    found = []
-    # A column's first table is that of its ids.
-    mapped = {f.column: f.key for f in reversed(schema.features) if schema[f.column].mapped}.values()
+    tables = []
+    # Only a column's first feature, that of its ids, is mapped. In reverse, it overwrites the later ones.
+    first_keys = {feature.column: feature.key for feature in reversed(schema.features)}
+    mapped_keys = {key for column, key in first_keys.items() if schema[column].mapped}
     for feature in schema.features:
         if feature.key not in histories:
-            readers = [feature.key, *(key for key, item in histories.items() if item == feature.key)]
+            feature_keys = [feature.key, *(key for key, item in histories.items() if item == feature.key)]
             # Weighted tables only sum; the loader's weights then make the mean of a plain list.
             pooling = "sum"
             if feature.multi and not schema.weighted_ids:
                 pooling = "mean"
-            keys = [prefix + key for key in readers]
-            found.append(table(prefix + feature.key, feature.rows, dim, keys, pooling, feature.key in mapped))
-    return found
+            keys = [prefix + key for key in feature_keys]
+            tables.append(
+                table(
+                    prefix + feature.key, feature.rows, dim, keys, pooling, mapped=feature.key in mapped_keys
+                )
+            )
+    return tables

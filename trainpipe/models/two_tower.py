@@ -43,6 +43,7 @@ class TwoTower(NextItemModel):
         if item_schema is not None:
             self.item_columns = Columns(item_schema, "item", dim, dropout)
         self.scores_by_table = item_schema is None
+        # The three means forget an event over about 1, 5 and 50 later events.
         self.register_buffer("slopes", torch.tensor([1.0, 0.2, 0.02], device="cpu"))
         width = dim * (len(self.slopes) + (user_schema is not None))
         self.item_norm = nn.LayerNorm(dim)
@@ -57,7 +58,7 @@ class TwoTower(NextItemModel):
         vectors = super().item_vectors(batch)
         if self.item_columns is None:
             return vectors
-        if batch.hidden_ids is not None:
+        if batch.hidden_ids is not None:  # These items must be described by their columns alone.
             vectors = vectors * ~batch.hidden_ids[:, None]
         return vectors + self.item_columns(batch.item_columns)
 
@@ -67,10 +68,10 @@ class TwoTower(NextItemModel):
         return self.user_columns(batch.user_columns)
 
     def queries(self, history: Tensor, users: Tensor, profiles: Tensor | None) -> Tensor:
-        # The floor keeps the far past from becoming denormal numbers, on which a CPU is very slow.
         bias = recency_bias(users, self.slopes)
-        shares = bias.masked_fill(bias < -30, -torch.inf).softmax(3)
-        means = shares @ self.drop(self.item_norm(history))[:, None]
+        # The far past is cut off, or its weights would be denormal numbers, on which a CPU is very slow.
+        weights = bias.masked_fill(bias < -30, -torch.inf).softmax(3)
+        means = weights @ self.drop(self.item_norm(history))[:, None]
         parts = list(means.unbind(1))
         if profiles is not None:
             parts.append(profiles)
@@ -79,7 +80,7 @@ class TwoTower(NextItemModel):
 
 
 class Columns(nn.Module):
-    """Turns the columns of a user, or those of an item, into one vector."""
+    """Turns the columns of a user, or those of an item, into one vector. `side` is "user" or "item"."""
 
     def __init__(self, schema: Schema, side: str, dim: int, dropout: float) -> None:
         super().__init__()
