@@ -1,6 +1,7 @@
-"""Describes a model's columns, side tables and inputs as plain values.
+"""Describes a model's columns and inputs as plain values, with the rows of any side tables.
 
-`inputs.py` encodes requests by this description. An export stores it as `model.inputs.json`.
+A side table is a file of users or of items that was joined to the training data. `inputs.py` encodes requests
+by this description, and an export stores it as `model.inputs.json`.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from batches.values.ids import id_text
 from batches.values.text import HIVE_NULL
 from trainpipe.serving.inputs import VERSION, hash_text
 
+# These fields of a `Column` decide how a value is encoded.
 _FIELDS = (
     *("name", "kind", "form", "null", "separator", "padded", "weighted", "history_length", "hashed_rows"),
     *("vocabulary", "amount", "log", "center", "scale", "edges", "width", "centers", "scales"),
@@ -24,7 +26,11 @@ _FIELDS = (
 
 
 def input_dtypes(schema: Schema) -> dict[str, str]:
-    """Return the name and the dtype of each of a model's inputs, in order. Empty inputs are left out."""
+    """Return the name and the dtype of each of a model's inputs, in order. Empty inputs are left out.
+
+    `dense` has all the numbers, and `ids` a column for each feature with one id a row. A feature that is a
+    list is an input of its own, and so are its weights.
+    """
     if schema.dense:
         inputs = {"dense": "float32"}
     else:
@@ -41,11 +47,11 @@ def input_dtypes(schema: Schema) -> dict[str, str]:
 
 def describe(schema: Schema, sides: Sequence[SideTable]) -> dict[str, Any]:
     """Return the description. It still has arrays and side tables, which `plain` converts for JSON."""
-    keys = {feature.column: feature.key for feature in schema.features if feature.multi}
+    list_keys = {feature.column: feature.key for feature in schema.features if feature.multi}
 
     def described(column: Column) -> dict[str, Any]:
         fields = {name: getattr(column, name) for name in _FIELDS}
-        return fields | {"vocabulary_rows": column.rows_of_vocabulary(), "key": keys.get(column.name)}
+        return fields | {"vocabulary_rows": column.rows_of_vocabulary(), "key": list_keys.get(column.name)}
 
     needed = {column.name for column in schema.inputs} | {side.key for side in sides}
     joins = []
@@ -61,7 +67,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.tolist()
     if isinstance(value, _SideRows):
-        return value.whole()
+        return value.as_dict()
     return value.isoformat()
 
 
@@ -84,7 +90,7 @@ class _SideRows(Mapping[str, list[Any]]):
     def __len__(self) -> int:
         return len(self._side.rows)
 
-    def whole(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
         """Return all the rows as a dict, much faster than by looking up each key."""
         rows = zip(*(array.take(self._side.rows).to_pylist() for array in self._arrays), strict=True)
         return dict(zip(self, rows, strict=True))

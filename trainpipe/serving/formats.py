@@ -48,7 +48,7 @@ def write_graph(graph: ScoringGraph | RankingGraph, example: Mapping[str, np.nda
     with _quietly():
         program = torch.export.export(graph, tensors, dynamic_shapes=(tuple(shapes),))
         for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # A stack trace would reveal paths of this machine.
+            node.meta.pop("stack_trace", None)  # A stack trace would reveal the exporter's paths.
         if path.suffix.lower() == ".pt2":
             torch.export.save(
                 program, path, extra_files={"trainpipe.json": json.dumps({"version": _VERSION})}

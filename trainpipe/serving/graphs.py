@@ -61,35 +61,41 @@ class Rows(nn.Module):
 
 
 def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows as int8, and each one's scale. The floor keeps a row of zeros from dividing by 0."""
     scales = rows.abs().amax(1, keepdim=True).clamp_min(1e-30) / 127
     return (rows / scales).round().to(torch.int8), scales
 
 
 def tables_in(module: nn.Module) -> dict[str, Tensor]:
     """Return the weight of each of the module's tables, by the table's name."""
+    # A table's key in the state dict ends in `embeddings.NAME.weight` or `embedding_bags.NAME.weight`.
     paths = ((name.split("."), weight) for name, weight in module.state_dict().items())
     return {path[-2]: weight for path, weight in paths if {"embeddings", "embedding_bags"} & set(path[-3:-2])}
 
 
 class Features(nn.Module):
-    """Looks up the named inputs, and returns what a model's `Front` does.
+    """Looks up the named inputs, and returns what the model's own embedding layer, `models.base.Front`, does.
 
-    `prefix` begins the tables' names.
+    That is the dense numbers, all features' vectors side by side, and then each history's vectors and mask. A
+    history is a list of past items, which reads the table of the candidate item. `prefix` begins the tables'
+    names.
     """
 
     def __init__(self, schema: Schema, tables: Mapping[str, Tensor], int8: bool, prefix: str = "") -> None:
         super().__init__()
         histories = schema.histories
-        own = [feature for feature in schema.features if feature.key not in histories]
-        singles = [feature.key for feature in own if not feature.multi]
-        own.sort(key=lambda feature: feature.key in histories.values())  # Front puts the candidates last.
-        self.tables = nn.ModuleList(Rows(tables[prefix + feature.key], int8) for feature in own)
+        with_table = [feature for feature in schema.features if feature.key not in histories]
+        singles = [feature.key for feature in with_table if not feature.multi]
+        # The candidate items' vectors come last, as they do in the model.
+        with_table.sort(key=lambda feature: feature.key in histories.values())
+        self.tables = nn.ModuleList(Rows(tables[prefix + feature.key], int8) for feature in with_table)
         # For each table, this has its feature's key and its column in `ids`, which is None for a list.
         columns = {key: column for column, key in enumerate(singles)}
-        self.reads = [(feature.key, columns.get(feature.key)) for feature in own]
+        self.lookups = [(feature.key, columns.get(feature.key)) for feature in with_table]
+        # For each history, this has its key and the index of the table that it reads.
         self.histories = [
-            (key, place)
-            for place, feature in enumerate(own)
+            (key, table_index)
+            for table_index, feature in enumerate(with_table)
             for key in histories
             if histories[key] == feature.key
         ]
@@ -101,7 +107,7 @@ class Features(nn.Module):
             ids = ()
         tables = cast(list[Rows], list(self.tables))
         vectors = []
-        for rows, (key, column) in zip(tables, self.reads, strict=True):
+        for rows, (key, column) in zip(tables, self.lookups, strict=True):
             if column is None:
                 vectors.append(_pooled(rows, inputs[key], inputs.get(f"{key}_weights")))
             else:
@@ -110,10 +116,10 @@ class Features(nn.Module):
             joined = torch.cat(vectors, dim=1)
         else:
             joined = inputs["dense"][:, :0]
-        found = [inputs.get("dense", joined[:, :0]), joined]
-        for key, place in self.histories:
-            found += [tables[place].take(inputs[key].clamp(min=0)), inputs[key] >= 0]
-        return tuple(found)
+        outputs = [inputs.get("dense", joined[:, :0]), joined]
+        for key, table_index in self.histories:
+            outputs += [tables[table_index].take(inputs[key].clamp(min=0)), inputs[key] >= 0]
+        return tuple(outputs)
 
 
 def _pooled(rows: Rows, ids: Tensor, weights: Tensor | None) -> Tensor:
@@ -123,10 +129,10 @@ def _pooled(rows: Rows, ids: Tensor, weights: Tensor | None) -> Tensor:
     """
     filled = (ids >= 0).float()
     if weights is None:
-        shares = filled / filled.sum(1, keepdim=True).clamp(min=1)
+        coefficients = filled / filled.sum(1, keepdim=True).clamp(min=1)
     else:
-        shares = filled * weights
-    return (rows.take(ids.clamp(min=0)) * shares[:, :, None]).sum(1)
+        coefficients = filled * weights
+    return (rows.take(ids.clamp(min=0)) * coefficients[:, :, None]).sum(1)
 
 
 class ScoringGraph(nn.Module):
@@ -156,8 +162,8 @@ class RankingGraph(nn.Module):
     """A next-item model that returns the `scores` of all items and the user's `vector`.
 
     It takes `history`, latest first, and any columns of the user. With an empty history the scores are the
-    items' popularity. A model that recommends repeats reads the latest `length` events for the vector, and
-    scores the items of a longer history as repeats.
+    items' popularity. A model may also recommend *repeats*, which are items that the user has had before. It
+    then computes the vector from the latest `length` events, and finds repeats among the latest `MEMORY`.
     """
 
     outputs = ("scores", "vector")
@@ -175,7 +181,7 @@ class RankingGraph(nn.Module):
         super().__init__()
         self.inputs = {"history": "int64"} | input_dtypes(user_schema)
         self.items = Rows(items, int8)
-        self.features = Features(user_schema, tables_in(model), int8, "user_")
+        self.features = Features(user_schema, tables_in(model), int8, prefix="user_")
         self.register_buffer("popularity", popularity.float())
         self.dense = _without_tables(model)
         self.length = length
@@ -188,7 +194,7 @@ class RankingGraph(nn.Module):
         profiles = None
         if self.dense.repeats is not None:
             history = _first_columns(history, self.length)
-        history = history.flip(1)
+        history = history.flip(1)  # The model takes the oldest event first.
         if isinstance(self.dense, TwoTower) and self.dense.user_columns is not None:
             profiles = self.dense.user_columns.combine(*self.features(inputs))
             profiles = profiles[:, None].expand(-1, history.shape[1], -1)
@@ -202,27 +208,31 @@ class RankingGraph(nn.Module):
         return torch.where(history[:, -1:] >= 0, scores, self.popularity), vector
 
     def _with_repeats(self, scores: Tensor, vector: Tensor, history: Tensor) -> Tensor:
-        """Replace the scores of the items in `history`. The features are those of `repeats_of`."""
+        """Replace the scores of the items in `history` with their scores as repeats.
+
+        This computes in torch the features that `batches.eventlog.repeats.repeats_of` does in NumPy.
+        """
         scorer = self.dense.repeats
         assert scorer is not None
         filled = (history >= 0).float()
-        same = (history[:, :, None] == history[:, None, :]).float() * filled[:, None, :]
+        same_item = (history[:, :, None] == history[:, None, :]).float() * filled[:, None, :]
         ages = torch.arange(MEMORY, device=history.device)[:, None]
-        counts = same @ torch.exp(-ages / torch.tensor(FADING, device=history.device))
+        counts = same_item @ torch.exp(-ages / torch.tensor(FADING, device=history.device))
+        # The last count never fades, so the n events of one item each add 1/n.
         distinct = (filled / counts[:, :, -1].clamp(min=1)).sum(1)
         totals = torch.stack([filled.sum(1), distinct], dim=1)[:, None].expand(-1, MEMORY, -1)
         popularity = self.popularity[history.clamp(min=0)] / self.usual_popularity
         features = torch.cat([counts, popularity[:, :, None], totals / USUAL_LENGTH], dim=2).log1p()
 
         products = (self.items.take(history.clamp(min=0)) * scorer.query(vector)[:, None]).sum(2)
-        own = products + scorer.eagerness(vector)[:, None] + scorer.habit(features)
+        repeat_scores = products + scorer.eagerness(vector)[:, None] + scorer.habit(features)
         # Padding writes to one more column, which is then dropped.
         places = torch.where(history >= 0, history, scores.shape[1])
-        return nn.functional.pad(scores, (0, 1)).scatter(1, places, own)[:, :-1]
+        return nn.functional.pad(scores, (0, 1)).scatter(1, places, repeat_scores)[:, :-1]
 
 
 def _first_columns(history: Tensor, count: int) -> Tensor:
-    """Return exactly `count` columns, so that no shape in the graph depends on which is the longer."""
+    """Cut or pad the history to `count` columns, with no branch on its length, which tracing would fix."""
     padded = nn.functional.pad(history, (0, count), value=-1)
     return padded.index_select(1, torch.arange(count, device=history.device))
 

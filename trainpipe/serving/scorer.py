@@ -23,22 +23,23 @@ _NO_IDS = np.zeros((0, 0), np.int64)
 
 
 class Scorer:
-    """Computes the same scores as `graph` from the arrays of `Inputs`, and shares that graph's weights."""
+    """Computes the same scores as `graph` from the arrays of `Inputs`, and shares that graph's weights.
+
+    If a table is not in float32 on the CPU, it simply calls the graph.
+    """
 
     def __init__(self, graph: ScoringGraph, device: torch.device) -> None:
         self._graph = graph
         self._device = device
-        self._reads = graph.features.reads
+        self._lookups = graph.features.lookups
         self._histories = graph.features.histories
         weights = [rows.get_buffer("weight") for rows in graph.features.tables]
         in_numpy = all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
         self._tables = None
+        self._layers = []
         if in_numpy:
             self._tables = [weight.numpy() for weight in weights]
-        if in_numpy:
             self._layers = [_in_numpy(layer) for layer in graph.layers]
-        else:
-            self._layers = []
         self._targets = graph.head.targets
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -58,20 +59,20 @@ class Scorer:
         """Look up and pool the inputs' vectors, as `graphs.Features` does in torch."""
         ids = inputs.get("ids", _NO_IDS).T
         vectors = []
-        for table, (key, column) in zip(tables, self._reads, strict=True):
+        for table, (key, column) in zip(tables, self._lookups, strict=True):
             if column is not None:
                 vectors.append(table.take(ids[column], axis=0))
                 continue
             # Padding is -1, so it reads the last row, which then counts for nothing.
             filled = (inputs[key] >= 0).astype(np.float32)
-            if (shares := inputs.get(f"{key}_weights")) is None:
-                shares = filled / np.maximum(filled.sum(1, keepdims=True), 1)
-            vectors.append((shares[:, None] @ table.take(inputs[key], axis=0))[:, 0])
+            if (coefficients := inputs.get(f"{key}_weights")) is None:
+                coefficients = filled / np.maximum(filled.sum(1, keepdims=True), 1)
+            vectors.append((coefficients[:, None] @ table.take(inputs[key], axis=0))[:, 0])
         joined = np.concatenate(vectors, axis=1)
-        found = [inputs.get("dense", joined[:, :0]), joined]
-        for key, place in self._histories:
-            found += [tables[place].take(inputs[key], axis=0), inputs[key] >= 0]
-        return found
+        outputs = [inputs.get("dense", joined[:, :0]), joined]
+        for key, table_index in self._histories:
+            outputs += [tables[table_index].take(inputs[key], axis=0), inputs[key] >= 0]
+        return outputs
 
 
 def _scores(target: Target, logits: np.ndarray) -> np.ndarray:
@@ -83,11 +84,14 @@ def _scores(target: Target, logits: np.ndarray) -> np.ndarray:
         if target.never_negative:
             return np.maximum(numbers, 0)
         return numbers
-    return np.exp(-np.logaddexp(0, -logits))
+    return np.exp(-np.logaddexp(0, -logits))  # This is the sigmoid, in a form that cannot overflow.
 
 
 def _in_numpy(layer: nn.Module) -> Callable[..., list[np.ndarray]]:
-    """Return a function on arrays that does what the layer does in evaluation, on views of its weights."""
+    """Return a function on arrays that does what the layer does in evaluation, on views of its weights.
+
+    Layers pass on a pair: the hidden units, and a `bypass` whose column 0 is added straight to the logit.
+    """
     if type(layer) is Factorisation:
         return partial(_factorisation, layer.shape, layer.damping)
     if type(layer) is Hidden or type(layer) is Logit:
