@@ -110,7 +110,7 @@ def test_batches_cross_dataloader_workers():
 
 def test_a_made_class_unpickles_where_it_was_never_made():
     data = pickle.dumps(from_fields("Made", {"x": torch.Tensor})(torch.ones(2)))
-    with mock.patch("batches.containers.dataclass._made", {}):
+    with mock.patch("batches.containers.dataclass._classes_by_token", {}):
         assert repr(pickle.loads(data)) == "Made(x=float32[2])"
 
 
