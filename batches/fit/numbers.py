@@ -30,7 +30,15 @@ class NumberFitter(Fitter):
         self.distinct = IdCounts(4096)
         # An offset is a value less its row's number. A column that counts the rows has only 0, or only 1.
         self.offsets: set[float] = set()
-        self.ever_falls = False  # This is whether any value is below the one before it.
+        self._falls_in_a_chunk = False
+        # Until then, this has each chunk's first row number, and its first and its last value.
+        self._chunk_ends: list[tuple[int, float, float]] = []
+
+    @property
+    def ever_falls(self) -> bool:
+        """Whether any value is below the one before it, however the rows were divided into chunks."""
+        in_order = np.array([values for _, *values in sorted(self._chunk_ends)]).ravel()
+        return self._falls_in_a_chunk or _falls(in_order)
 
     def add(self, chunk: Chunk, training: TrainingRows) -> None:
         self.add_numbers(read_numbers(chunk, self.column), chunk.rows, training)
@@ -39,7 +47,7 @@ class NumberFitter(Fitter):
         """Count numbers that have been parsed already. `rows` has their row numbers."""
         if len(self.offsets) < 2:
             self.offsets.update(np.unique(numbers - rows)[:2].tolist())
-        self.ever_falls |= bool((numbers[1:] < numbers[:-1]).any())
+        self._note_order(numbers[~np.isnan(numbers)], rows)
         self.infinite += int(np.isinf(numbers).sum())
         numbers = numbers[training.mask]
         finite = np.isfinite(numbers)
@@ -50,12 +58,18 @@ class NumberFitter(Fitter):
         self.distinct.add(row_keys(bits, Salt.DISTINCT_NUMBERS))
         self.missing += int(missing.sum())
 
+    def _note_order(self, values: np.ndarray, rows: np.ndarray) -> None:
+        self._falls_in_a_chunk |= _falls(values)
+        if len(values) and not self._falls_in_a_chunk:
+            self._chunk_ends.append((int(rows[0]), float(values[0]), float(values[-1])))
+
     def merge(self, other: Self) -> None:
         super().merge(other)
         self.sample.merge(other.sample)
         self.distinct.merge(other.distinct)
         self.offsets |= other.offsets
-        self.ever_falls |= other.ever_falls
+        self._falls_in_a_chunk |= other._falls_in_a_chunk
+        self._chunk_ends += other._chunk_ends
 
     def finish(self) -> None:
         super().finish()
@@ -80,6 +94,10 @@ class NumberFitter(Fitter):
             values = signed_log(values)
         column.center = float(values.mean())
         column.scale = float(values.std()) or 1.0
+
+
+def _falls(values: np.ndarray) -> bool:
+    return bool((values[1:] < values[:-1]).any())
 
 
 def _edges(values: np.ndarray, buckets: int) -> np.ndarray:

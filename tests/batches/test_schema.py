@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from batches import ClickLoader, DataError, Encoding, Schema, Split, infer_schema, synthetic_clicks
 from batches.fit.sketches import IdCounts, Sample
@@ -53,6 +54,16 @@ def test_a_column_unique_in_every_row_is_left_out_unless_asked_for():
         == infer_schema(table, kinds={"ROW": "categorical"})["row"].kind
         == "categorical"
     )
+
+
+@pytest.mark.parametrize("starts", [(0, 1), (1, 0)])
+def test_whether_a_column_only_rises_does_not_depend_on_its_files(tmp_path, starts):
+    halves = [pa.table({"x": 1000 * (np.arange(300) + 300 * start)}) for start in starts]
+    for number, half in enumerate(halves):
+        parquet.write_table(half, tmp_path / f"{number}.parquet")
+    kind = "numeric" if starts[0] else "ignored"
+    assert infer_schema(pa.concat_tables(halves).combine_chunks())["x"].kind == kind
+    assert infer_schema(tmp_path)["x"].kind == kind
 
 
 def test_a_column_that_starts_empty_gets_its_kind_from_its_later_values():
