@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from trainpipe.job.planning.plan import Plan, Setup
     from trainpipe.job.reporting.outcome import Outcome
 
-_MOST_IMPORTANT = 10
-_ANY_WIDTH = 10**6
+_MOST_IMPORTANT = 10  # The importance of only this many columns is printed.
+_ANY_WIDTH = 10**6  # Output to a file or a pipe is never wrapped.
 
 
 def printable(text: str) -> str:
@@ -42,7 +42,8 @@ def show_schema(schema: Schema, settings: Settings, file: TextIO | None = None) 
     file = file or sys.stdout
     rows = [describe.HEADINGS, *([*map(printable, row)] for row in describe.schema_rows(schema, settings))]
     numbers = ("missing", "distinct", "table rows", "memory")
-    for line in table_lines(rows, _width(file), numbers, ("table rows", "encoding", "memory", "distinct")):
+    optional = ("table rows", "encoding", "memory", "distinct")
+    for line in table_lines(rows, _width(file), right=numbers, optional=optional):
         print(line, file=file)
     _say([describe.totals(schema, settings), *describe.remarks(schema)], file)
 
@@ -73,13 +74,15 @@ def show_schema_json(schema: Schema, settings: Settings) -> None:
         rows = describe.table_rows_of(column)
         del described["sample"], described["vocabulary_rows"]
         described.update(
-            vocabulary=len(column.vocabulary), table_rows=rows, table_bytes=rows * settings.dim * 4
+            vocabulary=len(column.vocabulary),
+            table_rows=rows,
+            table_bytes=rows * settings.dim * describe.FLOAT_BYTES,
         )
     print(json.dumps({"version": VERSION, **content}, indent=1))
 
 
 def show_plan(plan: Setup) -> None:
-    """Print the schema, and what is known before training while stopping still saves the time."""
+    """Print the schema and the warnings before training, so that the user can stop a job that is wrong."""
     from batches.files.location import without_secrets
 
     if not plan.settings.data:
@@ -123,6 +126,7 @@ def _show_importance(importance: list[dict[str, Any]]) -> None:
 
 
 def show_metrics(results: dict[str, Any], rows: str = "rows") -> None:
+    """Print an evaluation's results. `rows` is the word to put before their count."""
     print(f"{rows} {results['rows']}")
     for name, task in results.get("tasks", {}).items():
         print(f"{printable(name)}: rows {task['rows']}")
@@ -137,8 +141,8 @@ def _metric_lines(results: dict[str, Any]) -> Iterator[str]:
 
     # Baselines are spelled as in the JSON, so that a script that looks for "AUC" or "RMSE" finds one line.
     if results.get("auc") is not None:
-        spans = ["{:.4f} to {:.4f}".format(*results[f"{key}_interval"]) for key in ("auc", "logloss")]
-        yield f"95% interval: auc {spans[0]}, logloss {spans[1]}"
+        intervals = ["{:.4f} to {:.4f}".format(*results[f"{key}_interval"]) for key in ("auc", "logloss")]
+        yield f"95% interval: auc {intervals[0]}, logloss {intervals[1]}"
         yield f"a constant scores: auc 0.5000, logloss {results['constant_logloss']:.4f}"
     if results.get("constant_rmse") is not None:
         yield f"a constant scores: rmse {results['constant_rmse']:.4f}"
@@ -149,7 +153,7 @@ def _metric_lines(results: dict[str, Any]) -> Iterator[str]:
     reason = "no rows"
     if results["rows"]:
         reason = "no group has both classes"
-    for name, value in describe.figures(results):
+    for name, value in describe.named_metrics(results):
         if value is None:
             yield f"{name} undefined ({results.get('note', reason)})"
         else:
@@ -157,10 +161,11 @@ def _metric_lines(results: dict[str, Any]) -> Iterator[str]:
 
 
 def _ranking_lines(results: dict[str, Any]) -> Iterator[str]:
+    """Yield a next-item test's metrics for each baseline, such as popularity, and each subset of the test."""
     from trainpipe.job.reporting import describe
 
-    def scores(own: dict[str, Any]) -> str:
-        return ", ".join(f"{key} {own[key]:.4f}" for key in describe.RANKING_METRICS)
+    def scores(metrics: dict[str, Any]) -> str:
+        return ", ".join(f"{key} {metrics[key]:.4f}" for key in describe.RANKING_METRICS)
 
     for rule in describe.RULES:
         yield f"{rule} scores: {scores(results[rule])}"

@@ -1,4 +1,4 @@
-"""Prints what a run that follows a folder does: a line for each file, with its score and the trend."""
+"""Prints the progress of `trainpipe train --follow`: a line for each new file, with its score and trend."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 class Terminal:
-    """The audience of a --follow run. Every rank tells it the same, and only rank 0 prints."""
+    """The `ProgressDisplay` of a --follow run. Every rank makes the same calls, and only rank 0 prints."""
 
     def say(self, text: str) -> None:
         if ranks.rank() == 0:
@@ -28,6 +28,7 @@ class Terminal:
             show_warnings(texts)
 
     def trained(self, file: ScoredFile, history: History) -> None:
+        """Print the line for a file whose rows have all trained."""
         if ranks.rank() != 0:
             return
         parts = [f"file {file.number}", file.name, f"{file.rows:,} rows"]
@@ -56,6 +57,7 @@ def _print(text: str, file: TextIO) -> None:
 
 
 def _sparkline(values: Sequence[float]) -> str:
+    """Return a bar chart of the values, with one character for each."""
     low = min(values)
     span = max(values) - low or 1.0
     return "".join(_BARS[round((value - low) / span * (len(_BARS) - 1))] for value in values)

@@ -32,7 +32,7 @@ def train(
         resume = True
     asked_for_ranks = any("ranks" in change for change in changes)
     with launch.joined(resolve_settings(changes, folder, resume), asked_for_ranks) as settings:
-        if launch.was_restarted(folder):
+        if launch.was_restarted(folder):  # torchrun repeats the command after a failure, so the run goes on.
             resume = True
             overwrite = False
             settings = resolve_settings([*changes, {"ranks": settings.ranks}], folder, resume)
@@ -62,5 +62,5 @@ def _follow(settings: Settings, folder: RunFolder, resume: bool, overwrite: bool
     plan = plan_following(settings, folder, resume, overwrite, terminal)
     if ranks.rank() == 0:
         display.show_plan(plan)
-    history = launch.run_on_ranks(plan, partial(follow, audience=terminal))
+    history = launch.run_on_ranks(plan, partial(follow, display=terminal))
     terminal.ended(history, folder)

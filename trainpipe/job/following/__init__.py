@@ -3,7 +3,7 @@
 To *follow* a folder is to watch it and train on each new file. A *side table* is a file of `--join`, such as
 one of users. A *slice* is the rows of a file that train between two checkpoints.
 
-start.py      plans the run: it waits for the first files, and makes a schema whose tables admit new ids
+start.py      plans the run: it waits for the first files, and makes a schema whose tables grow with new ids
 arrivals.py   watches the folder, and says which file is complete and comes next
 joins.py      takes up a side table that has been written anew
 ledger.py     remembers which rows have trained, so that none trains twice

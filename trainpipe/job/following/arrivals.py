@@ -22,8 +22,10 @@ _UNFINISHED = re.compile(
     r"(?i).*(?:\.(?:te?mp|part|partial|filepart|crdownload|download|inprogress|pending|lock)|~|_COPYING_)"
     r"|[.~].*|.*\.inprogress\..*"
 )
+# This matches bytes that are text, having no control character but white space, and end in no line break.
 _TEXT_WITHOUT_AN_END = re.compile(rb"[^\x00-\x08\x0e-\x1f]*[^\x00-\x1f]")
 _MID_LINE_PATIENCE = 6  # Text that stops in the middle of a line must rest this many times as long.
+_TAIL_BYTES = 64
 _FIRST_RETRY_SECONDS = 60.0
 
 
@@ -48,7 +50,8 @@ class Settling:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._due: dict[tuple[str, str], float] = {}
+        # For each file's path and stamp, this has the time from which the file counts as complete.
+        self._complete_at: dict[tuple[str, str], float] = {}
 
     def rested(self, files: Sequence[Location]) -> list[Location]:
         """Return those of the files that have stayed unchanged for long enough.
@@ -56,18 +59,18 @@ class Settling:
         It stops tracking any file that is not among `files`.
         """
         now = monotonic()
-        due = {}
+        complete_at = {}
         for file in files:
             key = (file.path, file.stamp)
-            due[key] = self._due.get(key) or now + self._seconds * _patience_with(file)
-        self._due = due
-        return [file for file in files if due[file.path, file.stamp] <= now]
+            complete_at[key] = self._complete_at.get(key) or now + self._seconds * _patience_with(file)
+        self._complete_at = complete_at
+        return [file for file in files if complete_at[file.path, file.stamp] <= now]
 
 
 def _patience_with(file: Location) -> int:
     """Return the factor by which to lengthen the wait for a file that ends in the middle of a line."""
     try:
-        tail = file.read(max(file.size - 64, 0), 64)
+        tail = file.read(max(file.size - _TAIL_BYTES, 0), _TAIL_BYTES)
     except DataError:  # Whoever reads the file will name the problem.
         return 1
     if _TEXT_WITHOUT_AN_END.fullmatch(tail):
@@ -95,7 +98,7 @@ def is_being_written(file: Location) -> bool:
 
 
 class SetAside(NamedTuple):
-    """A file that cannot be used, with the reason and the time of its next retry."""
+    """A file that cannot be used, with the reason. It is skipped for `pause` seconds, `until` that time."""
 
     name: str
     reason: str
@@ -104,18 +107,18 @@ class SetAside(NamedTuple):
 
 
 class Arrivals:
-    """Lists the files that match `patterns` as they become complete, and ignores those among `others`.
+    """Lists the files that match `patterns` as they become complete, but none that matches `ignored`.
 
     Attributes:
-        present: The versions of all files, as of the last look at the folder.
+        present: The `Arrival.version` of every file, as of the last look at the folder.
         set_aside: The files that cannot be used, by their versions.
         problem: Why the last look found nothing, such as that the folder is empty or out of reach.
         expects_more: Whether some file has changed too recently to count as complete.
     """
 
-    def __init__(self, patterns: Sequence[str], settle: float, others: Sequence[str] = ()) -> None:
+    def __init__(self, patterns: Sequence[str], settle: float, ignored: Sequence[str] = ()) -> None:
         self._patterns = patterns
-        self._others = others
+        self._ignored = ignored
         self._settling = Settling(settle)
         self._queue: deque[Arrival] = deque()
         self.present: list[str] = []
@@ -136,20 +139,22 @@ class Arrivals:
 
     def complete(self, is_done: Callable[[str], bool]) -> list[Arrival]:
         """Look at the folder, and return all complete files whose versions are not done."""
-        found = self._look()
-        self.present = [arrival.version for arrival in found]
+        listed = self._look()
+        self.present = [arrival.version for arrival in listed]
         if self.problem is None:
             still_there = self.set_aside.keys() & self.present
             self.set_aside = {key: entry for key, entry in self.set_aside.items() if key in still_there}
 
-        new = [each for each in found if not is_done(each.version) and not self._is_paused(each)]
-        others = _identities(files_of(self._others if new else ())[0])
-        new = [arrival for arrival in new if not _identities([arrival.location]) & others]
+        new = [each for each in listed if not is_done(each.version) and not self._is_paused(each)]
+        ignored_files, _ = files_of(self._ignored if new else ())
+        ignored = _identities(ignored_files)
+        new = [arrival for arrival in new if not _identities([arrival.location]) & ignored]
         rested = {file.path for file in self._settling.rested([arrival.location for arrival in new])}
         self.expects_more = any(arrival.location.path not in rested for arrival in new)
         return [each for each in new if each.location.path in rested and not is_being_written(each.location)]
 
     def _look(self) -> list[Arrival]:
+        """List the folder's files, without the empty ones and those that are named as unfinished."""
         files, self.problem = files_of(self._patterns)
         found = {}
         for file in files:
@@ -180,7 +185,7 @@ def files_of(patterns: Sequence[str]) -> tuple[list[Location], str | None]:
     problem = None
     for pattern in patterns:
         try:
-            # A stray file must not make a folder of JSON Lines pass for metadata.
+            # Without `all_json`, one stray file of another format would make .json files count as metadata.
             files += find_files(pattern, all_json=True)
         except (DataError, OSError) as error:
             problem = str(error)
@@ -188,6 +193,7 @@ def files_of(patterns: Sequence[str]) -> tuple[list[Location], str | None]:
 
 
 def _identities(files: Collection[Location]) -> set[object]:
+    """Return what identifies each of the files, under whatever name or link it is reached."""
     try:
         return {file.identity for file in files}
     except OSError:  # The file has gone since it was listed.

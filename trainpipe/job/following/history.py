@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from trainpipe.job.following.changes import USUAL_FILES, Measure
+from trainpipe.job.following.changes import USUAL_FILES, Statistic
 
 RECENT_FILES = 100
-_MOST_POINTS = 200
-_SHOWN = ("auc", "grouped_auc", "logloss", "calibration", "rmse", "mae")
+_MOST_POINTS = 200  # A curve has at most this many points.
+_MAIN_METRICS = ("auc", "grouped_auc", "logloss", "calibration", "rmse", "mae")
 
 
 @dataclass
@@ -73,17 +73,17 @@ class History:
         self,
         name: str,
         rows: int,
-        results: Mapping[str, Any],
-        measures: Sequence[Measure],
+        evaluation: Mapping[str, Any],
+        statistics: Sequence[Statistic],
         warnings: list[str],
     ) -> ScoredFile:
         """Add a file with the results of its evaluation, and return its entry."""
         self.files += 1
         time = datetime.now(UTC).isoformat(timespec="seconds")
-        entry = ScoredFile(self.files, name, time, rows, scores_of(results), warnings)
+        entry = ScoredFile(self.files, name, time, rows, main_metrics(evaluation), warnings)
         self.recent = [*self.recent, entry][-RECENT_FILES:]
-        figures = {measure.key: float(f"{measure.value:.5g}") for measure in measures}
-        self.figures = [*self.figures, figures][-USUAL_FILES:]
+        by_key = {statistic.key: float(f"{statistic.value:.5g}") for statistic in statistics}
+        self.figures = [*self.figures, by_key][-USUAL_FILES:]
         for metric, value in entry.scores.items():
             _extend(self.curves.setdefault(metric, []), self.files, value)
         return entry
@@ -106,17 +106,18 @@ class History:
         return cls(**stored)
 
 
-def scores_of(results: Mapping[str, Any]) -> dict[str, float]:
+def main_metrics(evaluation: Mapping[str, Any]) -> dict[str, float]:
     """Return the evaluation's metrics that the history keeps, without any that are undefined (None)."""
-    scores = {key: results[key] for key in _SHOWN if results.get(key) is not None}
-    for task, own in results.get("tasks", {}).items():
-        scores |= {f"{task}: {key}": value for key, value in scores_of(own).items()}
+    scores = {key: evaluation[key] for key in _MAIN_METRICS if evaluation.get(key) is not None}
+    for task, of_task in evaluation.get("tasks", {}).items():
+        scores |= {f"{task}: {key}": value for key, value in main_metrics(of_task).items()}
     return scores
 
 
 def _extend(curve: list[list[float]], number: int, value: float) -> None:
     """Add a file's value to a curve. A curve that has grown long has its points averaged in pairs."""
     point = [number, value, 1]
+    # The last point takes in more files until it stands for as many as the first does.
     if curve and curve[-1][2] < curve[0][2]:
         point = _merged(curve.pop(), point)
     curve.append(point)
@@ -126,5 +127,8 @@ def _extend(curve: list[list[float]], number: int, value: float) -> None:
 
 
 def _merged(first: list[float], second: list[float]) -> list[float]:
-    count = first[2] + second[2]
-    return [second[0], (first[1] * first[2] + second[1] * second[2]) / count, count]
+    """Return the point that stands for the files of two consecutive points of a curve."""
+    _, first_mean, first_count = first
+    last_number, second_mean, second_count = second
+    count = first_count + second_count
+    return [last_number, (first_mean * first_count + second_mean * second_count) / count, count]

@@ -18,24 +18,24 @@ from trainpipe.job.planning.settings import Settings
 
 
 class JoinedFiles:
-    """Watches the files of `--join` on rank 0. `are_read` says that the run has their present content."""
+    """Watches the files of `--join` on rank 0. `are_read` says that the run has just read them."""
 
     def __init__(self, settings: Settings, are_read: bool) -> None:
         self.patterns = [file_and_key(text)[0] for text in settings.join]
         self._settling = Settling(settings.settle)
-        self._read: list[Location] = []
+        self._files_last_read: list[Location] = []
         if are_read:
-            self._read = files_of(self.patterns)[0]
+            self._files_last_read = files_of(self.patterns)[0]
 
     def have_changed(self) -> bool:
         """Return whether the files have changed since they were last read, and are completely written."""
         files, problem = files_of(self.patterns)
         # The run has its own copies, and so can do without a file that has gone.
-        if problem is not None or files == self._read:
+        if problem is not None or files == self._files_last_read:
             return False
         if len(self._settling.rested(files)) < len(files) or any(map(is_being_written, files)):
             return False
-        self._read = files
+        self._files_last_read = files
         return True
 
 

@@ -18,14 +18,14 @@ from batches.errors import DataError
 from batches.values.ids import mix
 from trainpipe.job.following.arrivals import Arrival
 
-MOST_GONE = 4096  # The ledger has all files that are still in the folder, and so many of those that are not.
+MOST_GONE = 4096  # The ledger keeps all files that are in the folder, and this many of those that have gone.
 _FEWEST_TO_RECOGNISE = 5  # Two files with fewer rows than this may be equal by chance.
-_SAMPLED_ROWS = 3
-_MOST_CHANCE = 0.25
+_SAMPLED_ROWS = 3  # A record keeps this many row hashes, by which its file is recognised after an edit.
+_MOST_DUPLICATES = 0.25  # If a larger share of a log's rows have an equal, a hash identifies no row.
 _RECORD = np.dtype(
     [
-        ("name", "<u8"),
-        ("version", "<u8"),  # This is 0 until all of the file has trained.
+        ("name", "<u8"),  # This is a hash of the file's name.
+        ("version", "<u8"),  # This is a hash of `Arrival.version`, or 0 until all of the file has trained.
         ("rows", "<u8"),  # So many of the file's first rows have trained.
         ("digest", "<u8"),  # This sums the hashes of those rows.
         ("digest_but_one", "<u8"),  # This leaves the last of them out.
@@ -53,13 +53,13 @@ class Trained(NamedTuple):
 
     Attributes:
         rows: The number of its first rows that have trained.
-        interrupted: Whether the run was stopped in the middle of this file.
-        was_cut: Whether the last of those rows was incomplete when it trained.
+        stopped_midway: Whether the run was stopped before it had trained on all the rows that the file had.
+        last_row_was_partial: Whether the last of those rows was only half written when it trained.
     """
 
     rows: int = 0
-    interrupted: bool = False
-    was_cut: bool = False
+    stopped_midway: bool = False
+    last_row_was_partial: bool = False
 
 
 class Ledger:
@@ -92,13 +92,18 @@ class Ledger:
         rows = np.where(fits, records["rows"], 0).astype(np.int64)
 
         begins_alike = fits & (same_name | is_long) & (content.digests[rows] == records["digest"])
-        but_for_one = fits & same_name & is_long & (content.digests[rows - 1] == records["digest_but_one"])
-        if (begins_alike | but_for_one).any():
-            # Of several records with as many rows, an exact one wins.
-            best = int(np.argmax((2 * rows + begins_alike + 1) * (begins_alike | but_for_one)))
-            interrupted = bool(same_name[best] and not records["version"][best])
-            return Trained(int(rows[best]), interrupted, was_cut=not begins_alike[best])
+        alike_but_for_last_row = (
+            fits & same_name & is_long & (content.digests[rows - 1] == records["digest_but_one"])
+        )
+        matches = begins_alike | alike_but_for_last_row
+        if matches.any():
+            # The matching record with the most rows wins, and of several with as many, an exact one.
+            merit = 2 * rows + begins_alike + 1
+            best = int(np.argmax(merit * matches))
+            stopped_midway = bool(same_name[best] and not records["version"][best])
+            return Trained(int(rows[best]), stopped_midway, last_row_was_partial=not begins_alike[best])
 
+        # The file begins differently. If it still has most of a namesake's sampled rows, it has been edited.
         samples = records["sample"][same_name & is_long]
         if (np.isin(samples, content.hashes).sum(1) > _SAMPLED_ROWS / 2).any():
             raise DataError(
@@ -141,14 +146,14 @@ class Ledger:
         self._versions = set(records["version"].tolist())
 
 
-class EarlierRows:
-    """The rows that the run of `--init` has trained on. The folder may well hold that run's files too."""
+class InitRunRows:
+    """The rows that the earlier run, which `--init` names, has trained on. Its files may be in the folder."""
 
     def __init__(self, hashes: np.ndarray) -> None:
         self._hashes, counts = np.unique(hashes, return_counts=True)
         # In a log of few columns many rows are equal although they are different events, so a row that is
         # known proves nothing there.
-        if counts[counts > 1].sum() > _MOST_CHANCE * len(hashes):
+        if counts[counts > 1].sum() > _MOST_DUPLICATES * len(hashes):
             self._hashes = self._hashes[:0]
 
     def among(self, hashes: np.ndarray) -> np.ndarray:
@@ -167,5 +172,6 @@ class EarlierRows:
 
 
 def _key(text: str) -> int:
+    """Return a 64-bit hash of the text, which is the same in every process."""
     digest = hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=8).digest()
     return int.from_bytes(digest, "little")

@@ -14,7 +14,7 @@ from trainpipe.job.reporting.charts import line_chart
 from trainpipe.job.reporting.page import write_page
 from trainpipe.job.runs.folder import write_json
 
-_MOST_SET_ASIDE = 100
+_MOST_SET_ASIDE = 100  # The report lists at most this many of the files that could not be used.
 
 
 def headline_metrics(metrics: Iterable[str]) -> list[str]:
@@ -51,7 +51,7 @@ def write_report(setup: Setup, history: History, set_aside: Sequence[SetAside]) 
             means.append((metric_name(metric), statistics.fmean(values), len(values)))
     charts = []
     for metric, curve in history.curves.items():
-        points = [point[:2] for point in curve]
+        points = [[file_number, mean] for file_number, mean, _ in curve]
         charts.append((metric_name(metric), line_chart({"before it trained": points})))
     write_page(
         setup,

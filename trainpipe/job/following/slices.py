@@ -30,9 +30,9 @@ def selection_of(source: Source, is_chosen: np.ndarray, stretch: range) -> Selec
 class _Stretch(Source):
     """A source that passes over the chunks which have no row in a range. Rows keep their numbers."""
 
-    def __init__(self, whole: Source, stretch: range) -> None:
-        vars(self).update(vars(whole))
-        self._whole = whole
+    def __init__(self, file: Source, stretch: range) -> None:
+        vars(self).update(vars(file))
+        self._file = file
         self._stretch = stretch
 
     def chunks(self, columns: Sequence[str], wanted: Wanted | None = None) -> Iterator[Chunk]:
@@ -40,4 +40,4 @@ class _Stretch(Source):
             inside = rows.start < self._stretch.stop and self._stretch.start < rows.stop
             return inside and (wanted is None or wanted(rows))
 
-        return self._whole.chunks(columns, overlaps)
+        return self._file.chunks(columns, overlaps)

@@ -1,8 +1,9 @@
 """Plans a `trainpipe train --follow` run: it finds the run's schema and its side tables (`--join`).
 
-A resumed run has its own, and one with `--init` takes the earlier run's. Any other waits for its first files,
-and fits a schema on them. In each case the columns of ids get tables with `ids="map"`, which add a row for
-each new id.
+Such a run watches a folder, and trains on each new file. The schema says how each column is encoded. A
+resumed run has its schema already, and one with `--init` takes the earlier run's. Any other waits for its
+first files, and fits a schema on them. In each case the columns of ids get embedding tables with `ids="map"`,
+which add a row for each new id.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 from batches import Schema, Source
 from batches.columns import names
@@ -33,7 +34,7 @@ from trainpipe.job.following.joins import JoinedFiles, with_fresh_tables
 from trainpipe.job.inputs.data import readers_of, with_joins
 from trainpipe.job.inputs.known_rows import KnownRows
 from trainpipe.job.planning.columns import admit_new_ids, check_trainable, find_schema
-from trainpipe.job.planning.plan import Setup, check_reuse, located, warnings_about
+from trainpipe.job.planning.plan import Setup, check_reuse, warnings_about, with_absolute_paths
 from trainpipe.job.planning.settings import JobError, Settings
 from trainpipe.job.reporting.checks import check_held_out, count_matches
 from trainpipe.job.runs.folder import RunFolder
@@ -44,7 +45,7 @@ T = TypeVar("T")
 _MOST_FIRST_FILES = 100  # Of a longer backlog, the schema is fitted on so many files from all over it.
 
 
-class Audience(Protocol):
+class ProgressDisplay(Protocol):
     """The interface through which a --follow run reports its progress. Every rank makes these calls."""
 
     def say(self, text: str) -> None:
@@ -66,18 +67,17 @@ class FollowPlan(Setup):
 
 
 def plan_following(
-    settings: Settings, folder: RunFolder, resume: bool, overwrite: bool, audience: Audience
+    settings: Settings, folder: RunFolder, resume: bool, overwrite: bool, display: ProgressDisplay
 ) -> FollowPlan:
     """Return the run's plan. Under a launcher, every rank calls this."""
     reuses_folder = check_reuse(folder, resume, overwrite)
     # A run that was killed before its first checkpoint has trained on nothing.
     resume = resume and checkpoint.latest(folder.checkpoints) is not None
-    settings = located(settings)
+    settings = with_absolute_paths(settings)
     _check_folders(settings, folder)
     joined_files = JoinedFiles(settings, are_read=not resume)
-    arrivals = Arrivals(
-        settings.data, settings.settle, [*joined_files.patterns, *filter(None, [settings.test])]
-    )
+    not_for_training = [*joined_files.patterns, *filter(None, [settings.test])]
+    arrivals = Arrivals(settings.data, settings.settle, ignored=not_for_training)
 
     # The run keeps no record of the single rows that it trains on, which would grow without end.
     known_rows = KnownRows(complete=False)
@@ -94,7 +94,7 @@ def plan_following(
         known_rows = dataclasses.replace(KnownRows.of_run(earlier).for_the_next_run(), complete=False)
         warnings = warnings_about(earlier)
     else:
-        schema, sides = _from_first_files(settings, arrivals, audience)
+        schema, sides = _from_first_files(settings, arrivals, display)
     if settings.test is not None:
         check_held_out(open_with_sides(settings.test, settings, schema, sides), schema, readers_of(settings))
     return FollowPlan(
@@ -118,16 +118,16 @@ def open_with_sides(data: object, settings: Settings, schema: Schema, sides: Seq
     return completed(Source([data], **settings.reading), sides, Encoder(schema, labelled=True).columns)
 
 
-def as_rank_0_finds(find: Callable[[], T]) -> T:
+def broadcast_from_rank_0(function: Callable[[], T]) -> T:
     """Call the function on rank 0 alone, and return its result on every rank."""
-    found: list[T] = []
+    result = None
     if ranks.rank() == 0:
-        found.append(find())
-    return ranks.gather(found)[0][0]
+        result = function()
+    return cast(T, ranks.gather(result)[0])
 
 
 def pause_between_looks(settings: Settings) -> float:
-    """Return how many seconds to wait before the next look at the folder."""
+    """Return the seconds until the next look at the folder: a fifth of --settle, but from 0.05 to 1."""
     return min(max(settings.settle / 5, 0.05), 1.0)
 
 
@@ -149,18 +149,18 @@ def _check_folders(settings: Settings, folder: RunFolder) -> None:
 
 
 def _from_first_files(
-    settings: Settings, arrivals: Arrivals, audience: Audience
+    settings: Settings, arrivals: Arrivals, display: ProgressDisplay
 ) -> tuple[Schema, list[SideTable]]:
     """Wait until the folder has files that a schema can be fitted on. Return that, and the side tables."""
     tried: list[Arrival] = []
-    said = None
+    last_remark = None
     idle_since = time.monotonic()
     while True:
-        files = as_rank_0_finds(lambda: arrivals.complete(lambda version: False))
+        files = broadcast_from_rank_0(lambda: arrivals.complete(is_done=lambda version: False))
         if files and [file.version for file in files] != [file.version for file in tried]:
             tried = files
-            if (found := _fit(settings, files, arrivals, audience)) is not None:
-                return found
+            if (schema_and_sides := _fit_schema(settings, files, arrivals, display)) is not None:
+                return schema_and_sides
         if arrivals.expects_more:
             idle_since = time.monotonic()
         idle = time.monotonic() - idle_since
@@ -168,8 +168,9 @@ def _from_first_files(
         if not expects_more:
             if settings.max_wait is not None and idle >= settings.max_wait:
                 raise JobError(f"{_name_of(settings)}: no file to start from has come within --max-wait")
-            if (text := waiting_for(problem)) != said:
-                audience.say(said := text)
+            if (text := waiting_for(problem)) != last_remark:
+                display.say(text)
+                last_remark = text
         time.sleep(pause_between_looks(settings))
 
 
@@ -180,26 +181,27 @@ def waiting_for(problem: str | None) -> str:
     return f"Waiting for files: {problem}."
 
 
-def _fit(
-    settings: Settings, files: list[Arrival], arrivals: Arrivals, audience: Audience
+def _fit_schema(
+    settings: Settings, files: list[Arrival], arrivals: Arrivals, display: ProgressDisplay
 ) -> tuple[Schema, list[SideTable]] | None:
     """Fit a schema on the files that can be read. Return None if they do not hold enough to start from."""
     readers = readers_of(settings)
 
     def set_aside(file: Arrival, error: DataError) -> None:
         if arrivals.put_aside(file, str(error)):
-            audience.warn([f"set aside {file.name}: {error}"])
+            display.warn([f"set aside {file.name}: {error}"])
 
     columns = {}
     for file in files[:: math.ceil(len(files) / _MOST_FIRST_FILES)]:
         try:
-            if own := readers.on_every_rank(partial(_columns_of, file, settings))[0]:
-                columns[file] = own
+            if its_columns := readers.on_every_rank(partial(_columns_of, file, settings))[0]:
+                columns[file] = its_columns
         except DataError as error:
             set_aside(file, error)
     # A stray file must not decide which columns all others have to have.
     counts = Counter(columns.values())
-    usable = [file for file in columns if columns[file] == max(counts, key=counts.__getitem__)]
+    commonest_columns = max(counts, key=counts.__getitem__, default=None)
+    usable = [file for file in columns if columns[file] == commonest_columns]
 
     while usable:
         try:
@@ -207,7 +209,7 @@ def _fit(
             log.name = _name_of(settings)
             source = with_joins(log, settings.join, settings.reading)
             count_matches(source, readers)
-            schema = find_schema(settings, source, None, readers)
+            schema = find_schema(settings, source, rows=None, readers=readers)
         except DataError as error:
             blamed = [
                 file for file in usable if str(error).startswith((f"{file.location}:", f"{file.location},"))
@@ -222,7 +224,7 @@ def _fit(
         except JobError as error:
             if schema.label is None:
                 raise
-            audience.say(f"Too little to start from: {error}.")
+            display.say(f"Too little to start from: {error}.")
             return None
         # The first files say nothing about how many ids will come, so no table is sized by them.
         for column in schema.inputs:

@@ -1,7 +1,8 @@
 """Opens the files of a job that predicts a label, and decides which rows train, validate and test.
 
-`open_files` turns the settings into sources with their side tables joined, and `split_data` divides their
-rows. No row is copied: each part is a source together with a function that chooses its rows by their numbers.
+`open_files` turns the settings into sources, which read files as one table. It joins the side tables to them,
+which are the files of `--join`, such as one of users. `split_data` divides the rows. No row is copied: each
+part is a source together with a function that chooses its rows by their numbers.
 """
 
 from __future__ import annotations
@@ -29,8 +30,8 @@ from trainpipe.comm import ranks
 from trainpipe.job.planning.columns import guess_columns, split_names
 from trainpipe.job.planning.settings import JobError, Settings
 
-_TEST_EVERY = 10
-_FINGERPRINT_BYTES = 2**22
+_TEST_EVERY = 10  # Without --test, one row in this many is held out for the test.
+_FINGERPRINT_BYTES = 2**22  # A fingerprint reads this much at each end of a file.
 
 
 class Selection(NamedTuple):
@@ -48,16 +49,16 @@ class Files:
     validation: Source | None
     test: Source | None
 
-    def doubled(self) -> list[Location]:
+    def also_held_out(self) -> list[Location]:
         """Return the training files that are also named as validation or test files."""
         held_out = {
             file.identity for source in (self.validation, self.test) if source for file in source.locations
         }
         return [file for file in self.training.locations if file.identity in held_out]
 
-    def apart(self) -> Files:
+    def without_held_out(self) -> Files:
         """Return these sources with the validation and test files removed from the training files."""
-        return replace(self, training=self.training.without(self.doubled()))
+        return replace(self, training=self.training.without(self.also_held_out()))
 
     def fingerprint(self) -> str:
         """Return a hash of the data, by which a resumed run notices that its files have changed.
@@ -203,8 +204,8 @@ def _split(settings: Settings, source: Source) -> tuple[Split | MarkedSplit, str
     return split_by_time(source, columns, test, validation, readers), f"the last rows {order}"
 
 
-def with_counted_time(settings: Settings, source: Source) -> Settings:
-    """Under --split time, name the column that orders the rows if it holds plain numbers and no dates."""
+def with_numeric_time(settings: Settings, source: Source) -> Settings:
+    """Under --split time, fill in --time if the rows are ordered by plain numbers and not by dates."""
     if settings.split != "time" or settings.time or _time_columns(settings, source):
         return settings
     labels = [target.column for target in find_targets(source, settings.label)]
@@ -219,9 +220,9 @@ def _time_columns(settings: Settings, source: Source) -> list[Column]:
         asked = names.match(split_names(settings.time, source), source.names, source.name)
         return [as_time(schema[name]) for name in asked]
     # A side table's times, such as a film's release, are not those of the rows.
-    own = [column for column in schema.columns if column.name in source.parts[0].names]
-    times = [column for column in own if column.kind == "timestamp"]
+    in_the_log = [column for column in schema.columns if column.name in source.parts[0].names]
+    times = [column for column in in_the_log if column.kind == "timestamp"]
     if len(times) > 1:
-        found = listed([column.name for column in times])
-        raise JobError(f"{source.name}: {found} all hold times; name the one to split by with --time")
+        column_names = listed([column.name for column in times])
+        raise JobError(f"{source.name}: {column_names} all hold times; name the one to split by with --time")
     return times

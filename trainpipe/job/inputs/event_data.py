@@ -1,5 +1,8 @@
 """Reads the data of a next-item job, and decides which events train, validate and test.
 
+An event is one user taking one item, and a *basket* is a user's events at one moment. A next-item model
+learns to predict each user's next basket.
+
 `read_event_data` turns the log into each user's sequence of events, merged with those of an earlier run under
 `--init`. The settings whose defaults depend on the log, such as whether to recommend repeats, are also chosen
 here.
@@ -27,11 +30,12 @@ from batches.fit.growth import grown
 from batches.loading.readers import Readers
 from trainpipe.job.planning.columns import encoding_of, guess_columns, split_names
 from trainpipe.job.planning.settings import JobError, Settings
-from trainpipe.job.recommending.stock import with_stock
+from trainpipe.job.recommending.stock import with_unseen_items
 
 _TEST_SHARE = 0.1
-_TABLE_LR = 0.05
-FEWEST_REPEATS = 0.01  # From this share of repeats on, the model learns to recommend them.
+_TABLE_LR = 0.05  # This is the tables' default rate if every basket has one event.
+# A repeat is an event whose user has had the item before. From this share of them on, they are recommended.
+FEWEST_REPEATS = 0.01
 _TESTED_ON = {
     "time": "every basket after one cut in time, each ranked from all that its user did before it",
     "last": "each user's last basket",
@@ -66,17 +70,17 @@ class EventData:
         return _TESTED_ON[self.split]
 
     def known_up_to(self, ends: np.ndarray) -> Events:
-        """Return the events as a model sees them that has trained up to `ends`.
+        """Return the events as a model sees them that has trained on each user `u`'s first `ends[u]`.
 
-        By time, an item that comes only later does not exist yet. Published figures for the last event rank
-        all the items of the log.
+        Under a split by time, an item that comes only later does not exist yet. Under the split "last", all
+        the log's items can be ranked, as they are in published benchmarks.
         """
         events = self.events.learned_up_to(ends)
         if self.split == "time":
             return events
         return replace(events, cold=self.events.learned_up_to().cold)
 
-    def settled(self, settings: Settings) -> Settings:
+    def with_defaults(self, settings: Settings) -> Settings:
         """Return the settings with the unset defaults filled in from the events before the test."""
         known = self.events.only(self.events.before(self.periods.test) | self.events.earlier)
         defaults = _defaults_for(known)
@@ -87,7 +91,8 @@ class EventData:
 def _defaults_for(events: Events) -> dict[str, Any]:
     """Return the settings that follow from how much evidence the log has for each item."""
     events_an_item = len(events.sequence) / np.count_nonzero(events.counts())
-    # With few events an item the model soon learns them by heart, unless much of it is dropped.
+    # With few events for each item the model soon overfits. So the dropout is 0.5 up to 16 events for each
+    # item, and falls to 0.2 at 64.
     dropout = np.interp(np.log2(events_an_item), [4, 6], [0.5, 0.2])
     # The events of a basket are one decision, and so tell less than as many single events do.
     basket_size = len(events.sequence) / events.opens_basket.sum()
@@ -139,11 +144,12 @@ def read_event_data(
         schema = _find_schema(settings, source, readers, log, roles)
         events = log.events(source, schema)
     else:
-        schema = grown(earlier[0], source, None, encoding_of(settings), readers)
+        earlier_schema, earlier_events = earlier
+        schema = grown(earlier_schema, source, None, encoding_of(settings), readers)
         # The earlier run's warnings were about its own file.
-        del schema.warnings[: len(earlier[0].warnings)]
-        events = _after_earlier_run(earlier[1], log.events(source, schema), schema, source.name)
-    events = with_stock(events, schema, side_tables(source))
+        del schema.warnings[: len(earlier_schema.warnings)]
+        events = _after_earlier_run(earlier_events, log.events(source, schema), schema, source.name)
+    events = with_unseen_items(events, schema, side_tables(source))
 
     if not time:
         schema.notes.append("no column holds times, so events are in the order of the rows; --time names one")
@@ -159,7 +165,7 @@ def read_event_data(
 
 
 def _after_earlier_run(run: Events, file: Events, schema: Schema, name: str) -> Events:
-    """Merge the file's events with the run's, and write what that shows into the schema."""
+    """Merge the file's events with the run's, and add notes and warnings about that to the schema."""
     events, known = merged(run, file)
     if known == len(file.sequence):
         raise JobError(f"{name}: nothing is new; the earlier run already has all these {known:,} events")
@@ -182,16 +188,16 @@ def _find_schema(
     schema = guess.schema
     schema.targets = []
     others = [column for column in schema.columns if column.name not in roles and column.kind != "ignored"]
-    sides: dict[str, str] = {}
+    tower_of: dict[str, str] = {}  # This says whether a column describes the "user" or the "item".
     if settings.model == "two-tower":
         features = [column for column in others if column.kind in FEATURE_KINDS]
         for name, agreement in agreements(source, features, log).items():
             if agreement.item == 1:
-                sides[name] = "item"
+                tower_of[name] = "item"
             elif agreement.user == 1:
-                sides[name] = "user"
+                tower_of[name] = "user"
     for column in others:
-        column.side = sides.get(column.name, "")
+        column.side = tower_of.get(column.name, "")
         if column.side:
             column.reason += f"; of the {column.side}"
         elif settings.model == "two-tower":
@@ -206,6 +212,6 @@ def _find_schema(
             schema.columns[index] = Column(column.name, role, "orders the events")
         elif role:
             schema.columns[index] = Column(column.name, role, "as asked")
-    if not sides:
+    if not tower_of:
         return schema
     return guess.fit(None, encoding_of(settings))

@@ -30,7 +30,7 @@ from trainpipe.job.runs.transfer import downloaded
 
 _VERSION = 1
 MOST_ROWS = 2**24  # A run remembers at most this many rows, the latest, in eight bytes each.
-_STANDARD_ERRORS = 4
+_STANDARD_ERRORS = 4  # A held-out set's matches must exceed those of chance by this much.
 
 
 def _no_hashes() -> np.ndarray:
@@ -41,16 +41,17 @@ def _no_hashes() -> np.ndarray:
 class KnownRows:
     """Hashes of the features and labels of the rows that have been trained on, oldest first.
 
-    `earlier` has those of earlier runs, and `own` those of this run. `complete` is False once the record
-    lacks any row, as it does beyond `MOST_ROWS`.
+    `complete` is False once the record lacks any row, as it does beyond `MOST_ROWS`.
     """
 
-    earlier: np.ndarray = field(default_factory=_no_hashes)
-    own: np.ndarray = field(default_factory=_no_hashes)
+    of_earlier_runs: np.ndarray = field(default_factory=_no_hashes)
+    of_this_run: np.ndarray = field(default_factory=_no_hashes)
     complete: bool = True
 
     def save(self, path: Path) -> None:
-        np.savez(path, version=_VERSION, earlier=self.earlier, own=self.own, complete=self.complete)
+        np.savez(
+            path, version=_VERSION, earlier=self.of_earlier_runs, own=self.of_this_run, complete=self.complete
+        )
 
     @classmethod
     def load(cls, path: Path) -> KnownRows:
@@ -75,19 +76,19 @@ class KnownRows:
 
     def for_the_next_run(self) -> KnownRows:
         """Return the record that a later run starts with, in which all of these rows count as earlier."""
-        hashes = np.concatenate([self.earlier, self.own])
+        hashes = np.concatenate([self.of_earlier_runs, self.of_this_run])
         return KnownRows(hashes[-MOST_ROWS:], complete=self.complete and len(hashes) <= MOST_ROWS)
 
-    def with_own(self, source: Source, trained: Chooser, schema: Schema, readers: Readers) -> KnownRows:
-        """Return a copy whose `own` has the hashes of the `trained` rows that are not in `earlier`."""
+    def with_this_run(self, source: Source, trained: Chooser, schema: Schema, readers: Readers) -> KnownRows:
+        """Return a copy that has the `trained` rows as this run's, without those of earlier runs."""
         first = schema.rows - MOST_ROWS
 
         def latest(rows: np.ndarray) -> np.ndarray:
             return trained(rows) & (rows >= first)
 
         _, hashes = row_hashes(source, latest, schema, readers)
-        own = hashes[~np.isin(hashes, self.earlier)]
-        return replace(self, own=own, complete=self.complete and first <= 0)
+        of_this_run = hashes[~np.isin(hashes, self.of_earlier_runs)]
+        return replace(self, of_this_run=of_this_run, complete=self.complete and first <= 0)
 
     def held_out_without_them(self, data: Data, schema: Schema, readers: Readers) -> tuple[Data, int]:
         """Take the rows that earlier runs trained on out of the validation and test sets.
@@ -95,9 +96,9 @@ class KnownRows:
         Return the new data and the number of rows taken out. Those that come from the training files are
         trained on instead. A set stays as it is if it has no more matches than chance would give.
         """
-        if not len(self.earlier):
+        if not len(self.of_earlier_runs):
             return data, 0
-        hashes, counts = np.unique(self.earlier, return_counts=True)
+        hashes, counts = np.unique(self.of_earlier_runs, return_counts=True)
         # A log of few columns has equal rows that are different events. This estimates how often that is so.
         chance = float(counts[counts > 1].sum() / counts.sum())
 
@@ -107,8 +108,8 @@ class KnownRows:
         for name, part in (("validation", data.validation), ("test", data.test)):
             if part is None:
                 continue
-            rows, own = row_hashes(part.source, part.chosen, schema, readers)
-            known = rows[np.isin(own, hashes)]
+            rows, hashes_of_part = row_hashes(part.source, part.chosen, schema, readers)
+            known = rows[np.isin(hashes_of_part, hashes)]
             by_chance = chance * len(rows)
             if len(known) <= by_chance + _STANDARD_ERRORS * math.sqrt(by_chance * (1 - chance)):
                 continue
@@ -116,16 +117,16 @@ class KnownRows:
                 raise JobError(
                     f"{part.source.name}: nothing is new; an earlier run trained on all {name} rows"
                 )
-            parts[name] = Selection(part.source, _Changed(part.chosen, known, False))
+            parts[name] = Selection(part.source, _Overridden(part.chosen, known, value=False))
             if part.source is train.source:
-                train = Selection(train.source, _Changed(train.chosen, known, True))
+                train = Selection(train.source, _Overridden(train.chosen, known, value=True))
             moved += len(known)
         validation = parts.get("validation", data.validation)
         return replace(data, train=train, validation=validation, test=parts.get("test", data.test)), moved
 
 
 @dataclass(frozen=True, eq=False)
-class _Changed:
+class _Overridden:
     """A row filter that agrees with `chosen`, but answers `value` for the sorted row numbers in `rows`."""
 
     chosen: Chooser | None
@@ -154,10 +155,10 @@ def row_hashes(
     keys = [side.key for side in sides if side.key not in joined and side.key not in columns]
     hashed = [schema[name] for name in columns] + [Column(key, "categorical", form="integer") for key in keys]
     needed = list(dict.fromkeys([*columns, *keys, *(target.column for target in schema.targets)]))
-    found = readers.summarise(source, needed, lambda: _Hashes(schema.targets, hashed), chosen)
-    rows = np.concatenate(found.rows)
+    summary = readers.summarise(source, needed, lambda: _Hashes(schema.targets, hashed), chosen)
+    rows = np.concatenate(summary.rows)
     order = np.argsort(rows)
-    return rows[order], np.concatenate(found.hashes)[order]
+    return rows[order], np.concatenate(summary.hashes)[order]
 
 
 class _Hashes:
@@ -174,6 +175,7 @@ class _Hashes:
         return {"rows": self.rows, "hashes": self.hashes}
 
     def add(self, chunk: Chunk) -> None:
+        # NaN has many bit patterns, so a missing label is hashed as a number that no real label is.
         labels = np.nan_to_num(read_labels(chunk, self._targets), nan=-np.pi)
         hashes = np.zeros(len(chunk), np.uint64)
         for label in labels.T:

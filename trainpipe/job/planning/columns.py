@@ -1,4 +1,9 @@
-"""Makes a schema from the settings that name columns, and checks that a model can train on it."""
+"""Makes the schema, which says how each column is encoded, and checks that a model can train on it.
+
+The kinds of the columns are guessed from the data, unless flags such as --numeric name them. A column of ids
+finds its table's rows in one of three ways: by a *vocabulary* of the ids in the training data, by a hash, or
+by a *map* that adds a row for each new id during training.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +24,7 @@ _SAMPLE = 2**12  # So many of a column's smallest hashes are kept, by which chan
 
 
 def guess_columns(settings: Settings, source: Source, readers: Readers, honour_ignore: bool = True) -> Guess:
+    """Guess each column's kind, where no flag gives it. Without `honour_ignore`, --ignore has no effect."""
     if advice := one_column_advice(source.parts[0]):
         raise JobError(advice)
     kinds: dict[str, str] = {}
@@ -35,6 +41,7 @@ def guess_columns(settings: Settings, source: Source, readers: Readers, honour_i
 def find_schema(
     settings: Settings, source: Source, rows: Callable[[np.ndarray], np.ndarray] | None, readers: Readers
 ) -> Schema:
+    """Return the schema, fitted on the rows that the function `rows` chooses, or on all if it is None."""
     guess = guess_columns(settings, source, readers)
     if settings.split == "group" and guess.schema.group is not None:
         # No held-out row has a group that training saw, so its ids could only be learned by heart.
@@ -59,7 +66,7 @@ def _without_vocabularies(schema: Schema, settings: Settings) -> None:
             continue
         rows = settings.max_table_rows
         if settings.table_ids == "hash":
-            rows = max(1, min(2 * column.distinct, rows))
+            rows = max(1, min(2 * column.distinct, rows))  # Spare rows make collisions rarer.
         _drop_vocabulary(column, rows, mapped=settings.table_ids == "map")
     schema.share_vocabularies()
 
@@ -74,6 +81,7 @@ def admit_new_ids(schema: Schema, settings: Settings) -> None:
 
 
 def _drop_vocabulary(column: Column, rows: int, mapped: bool) -> None:
+    """Make the column's ids mapped, or else hashed, into a table of at most `rows` rows."""
     if len(column.vocabulary):
         column.sample = column.vocabulary[:_SAMPLE]
     column.vocabulary = column.vocabulary[:0]
@@ -88,9 +96,9 @@ def encoding_of(settings: Settings) -> Encoding:
 
 def _history_and_item(text: str, source: Source) -> tuple[str, str | None]:
     """Split `COLUMN:ITEM` into its two names, unless a column is called just that."""
-    whole = names.key(names.split_type(text)[0]) in map(names.key, source.names)
+    is_one_name = names.key(names.split_type(text)[0]) in map(names.key, source.names)
     column, colon, item = text.rpartition(":")
-    if colon and not whole:
+    if colon and not is_one_name:
         return column, item
     return text, None
 
@@ -98,13 +106,13 @@ def _history_and_item(text: str, source: Source) -> tuple[str, str | None]:
 def split_names(given: tuple[str, ...], source: Source) -> list[str]:
     """Return the names in these texts. `a,b` names two columns, unless one is called just that."""
     known = set(map(names.key, source.names))
-    found = []
+    column_names = []
     for text in given:
         if names.key(text) in known:
-            found.append(text)
+            column_names.append(text)
         else:
-            found += text.split(",")
-    return list(filter(None, found))
+            column_names += text.split(",")
+    return list(filter(None, column_names))
 
 
 def check_trainable(schema: Schema, source: Source) -> None:
@@ -125,6 +133,7 @@ def check_trainable(schema: Schema, source: Source) -> None:
 
 
 def _no_label(source: Source) -> str:
+    """Return the advice for data in which no label was found."""
     candidates = label_candidates(source)
     hint = f"the columns are {listed(source.names)}"
     if candidates:

@@ -1,4 +1,8 @@
-"""Checks and decides all it can before training, so that a mistake costs no time and no earlier run."""
+"""Reads the data of `trainpipe train` and makes the job's plan, which every rank then starts from.
+
+All that can be checked is checked here, before training begins and before the output folder is touched. So a
+mistake wastes no time, and destroys no earlier run.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from batches.fit.growth import grown
 from trainpipe import checkpoint
 from trainpipe.checkpoint.storage import AnyPath, as_path
 from trainpipe.comm import ranks
-from trainpipe.job.inputs.data import Data, Files, open_files, readers_of, split_data, with_counted_time
+from trainpipe.job.inputs.data import Data, Files, open_files, readers_of, split_data, with_numeric_time
 from trainpipe.job.inputs.event_data import EventData, read_event_data
 from trainpipe.job.inputs.known_rows import KnownRows
 from trainpipe.job.planning.columns import check_trainable, encoding_of, find_schema
@@ -32,14 +36,15 @@ from trainpipe.job.training.network import with_defaults_for
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What every rank of any job starts from, whether that trains on given files or follows a folder.
+    """What every rank of any job starts from, whether that trains on given files or watches a folder.
 
     Attributes:
-        fingerprint: It tells whether a resumed run has been given the same data.
+        schema: How each column of the data is encoded for the model.
+        fingerprint: A hash of the data, which tells whether a resumed run has been given the same.
         reuses_folder: Whether the user has allowed the folder to hold a run already.
-        warnings: Those that are known before training.
-        notes: Those that are known before training.
-        sides: The tables that are joined to the log.
+        warnings: The reasons to doubt the score that are known before training.
+        notes: The other remarks for the user that are known before training.
+        sides: The side tables, such as one of users, that --join adds to the rows of the data.
         known_rows: The rows that this run and those before it train on, if it is to keep a record of them.
     """
 
@@ -79,14 +84,22 @@ class Setup:
             self.known_rows.save(local / self.folder.known_rows.name)
 
     def replica(self) -> tuple[int, int]:
-        """Return this rank's replica, and how many there are. The stages of a replica read the same rows."""
+        """Return the number of this rank's copy of the model, and how many copies there are.
+
+        With --stages, several ranks hold one copy between them, and they all read the same rows.
+        """
         replicas = self.settings.ranks // self.settings.stages
         return ranks.rank() % replicas, replicas
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Setup):
-    """The setup of a job that trains on given files. `matches` counts the rows that each side table lacks."""
+    """The setup of a job that trains on given files.
+
+    Attributes:
+        trace: The file to write a timeline to.
+        matches: For each side table, how many rows of the data have no match in it.
+    """
 
     data: Data | EventData
     trace: AnyPath | None
@@ -123,31 +136,31 @@ def make_plan(
         resumed = folder
     elif settings.init is not None:
         earlier = RunFolder(settings.init)
-    known = resumed or earlier
+    stored_run = resumed or earlier
     schema = None
-    if known is not None:
-        schema = known.read_schema()
+    if stored_run is not None:
+        schema = stored_run.read_schema()
 
-    named = _open_files(settings, known, resume)
+    named_files = _open_files(settings, stored_run, resume)
     if resumed is None:
-        files = named.apart()
+        files = named_files.without_held_out()
     else:
-        files = _files_of_run(resumed, named)
+        files = _files_of_run(resumed, named_files)
     readers = readers_of(settings)
     matches = count_matches(files.training, readers)
     data: Data | EventData
     known_rows = None
     if settings.next_item:
-        schema, data = _events(settings, files.training, schema, known, resume)
-        settings = data.settled(settings)
+        schema, data = _read_events(settings, files.training, schema, stored_run, resume)
+        settings = data.with_defaults(settings)
     elif resumed is not None and schema is not None:
         data = split_data(settings, files)
         data, _ = KnownRows.of_run(resumed).held_out_without_them(data, schema, readers)
     else:
-        settings = with_counted_time(settings, files.training)
-        schema, data, known_rows = _rows(settings, files, earlier, schema)
+        settings = with_numeric_time(settings, files.training)
+        schema, data, known_rows = _split_labelled_rows(settings, files, earlier, schema)
         if folder is not None:
-            known_rows = known_rows.with_own(files.training, data.learned, schema, readers)
+            known_rows = known_rows.with_this_run(files.training, data.learned, schema, readers)
     settings = with_defaults_for(schema, settings)
 
     warnings = schema.warnings + _overlap_warnings(files)
@@ -160,15 +173,16 @@ def make_plan(
     if settings.ranks > 1:  # Otherwise each rank would scan the files for itself.
         for source in filter(None, (files.training, files.validation, files.test)):
             readers.find_segments(source)
+    notes = _left_out_notes(named_files, files) + split_notes(settings, schema, files.training.parts[0].names)
     return Plan(
-        settings=located(settings),
+        settings=with_absolute_paths(settings),
         schema=schema,
         fingerprint=files.fingerprint(),
         folder=folder,
         resume=resume,
         reuses_folder=reuses_folder,
         warnings=warnings,
-        notes=_left_out_notes(named, files) + split_notes(settings, schema, files.training.parts[0].names),
+        notes=notes,
         sides=side_tables(files.training),
         known_rows=known_rows,
         data=data,
@@ -178,13 +192,13 @@ def make_plan(
 
 
 def warnings_about(earlier: RunFolder) -> list[str]:
-    """Return what the user should know about the run of --init."""
+    """Return the warnings about the earlier run that --init names."""
     if checkpoint.latest(earlier.checkpoints) is None:
         return [f"{earlier.path.name} has no checkpoint left, so the optimizers start anew"]
     return []
 
 
-def _rows(
+def _split_labelled_rows(
     settings: Settings, files: Files, earlier: RunFolder | None, schema: Schema | None
 ) -> tuple[Schema, Data, KnownRows]:
     """Split a new run's labelled rows and fit its schema. With --init, `schema` is the `earlier` run's."""
@@ -198,7 +212,8 @@ def _rows(
     known_rows = KnownRows.of_run(earlier).for_the_next_run()
     data, moved = known_rows.held_out_without_them(data, schema, readers)
     schema = grown(schema, files.training, data.learned, encoding_of(settings), readers)
-    if files.fingerprint() == earlier.read_settings()[1]:
+    _, earlier_fingerprint = earlier.read_settings()
+    if files.fingerprint() == earlier_fingerprint:
         schema.warnings.append(f"nothing is new: {earlier.path.name} has trained on these very files")
     if moved:
         schema.notes.append(f"{moved:,} rows are not held out, because an earlier run has trained on them")
@@ -210,62 +225,70 @@ def _rows(
     return schema, data, known_rows
 
 
-def _open_files(settings: Settings, known: RunFolder | None, resume: bool) -> Files:
+def _open_files(settings: Settings, stored_run: RunFolder | None, resume: bool) -> Files:
     """Open the job's files. A resume joins the run's own side tables, and --init those not given anew."""
-    if known is None:
+    if stored_run is None:
         return open_files(settings)
-    stored = known.side_tables()
+    stored = stored_run.side_tables()
     needed = [name for side in stored for name in side.columns]
     if resume:
         settings = dataclasses.replace(settings, join=())
     return open_files(settings, stored, needed)
 
 
-def _events(
-    settings: Settings, source: Source, schema: Schema | None, known: RunFolder | None, resume: bool
+def _read_events(
+    settings: Settings, source: Source, schema: Schema | None, stored_run: RunFolder | None, resume: bool
 ) -> tuple[Schema, EventData]:
     """Read a next-item job's events. A resumed run has its own, and --init adds to the earlier run's."""
     earlier = None
-    if known is not None and schema is not None:
-        earlier = (schema, known.read_events(schema))
+    if stored_run is not None and schema is not None:
+        earlier = (schema, stored_run.read_events(schema))
     if resume and earlier is not None:
         return earlier[0], EventData.of(earlier[1], settings)
     return read_event_data(settings, source, readers_of(settings), earlier)
 
 
-def _files_of_run(folder: RunFolder, named: Files) -> Files:
-    """Return the files that the run began with, or raise a JobError if the `named` ones are others."""
-    fingerprint = folder.read_settings()[1]
+def _files_of_run(folder: RunFolder, named_files: Files) -> Files:
+    """Return the files that the run began with, or raise a JobError if the named files are others."""
+    _, fingerprint = folder.read_settings()
     # Runs of format version 1 trained on a test file that lay among the others, and must keep their rows.
-    if named.fingerprint() == fingerprint:
-        return named
-    if len(named.doubled()) < len(named.training.locations) and named.apart().fingerprint() == fingerprint:
-        return named.apart()
-    raise JobError(f"cannot resume: {named.training.name} is not the data that the run began with")
+    if named_files.fingerprint() == fingerprint:
+        return named_files
+    some_file_trains = len(named_files.also_held_out()) < len(named_files.training.locations)
+    if some_file_trains and named_files.without_held_out().fingerprint() == fingerprint:
+        return named_files.without_held_out()
+    raise JobError(f"cannot resume: {named_files.training.name} is not the data that the run began with")
 
 
 def _overlap_warnings(files: Files) -> list[str]:
-    found = []
-    if doubled := files.doubled():
-        found.append(f"this run began by training on {_names(doubled)}, so its score is too good; train anew")
-    if files.validation is not None and Files(files.validation, None, files.test).doubled():
-        found.append(
+    """Return a warning for each way in which the training, validation and test files overlap."""
+    warnings = []
+    if overlap := files.also_held_out():
+        warnings.append(
+            f"this run began by training on {_names(overlap)}, so its score is too good; train anew"
+        )
+    if files.validation is None:
+        return warnings
+    # The same search, with the validation files in the place of the training files, finds those that test.
+    if Files(training=files.validation, validation=None, test=files.test).also_held_out():
+        warnings.append(
             "the test rows also validate, so they choose the weights and the score is a little too good"
         )
-    return found
+    return warnings
 
 
-def _left_out_notes(named: Files, files: Files) -> list[str]:
-    if not named.doubled() or files.doubled():
+def _left_out_notes(named_files: Files, files: Files) -> list[str]:
+    """Return a note if some of the named training files do not train, because they validate or test."""
+    if not named_files.also_held_out() or files.also_held_out():
         return []
-    return [f"{_names(named.doubled())}: held out, so left out of the training files"]
+    return [f"{_names(named_files.also_held_out())}: held out, so left out of the training files"]
 
 
 def _names(files: list[Location]) -> str:
     return listed([os.path.basename(file.name) for file in files])
 
 
-def located(settings: Settings) -> Settings:
+def with_absolute_paths(settings: Settings) -> Settings:
     """Return the settings with absolute paths, because a resume may start from another directory."""
     return settings.with_files(_absolute)
 

@@ -1,4 +1,7 @@
-"""Works out a job's settings from its flags, its config, and the run that it resumes or goes on from."""
+"""Works out a job's settings from its flags, its config file, and the run of `--resume` or `--init`.
+
+What the user gave arrives as `changes`: dicts of settings by name, the config file's and then the flags'.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +22,15 @@ _FIXED_BY_INIT = {"label", "weight", "user", "item", "history", "history_length"
 _FIXED_BY_INIT |= {"model", "dim", "hidden", "experts", "blocks", "heads", "table_optimizer", *KINDS}
 _FIXED_BY_INIT |= {"table_ids", "repeats"}
 
+# These are the defaults of a next-item job. Those that are None are later chosen from the data.
 _FOR_NEXT_ITEM = {"model": "sasrec", "dim": 64, "history_length": 100, "batch_size": 2000, "patience": 5}
 _FOR_NEXT_ITEM |= {"horizon": 3}
 _FOR_NEXT_ITEM |= {"lr": 0.002, "table_lr": None, "l2": 0.0, "split": "auto", "dropout": None}
 # These choose held-out rows or repeat the training rows, and a --follow run does neither.
 _NOT_WHEN_FOLLOWING = ["epochs", "validation", "split", "time", "refit", "patience", "plateau_patience"]
 _NOT_WHEN_FOLLOWING += ["eval_every"]
-# Each row is seen only once, so an id that waited for its row would lose what its first rows teach.
+# A --follow run sees each example once. If an id had to recur before it got a row in its table, what its
+# first examples teach would be lost.
 _FOR_FOLLOWING = {"min_count": 1}
 _LABEL_SPLITS = ("random", "time", "group", "tenth")
 _NEXT_ITEM_SPLITS = ("auto", "time", "last")
@@ -62,10 +67,12 @@ def resolve_settings(changes: list[dict[str, Any]], folder: RunFolder | None, re
         raise JobError(f"{folder and folder.path}: no run to resume")
     if resuming and folder is not None:
         before = dataclasses.replace(folder.read_settings()[0], max_wait=None)
-        _check_resumable(before, settings := _applied(before, changes))
+        settings = _applied(before, changes)
+        _check_resumable(before, settings)
     elif (asked := _applied(Settings(), changes)).init is not None:
-        before = _for_another_day(RunFolder(asked.init), folder, asked.follow)
-        _check_same_model(before, settings := _applied(before, changes))
+        before = _inherited_from(RunFolder(asked.init), folder, asked.follow)
+        settings = _applied(before, changes)
+        _check_same_model(before, settings)
     else:
         changes = [_implied_by_the_file(asked), *changes]
         defaults = _defaults_for(_applied(Settings(), changes))
@@ -102,7 +109,7 @@ def _defaults_for(asked: Settings) -> dict[str, Any]:
     return defaults
 
 
-def _for_another_day(earlier: RunFolder, folder: RunFolder | None, follows: bool) -> Settings:
+def _inherited_from(earlier: RunFolder, folder: RunFolder | None, follows: bool) -> Settings:
     """Return the earlier run's settings, without those that are about its files and its machine."""
     settings = earlier.read_settings()[0]
     if not settings.follow and not earlier.model.exists():
@@ -115,7 +122,7 @@ def _for_another_day(earlier: RunFolder, folder: RunFolder | None, follows: bool
         )
     if follows and not settings.follow:
         settings = settings.updated(_FOR_FOLLOWING)
-    anew = [
+    back_to_default = [
         "data",
         "test",
         "join",
@@ -130,8 +137,9 @@ def _for_another_day(earlier: RunFolder, folder: RunFolder | None, follows: bool
         "follow",
         "max_wait",
     ]
-    anew += ["validation"] * (settings.validation_file is not None)
-    return dataclasses.replace(settings, **{name: getattr(Settings, name) for name in anew})
+    if settings.validation_file is not None:
+        back_to_default.append("validation")
+    return dataclasses.replace(settings, **{name: getattr(Settings, name) for name in back_to_default})
 
 
 def _check_same_model(before: Settings, settings: Settings) -> None:
@@ -146,13 +154,13 @@ def _check_same_model(before: Settings, settings: Settings) -> None:
 
 
 def _check_resumable(before: Settings, settings: Settings) -> None:
-    free = set(_FREE_ON_RESUME)
+    may_change = set(_FREE_ON_RESUME)
     if before.validation_file and settings.validation_file:
-        free.add("validation")
-    if before.follow:  # A later file may leave open what the first ones did not, such as the order of a date.
-        free |= before.reading.keys()
+        may_change.add("validation")
+    if before.follow:  # A later file may need a flag that the first ones did not, such as --date-order.
+        may_change |= before.reading.keys()
     for name, old in dataclasses.asdict(before).items():
-        if name not in free and (new := getattr(settings, name)) != old:
+        if name not in may_change and (new := getattr(settings, name)) != old:
             raise JobError(f"cannot resume with {flag(name)} {_shown(new)}: the run has {_shown(old)}")
     if before.test is None and settings.test is not None and not before.follow:
         raise JobError(
@@ -184,16 +192,17 @@ def _check_following(settings: Settings, changes: list[dict[str, Any]], folder: 
             "--follow does not go with --user and --item, because a next-item run keeps every event and so "
             "would grow without end; train on each new file with --init, or give a --label"
         )
-    if unfit := [name for name in _NOT_WHEN_FOLLOWING if name in asked]:
+    if refused := [name for name in _NOT_WHEN_FOLLOWING if name in asked]:
         raise JobError(
-            f"{flag(unfit[0])} does not go with --follow, which scores each file and then trains on all its "
-            "rows once"
+            f"{flag(refused[0])} does not go with --follow, which scores each file and then trains on all "
+            "its rows once"
         )
     if settings.stages > 1 or settings.staleness:
         raise JobError("--stages and --staleness do not go with --follow")
 
 
 def _check_task(settings: Settings) -> None:
+    """Refuse the settings that do not suit the task, which is to predict labels or to rank the next item."""
     if not settings.next_item:
         if settings.model in NEXT_ITEM_MODELS:
             raise JobError(f"--model {settings.model} ranks the next item, so it needs --user and --item")
@@ -215,13 +224,17 @@ def _check_task(settings: Settings) -> None:
         raise JobError(
             f"with --user and --item, --model is {' or '.join(NEXT_ITEM_MODELS)}, not {settings.model}"
         )
-    unfit = [name for name in ("label", "weight", "group", "history", "test") if getattr(settings, name)]
-    unfit += ["validation"] * bool(settings.validation_file) + ["stages"] * (settings.stages > 1)
-    unfit += ["table_ids"] * (settings.table_ids != Settings.table_ids)  # every item has a row as it is
+    refused = [name for name in ("label", "weight", "group", "history", "test") if getattr(settings, name)]
+    if settings.validation_file:
+        refused.append("validation")
+    if settings.stages > 1:
+        refused.append("stages")
+    if settings.table_ids != Settings.table_ids:  # A next-item model always has a row for every item.
+        refused.append("table_ids")
     if settings.split not in _NEXT_ITEM_SPLITS:
         raise JobError(f"with --user and --item, --split is time or last, not {settings.split}")
-    if unfit:
+    if refused:
         raise JobError(
-            f"{flag(unfit[0])} does not go with --user and --item, which rank the next item in one stage, "
+            f"{flag(refused[0])} does not go with --user and --item, which rank the next item in one stage, "
             "learn from every row, and hold out the latest events"
         )

@@ -5,6 +5,7 @@ The command line imports this module to answer --help, so it must not load torch
 
 from __future__ import annotations
 
+import codecs
 import dataclasses
 import difflib
 import math
@@ -24,8 +25,10 @@ TABLE_OPTIMIZERS = ("adagrad", "rowwise_adagrad", "sgd", "adam", "adamw", "parti
 TABLE_DTYPES = ("float32", "bfloat16", "float16")
 TABLE_IDS = ("auto", "hash", "map")
 SPLITS = ("random", "time", "group", "tenth", "last", "auto")
+# These are the settings that list columns, each with the kind that it gives them.
 KINDS = {kind: kind for kind in ("numeric", "categorical", "list", "timestamp", "vector")}
 KINDS |= {"ignore": "ignored"}
+# These settings hold several paths, or one.
 _NAMING_FILES = ("data", "join")
 _NAMING_ONE_FILE = ("test", "validation", "init", "cache_folder")
 
@@ -34,7 +37,7 @@ class JobError(ValueError):
     """The job cannot go on. The message is all that the user needs."""
 
 
-# Their messages name a cause that the user can act on, so they are shown without a traceback.
+# These errors' messages name a cause that the user can act on, so they are shown without a traceback.
 EXPLAINED = (ValueError, OSError, MemoryError, ImportError, RankError, CheckpointError)
 
 
@@ -45,14 +48,14 @@ class Settings:
     data: tuple[str, ...] = ()  # With no file, the job trains on synthetic clicks.
     test: str | None = None
     join: tuple[str, ...] = ()
-    init: str | None = None
+    init: str | None = None  # This is an earlier run, whose weights this one starts from.
     separator: str | None = None
     decimal: str | None = None
     date_order: str | None = None
     list_separator: str | None = None
     split: str = "random"
     time: tuple[str, ...] = ()
-    refit: bool = True
+    refit: bool = True  # Once the latest rows have been held out and measured, the model trains on them too.
 
     follow: bool = False
     settle: float = 5.0  # A followed file counts as complete after so many seconds without a change.
@@ -84,7 +87,7 @@ class Settings:
     blocks: int = 2
     heads: int = 2
     negatives: int | None = None  # The default depends on the size of the catalogue.
-    horizon: int = 0
+    horizon: int = 0  # So many of a user's events after the very next ones are targets too.
     dropout: float | None = 0.2  # That of a next-item model depends on the data.
     l2: float | None = None  # The defaults of this and of `lr` depend on the schema.
 
@@ -103,7 +106,7 @@ class Settings:
     eval_every: int = 2000
     checkpoint_every: int | None = None
     seed: int = 0
-    streaming: bool = False
+    streaming: bool = False  # The rows are shuffled in memory alone, without a temporary file.
 
     ranks: int = 1
     workers: int = 0
@@ -167,8 +170,10 @@ class Settings:
         self._require("cache_folder", self.cache_folder is None or bool(self.cache), "given with --cache")
         if "://" in (self.cache_folder or ""):
             raise JobError("--cache-folder must be on this machine, not a URL")
-        on_the_host = self.cache is not None or self.table_ids == "map"
-        self._require("staleness", not (self.staleness and on_the_host), "0 with --cache or --table-ids map")
+        looks_up_on_the_host = self.cache is not None or self.table_ids == "map"
+        self._require(
+            "staleness", not (self.staleness and looks_up_on_the_host), "0 with --cache or --table-ids map"
+        )
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -196,6 +201,7 @@ class Settings:
 
     @property
     def next_item(self) -> bool:
+        """Whether the job learns to rank each user's next item, and not to predict a label."""
         return self.user is not None or self.item is not None
 
     @property
@@ -212,6 +218,7 @@ class Settings:
 
     @property
     def reading(self) -> dict[str, Any]:
+        """The options for parsing text files, as keywords for `batches.Source`."""
         return {"separator": self.separator, "decimal": self.decimal, "date_order": self.date_order}
 
 
@@ -227,6 +234,7 @@ def size_in_bytes(text: str) -> int:
 
 
 def _without(columns: set[str], text: str) -> str:
+    """Remove these columns from a text of names such as "a,b"."""
     return ",".join(part for part in text.split(",") if part.lower() not in columns)
 
 
@@ -241,7 +249,8 @@ def read_config(path: Path) -> dict[str, Any]:
     """Return the settings in a TOML file. Its keys are the flags' names, and its paths are relative to it."""
     try:
         raw = path.read_bytes()
-        config = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        is_utf_16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        config = tomllib.loads(raw.decode("utf-16" if is_utf_16 else "utf-8-sig"))
     except OSError as error:
         raise JobError(f"{path}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, UnicodeError) as error:
@@ -249,15 +258,15 @@ def read_config(path: Path) -> dict[str, Any]:
     if (version := config.pop("version", 1)) != 1:
         raise JobError(f"{path}: format version {version}, but this release reads version 1")
     for key in config.keys() & _NAMING_FILES:
-        config[key] = [_beside(path, name) for name in _checked(key, config[key], str(path))]
+        config[key] = [_relative_to_config(path, name) for name in _checked(key, config[key], str(path))]
     for key in _NAMING_ONE_FILE:
         if isinstance(config.get(key), str):
-            config[key] = _beside(path, config[key])
+            config[key] = _relative_to_config(path, config[key])
     Settings().updated(config, str(path))  # A mistake that shows here is blamed on the file.
     return config
 
 
-def _beside(config: Path, name: str) -> str:
+def _relative_to_config(config: Path, name: str) -> str:
     if "://" in name:
         return name
     return str(config.parent / Path(name).expanduser())

@@ -1,4 +1,4 @@
-"""Chooses the kinds of a job's tables, their optimizer and their placement, from its settings."""
+"""Chooses the kinds of a job's embedding tables, their optimizer and their placement, from its settings."""
 
 from __future__ import annotations
 
@@ -21,19 +21,20 @@ _LARGE_BYTES = 1 << 28  # From this size on, a rank builds only its own part of 
 
 
 def declared(schema: Schema, settings: Settings) -> Declared:
-    """Return what all the tables have in common.
+    """Return the options that all the model's tables are built with.
 
-    Whether they start on the meta device decides their first values, so it must not depend on the ranks.
+    Large tables are built on the meta device, where they take no memory until they are sharded. That changes
+    their first values, so the choice must not depend on the number of ranks.
     """
     rows = sum(feature.rows for feature in schema.features if not schema[feature.column].mapped)
     rows += sum(column.distinct for column in schema.columns if column.kind == "item")
     device = None
-    if 4 * rows * settings.dim > _LARGE_BYTES:
+    if torch.float32.itemsize * rows * settings.dim > _LARGE_BYTES:
         device = "meta"
     return Declared(getattr(torch, settings.table_dtype), settings.min_count, device, settings.table_ttl)
 
 
-def _collections(model: nn.Module) -> Iterator[Any]:
+def _table_modules(model: nn.Module) -> Iterator[Any]:
     return (
         each for each in model.modules() if isinstance(each, trainpipe.EmbeddingBags | trainpipe.Embeddings)
     )
@@ -41,7 +42,7 @@ def _collections(model: nn.Module) -> Iterator[Any]:
 
 def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
     """Return the model's parameters that belong to no table. Call this before `shard`."""
-    in_tables = {parameter for module in _collections(model) for parameter in module.parameters()}
+    in_tables = {parameter for module in _table_modules(model) for parameter in module.parameters()}
     return [parameter for parameter in model.parameters() if parameter not in in_tables]
 
 
@@ -57,24 +58,29 @@ def shard(model: nn.Module, schema: Schema, settings: Settings, device: torch.de
     cache = None
     if settings.cache is not None:
         cache = trainpipe.Cache(size_in_bytes(settings.cache), settings.cache_folder)
-    read = {key for module in _collections(model) for table in module.tables for key in table.features}
-    lengths = {
-        f.key: float(schema[f.column].mean_length) for f in schema.features if f.multi and f.key in read
+    used_keys = {key for module in _table_modules(model) for table in module.tables for key in table.features}
+    bag_lengths = {
+        f.key: float(schema[f.column].mean_length) for f in schema.features if f.multi and f.key in used_keys
     }
-    # Given the rows, the planner replicates small tables. Later stages would hold theirs in vain.
-    rows = None
+    # Given a batch size, the planner replicates small tables on every rank. With --stages only the first
+    # stage looks rows up, so the copies on the other ranks would be wasted.
+    rank_batch_size = None
     if settings.stages == 1:
-        rows = max(1, settings.batch_size // settings.ranks)
+        rank_batch_size = max(1, settings.batch_size // settings.ranks)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)  # The tables on the meta device draw from it.
-        return trainpipe.shard(model, device, optimizer, cache=cache, batch_size=rows, bag_lengths=lengths)
+        return trainpipe.shard(
+            model, device, optimizer, cache=cache, batch_size=rank_batch_size, bag_lengths=bag_lengths
+        )
 
 
 def as_vocabularies(schema: Schema, weights: dict[str, Tensor]) -> None:
-    """Turn a finished run's mapped tables into ordinary ones, whose ids are their columns' vocabularies.
+    """Turn the tables with `ids="map"`, which gained a row for each new id in training, into ordinary ones.
 
-    So whatever scores or exports a model knows one kind. The file has a row of zeros first, for unknown ids.
+    Each one's ids move from `weights` into the schema, as its column's vocabulary. So the code that scores or
+    exports a model needs to know only one kind of table. Row 0 of each weight is zeros, for unknown ids.
     """
+    # If a column has several features, the reversal makes its first one win.
     keys = {feature.column: feature.key for feature in reversed(schema.features)}
     for column in schema.inputs:
         if column.mapped and not column.history_of:

@@ -28,7 +28,7 @@ from batches.values.ids import id_text
 from batches.values.lists import split_items
 from batches.values.text import HIVE_NULL, is_empty, is_list, to_text
 
-_FEWEST_TO_COMPARE = 10
+_FEWEST_TO_COMPARE = 10  # With fewer users than this, ids in another spelling are not searched for.
 _TEXTS = {
     "guests": "rows have no user, and were skipped",
     "known": "events were known to the run already",
@@ -42,18 +42,18 @@ class Audience(NamedTuple):
 
     `events` has the users in the order in which the file first names them. Its items are the run's, followed
     by any that only the file has, and the run's events are marked as `earlier`. `counts` counts the rows,
-    events and users that were skipped or unknown, and `changes` has the warnings about ids in another
-    spelling.
+    events and users that were skipped or unknown, and `spelling_warnings` is about ids that the run knows
+    in another spelling, such as 7 for 007.
     """
 
     events: Events
     counts: Counter[str]
-    changes: Sequence[str] = ()
+    spelling_warnings: Sequence[str] = ()
 
     def warnings(self) -> list[str]:
         """Return the warnings about this file, as text for the user."""
         counted = [f"{self.counts[name]:,} {text}" for name, text in _TEXTS.items() if self.counts[name]]
-        return [*self.changes, *counted]
+        return [*self.spelling_warnings, *counted]
 
 
 def source_of_users(users: Any, user: str) -> Source:
@@ -76,7 +76,7 @@ def _as_request(request_or_id: Any, user: str) -> Mapping[str, Any]:
 def audience_of(source: Source, run: Events, schema: Schema) -> Audience:
     """Read the users and any events of `source`, and merge them with the events of the `run`."""
     file, user_rows, guests = _read(source, schema)
-    stored = numbers_of(file.users, run.users)
+    stored = numbers_of(file.users, run.users)  # This is each user's number in the run, or -1.
     events, known = merged(_of_users(run, stored, file.users), file)
 
     added = len(events.items) - len(run.items)
@@ -92,26 +92,26 @@ def audience_of(source: Source, run: Events, schema: Schema) -> Audience:
     usable = events.rankable[events.sequence]
     empty = int((events.per_user(usable) == 0).sum())
     counts = Counter(guests=guests, known=known, unknown=int((~usable).sum()), empty=empty)
-    changes = []
+    spelling_warnings = []
     # The search goes over all of the run's ids, which a single request should not wait for.
     if len(file.users) >= _FEWEST_TO_COMPARE:
-        changes += respelled(file.users, run.users, str(schema.column_of_kind("user")))
-        changes += respelled(file.items, run.items, str(schema.column_of_kind("item")))
-    return Audience(events, counts, changes)
+        spelling_warnings += respelled(file.users, run.users, str(schema.column_of_kind("user")))
+        spelling_warnings += respelled(file.items, run.items, str(schema.column_of_kind("item")))
+    return Audience(events, counts, spelling_warnings)
 
 
 def _of_users(run: Events, stored: np.ndarray, ids: pa.Array) -> Events:
     """Return the run's events of the users numbered `stored`, under these ids. A user of -1 has none."""
     lengths = np.where(stored >= 0, run.lengths[stored], 0)
-    at = spans(run.starts[stored], lengths)
+    event_indices = spans(run.starts[stored], lengths)
     starts = np.concatenate([[0], np.cumsum(lengths)])
     return Events(
         ids,
         run.items,
         starts,
-        run.sequence[at],
-        run.times[at],
-        run.earlier[at],
+        run.sequence[event_indices],
+        run.times[event_indices],
+        run.earlier[event_indices],
         item_columns=run.item_columns,
     )
 
@@ -137,14 +137,14 @@ def _read(source: Source, schema: Schema) -> tuple[Events, np.ndarray, int]:
     event_rows = [np.zeros(0, np.int64)]
     times = [no_times(0).reshape(0, max(len(time), 1))]
     guests = 0
-    for whole in source.chunks([user, *filter(None, [item]), *(column.name for column in time)]):
-        chunk = without_guests(whole, user)
-        guests += len(whole) - len(chunk)
+    for all_of_chunk in source.chunks([user, *filter(None, [item]), *(column.name for column in time)]):
+        chunk = without_guests(all_of_chunk, user)
+        guests += len(all_of_chunk) - len(chunk)
         users.append(read_names(chunk, user))
         rows.append(chunk.rows)
         if item is not None:
-            own, index = _items(chunk, item, in_lists)
-            items.append(own.cast(pa.large_string()))
+            items_of_chunk, index = _items(chunk, item, in_lists)
+            items.append(items_of_chunk.cast(pa.large_string()))
             event_rows.append(chunk.rows[index])
             times.append(read_times(chunk, time)[index])
 
@@ -152,14 +152,19 @@ def _read(source: Source, schema: Schema) -> tuple[Events, np.ndarray, int]:
     coded_items = pa.concat_arrays(items).dictionary_encode()
     all_rows = np.concatenate(rows)
     user_of_row = coded_users.indices.to_numpy()
-    owners = user_of_row[np.searchsorted(all_rows, np.concatenate(event_rows))]
+    user_of_event = user_of_row[np.searchsorted(all_rows, np.concatenate(event_rows))]
     sequence = coded_items.indices.to_numpy()
-    events = grouped(coded_users.dictionary, coded_items.dictionary, owners, sequence, np.concatenate(times))
+    events = grouped(
+        coded_users.dictionary, coded_items.dictionary, user_of_event, sequence, np.concatenate(times)
+    )
     return events, all_rows[last_rows(user_of_row)], guests
 
 
 def _items(chunk: Chunk, column: str, lists: bool) -> tuple[pa.Array, np.ndarray]:
-    """Return the items, and the row of each in the chunk. An empty cell is a user with no event."""
+    """Return the items, and the row of each in the chunk. With `lists`, a cell of text may have several.
+
+    An empty cell is a user with no event.
+    """
 
     def parse(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
         index = np.arange(len(values))

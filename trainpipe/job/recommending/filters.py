@@ -34,8 +34,8 @@ from trainpipe.job.runs.folder import RunFolder
 class ItemFilter:
     """The lists and conditions that an item must pass.
 
-    `allow` and `block` are lists of ids, or anything that Source takes. An item must meet all the conditions
-    of `where`. `warnings` collects what `passed` has noticed.
+    `allow` and `block` are lists of ids, or files or frames of them. An item must meet all the conditions of
+    `where`, such as "price<20". `warnings` collects what the method `passed` has noticed.
     """
 
     allow: Any = None
@@ -44,7 +44,10 @@ class ItemFilter:
     warnings: list[str] = field(default_factory=list)
 
     def passed(self, items: pa.Array, item: str, sides: Sequence[SideTable]) -> np.ndarray:
-        """Return the numbers of the `items` that pass. `item` names their column."""
+        """Return the indices of the `items` that pass.
+
+        `item` names their column, and `sides` are the tables of --join, whose columns the conditions test.
+        """
         passes = np.ones(len(items), bool)
         if self.allow is not None:
             passes &= self._among(self.allow, "allowed", items, item)
@@ -99,10 +102,10 @@ def _ids_in(data: Any, item: str, items: pa.Array) -> pa.Array:
         column = source.names[0]
     else:
         column = item
-    found = [_first_line(source, items)]
+    id_arrays = [_first_line(source, items)]
     for chunk in source.chunks([column]):
-        found.append(chunk.parse(column, lambda values: id_text(values, "integer", HIVE_NULL)))
-    ids = pa.concat_arrays(found).unique()
+        id_arrays.append(chunk.parse(column, lambda values: id_text(values, "integer", HIVE_NULL)))
+    ids = pa.concat_arrays(id_arrays).unique()
     return ids.filter(~is_empty(ids))
 
 
@@ -120,7 +123,7 @@ def _first_line(source: Source, items: pa.Array) -> pa.Array:
 
 
 def _meets(condition: str, items: pa.Array, item: str, sides: Sequence[SideTable]) -> np.ndarray:
-    """Return whether each item meets a condition, which is written as a label is, such as `price<20`.
+    """Return whether each item meets a condition in the syntax of --label, such as `price<20`.
 
     An item with no value in the condition's column does not meet it.
     """

@@ -1,4 +1,4 @@
-"""Turns users' best items into the rows that `recommend` writes, one for each user and rank."""
+"""Turns users' best items into the rows that `recommend` writes, one for each user and item."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-USERS_A_TABLE = 2048
+USERS_A_TABLE = 2048  # The rows of this many users are made and written at a time.
 _OUR_COLUMNS = ("rank", "score", "source")
 
 
@@ -27,16 +27,16 @@ class Listing(NamedTuple):
         place, rank = np.nonzero(items >= 0)
         scores = scores[place, rank]
         columns = {
-            _free(self.user): self.users.take(users[place]).cast(pa.string()),
+            _without_clash(self.user): self.users.take(users[place]).cast(pa.string()),
             "rank": pa.array(rank + 1),
-            _free(self.item): self.items.take(items[place, rank]).cast(pa.string()),
+            _without_clash(self.item): self.items.take(items[place, rank]).cast(pa.string()),
             "score": pa.array(scores, from_pandas=True),
             "source": pa.array(["model", "popularity"]).take(np.isnan(scores).astype(np.int64)),
         }
         return pa.table(columns)
 
 
-def _free(name: str) -> str:
+def _without_clash(name: str) -> str:
     """Return a name for the user or item column that does not clash with `rank`, `score` or `source`."""
     if name in _OUR_COLUMNS:
         return f"{name}_id"

@@ -1,6 +1,7 @@
 """Adds the items that are in a side table, but have no event in the log, to a run's catalogue.
 
-A two-tower model can rank such cold-start items by their columns alone.
+A side table is a file of `--join`, such as a shop's list of products. The catalogue is the items that can be
+recommended. A two-tower model can rank such cold-start items by their columns alone.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ def item_rows(ids: pa.Array, item: str, sides: Sequence[SideTable], needed: Sequ
     return completed(Source(pa.table({item: ids, **empty})), reachable, needed)
 
 
-def with_stock(events: Events, schema: Schema, sides: Sequence[SideTable]) -> Events:
+def with_unseen_items(events: Events, schema: Schema, sides: Sequence[SideTable]) -> Events:
     """Return the events with a catalogue that also has the side tables' items, if items have columns."""
     item = str(schema.column_of_kind("item"))
     ids = stocked_items(sides, item)

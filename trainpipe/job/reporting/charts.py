@@ -21,7 +21,8 @@ _TOP = 10
 _BOTTOM = 190
 _LANE_LEFT = 130
 _LANE_WIDTH = 960
-_TIMELINE_BATCHES = 8
+_TIMELINE_BATCHES = 8  # The timeline shows this many batches.
+_NARROWEST_BAR = 0.6  # A shorter phase is drawn this wide, so that it stays visible.
 
 
 def line_chart(series: dict[str, Points], square: bool = False) -> dict[str, Any] | None:
@@ -59,16 +60,20 @@ def line_chart(series: dict[str, Points], square: bool = False) -> dict[str, Any
 
 def _ticks(low: float, high: float) -> list[float]:
     """Return about five evenly spaced round numbers that enclose the range."""
-    if high - low < 1e-4:
+    if high - low < 1e-4:  # A flat line needs some range around it. An axis from 0 still starts there.
         low -= 0.01 * bool(low)
         high += 0.01
     unit = 10 ** math.floor(math.log10((high - low) / 5))
+    # The limit is five steps, and a little more for rounding errors.
     step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5.001)
     return [round(step * i, 10) for i in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
 def timeline_chart(spans: Sequence[Span]) -> dict[str, Any] | None:
-    """Lay out the phases of a few batches as bars. The first batches are untypical, and are skipped."""
+    """Lay out the phases of a few batches as bars, in rows called lanes. A span is one phase of one batch.
+
+    The first batches are untypical, and are skipped.
+    """
     starts: dict[int, float] = {}
     for span in spans:
         if span.phase == "dense":
@@ -86,7 +91,8 @@ def timeline_chart(spans: Sequence[Span]) -> dict[str, Any] | None:
     visible = lanes([span for span in spans if span.end > start and span.start < end])
 
     def bar(span: Span) -> tuple[float, float, int, float]:
-        width = max(x(span.end) - x(span.start), 0.6)
+        """Return the bar's left edge, width, batch and milliseconds."""
+        width = max(x(span.end) - x(span.start), _NARROWEST_BAR)
         return x(span.start), width, span.batch, (span.end - span.start) * 1e3
 
     bars = {name: [bar(span) for span in lane] for name, lane in visible.items()}

@@ -20,6 +20,8 @@ from batches.loading.readers import Readers
 from trainpipe.job.planning.settings import JobError, Settings
 from trainpipe.job.reporting.describe import RULES
 
+# A score gets a warning if its test had fewer rows or baskets than this, or if the AUC's 95% interval is
+# wider. A basket is the items that one user took at one moment.
 _FEWEST_OF_A_CLASS = 50
 _FEWEST_BASKETS = 100
 _WIDEST_INTERVAL = 0.1
@@ -30,15 +32,15 @@ def score_warnings(results: dict[str, Any]) -> list[str]:
     """Return the warnings for a test's results on clicks, numbers, rankings or several tasks."""
     if "tasks" in results:
         tasks = results["tasks"].items()
-        return [f"for {shown(name)}, {text}" for name, own in tasks for text in score_warnings(own)]
+        return [f"for {shown(name)}, {text}" for name, of_task in tasks for text in score_warnings(of_task)]
     if "rmse" in results:
-        return _error_warnings(results)
+        return _regression_warnings(results)
     if "mrr" in results:
         return _ranking_warnings(results)
     return _click_warnings(results)
 
 
-def _error_warnings(results: dict[str, Any]) -> list[str]:
+def _regression_warnings(results: dict[str, Any]) -> list[str]:
     if results["rmse"] is None or results["rows"] < _FEWEST_OF_A_CLASS:
         return [f"too few rows to trust the score: {results['rows']}"]
     if results["rmse"] < results["constant_rmse"]:
@@ -49,58 +51,62 @@ def _error_warnings(results: dict[str, Any]) -> list[str]:
 def _ranking_warnings(results: dict[str, Any]) -> list[str]:
     baskets = results["rows"]
     events = results["events"]
-    found = []
+    warnings = []
     if baskets < _FEWEST_BASKETS:
-        found.append(f"too few baskets to trust the score: {baskets}")
+        warnings.append(f"too few baskets to trust the score: {baskets}")
     if not baskets:
-        return found
+        return warnings
 
-    ours = results["ndcg@10"]
-    best = max((rule for rule in RULES if rule in results), key=lambda rule: results[rule]["ndcg@10"])
-    if results[best]["ndcg@10"] > ours:
-        found.append(
-            f"a simple rule beats the model: ranking by {RULES[best]} has an NDCG@10 of "
-            f"{results[best]['ndcg@10']:.4f}, against {ours:.4f}"
+    model_ndcg = results["ndcg@10"]
+    best_rule = max((rule for rule in RULES if rule in results), key=lambda rule: results[rule]["ndcg@10"])
+    if results[best_rule]["ndcg@10"] > model_ndcg:
+        warnings.append(
+            f"a simple rule beats the model: ranking by {RULES[best_rule]} has an NDCG@10 of "
+            f"{results[best_rule]['ndcg@10']:.4f}, against {model_ndcg:.4f}"
         )
-    elif results["popularity"]["ndcg@10"] == ours:
-        found.append("the model is no better than ranking by popularity")
+    elif results["popularity"]["ndcg@10"] == model_ndcg:
+        warnings.append("the model is no better than ranking by popularity")
     if results["unknown"] >= _WORTH_A_WARNING * events:
-        found.append(
+        warnings.append(
             f"{results['unknown']:,} of {events:,} held-out events are of new items, which had no event to "
             "train on, and count as misses; train more often, or give --model two-tower the items' columns"
         )
     if results["repeats"] and not results["recommends_repeats"]:
-        found.append(
+        warnings.append(
             f"{results['repeats']:,} of {events:,} held-out events repeat an item of the same user, and "
             "count as misses, because this model recommends no repeats; training with --repeats changes that"
         )
-    return found
+    return warnings
 
 
 def _click_warnings(results: dict[str, Any]) -> list[str]:
     if results.get("auc") is None:
         return [f"too few rows to tell how good the model is: {results.get('note', 'no rows')}"]
-    found = []
+    warnings = []
     low, high = results["auc_interval"]
     rarer = min(results["positives"], results["rows"] - results["positives"])
     if rarer < _FEWEST_OF_A_CLASS or high - low > _WIDEST_INTERVAL:
-        found.append(
+        warnings.append(
             f"too few rows to trust the score: of {results['rows']:,}, the rarer class has {rarer:,}, "
             f"so the AUC could be anywhere from {low:.2f} to {high:.2f}"
         )
     if low <= 0.5:
-        found.append(f"the model is no better than a constant: its AUC could be {low:.2f}, and chance is 0.5")
+        warnings.append(
+            f"the model is no better than a constant: its AUC could be {low:.2f}, and chance is 0.5"
+        )
     elif results["logloss"] >= results["constant_logloss"]:
-        found.append(
+        warnings.append(
             f"the model ranks rows, but its probabilities are no better than a constant: a log loss of "
             f"{results['logloss']:.4f} against {results['constant_logloss']:.4f}"
         )
-    return found
+    return warnings
 
 
-def split_notes(settings: Settings, schema: Schema, own: list[str]) -> list[str]:
-    """Return a note if a log with times was split at random. `own` names the log's own columns."""
-    times = [column.name for column in schema.columns if column.kind == "timestamp" and column.name in own]
+def split_notes(settings: Settings, schema: Schema, log_columns: list[str]) -> list[str]:
+    """Return a note if a log with times was split at random. `log_columns` excludes joined ones."""
+    times = [
+        column.name for column in schema.columns if column.kind == "timestamp" and column.name in log_columns
+    ]
     if not times or settings.test is not None or settings.split not in ("random", "tenth"):
         return []
     return [
@@ -115,24 +121,24 @@ def check_held_out(source: Source, schema: Schema, readers: Readers) -> list[str
     This runs before training, so that a bad value in the file is found before any time is spent.
     """
     encoder = Encoder(schema, labelled=True)
-    found = readers.summarise(source, encoder.columns, lambda: _HeldOut(encoder))
-    if not found.rows:
+    summary = readers.summarise(source, encoder.columns, lambda: _HeldOut(encoder))
+    if not summary.rows:
         raise JobError(f"{source.name}: no rows of data")
-    return found.drift.warnings(schema)
+    return summary.drift.warnings(schema)
 
 
 def count_matches(source: Source, readers: Readers) -> list[dict[str, Any]]:
-    """Count the log's rows that have no match in each side table. Raise a JobError if no row has one."""
+    """Count the log's rows that have no match in each table of --join. Raise a JobError if no row has one."""
     if not (sides := side_tables(source)):
         return []
-    found = readers.summarise(source, [name for side in sides for name in side.columns], _Matches)
-    if missed := next((join for join, count in found.unmatched.items() if count == found.rows > 0), None):
+    summary = readers.summarise(source, [name for side in sides for name in side.columns], _Matches)
+    if missed := next((join for join, count in summary.unmatched.items() if count == summary.rows > 0), None):
+        table, key = missed
         raise JobError(
-            f"{source.name}: no row has a match in {missed[0]} by {shown(missed[1])}; "
-            "ids are text, so 007 is not 7"
+            f"{source.name}: no row has a match in {table} by {shown(key)}; ids are text, so 007 is not 7"
         )
     return [
-        {"table": table, "key": key, "unmatched": count} for (table, key), count in found.unmatched.items()
+        {"table": table, "key": key, "unmatched": count} for (table, key), count in summary.unmatched.items()
     ]
 
 

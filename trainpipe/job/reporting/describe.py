@@ -9,6 +9,7 @@ from batches.columns.schema import FEATURE_KINDS, Column, Target
 from batches.errors import shown
 from trainpipe.job.planning.settings import Settings
 
+FLOAT_BYTES = 4  # A table's memory is given as for float32.
 HEADINGS = ("column", "kind", "missing", "distinct", "encoding", "table rows", "memory", "why")
 METRICS = {
     "normalized_entropy": "normalised entropy",
@@ -25,12 +26,15 @@ METRICS = {
     "ndcg@10": "NDCG@10",
 }
 RANKING_METRICS = ("hr@10", "ndcg@10", "precision@10", "recall@10", "mrr")
+# These are the simple rankings that a next-item model is compared with.
 RULES = {
     "popularity": "popularity",
     "most_frequent": "the user's most frequent items",
     "most_recent": "the user's most recent items",
     "co_occurrence": "item-to-item co-occurrence",
 }
+# These are the parts of a next-item test that are also reported by themselves. A basket is the items that one
+# user took at one moment.
 PARTS = {
     "with_history": "the baskets of users with a history",
     "next_visit": "each such user's first held-out basket",
@@ -48,13 +52,16 @@ def schema_rows(schema: Schema, settings: Settings) -> list[tuple[str, ...]]:
             distinct = f"{column.distinct:,}"
         sizes = ("", "")
         if table_rows:
-            sizes = (f"{table_rows:,}", size(table_rows * settings.dim * 4))
+            sizes = (f"{table_rows:,}", size(table_rows * settings.dim * FLOAT_BYTES))
         rows.append((column.name, column.kind, missing, distinct, _encoding(column), *sizes, column.reason))
     return rows
 
 
 def table_rows_of(column: Column) -> int:
-    """Return the number of rows in a column's own tables. A history shares the item's, and has none."""
+    """Return the number of rows in a column's own embedding tables.
+
+    A history, which is a list of a user's earlier items, shares the item's table and so has none.
+    """
     if column.kind == "item":
         return column.distinct
     if column.kind not in FEATURE_KINDS or column.history_of:
@@ -96,11 +103,12 @@ def totals(schema: Schema, settings: Settings) -> str:
     if schema.positive_rate is not None:
         rate = f", {schema.positive_rate:.1%} positive"
     take = "take"
-    if any(column.mapped for column in schema.inputs):  # A mapped table takes memory as its ids arrive.
+    if any(column.mapped for column in schema.inputs):  # Such a table gets each row only when its id arrives.
         take = "take at most"
-    memory = f"{tables} tables of dimension {settings.dim} {take} {size(rows * settings.dim * 4)}"
+    total_size = size(rows * settings.dim * FLOAT_BYTES)
+    memory = f"{tables} tables of dimension {settings.dim} {take} {total_size}"
     if tables == 1:
-        memory = f"1 table of dimension {settings.dim} takes {size(rows * settings.dim * 4)}"
+        memory = f"1 table of dimension {settings.dim} takes {total_size}"
     return f"{schema.rows:,} rows{rate}; {memory}"
 
 
@@ -128,13 +136,13 @@ def remarks(schema: Schema) -> list[str]:
     ]
 
 
-def figures(results: dict[str, Any]) -> list[tuple[str, float | None]]:
+def named_metrics(results: dict[str, Any]) -> list[tuple[str, float | None]]:
     """Return the name and the value of each metric worth showing. The most important one comes last."""
     if "tasks" in results:
         return [
             (f"{task}: {name}", value)
-            for task, own in results["tasks"].items()
-            for name, value in figures(own)
+            for task, of_task in results["tasks"].items()
+            for name, value in named_metrics(of_task)
         ]
     return [(name, results[key]) for key, name in METRICS.items() if key in results]
 

@@ -19,11 +19,15 @@ from trainpipe.job.inputs.data import Selection, readers_of
 from trainpipe.job.planning.plan import Setup
 from trainpipe.trainer import Trainer
 
+# The sample of validation rows has a size between these two.
 _MOST_ROWS = 8192
 _FEWEST_ROWS = 512
 # The sample is sized to stay within this many lookups. Each column costs a pass, and makes every pass dearer.
 _LOOKUPS = 2**24
 _BATCH_ROWS = 4096
+# These arbitrary salts make the two draws independent of each other, and of all other uses of `row_keys`.
+_SHUFFLE_SALT = 9
+_SAMPLE_SALT = 10
 
 
 def column_importance(
@@ -37,28 +41,32 @@ def column_importance(
     if (rows := _sample(plan, validation, encoder, validation_rows)) is None:
         return []
     replica, replicas = plan.replica()
-    own = np.arange(replica, len(rows), replicas)
+    rows_of_this_rank = np.arange(replica, len(rows), replicas)
 
     def score(variant: Rows) -> dict[str, Any]:
-        parts = (own[first : first + _BATCH_ROWS] for first in range(0, len(own), _BATCH_ROWS))
+        parts = (
+            rows_of_this_rank[first : first + _BATCH_ROWS]
+            for first in range(0, len(rows_of_this_rank), _BATCH_ROWS)
+        )
         return trainer.evaluate([encoder.batch(variant.take(part)) for part in parts])
 
-    clicks = plan.schema.one_binary_label
-    base = score(rows)
-    loss = required = "loss"
-    if clicks:
+    predicts_clicks = plan.schema.one_binary_label
+    unshuffled = score(rows)
+    loss = "loss"
+    required_metric = "loss"
+    if predicts_clicks:
         loss = "logloss"
-        required = "auc"
-    if base[required] is None:
+        required_metric = "auc"
+    if unshuffled[required_metric] is None:
         return []
-    shuffled = rows.take(np.argsort(row_keys(rows.fields["rows"], plan.settings.seed, 9)))
-    found = []
+    shuffled = rows.take(np.argsort(row_keys(rows.fields["rows"], plan.settings.seed, _SHUFFLE_SALT)))
+    entries = []
     for column in plan.schema.inputs:
         results = score(encoder.with_column_of(rows, shuffled, column.name))
-        found.append({"column": column.name, loss: results[loss] - base[loss]})
-        if clicks:
-            found[-1]["auc"] = base["auc"] - results["auc"]
-    return sorted(found, key=lambda entry: -entry[loss])
+        entries.append({"column": column.name, loss: results[loss] - unshuffled[loss]})
+        if predicts_clicks:
+            entries[-1]["auc"] = unshuffled["auc"] - results["auc"]
+    return sorted(entries, key=lambda entry: -entry[loss])
 
 
 def _sample(plan: Setup, validation: Selection | None, encoder: Encoder, validation_rows: int) -> Rows | None:
@@ -69,7 +77,7 @@ def _sample(plan: Setup, validation: Selection | None, encoder: Encoder, validat
     share = _affordable_rows(plan.schema) / validation_rows
 
     def sampled(rows: np.ndarray) -> np.ndarray:
-        drawn = row_keys(rows, 10) < share * 2.0**64
+        drawn = row_keys(rows, _SAMPLE_SALT) < share * 2.0**64  # The keys are uniform over 64 bits.
         if chosen is None:
             return drawn
         return drawn & chosen(rows)

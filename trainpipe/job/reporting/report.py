@@ -20,6 +20,7 @@ from trainpipe.models.next_item import ITEMS
 from trainpipe.stats import Span
 from trainpipe.trainer import State
 
+# A next-item report shows the users at these quantiles of history length, each with this many latest events.
 _EXAMPLE_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 _EXAMPLE_EVENTS = 15
 
@@ -31,7 +32,7 @@ def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Spa
     test = outcome.metrics["test"]
     figures = []
     if "auc" not in test:  # The template has a section of its own for the metrics of clicks.
-        figures = describe.figures(test)[::-1]
+        figures = describe.named_metrics(test)[::-1]  # The report puts the most important one first.
     examples = []
     if settings.next_item:
         examples = _examples(plan.folder.path)
@@ -54,7 +55,10 @@ def write_report(plan: Plan, outcome: Outcome, state: State, spans: Sequence[Spa
 
 
 def _ranking(test: dict[str, Any]) -> list[tuple[str, int, list[float]]]:
-    """Return the name, the baskets and the metrics of the model, of each simple rule, and of each part."""
+    """Return the rows of a next-item report's table: a name, the number of test cases, and the metrics.
+
+    There is a row for the model, for each baseline such as popularity, and for each subset of the test.
+    """
     if test.get("mrr") is None:
         return []
     rows = {"The model": test}
@@ -64,7 +68,10 @@ def _ranking(test: dict[str, Any]) -> list[tuple[str, int, list[float]]]:
         for part, text in describe.PARTS.items()
         if 0 < test[part]["rows"] < test["rows"]
     }
-    return [(name, own["rows"], [own[key] for key in describe.RANKING_METRICS]) for name, own in rows.items()]
+    return [
+        (name, results["rows"], [results[key] for key in describe.RANKING_METRICS])
+        for name, results in rows.items()
+    ]
 
 
 def _examples(run: AnyPath) -> list[tuple[int, list[str], list[tuple[str, bool]]]]:
@@ -82,25 +89,26 @@ def _examples(run: AnyPath) -> list[tuple[int, list[str], list[tuple[str, bool]]
         history = events.items.take(
             events.sequence[events.starts[user] : events.starts[user + 1]]
         ).to_pylist()
-        top = model.recommend([events.users[user].as_py()]).column(2).to_pylist()
+        recommended = model.recommend([events.users[user].as_py()])
+        top = recommended.column(2).to_pylist()  # The columns begin with the user, the rank and the item.
         examples.append((len(history), history[-_EXAMPLE_EVENTS:], [(item, item in history) for item in top]))
     return examples
 
 
 def _charts(state: State, test: dict[str, Any]) -> list[tuple[str, Any, str]]:
     """Return the title, the layout and the name of the x axis of each chart."""
-    training = "training, with penalty"
+    training = "training, with penalty"  # The training loss includes the L2 penalty, except for next items.
     if "mrr" in test:
         training = "training"
     charts = [("Loss", line_chart({training: state.losses, "validation": _curve(state, "loss")}), "step")]
     for key in ("auc", "rmse", "hr@10", "ndcg@10"):
         if key in test:
             charts.append((describe.METRICS[key], line_chart({"validation": _curve(state, key)}), "step"))
-    for task, own in test.get("tasks", {}).items():
+    for task, results in test.get("tasks", {}).items():
         key = "rmse"
-        if "auc" in own:
+        if "auc" in results:
             key = "auc"
-        points = [[found["step"], found["tasks"][task][key]] for found in state.evaluations]
+        points = [[evaluation["step"], evaluation["tasks"][task][key]] for evaluation in state.evaluations]
         line = line_chart({"validation": [point for point in points if point[1] is not None]})
         charts.append((f"{task}: {describe.METRICS[key]}", line, "step"))
     if "auc" in test:
@@ -123,4 +131,8 @@ def _tables(schema: Schema, placement: dict[str, str]) -> list[tuple[str, str, i
 
 def _curve(state: State, metric: str) -> list[list[Any]]:
     """Return the step and the value of a metric at each validation."""
-    return [[found["step"], found[metric]] for found in state.evaluations if found.get(metric) is not None]
+    return [
+        [evaluation["step"], evaluation[metric]]
+        for evaluation in state.evaluations
+        if evaluation.get(metric) is not None
+    ]

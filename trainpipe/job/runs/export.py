@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -34,8 +34,14 @@ from trainpipe.serving.graphs import tables_in
 
 _VECTORS_AT_A_TIME = 2**16
 
-# This holds a column's name, some of its ids, its table, and the ids' rows in that.
-Named = tuple[str, pa.Array, Tensor, np.ndarray]
+
+class _IdsWithRows(NamedTuple):
+    """Some ids of a column, the column's embedding table, and each id's row in that table."""
+
+    column: str
+    ids: pa.Array
+    table: Tensor
+    rows: np.ndarray
 
 
 def export_model(run: Predictor | Recommender, out: AnyPath, int8: bool) -> list[AnyPath]:
@@ -70,15 +76,18 @@ def _example(description: Any) -> dict[str, np.ndarray]:
 def export_embeddings(
     run: Predictor | Recommender, settings: Settings, files: Sequence[str], out: AnyPath
 ) -> dict[str, int]:
-    """Write rows of `column`, `id` and `embedding`. Return the counts of `ids` and `unnamed` rows."""
+    """Write a Parquet file with rows of `column`, `id` and `embedding`.
+
+    A run that predicts labels keeps only hashes of its ids, so their text comes from `files`. Return the
+    number of `ids` written, and that of the `unnamed` table rows, whose ids were in none of the files.
+    """
     check_destination(out, (".parquet",))
     unnamed: list[int] = []
     if isinstance(run, Recommender):
-        found: Iterator[Named] = iter(
-            [(run.item, run.events.items, run.item_vectors, np.arange(len(run.events.items)))]
-        )
+        items = run.events.items
+        parts = iter([_IdsWithRows(run.item, items, run.item_vectors, rows=np.arange(len(items)))])
     else:
-        found = _named_rows(run, run.source(_files_with_ids(settings, files, out)), unnamed)
+        parts = _named_rows(run, run.source(_files_with_ids(settings, files, out)), unnamed)
     fields = [
         ("column", pa.string()),
         ("id", pa.string()),
@@ -87,12 +96,14 @@ def export_embeddings(
     schema = stored.stamped(pa.schema(fields))
     count = 0
     with replacing(out) as partial, pq.ParquetWriter(partial, schema) as writer:
-        for column, ids, table, rows in found:
+        for column, ids, table, rows in parts:
             for start in range(0, len(rows), _VECTORS_AT_A_TIME):
-                own = ids.slice(start, _VECTORS_AT_A_TIME).cast(pa.string())
-                numbers = table[rows[start : start + len(own)].astype(np.int64)].float().reshape(-1).numpy()
+                some_ids = ids.slice(start, _VECTORS_AT_A_TIME).cast(pa.string())
+                their_rows = rows[start : start + len(some_ids)].astype(np.int64)
+                numbers = table[their_rows].float().reshape(-1).numpy()
                 vectors = pa.FixedSizeListArray.from_arrays(numbers, settings.dim)
-                writer.write_table(pa.table([pa.repeat(column, len(own)), own, vectors], schema=schema))
+                column_names = pa.repeat(column, len(some_ids))
+                writer.write_table(pa.table([column_names, some_ids, vectors], schema=schema))
             count += len(rows)
     return {"ids": count, "unnamed": sum(unnamed)}
 
@@ -112,7 +123,7 @@ def _files_with_ids(settings: Settings, files: Sequence[str], out: AnyPath) -> S
     return source
 
 
-def _named_rows(run: Predictor, source: Source, unnamed: list[int]) -> Iterator[Named]:
+def _named_rows(run: Predictor, source: Source, unnamed: list[int]) -> Iterator[_IdsWithRows]:
     """Yield each id of the source that has a row, once. `unnamed` gets the counts of the other rows."""
     present = set(map(names.key, source.names))
     tables = tables_in(run.model)
@@ -121,20 +132,24 @@ def _named_rows(run: Predictor, source: Source, unnamed: list[int]) -> Iterator[
     ]
     if not columns:
         raise JobError(f"{source.name} has none of the model's columns of ids")
+    # If a column has several features, the reversal makes its first one win.
     keys = {feature.column: feature.key for feature in reversed(run.schema.features)}
-    owners = {column.name: run.schema[column.history_of or column.name] for column in columns}
-    seen = {owner.name: np.array([MISSING]) for owner in owners.values()}
-    for chunk in source.chunks(list(owners)):
+    # A column that lists a user's earlier items has no table of its own, and uses the item column's.
+    table_columns = {column.name: run.schema[column.history_of or column.name] for column in columns}
+    seen = {table_column.name: np.array([MISSING]) for table_column in table_columns.values()}
+    for chunk in source.chunks(list(table_columns)):
         for column in columns:
-            owner = owners[column.name]
+            table_column = table_columns[column.name]
             ids = read_id_texts(chunk, column).unique()
             hashes = hash_text(ids)
-            rows = owner.table_rows_of(hashes)
-            new = ~np.isin(hashes, seen[owner.name]) & ((rows > 0) | bool(owner.hashed_rows))
-            seen[owner.name] = np.concatenate([seen[owner.name], hashes[new]])
-            yield owner.name, ids.filter(new), tables[keys[owner.name]], rows[new]
+            rows = table_column.table_rows_of(hashes)
+            # Row 0 is for unknown ids, unless the table is hashed.
+            new = ~np.isin(hashes, seen[table_column.name]) & ((rows > 0) | bool(table_column.hashed_rows))
+            seen[table_column.name] = np.concatenate([seen[table_column.name], hashes[new]])
+            yield _IdsWithRows(table_column.name, ids.filter(new), tables[keys[table_column.name]], rows[new])
     unnamed += [_unnamed(run.schema[name], hashes) for name, hashes in seen.items()]
 
 
 def _unnamed(column: Column, seen: np.ndarray) -> int:
+    """Count the ids of the column's vocabulary whose hashes are not among those `seen`."""
     return int((~np.isin(column.vocabulary, seen)).sum())

@@ -30,7 +30,8 @@ VERSION = 3  # This is the version of settings.json, metrics.json, the report an
 # These say that a file system cannot lock, as on some Lustre mounts, and on NFS without its lock daemon.
 _NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 
-# Earlier versions did this without being asked. A run keeps it, or it would resume on other rows.
+# Runs of earlier format versions behaved as if they had these settings. Such a run is read with them, or it
+# would resume on other rows.
 _AS_IN_VERSION_1 = {"split": "tenth", "streaming": True, "plateau_patience": 0}
 _AS_IN_VERSION_2 = {"refit": False}
 _NEXT_ITEM_IN_VERSION_2 = {"split": "last", "repeats": False}
@@ -81,13 +82,13 @@ class RunFolder:
         return self.path / f"join-{index}.parquet"
 
     def side_tables(self) -> list[SideTable]:
-        """Return the run's copies of the tables that were joined to its log."""
+        """Return the run's copies of its side tables, which are the files of --join."""
         names = [file.name for file in self.side_files()]
         with downloaded(self.path, names) as local:
             return [SideTable.load(local / name) for name in names]
 
     def write_side_tables(self, sides: Sequence[SideTable], schema: Schema) -> None:
-        """Store the tables. If one of them has a bad value, none of the stored ones is replaced."""
+        """Store the side tables. If one of them has a bad value, none of the stored ones is replaced."""
         with ExitStack() as stack:
             for index, side in enumerate(sides):
                 side.save(stack.enter_context(replacing(self._side_file(index))), schema)
@@ -218,5 +219,6 @@ def read_json(path: AnyPath) -> dict[str, Any]:
 
 
 def check_version(path: AnyPath, version: object, latest: int) -> None:
+    """Raise a JobError unless the format version of the file is one from 1 to `latest`."""
     if str(version) not in map(str, range(1, latest + 1)):
         raise JobError(f"{path}: format version {version}, but this release reads up to version {latest}")

@@ -40,8 +40,8 @@ _BATCH_ROWS = 4096
 class Predictor:
     """A trained model that predicts labels. Its methods take as `data` whatever `batches.Source` takes.
 
-    `sides` are the tables that were joined in training. They give the columns that the data lacks.
-    `settings` are the run's, and name the files in which `recommend` finds the users and the items.
+    `sides` are the side tables, which --join named in training. They give the columns that the data
+    lacks. `settings` are the run's, and name the files in which `recommend` finds the users and the items.
     """
 
     def __init__(
@@ -65,29 +65,32 @@ class Predictor:
         A column of a file or a table that has changed since training gives a UserWarning.
         """
         if isinstance(data, Mapping) and not all(map(_is_column, data.values())):
-            return self._of_requests([data])
+            return self._score_requests([data])
         if isinstance(data, (list, tuple)) and not any(isinstance(each, (str, os.PathLike)) for each in data):
             parts = (data[first : first + _BATCH_ROWS] for first in range(0, len(data), _BATCH_ROWS))
-            return self._joined([self._of_requests(part) for part in parts])
+            return self._concatenated([self._score_requests(part) for part in parts])
         drift = Drift()
         scores = [scores for _, scores in scored_chunks(self, data, drift)]
         for text in drift.warnings(self.schema):
             warnings.warn(text, stacklevel=3)  # The caller has come through `ServedRun`.
-        return self._joined(scores)
+        return self._concatenated(scores)
 
-    def _joined(self, scores: list[np.ndarray]) -> np.ndarray:
+    def _concatenated(self, scores: list[np.ndarray]) -> np.ndarray:
         """Concatenate the scores. The result has the right shape also if there are none."""
         no_rows: tuple[int, ...] = (0,)
         if len(self.schema.targets) > 1:
             no_rows = (0, len(self.schema.targets))
         return np.concatenate([np.zeros(no_rows, np.float32), *scores])
 
-    def _of_requests(self, requests: Sequence[Mapping[str, Any]]) -> np.ndarray:
+    def _score_requests(self, requests: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        """Return the scores of requests, each of which is a dict of one row's values by column."""
         try:
             arrays = self.inputs(requests)
-        except NotPlain:  # The readers of files know more spellings, or else say what is wrong.
+        except NotPlain:
+            # The fast path for requests cannot parse some value. The code that reads files knows more
+            # formats, or else says what is wrong.
             tables = ({name: [value] for name, value in request.items()} for request in requests)
-            return self._joined(
+            return self._concatenated(
                 [scores for table in tables for _, scores in scored_chunks(self, table, Drift())]
             )
         return self._scorer(arrays)
@@ -132,9 +135,9 @@ class Predictor:
         their columns, unless those have usual names. Of several labels, `label` names the one to rank by.
         """
         ranker = self.ranker(log, user, item, label)
-        wanted = ItemFilter(allow, block, where)
-        tables = list(ranker.recommendations(users, k, wanted, repeats))
-        warn(wanted.warnings + ranker.warnings)
+        item_filter = ItemFilter(allow, block, where)
+        tables = list(ranker.recommendations(users, k, item_filter, repeats))
+        warn(item_filter.warnings + ranker.warnings)
         return pa.concat_tables(tables)
 
     def ranker(self, log: Any, user: str | None, item: str | None, label: str | None) -> LabelRanker:
@@ -208,6 +211,7 @@ def scored_chunks(
 
 @torch.no_grad()
 def _outputs(predictor: Predictor, encoder: Encoder, rows: Rows) -> Iterator[Any]:
+    """Run the model on the rows in batches, and yield its output for each."""
     for first in range(0, len(rows), _BATCH_ROWS):
         batch = encoder.batch(rows.take(np.arange(first, min(first + _BATCH_ROWS, len(rows)))))
         yield predictor.model(batch.to(predictor.device))[1]

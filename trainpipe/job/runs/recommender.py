@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -37,7 +38,12 @@ _BATCH_ITEMS = 4096
 
 
 class Recommender:
-    """`events` are all that the run knew, the held-out ones too. `user` and `item` name their columns."""
+    """A trained model that ranks the items which each user may take next.
+
+    `events` says which user took which item when, for all that the run knew, the held-out events too. The
+    model reads a user's last `length` events. `sides` are the tables that --join named. The attributes `user`
+    and `item` are the names of those two columns.
+    """
 
     def __init__(
         self,
@@ -63,7 +69,8 @@ class Recommender:
         """The items' vectors, in the order of `events.items`."""
         if self.model.scores_by_table:
             return tables_in(self.model)[ITEMS]
-        parts = np.array_split(np.arange(len(self.events.items)), -(-len(self.events.items) // _BATCH_ITEMS))
+        count = len(self.events.items)
+        parts = np.array_split(np.arange(count), math.ceil(count / _BATCH_ITEMS))
         return torch.cat([self._output(of_items(self.events, part)).vectors for part in parts])
 
     def recommend(
@@ -85,12 +92,13 @@ class Recommender:
         `allow` and `block` are lists of ids, files or frames, and `where` has conditions such as "price<20".
         `repeats` says whether a user's own items may be recommended; by default, as the run was trained.
         """
-        wanted = ItemFilter(allow, block, where)
-        tables = list(self.recommendations(self.audience(users), k, wanted, repeats))
-        warn(wanted.warnings)
+        item_filter = ItemFilter(allow, block, where)
+        tables = list(self.recommendations(self.audience(users), k, item_filter, repeats))
+        warn(item_filter.warnings)
         return pa.concat_tables(tables)
 
     def audience(self, users: Any) -> Audience:
+        """Return the users to recommend for, with their events. `users` is as for `recommend`."""
         if users is None:
             return Audience(self.events, Counter())
         of_users = {column.name for column in side_of(self.schema, "user").columns}
@@ -98,14 +106,14 @@ class Recommender:
         return audience_of(source, self.events, self.schema)
 
     def recommendations(
-        self, audience: Audience, k: int, wanted: ItemFilter | None = None, repeats: bool | None = None
+        self, audience: Audience, k: int, item_filter: ItemFilter | None = None, repeats: bool | None = None
     ) -> Iterator[pa.Table]:
-        """Yield the rows in the order of the users, some thousands of users at a time."""
+        """Yield the rows of `recommend` in the order of the users, some thousands of users at a time."""
         if k < 1:
             raise JobError(f"k must be at least 1, not {k}")
-        passed = (wanted or ItemFilter()).passed(self.events.items, self.item, self.sides)
-        candidates = Candidates(self._catalogue(passed), passed, self.events.popularity)
-        k = min(k, len(passed))
+        allowed_items = (item_filter or ItemFilter()).passed(self.events.items, self.item, self.sides)
+        candidates = Candidates(self._catalogue(allowed_items), allowed_items, self.events.popularity)
+        k = min(k, len(allowed_items))
         repeats = self._repeats if repeats is None else repeats
         events = audience.events.only(audience.events.rankable[audience.events.sequence])
         listing = Listing(self.user, self.item, events.users, events.items)
@@ -116,14 +124,17 @@ class Recommender:
             scores = np.empty((len(users), k), np.float32)
             by_length = users[np.argsort(events.lengths[users], kind="stable")]
             for start in range(0, len(users), _BATCH_USERS):
-                own = by_length[start : start + _BATCH_USERS]
-                best = candidates.best(self._queries(events, own, repeats), k)
-                items[own - first] = best.ids.numpy()
-                scores[own - first] = best.scores.numpy()
+                batch_users = by_length[start : start + _BATCH_USERS]
+                best = candidates.best(self._queries(events, batch_users, repeats), k)
+                items[batch_users - first] = best.ids.numpy()
+                scores[batch_users - first] = best.scores.numpy()
             yield listing.table(users, items, scores)
 
     def _queries(self, events: Events, users: np.ndarray, repeats: bool) -> NextItemOutput:
-        """Return the model's output for the users' whole histories, on the CPU."""
+        """Return the model's output for the users' whole histories, on the CPU.
+
+        `repeats` says whether a user's own items may be recommended, whichever way the model was trained.
+        """
         known = events.lengths[users]
         batch = histories(events, users, known, self._length, self._repeats)
         output = tree.to_device(self._output(batch), "cpu")
@@ -131,15 +142,16 @@ class Recommender:
             return output
         seen = histories(events, users, known, self._length).seen
         assert seen is not None
+        users_and_items = seen[:2]  # The third row says when the user had the item.
         if not repeats:
-            return output._replace(seen=seen[:2], repeats=None)
+            return output._replace(seen=users_and_items, repeats=None)
         # The model has not learned about repeats, so they score as any other item does.
-        pairs = seen[:2].unique(dim=1)
+        pairs = users_and_items.unique(dim=1)
         scores = (output.vectors[pairs[0]] * self.item_vectors[pairs[1]].float().cpu()).sum(1)
         return output._replace(repeats=pairs, repeat_scores=scores)
 
     def evaluate(self, data: Any, group: str | None = None) -> dict[str, Any]:
-        """Return the metrics of every basket in `data` that the run does not know, and `warnings`."""
+        """Return the metrics on the events in `data` that the run does not know, and `warnings`."""
         if group is not None:
             raise JobError("--group is for AUC, which a next-item run does not have")
         audience = self.audience(data)
@@ -165,6 +177,7 @@ class Recommender:
         """The function from requests to the inputs of `graph()`."""
         described = describe(side_of(self.schema, "user"), self.sides)
         described["inputs"] = {"history": "int64"} | described["inputs"]
+        # A model that recommends repeats looks for them among a user's last MEMORY events.
         length = max(self._length, MEMORY) if self._repeats else self._length
         return Inputs(described | {"items": self.events.items.to_pylist(), "length": length})
 
@@ -175,8 +188,9 @@ class Recommender:
         return RankingGraph(self.model, of_user, self.item_vectors, popularity, int8, self._length)
 
     def _catalogue(self, items: np.ndarray) -> Catalogue:
+        """Return the vectors of these items, for a top-k search."""
         vectors = self.item_vectors if len(items) == len(self.item_vectors) else self.item_vectors[items]
-        return Catalogue(vectors.shape, [((0, 0), vectors)])
+        return Catalogue(vectors.shape, [((0, 0), vectors)])  # One block, from row 0 and column 0, has all.
 
     @torch.no_grad()
     def _output(self, batch: Any) -> Any:

@@ -27,21 +27,26 @@ _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 def write_scores(
     predictor: Predictor, source: Source, keep: tuple[str, ...], out: AnyPath | None, drift: Drift
 ) -> int:
-    """Write each row's score beside its kept columns, tell `drift` of the rows, and return their number."""
+    """Write each row's score beside its columns to `keep`, and return the number of rows.
+
+    `drift` collects how the rows differ from the training data.
+    """
     wanted = split_names(keep, source)
     labels = predictor.schema.targets
     source = predictor.source(source, wanted)
     kept = list(dict.fromkeys(names.match(wanted, source.names, source.name)))
-    scored = ["score"]
+    score_names = ["score"]
     if len(labels) > 1:
-        scored = [f"score_{target.name}" for target in labels]
-    if taken := [name for name in kept if name in scored]:
+        score_names = [f"score_{target.name}" for target in labels]
+    if taken := [name for name in kept if name in score_names]:
         raise JobError(f"cannot keep a column named {taken[0]!r}: the scores have that name")
     tables = (
-        pa.table([*map(chunk.column, kept), *scores.reshape(len(chunk), -1).T], [*kept, *scored])
+        pa.table([*map(chunk.column, kept), *scores.reshape(len(chunk), -1).T], [*kept, *score_names])
         for chunk, scores in scored_chunks(predictor, source, drift, kept)
     )
-    empty = pa.schema([*((name, pa.string()) for name in kept), *((name, pa.float32()) for name in scored)])
+    empty = pa.schema(
+        [*((name, pa.string()) for name in kept), *((name, pa.float32()) for name in score_names)]
+    )
     return write_tables(tables, empty.empty_table(), out, source.locations)
 
 
@@ -79,7 +84,9 @@ def _write_text(tables: Iterator[pa.Table], header: list[str], separator: str, f
     rows = 0
     for table in tables:
         lines = pc.binary_join_element_wise(*(_cells(plain(column)) for column in table.columns), separator)
-        file.write(buffers(pc.binary_join_element_wise(lines, "", "\n"))[1].tobytes())
+        with_line_ends = pc.binary_join_element_wise(lines, "", "\n")
+        _, all_bytes = buffers(with_line_ends)  # Arrow stores an array's strings end to end.
+        file.write(all_bytes.tobytes())
         rows += table.num_rows
     return rows
 

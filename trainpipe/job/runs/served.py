@@ -20,12 +20,12 @@ from batches import Schema
 from batches.files.joins import SideTable
 from trainpipe.checkpoint.storage import AnyPath, PathOrUrl, stamp_of
 from trainpipe.job.planning.settings import JobError
-from trainpipe.job.recommending.stock import with_stock
+from trainpipe.job.recommending.stock import with_unseen_items
 from trainpipe.job.runs.folder import RunFolder
 from trainpipe.job.runs.predictor import Predictor
 from trainpipe.job.runs.published import Published, catch_up
 from trainpipe.job.runs.recommender import Recommender
-from trainpipe.job.training.network import load_model, mapped_weights
+from trainpipe.job.training.network import load_model, memory_mapped_weights
 from trainpipe.models import ClickModel
 from trainpipe.tables.table import table_of
 
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class _Stamps(NamedTuple):
-    """The stamps of a run's files, by which a refresh tells what has been written since the last one."""
+    """A stamp for each of a run's files, which is a text that changes whenever the file is written."""
 
     schema: list[str | None]
     model: str | None
@@ -43,7 +43,11 @@ class _Stamps(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    """The model that serves, and what it was made from. Only a followed run has `published` weights."""
+    """The model that serves, and what it was made from.
+
+    `sides` are the side tables, which --join named. `published` has the weights of the newest checkpoint if
+    the run is one of `train --follow`, which never writes a finished model.
+    """
 
     model: Predictor | Recommender
     stamps: _Stamps
@@ -55,7 +59,7 @@ class _Loaded(NamedTuple):
 class ServedRun:
     """A run's model, with `refresh`. All other attributes are those of its Predictor or Recommender.
 
-    The columns of the `fresher` side tables win over those of the run's own copies.
+    `fresher` has newer side tables, from `recommend --join`. Their columns win over the run's own copies.
     """
 
     def __init__(
@@ -110,10 +114,10 @@ class ServedRun:
             sides = before.sides
         else:
             sides = [*self._fresher, *folder.side_tables()]
-        # Loading gives the mapped columns their vocabularies, so each model has columns of its own.
+        # `load_model` writes the tables' ids into the schema's columns, so each model needs its own copies.
         schema = dataclasses.replace(stored_schema, columns=list(map(copy.copy, stored_schema.columns)))
         if published is None:
-            network = load_model(schema, settings, mapped_weights(folder.model), folder.model)
+            network = load_model(schema, settings, memory_mapped_weights(folder.model), folder.model)
         else:
             network = load_model(schema, settings, published.weights, folder.checkpoints)
 
@@ -126,7 +130,7 @@ class ServedRun:
             else:
                 events = folder.read_events(schema)
                 if self._fresher:
-                    events = with_stock(events, schema, sides)
+                    events = with_unseen_items(events, schema, sides)
                 model = Recommender(network, schema, events, settings.history_length, self._device, sides)
         except (RuntimeError, AssertionError) as error:
             raise JobError(f"cannot use the device {self._device}: {error}") from None

@@ -33,17 +33,19 @@ from trainpipe.trainer.preemption import EXIT_CODE, on_sigterm
 S = TypeVar("S", bound=Setup)
 T = TypeVar("T")
 
-_FOLDER_OPENED = "folder opened"
+_FOLDER_OPENED = "folder opened"  # This key in torchrun's store outlives the ranks when they are restarted.
 _STORE_SECONDS = 120.0
+_LONGEST_MESSAGE = 2000  # A rank's error is cut to this many characters.
 
 
 @contextmanager
 def joined(settings: Settings, asked_for_ranks: bool) -> Iterator[Settings]:
     """Join the ranks of torchrun or Slurm, if any, and check that the job can run on this many.
 
-    The launcher's number overrides one that only comes from an earlier run.
+    Yield the settings with the launcher's number of ranks. That overrides a number which only comes from an
+    earlier run. If the user has `asked_for_ranks`, and for several, the two numbers must agree.
     """
-    owned = not dist.is_initialized()
+    starts_process_group = not dist.is_initialized()
     try:
         try:
             device = trainpipe.init_distributed(settings.device)
@@ -56,7 +58,7 @@ def joined(settings: Settings, asked_for_ranks: bool) -> Iterator[Settings]:
         _check_ranks(settings, device)
         yield settings
     finally:
-        if owned and dist.is_initialized():
+        if starts_process_group and dist.is_initialized():
             dist.destroy_process_group()
 
 
@@ -65,9 +67,11 @@ def _check_ranks(settings: Settings, device: torch.device) -> None:
         raise JobError(
             f"--stages {settings.stages} needs --ranks to be a multiple of it, not {settings.ranks}"
         )
-    if settings.stages > (layers := len(settings.hidden) + 2):
+    layers = len(settings.hidden) + 2  # The features' interaction and the output are layers too.
+    if settings.stages > layers:
         raise JobError(f"the model has {layers} layers, too few for --stages {settings.stages}")
     if device.type == "cuda" and ranks.world_size() == 1 and settings.ranks > 1:
+        # A device such as "cuda:1" names a single GPU.
         available = 1 if ":" in (settings.device or "") else torch.cuda.device_count()
         if settings.ranks > available:
             raise JobError(f"{settings.ranks} ranks need a GPU each; use fewer, or --device cpu")
@@ -129,7 +133,12 @@ def _run_in_own_ranks(plan: S, work: Callable[[S], T]) -> T:
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(
-        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        "127.0.0.1",
+        port,
+        world_size=None,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # We say why ranks stop.
     queue = multiprocessing.get_context("spawn").SimpleQueue()
@@ -167,7 +176,7 @@ def _run_in_own_ranks(plan: S, work: Callable[[S], T]) -> T:
 
 
 def outcome_of(messages: list[T | JobError], death: Exception | None) -> T:
-    """Return the result among the ranks' messages, or raise their error.
+    """Return the result among the ranks' messages, or raise their error. `death` says how a rank died.
 
     Rank 0 sends its result once all is written, so a rank that dies after that has lost nothing.
     """
@@ -195,7 +204,7 @@ def _rank_main(rank: int, plan: S, work: Callable[[S], Any], port: int, queue: A
     try:
         outcome = work(plan)
     except EXPLAINED as error:
-        queue.put(JobError(str(error)[:2000]))
+        queue.put(JobError(str(error)[:_LONGEST_MESSAGE]))
         os._exit(1)
     if rank == 0:
         queue.put(outcome)

@@ -30,10 +30,12 @@ from trainpipe.models.next_item import NextItemModel
 from trainpipe.models.tables import declaring
 from trainpipe.tables.adapters.wrappers import process_group
 
-_VERSION = 2  # Version 2 added mapped tables. A file without any is still written as version 1.
+# Version 2 added *mapped* tables, which gain a row for each new id. A file without any is still version 1.
+_VERSION = 2
+# These are the defaults for data that is mostly ids, and for data that is mostly numbers.
 _FOR_IDS = {"lr": 0.001, "l2": 0.01}
 _FOR_AMOUNTS = {"lr": 0.003, "l2": 0.05}
-_FEW_IDS = 100
+_FEW_IDS = 100  # A column with more distinct ids than this makes the data count as mostly ids.
 
 CLASSES: dict[str, type[ClickModel]] = {"deepfm": DeepFM, "dlrm": DLRM, "dcnv2": DCNv2, "mmoe": MMoE}
 TITLES = {name: kind.__name__ for name, kind in CLASSES.items()} | {
@@ -47,8 +49,8 @@ Model = ClickModel | NextItemModel
 def with_defaults_for(schema: Schema, settings: Settings) -> Settings:
     """Return the settings with the learning rate and the L2 penalty filled in to suit the columns.
 
-    On a log of ids the tables learn, and the dense layers follow. On a table of amounts it is the other way
-    round, and the buckets' vectors only fit noise unless they are regularised.
+    If the data is mostly ids, the embedding tables do most of the learning. If it is mostly numbers, the
+    dense layers do, and the embeddings of the numbers' quantile buckets only fit noise unless regularised.
     """
     amounts = sum(column.kind in ("numeric", "vector") for column in schema.inputs)
     many_ids = any(column.holds_ids and column.distinct > _FEW_IDS for column in schema.inputs)
@@ -96,7 +98,7 @@ def _if_used(side: Schema) -> Schema | None:
 
 
 def plain_name(name: str) -> str:
-    """Return a weight's name in the unstaged model. A staged model names its layers by number alone."""
+    """Return a weight's name as it is without --stages, under which layers are named by number alone."""
     if name[0].isdigit():
         return f"layers.{name}"
     return name
@@ -105,9 +107,10 @@ def plain_name(name: str) -> str:
 def save_weights(model: nn.Module, path: AnyPath) -> None:
     """Write the model's weights, unsharded, to one file. Every rank must call it.
 
-    A mapped table gets a row of zeros before its own rows, for the ids that it has not admitted.
+    A mapped table gets a row of zeros before its own rows, for the ids that have no row.
     """
     tensors = {plain_name(name): value for name, value in streaming.streamed(model).items()}
+    # Only a mapped table has a tensor named "header" beside its weight.
     mapped = [name.removesuffix("header") + "weight" for name in tensors if name.endswith(".header")]
     for name in mapped:
         (rows, width), dtype, blocks = tensors[name]
@@ -119,7 +122,7 @@ def save_weights(model: nn.Module, path: AnyPath) -> None:
     streaming.write_together(tensors, path, {"version": str(version)}, process_group(model))
 
 
-def mapped_weights(path: AnyPath) -> dict[str, Tensor]:
+def memory_mapped_weights(path: AnyPath) -> dict[str, Tensor]:
     """Return the file's tensors, memory-mapped so that only the parts in use are read.
 
     Writing to one of them does not change the file.
@@ -128,7 +131,7 @@ def mapped_weights(path: AnyPath) -> dict[str, Tensor]:
         raise JobError(
             f"{path.parent}: the run has not finished; continue it with `trainpipe train --resume`"
         )
-    # The copy of a file behind a URL is removed at once, and its pages last as long as they are mapped.
+    # The copy of a file behind a URL is removed at once, and its pages last as long as they are in use.
     with (
         downloaded(path.parent, [path.name]) as local,
         _blaming(path),
@@ -141,7 +144,7 @@ def mapped_weights(path: AnyPath) -> dict[str, Tensor]:
 def load_model(schema: Schema, settings: Settings, weights: Mapping[str, Tensor], path: AnyPath) -> Model:
     """Return the trained model, which uses the weights from `path` as its own and allocates no table.
 
-    This also changes the schema: each column with a mapped table gets the admitted ids as its vocabulary.
+    This also changes the schema: each column with a mapped table gets that table's ids as its vocabulary.
     """
     weights = dict(weights)
     tables.as_vocabularies(schema, weights)

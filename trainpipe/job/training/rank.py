@@ -47,10 +47,12 @@ def train(plan: Plan) -> Outcome:
         timings = _Timings(plan)
         training, validation = task.loaders
         trainer = Trainer(
-            pipeline, [task.stopping, *task.callbacks, timings, *_writers(plan)], metrics=task.metrics
+            pipeline,
+            [task.stopping, *task.callbacks, timings, *_writing_callbacks(plan)],
+            metrics=task.metrics,
         )
         state = trainer.fit(training, validation, epochs=task.epochs, eval_every=settings.eval_every)
-        facts = task.facts(trainer)
+        fit_summary = task.fit_summary(trainer)
         passes = passes_after(state, task.stopping.best)
         refit(pipeline, task.refit_on_validation(), passes, settings)
         results = trainer.evaluate(task.test())
@@ -60,16 +62,18 @@ def train(plan: Plan) -> Outcome:
             "notes": plan.notes,
             "tested_on": plan.data.tested_on,
             "rows": plan.schema.rows,
-            "train_rows": facts["train_rows"],
+            "train_rows": fit_summary["train_rows"],
             "steps": state.step,
             "validation": task.stopping.best,
             "test": results,
-            "importance": facts["importance"],
+            "importance": fit_summary["importance"],
         }
         if plan.matches:
             metrics["joins"] = plan.matches
-        where = placement(pipeline.model)
-        outcome = Outcome(metrics, state.samples_per_second, timings.table, timings.bottleneck, where)
+        table_placement = placement(pipeline.model)
+        outcome = Outcome(
+            metrics, state.samples_per_second, timings.table, timings.bottleneck, table_placement
+        )
         spans = ranks.gather(timings.spans)
         if plan.folder is not None:
             check_only_writer(plan.folder)
@@ -102,6 +106,7 @@ def build_pipeline(plan: Setup, device: torch.device) -> Pipeline:
     from trainpipe.stages import StagedModel, Topology, TrainPipelineStaged
 
     assert isinstance(model, ClickModel)
+    # The model's `front` looks up the embeddings. Its dense `layers` are divided among the stages.
     staged = StagedModel(
         model.layers,
         Topology(pipe=settings.stages),
@@ -110,11 +115,15 @@ def build_pipeline(plan: Setup, device: torch.device) -> Pipeline:
         front=tables.shard(model.front, plan.schema, settings, device),
         unpack=lambda batch: (batch, dataclasses.replace(batch, sparse=None)),
     )
-    own = [parameter for name, parameter in staged.named_parameters() if not name.startswith("front.")]
-    return TrainPipelineStaged(staged, adam(own), device, micro_batches=2 * settings.stages, **options)
+    stage_parameters = [
+        parameter for name, parameter in staged.named_parameters() if not name.startswith("front.")
+    ]
+    return TrainPipelineStaged(
+        staged, adam(stage_parameters), device, micro_batches=2 * settings.stages, **options
+    )
 
 
-def _writers(plan: Plan) -> list[Callback]:
+def _writing_callbacks(plan: Plan) -> list[Callback]:
     """Return the callbacks that write curves and checkpoints into the run's folder, if it has one."""
     if plan.folder is None:
         return []
@@ -123,7 +132,10 @@ def _writers(plan: Plan) -> list[Callback]:
 
 
 def check_only_writer(folder: RunFolder) -> None:
-    """Raise a JobError on every rank if another run has taken over the folder, as it can behind a URL."""
+    """Raise a JobError on every rank if another run has taken over the folder.
+
+    That can happen to a folder behind a URL, because an object store has no locks.
+    """
     refusal = None
     if ranks.rank() == 0:
         try:
@@ -144,6 +156,7 @@ class _OnlyWriter(Callback):
         check_only_writer(self._folder)
 
 
+# The advice on a bottleneck names the pipeline's keywords. These are the flags to name in their place.
 _FLAGS = {"workers": "--workers", "grad_accum": "--grad-accum", "enable_amp": "--amp", "compile": "--compile"}
 
 
@@ -154,12 +167,13 @@ class _Timings(Callback):
     """
 
     def __init__(self, plan: Plan) -> None:
-        self._limit = 2_000
+        # The report draws only a few batches, while --trace wants the spans of many.
+        self._most_spans = 2_000
         if plan.trace is not None:
-            self._limit = 200_000
+            self._most_spans = 200_000
 
     def on_fit_start(self, trainer: Trainer) -> None:
-        trainer.pipeline.stats.record_spans(self._limit)
+        trainer.pipeline.stats.record_spans(self._most_spans)
 
     def on_report(self, trainer: Trainer, loss: float) -> None:
         if not loss < float("inf"):

@@ -18,6 +18,7 @@ from trainpipe.job.planning.settings import JobError, Settings
 from trainpipe.pipeline import Pipeline
 from trainpipe.trainer import State, Trainer
 
+# A refit only adjusts a trained model, so it takes these shares of the fit's learning rates and epochs.
 _SHARE_OF_THE_RATES = 0.5
 _SHARE_OF_THE_EPOCHS = 1 / 3
 _MOST_PASSES = 4
@@ -45,7 +46,7 @@ def passes_after(fit: State, best: dict[str, Any] | None) -> int:
 
 
 def refit(pipeline: Pipeline, loaders: Refit | None, passes: int, settings: Settings) -> None:
-    """Go on from the present weights over `loaders`, if there are any.
+    """Train the model further on `loaders`, if there are any, with `passes` over all the rows.
 
     No checkpoint is written. A resumed run starts from the last one of the fit and comes here again, with the
     same random numbers, so it ends with the same weights.

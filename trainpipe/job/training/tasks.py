@@ -32,7 +32,9 @@ from trainpipe.tables.adapters.wrappers import process_group, unwrap
 from trainpipe.trainer import Callback, EarlyStopping, ReduceOnPlateau, Trainer
 
 _EVALUATION_ROWS = 4096
-_MOST_VALIDATION_BASKETS = 10_000  # Without a limit, a large log would spend most of its time validating.
+# A basket is the items that one user took at one moment. Without a limit on them, a large log would spend
+# most of its time validating.
+_MOST_VALIDATION_BASKETS = 10_000
 _MOST_TEST_BASKETS = 100_000
 _RANKED_BY = "ndcg@10"
 
@@ -55,8 +57,8 @@ class Task(Protocol):
     def metrics(self) -> Any:
         """Return the metrics for one evaluation, or None for the Trainer's own."""
 
-    def facts(self, trainer: Trainer) -> dict[str, Any]:
-        """Return `train_rows` and `importance`, once the best weights are back."""
+    def fit_summary(self, trainer: Trainer) -> dict[str, Any]:
+        """Return the number of `train_rows` and each column's `importance`, after the fit has ended."""
 
     def refit_on_validation(self) -> Refit | None:
         """Return the loaders with which the model learns the validation rows before its test, or None."""
@@ -82,15 +84,16 @@ class LabelTask:
         settings = plan.settings
         self._plan = plan
         self._data = data
-        training = self._training(data.train)
+        training = self._training_loader(data.train)
         self.loaders = Loaders(training, data.validation and self._loader(data.validation))
         self.epochs = settings.epochs
         self.stopping = EarlyStopping(patience=settings.patience, plateau_patience=settings.plateau_patience)
         self.callbacks: list[Callback] = []
 
-    def _training(self, selection: Selection) -> ClickLoader:
+    def _training_loader(self, selection: Selection) -> ClickLoader:
         # --batch-size counts the rows of all ranks, so that the number of ranks does not change the training.
-        batch_size = math.ceil(self._plan.settings.batch_size / self._plan.replica()[1])
+        _, replicas = self._plan.replica()
+        batch_size = math.ceil(self._plan.settings.batch_size / replicas)
         return self._loader(selection, batch_size, shuffle=True)
 
     def _loader(
@@ -120,7 +123,7 @@ class LabelTask:
             return None
         return TaskMetrics(schema.targets)
 
-    def facts(self, trainer: Trainer) -> dict[str, Any]:
+    def fit_summary(self, trainer: Trainer) -> dict[str, Any]:
         rows = 0
         if self.stopping.best:
             rows = self.stopping.best["rows"]
@@ -131,7 +134,7 @@ class LabelTask:
         if not self._data.refits or self._data.validation is None:
             return None
         together = Selection(self._data.train.source, self._data.learned)
-        return Refit(self._training(together), self._training(self._data.validation))
+        return Refit(self._training_loader(together), self._training_loader(self._data.validation))
 
     def test(self) -> ClickLoader:
         return self._loader(self._data.test)
@@ -152,33 +155,33 @@ class NextItemTask:
         self._settings = settings
         self._data = data
         self._pipeline = pipeline
-        self._rules: dict[str, Rule] | None = None
-        self._move_to(data.periods.validation)
+        self._rules: dict[str, Rule] | None = None  # These are baselines, such as popularity, for the test.
+        self._reveal_events(data.periods.validation)
 
         self.epochs = settings.epochs
         self._train_rows = int(learnable(self._events, self._ends).sum())
         if not self._train_rows:
-            # All of an --init's new events are held out, so the fit only goes over the earlier ones again.
+            # Under --init, all new events may be held out. The fit then goes over the earlier run's again.
             self.epochs = 1
         validation = None
         if (data.periods.validation < data.periods.test).any():
             validation = self._held_out(data.periods.validation, data.periods.test, _MOST_VALIDATION_BASKETS)
-        self.loaders = Loaders(self._training(), validation)
+        self.loaders = Loaders(self._training_loader(), validation)
         self.stopping = EarlyStopping(_RANKED_BY, settings.patience)
         self.callbacks: list[Callback] = [ReduceOnPlateau(self.stopping)]
 
-    def _move_to(self, ends: np.ndarray) -> None:
+    def _reveal_events(self, ends: np.ndarray) -> None:
         """Let the model know the first `ends[u]` events of each user `u`, and the items among them."""
         self._ends = ends
         self._events = self._data.known_up_to(ends)
 
-    def _training(self) -> SequenceLoader:
+    def _training_loader(self) -> SequenceLoader:
         earlier = self._events.earlier
         if not self._train_rows:
             earlier = np.zeros_like(earlier)
-        return self._training_without(earlier)
+        return self._training_loader_without(earlier)
 
-    def _training_without(self, skipped: np.ndarray) -> SequenceLoader:
+    def _training_loader_without(self, skipped: np.ndarray) -> SequenceLoader:
         """Return a loader of the known events, in which the `skipped` ones serve only as history."""
         settings = self._settings
         events = replace(self._events, earlier=skipped)
@@ -194,6 +197,7 @@ class NextItemTask:
         )
 
     def _held_out(self, starts: np.ndarray, ends: np.ndarray, most: int) -> HeldOutLoader:
+        """Return a loader that tests each user `u` on the events from `starts[u]` up to `ends[u]`."""
         return HeldOutLoader(
             self._events,
             length=self._settings.history_length,
@@ -214,14 +218,14 @@ class NextItemTask:
         assert isinstance(inner, NextItemModel)
         if inner.scores_by_table and len(items) == len(self._events.items):
             return Catalogue.of_table(model, ITEMS)
-        # Each rank takes its turns of the items through the model, and keeps those vectors.
+        # The ranks take batches of items in turn. Each runs its own through the model, and keeps the vectors.
         firsts = range(ranks.rank() * _EVALUATION_ROWS, len(items), ranks.world_size() * _EVALUATION_ROWS)
         parts = (items[first : first + _EVALUATION_ROWS] for first in firsts)
         outputs = Trainer(self._pipeline).predict(of_items(self._events, part) for part in parts)
         blocks = [((first, 0), output.vectors) for first, output in zip(firsts, outputs, strict=True)]
         return Catalogue((len(items), inner.dim), blocks, process_group(model))
 
-    def facts(self, trainer: Trainer) -> dict[str, Any]:
+    def fit_summary(self, trainer: Trainer) -> dict[str, Any]:
         return {"train_rows": self._train_rows, "importance": []}
 
     def refit_on_validation(self) -> Refit | None:
@@ -241,10 +245,10 @@ class NextItemTask:
             return None
         learned = self._events.before(self._ends) | self._events.earlier
         new = learnable(self._events, ends) & ~learned
-        self._move_to(ends)
+        self._reveal_events(ends)
         if not new.any():
             return None
         if self._data.split != "time":
-            return Refit(self._training())
+            return Refit(self._training_loader())
         # What sells changes with the season, so the newest events get the last word.
-        return Refit(self._training(), self._training_without(learned))
+        return Refit(self._training_loader(), self._training_loader_without(learned))

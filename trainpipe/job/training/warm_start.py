@@ -2,6 +2,10 @@
 
 The new data may have ids that the earlier run had not seen, so the tables may have more rows than the saved
 ones. The functions here fill those rows.
+
+A table finds an id's row by a fixed vocabulary, by a hash, or by a map. A *mapped* table gains a row for each
+new id, and is saved as rows together with their ids. `live` is always a value of the new run's model, and
+`saved` the same value of the earlier run's.
 """
 
 from __future__ import annotations
@@ -20,7 +24,7 @@ from trainpipe.comm import ranks
 from trainpipe.errors import describe
 from trainpipe.job.planning.settings import JobError
 from trainpipe.job.runs.folder import RunFolder
-from trainpipe.job.training.network import mapped_weights, plain_name
+from trainpipe.job.training.network import memory_mapped_weights, plain_name
 from trainpipe.models.next_item import ITEMS
 from trainpipe.pipeline import Pipeline
 from trainpipe.tables.store.rows import WEIGHT, RowBlock, SavedRows, as_tensor
@@ -30,10 +34,11 @@ def warm_start(pipeline: Pipeline, earlier: RunFolder) -> Any:
     """Load the earlier run's final weights, and the optimizer state of its last checkpoint.
 
     The learning rates stay those of the new run. Each rank loads the rows that it owns, so the two runs may
-    have different numbers of ranks. If the earlier run followed a folder, this returns the `extra` of the
+    have different numbers of ranks. If the earlier run used --follow, this returns the `extra` of the
     checkpoint that the weights come from, and else None.
     """
-    # After `pipeline.state_dict()`, each incremental checkpoint would have to search the tables for changes.
+    # This is `pipeline.state_dict()` without its side effect. That hands the live tensors to the user, so
+    # each later incremental checkpoint would have to search the tables for changes.
     state = collect(pipeline.engine)
     last = _last_checkpoint(earlier)
     extra = None
@@ -45,13 +50,13 @@ def warm_start(pipeline: Pipeline, earlier: RunFolder) -> Any:
         state["model"] = {name: last["model"][plain_name(name)] for name in state["model"]}
         extra = last["extra"]
     else:
-        weights = mapped_weights(earlier.model)
+        weights = memory_mapped_weights(earlier.model)
         vocabularies = _vocabularies_to_map(state, weights, earlier)
         for name, live in state["model"].items():
             if name in vocabularies:
                 state["model"][name] = _mapped_weights(live, weights[plain_name(name)], vocabularies[name])
             else:
-                state["model"][name] = _weights(plain_name(name), live, weights)
+                state["model"][name] = _extended_weights(plain_name(name), live, weights)
 
     if last is not None:
         saved = {plain_name(name): entry for name, entry in last["optimizer"].items()}
@@ -63,7 +68,7 @@ def warm_start(pipeline: Pipeline, earlier: RunFolder) -> Any:
                 if name in vocabularies and matrices.is_by_id(live):
                     entry["state"][key] = _mapped_state(value, live, vocabularies[name])
                 else:
-                    entry["state"][key] = _state(value, live)
+                    entry["state"][key] = _extended_state(value, live)
     pipeline.load_state_dict(state, position=False)
     return extra
 
@@ -88,18 +93,19 @@ def _vocabularies_to_map(
     """
     schema = earlier.read_schema()
     columns = {feature.key: schema[feature.column] for feature in schema.features}
-    found = {}
-    for name, meaning in state["ids"].items():
-        if meaning == "map" and name.removesuffix(WEIGHT) + "ids" not in weights:
+    vocabularies = {}
+    for name, id_mode in state["ids"].items():
+        if id_mode == "map" and name.removesuffix(WEIGHT) + "ids" not in weights:
             column = columns[name.split(".")[-2]]
             in_order_of_rows = column.vocabulary[column.rows_of_vocabulary().argsort()]
-            found[name] = torch.from_numpy(in_order_of_rows.view(np.int64))
-    return found
+            vocabularies[name] = torch.from_numpy(in_order_of_rows.view(np.int64))
+    return vocabularies
 
 
 def _mapped_weights(live: dict[str, Any], saved: Tensor, ids: Tensor) -> dict[str, Any]:
     """Return a mapped table in which these ids have their saved rows, as if they had trained in one step."""
-    rows = {"ids": ids, WEIGHT: saved[1:], "time": torch.ones_like(ids), "counts": torch.tensor([1, 0, 0, 0])}
+    counts = torch.tensor([1, 0, 0, 0])  # The table has seen one step, and no added, evicted or unknown id.
+    rows = {"ids": ids, WEIGHT: saved[1:], "time": torch.ones_like(ids), "counts": counts}
     # Each rank's part gets all the rows, and takes those that it owns.
     return live | {name: part | rows for name, part in live.items() if name.startswith("part ")}
 
@@ -114,13 +120,13 @@ def _mapped_state(saved: Any, live: dict[str, Any], ids: Tensor) -> SavedRows:
     return matrices.decode(live)._replace(blocks=blocks, metadata=())
 
 
-def _weights(name: str, live: Any, saved: dict[str, Tensor]) -> Any:
+def _extended_weights(name: str, live: Any, saved: dict[str, Tensor]) -> Any:
     """Return the saved weights of this name, extended to the shape of the `live` ones.
 
     A new id starts from the row of unknown ids, which is the row that the earlier model gave it.
     """
     prefix = name.removesuffix("weight")
-    if f"{prefix}ids" in saved:  # This is a mapped table, which admits its new ids itself.
+    if f"{prefix}ids" in saved:  # This is a mapped table, which adds the rows of new ids itself.
         part = {key.removeprefix(prefix): value for key, value in saved.items() if key.startswith(prefix)}
         return {"shape": live["shape"], "unused": "zeros", "part 0": part | {"weight": saved[name][1:]}}
     shape = matrices.shape_of(live)
@@ -129,13 +135,13 @@ def _weights(name: str, live: Any, saved: dict[str, Tensor]) -> Any:
     known = SavedRows.whole(saved[name])
     if not name.endswith(f".{ITEMS}.weight"):
         return _grown(known, shape, saved[name][:1])
-    # The items have no row for unknown ids, so new ones keep today's first values.
-    today = matrices.decode(live)
-    fresh = [block.among(range(known.shape[0], shape[0])) for block in today.blocks]
-    return SavedRows(shape, known.blocks + fresh, today.initializer)
+    # The items have no row for unknown ids, so new ones keep the new model's initial values.
+    initial = matrices.decode(live)
+    fresh = [block.among(range(known.shape[0], shape[0])) for block in initial.blocks]
+    return SavedRows(shape, known.blocks + fresh, initial.initializer)
 
 
-def _state(saved: Any, live: Any) -> Any:
+def _extended_state(saved: Any, live: Any) -> Any:
     """Return the saved optimizer state, extended with zeros to the shape of the `live` state.
 
     The dense layers' Adam has no live state before its first step, and takes the saved one as it is.
