@@ -1,4 +1,4 @@
-"""The `trainpipe` command: arguments and display. Each command imports its work, so --help needs no torch."""
+"""The `trainpipe` command. This folder parses the arguments and prints, and `trainpipe.job` does the work."""
 
 from __future__ import annotations
 

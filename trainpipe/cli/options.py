@@ -1,4 +1,7 @@
-"""Declares the flags. None means "not given", so that a config file or a resumed run can supply the value."""
+"""Declares the flags of the `trainpipe` command, as types that the commands give their parameters.
+
+A value of None means "not given", so that a config file or a resumed run can supply it.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from trainpipe.job.planning.settings import MODELS, TABLE_OPTIMIZERS, Settings
 
 
 def _option(name: str, text: str, panel: str, metavar: str | None = None) -> Any:
+    """Declare a flag with this help `text`, under the heading `panel`. Its default comes from Settings."""
     default = getattr(Settings, name.replace("-", "_"), None)
     shown: bool | str = str(default)
     if default in (None, ()) or isinstance(default, bool):
@@ -19,6 +23,7 @@ def _option(name: str, text: str, panel: str, metavar: str | None = None) -> Any
 
 
 def _column(name: str, text: str) -> Any:
+    """Declare a flag that names one column of the data, or several."""
     if name in ("label", "weight", "group", "user", "item"):
         return _option(name, text, "Columns", "COLUMN")
     return _option(name, text, "Columns", "COLUMNS")

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from rich.cells import cell_len
 
 _GAP = "  "
-_NARROWEST_TEXT = 16
+_NARROWEST_TEXT = 16  # The last column is never wrapped to fewer characters than this.
 
 
 def table_lines(
@@ -23,6 +23,7 @@ def table_lines(
     *shown, last = headings
 
     def room() -> int:
+        """Return the width that is left for the last column."""
         return width - sum(sizes[name] + len(_GAP) for name in shown)
 
     dropped = []
