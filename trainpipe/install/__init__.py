@@ -22,6 +22,7 @@ from trainpipe.install.packages import install_torchrec
 
 __all__ = ["doctor", "setup"]
 
+# This script prints which implementation of the table lookups each device gets, for rows of a typical width.
 _ASK_KERNELS = """
 import torch
 from trainpipe.streams import Streams
@@ -34,7 +35,7 @@ for name in ["cpu", "cuda:0"][: 1 + torch.cuda.is_available()]:
 def setup(cpu: bool = False) -> int:
     """Install the torchrec and fbgemm that match this torch, which stays as it is. Return an exit code.
 
-    fbgemm's build goes by torch's. With `cpu`, a machine without a GPU gets the CPU build in any case.
+    A CUDA build of torch gets fbgemm's GPU build. With `cpu`, it gets the CPU build if there is no GPU.
     """
     machine = inspect()
     if cpu:

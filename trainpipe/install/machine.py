@@ -1,4 +1,4 @@
-"""Finds out what is installed on this machine, and what about it does not fit together.
+"""Finds out which torch, torchrec and fbgemm are installed, and whether they fit each other and the GPUs.
 
 Nothing here imports torch. A mismatched native library can abort the process that loads it, so all loading is
 done by a child process.

@@ -1,4 +1,4 @@
-"""Keeps a fit's best weights in files. Each rank writes its own rows, and any rank can read them."""
+"""Keeps a fit's best weights in files. Each rank writes its own rows of the tables, and any can read them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ class BestWeights:
 
     def __init__(self, folder: AnyPath | None) -> None:
         self._temporary = None
-        self._extra: dict[str, Any] = {}  # This is the modules' extra state, if that stays in memory.
+        # With a temporary folder, what the modules' `get_extra_state` returns is kept here and not in a file.
+        self._extra_state: dict[str, Any] = {}
         if folder is None:
             self._temporary = tempfile.TemporaryDirectory(prefix="trainpipe-best-")
             folder = Path(self._temporary.name)
@@ -40,15 +41,18 @@ class BestWeights:
         """Store the model's weights as those of this step. Every rank must call it."""
         part = f"rank-{ranks.rank()}"
         tensors: dict[str, Tensor] = {}
-        own = {name: matrices.stored(value) for name, value in weights.live_state(model).items()}
+        local_state = {name: matrices.stored(value) for name, value in weights.live_state(model).items()}
         # Without checkpoints, extra state may be anything, also what no file can hold.
         if self._temporary is not None:
-            self._extra = {
-                name: copy.deepcopy(own.pop(name)) for name in list(own) if name.endswith(weights.EXTRA_STATE)
+            self._extra_state = {
+                name: copy.deepcopy(local_state.pop(name))
+                for name in list(local_state)
+                if name.endswith(weights.EXTRA_STATE)
             }
         problem = None
         try:
-            outline = json.dumps(encoding.encode(own, tensors, part))
+            # The outline is the state dict's structure. `encode` moves its tensors into `tensors`.
+            outline = json.dumps(encoding.encode(local_state, tensors, part))
             metadata = {"version": str(_VERSION), "ranks": str(ranks.world_size()), "model": outline}
             self._folder.mkdir(parents=True, exist_ok=True)
             with writing_whole(self._file(step, part)) as file:
@@ -66,7 +70,7 @@ class BestWeights:
         """Remove the weights of all other steps."""
         if self._temporary is not None or ranks.rank() == 0:
             for file in self._folder.iterdir():
-                # A kill in the middle of `keep` leaves a draft, whose name has a prefix.
+                # A kill in the middle of `keep` leaves a partial file, with a prefix before "best-".
                 if "best-" in file.name and not file.name.startswith(f"best-{step}."):
                     file.unlink()
 
@@ -83,13 +87,13 @@ class BestWeights:
         outlines = (json.loads(self._metadata(step, rank)["model"]) for rank in writers)
         outline = encoding.decode(functools.reduce(encoding.merge, outlines))
         reader = Reader(functools.partial(self._file, step))
-        whole = {
+        state_dict = {
             name: reader.read_all(value)
             if name.endswith(weights.EXTRA_STATE)
             else reader.read_except_matrices(value)
             for name, value in outline.items()
         }
-        checkpoint.scatter(model, whole | self._extra)
+        checkpoint.scatter(model, state_dict | self._extra_state)
 
     def _metadata(self, step: int, rank: int) -> dict[str, str]:
         metadata = TensorFile(file := self._file(step, f"rank-{rank}")).metadata

@@ -20,7 +20,7 @@ class Checkpoints(Callback):
 
     Only the newest `keep` checkpoints stay. With `resume`, the fit goes on from the folder's latest
     checkpoint, if it has one. To resume inside an epoch on another number of ranks, the loader needs a method
-    `take_over`, as the loaders of `batches` have.
+    `take_over`, which divides the rest of the epoch anew. The loaders of the package `batches` have it.
     """
 
     restores_others = True
@@ -41,7 +41,7 @@ class Checkpoints(Callback):
         self.keep = keep
         self.resume = resume
         self._saved_at = monotonic()
-        self._overdue = False
+        self._overdue = False  # This says that more than `seconds` have passed since the last checkpoint.
 
     def on_fit_start(self, trainer: Trainer) -> None:
         self._saved_at = monotonic()

@@ -44,8 +44,9 @@ class Display:
     """Shows a fit on standard error. `batches` is the expected length of an epoch, if it is known."""
 
     def __init__(self, batches: int | None) -> None:
-        self._batches = self._batches_seen = batches
-        self._last_line = monotonic()
+        self._expected_batches = batches
+        self._batches_seen = batches
+        self._last_printed_at = monotonic()
         self._bar: Any = None
         if sys.stderr.isatty():
             from rich import progress
@@ -61,9 +62,11 @@ class Display:
         """Move the bar after an optimizer step. Without a terminal, print a line now and then."""
         if self._bar is not None:
             text = self._status(state, state.epoch + 1)
-            self._bar.update(self._task, description=text, completed=state.batch, total=self._batches)
-        elif monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            share = f"  {min(state.batch / self._batches, 1):.0%}" if self._batches else ""
+            self._bar.update(
+                self._task, description=text, completed=state.batch, total=self._expected_batches
+            )
+        elif monotonic() - self._last_printed_at > _SECONDS_BETWEEN_LINES:
+            share = f"  {min(state.batch / self._expected_batches, 1):.0%}" if self._expected_batches else ""
             self._print(self._status(state, state.epoch + 1) + share)
         self._batches_seen = state.batch
 
@@ -73,7 +76,7 @@ class Display:
 
     def epoch_ended(self, state: State) -> None:
         """Print the epoch's last loss, unless a validation has reported on it."""
-        self._batches = self._batches_seen  # The next epoch will probably be as long.
+        self._expected_batches = self._batches_seen  # The next epoch will probably be as long.
         if not state.evaluations:
             self._print(self._status(state, state.epoch))
 
@@ -88,7 +91,7 @@ class Display:
         return f"epoch {epoch}  step {state.step}{loss}"
 
     def _print(self, line: str) -> None:
-        self._last_line = monotonic()
+        self._last_printed_at = monotonic()
         if self._bar is None:
             print(line, file=sys.stderr, flush=True)
         else:

@@ -1,6 +1,7 @@
 """The Trainer, which runs epochs and validations over a pipeline, and the base class of its callbacks.
 
-It uses only the pipeline's public methods, so it drives the sparse and the staged pipeline alike.
+It uses only the pipeline's public methods, so it drives `TrainPipelineSparseDist` and `TrainPipelineStaged`
+alike.
 """
 
 from __future__ import annotations
@@ -20,8 +21,8 @@ from trainpipe.trainer.display import Display, log, summary
 from trainpipe.trainer.preemption import EXIT_CODE, on_sigterm
 from trainpipe.trainer.state import MeanLoss, State
 
-_VERSION = 1
-_END = object()
+_VERSION = 1  # This is the version of `Trainer.state_dict`.
+_END = object()  # This marks the end of an epoch's outputs, as None is a valid output.
 
 
 class Callback:
@@ -56,7 +57,10 @@ class Callback:
         """Runs once a checkpoint is complete."""
 
     def on_preempted(self, trainer: Trainer) -> None:
-        """Runs as a window ends after SIGTERM on any rank. The process then exits, without `on_fit_end`."""
+        """Runs after SIGTERM on any rank, as soon as no accumulated gradients are pending.
+
+        The process then exits, without `on_fit_end`.
+        """
 
     def on_fit_end(self, trainer: Trainer) -> None:
         """Runs when the fit has ended without an error."""
@@ -99,7 +103,7 @@ class Trainer:
         self._make_metrics = metrics
         self._report_every = report_every
         self._display: Display | None = None
-        self._unreported = MeanLoss()
+        self._unreported = MeanLoss()  # This has the batches since the last `on_report`.
         self._agreed_to_stop = False
 
     def fit(
@@ -159,7 +163,7 @@ class Trainer:
         with closing(self.pipeline.run(train)) as outputs:
             while self._train_batch(outputs):
                 step = self.pipeline.last_step
-                if not step.stepped:
+                if not step.stepped:  # The optimizer did not step, as when gradients are accumulating.
                     self._exit_if_preempted(step)
                     continue
                 state.step += 1

@@ -10,13 +10,15 @@ from typing import Any
 
 from trainpipe.comm import ranks
 
-_MOST_POINTS = 2000
-_MOST_UNREAD = 256
+_MOST_POINTS = 2000  # The curve of losses has at most this many points.
+_MOST_UNREAD = 256  # MeanLoss reads its losses from the device once this many have piled up.
 
 
 @dataclass
 class State:
     """How far a fit has come. It is the same on every rank, apart from the timers.
+
+    At each *report*, which comes every `report_every` steps, the ranks add up their rows and losses.
 
     Attributes:
         epoch: The number of finished epochs.

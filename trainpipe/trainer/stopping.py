@@ -12,7 +12,8 @@ from trainpipe.trainer.callbacks import Checkpoints
 from trainpipe.trainer.display import log
 from trainpipe.trainer.loop import Callback, Trainer
 
-_NEARLY_CONSTANT = 0.99  # A model whose normalised entropy is above this is no better than a constant.
+# Normalised entropy is the log loss over that of the best constant. Above this, a model is no better.
+_NEARLY_CONSTANT = 0.99
 
 
 class EarlyStopping(Callback):
@@ -22,8 +23,9 @@ class EarlyStopping(Callback):
     The best weights go to disk: beside the checkpoints of a Checkpoints callback, or else under TMPDIR.
 
     A click model may sit at the score of a constant for many epochs before it finds how features interact.
-    While its best evaluation is no better than that, it gets `plateau_patience` evaluations instead. It then
-    goes on to learn in steps, so afterwards it may wait twice as long as that took, up to the same limit.
+    While its best evaluation is no better than that, it gets `plateau_patience` evaluations instead. Such a
+    model goes on to improve in jumps, so afterwards its patience is twice the length of that plateau, up to
+    `plateau_patience`.
     """
 
     def __init__(
@@ -50,8 +52,8 @@ class EarlyStopping(Callback):
 
     def reset(self) -> None:
         self.best: dict[str, Any] | None = None  # This is the best evaluation, with its "step" and "epoch".
-        self._waited = 0
-        self._plateau = 0  # After so many evaluations, the best was still no better than a constant.
+        self._waited = 0  # This counts the evaluations since the last gain of more than `min_delta`.
+        self._plateau_length = 0  # This counts those at which the best was no better than a constant.
 
     def on_fit_start(self, trainer: Trainer) -> None:
         folders = (callback.folder for callback in trainer.callbacks if isinstance(callback, Checkpoints))
@@ -73,21 +75,23 @@ class EarlyStopping(Callback):
         if gain > 0 and math.isfinite(value):
             self.best = results
             self._keep(trainer)
-        self._plateau += self._on_plateau()
+        self._plateau_length += self._on_plateau()
         if self._waited >= self._patience_now():
             log.info("stopping: no better %s in %d evaluations", self.metric, self._waited)
             trainer.state.stop = True
 
     def _patience_now(self) -> int:
-        earned = min(2 * self._plateau, self.plateau_patience)
+        earned = min(2 * self._plateau_length, self.plateau_patience)
         if self._on_plateau():
             earned = self.plateau_patience
         return max(self.patience, earned)
 
     def _on_plateau(self) -> bool:
+        """Return whether the best evaluation so far is of a click model that is no better than a constant."""
         if self.best is None or self.best.get("auc_interval") is None:
             return False
-        return bool(self.best["normalized_entropy"] > _NEARLY_CONSTANT or self.best["auc_interval"][0] <= 0.5)
+        auc_may_be_chance = self.best["auc_interval"][0] <= 0.5
+        return bool(self.best["normalized_entropy"] > _NEARLY_CONSTANT or auc_may_be_chance)
 
     def _keep(self, trainer: Trainer) -> None:
         assert self._weights is not None and self.best is not None
@@ -108,12 +112,12 @@ class EarlyStopping(Callback):
             self._weights = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "waited": self._waited, "plateau": self._plateau}
+        return {"best": self.best, "waited": self._waited, "plateau": self._plateau_length}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best = state["best"]
         self._waited = state["waited"]
-        self._plateau = state.get("plateau", 0)
+        self._plateau_length = state.get("plateau", 0)
 
 
 class ReduceOnPlateau(Callback):
