@@ -164,9 +164,9 @@ def printed_by(folder, script, *arguments):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_readme_sample_learns(on_ranks, tmp_path, ranks):
     (tmp_path / "train.py").write_text(samples("README.md")[0])
-    for output in on_ranks(ranks, printed_by, tmp_path, "train.py"):
-        first, last = map(float, re.fullmatch(r"loss (\S+) -> (\S+)\n", output).groups())
-        assert last < first / 10
+    output = "".join(on_ranks(ranks, printed_by, tmp_path, "train.py"))
+    first, last = map(float, re.fullmatch(r"loss (\S+) -> (\S+)\n", output).groups())
+    assert last < first / 10
 
 
 def test_the_tutorial_prints_what_it_says(on_ranks, real_data, tmp_path):
