@@ -12,7 +12,7 @@ from torch import nn
 from trainpipe.tables.adapters.survey import Survey
 from trainpipe.tables.config import Table
 from trainpipe.tables.exchange.guesses import NOT_KNOWN_YET
-from trainpipe.tables.fused import FusedTable
+from trainpipe.tables.fused.table import FusedTable
 from trainpipe.tables.table import ShardedTable
 
 

@@ -1,6 +1,6 @@
 """Routes the gradients of a window, the batches of one optimizer step, to the table rows they belong to.
 
-The result is a sparse gradient for each fused table (see fused.py), which engine/update.py clips and applies.
+The result is a sparse gradient for each fused table (see fused/), which engine/update.py clips and applies.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ from trainpipe.comm.peers import Peers, Pending
 from trainpipe.tables.adapters.collection import Collection
 from trainpipe.tables.direct.reads import ShardGradients, WholeReads
 from trainpipe.tables.exchange.lookup import Lookup, Returned
-from trainpipe.tables.fused import FusedTable, SparseGradient, a_bag_each, reached_ids
+from trainpipe.tables.fused.gradient import SparseGradient, a_bag_each, reached_ids
+from trainpipe.tables.fused.table import FusedTable
 from trainpipe.tables.kernels.base import BagGradients, concat_bags
 from trainpipe.tables.operators import refuse_reading
 from trainpipe.tables.table import ShardedTable

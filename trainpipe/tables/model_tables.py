@@ -31,7 +31,7 @@ from trainpipe.tables.exchange.lookup import Lookup, Wiring
 from trainpipe.tables.exchange.outbox import Outbox
 from trainpipe.tables.exchange.serving import Server
 from trainpipe.tables.explain import Counts, explain
-from trainpipe.tables.fused import SparseGradient
+from trainpipe.tables.fused.gradient import SparseGradient
 from trainpipe.tables.gradients import TableGradients
 from trainpipe.tables.optim.declarations import groups_of, move_state, parts
 from trainpipe.tables.optim.kinds import NEEDS_WHOLE_ROWS, kind_of, needs_whole_rows

@@ -19,7 +19,7 @@ from tests.oracle import (
 )
 from tests.trainpipe.engine.test_contract import Fragile
 from trainpipe import checkpoint
-from trainpipe.tables import fused
+from trainpipe.tables.fused import table as fused_table
 from trainpipe.tables.optim import kinds
 from trainpipe.tables.optim.base import RowOptimizer, State
 from trainpipe.tables.optim.rules import SGDRule
@@ -110,7 +110,7 @@ def decays_touched_rows(plan):
     plain = Plain(with_sparse_gradients(copy.deepcopy(model)), optimizers=optimizers)
     with (
         mock.patch.object(SGDRule, "step", step),
-        mock.patch.object(fused.NativeKernel, "can_train", lambda *_: False),
+        mock.patch.object(fused_table.NativeKernel, "can_train", lambda *_: False),
     ):
         pipeline = build(model, "sgd", plan, grad_accum=2)
         list(pipeline.run(data[rank()]))
@@ -143,7 +143,7 @@ class MirroredStore(RowStore):
 
 def test_a_store_whose_slots_are_not_its_rows():
     data, plain = make_data([5]), Plain(Model(), clip_norm=0.3)
-    with mock.patch.object(fused, "ResidentStore", MirroredStore):
+    with mock.patch.object(fused_table, "ResidentStore", MirroredStore):
         pipeline = build(Model(), grad_accum=2, clip_norm=0.3)
     list(pipeline.run(data[0]))
     assert torch.equal(table_parameters(pipeline.model)[0], table_parameters(Model())[0])
@@ -153,7 +153,7 @@ def test_a_store_whose_slots_are_not_its_rows():
 def test_an_id_map_hears_of_every_lookup_and_how_its_window_ended():
     events = []
 
-    class Recording(fused.IdMap):
+    class Recording(fused_table.IdMap):
         def rows_of(self, ids, training):
             events.append("train" if training else "evaluate")
             return ids
@@ -166,7 +166,7 @@ def test_an_id_map_hears_of_every_lookup_and_how_its_window_ended():
 
     data = make_data([2])[0]
     data[1].dense[0, 0] = torch.nan
-    with mock.patch.object(fused, "IdMap", Recording):
+    with mock.patch.object(fused_table, "IdMap", Recording):
         pipeline = build(Fragile(), skip_nonfinite=True)
     list(pipeline.run(data))
     pipeline.model.eval()
@@ -175,11 +175,11 @@ def test_an_id_map_hears_of_every_lookup_and_how_its_window_ended():
 
 
 def test_the_rows_that_an_id_map_gives_are_those_that_train():
-    class FirstRow(fused.IdMap):
+    class FirstRow(fused_table.IdMap):
         def rows_of(self, ids, training):
             return torch.zeros_like(ids)
 
-    with mock.patch.object(fused, "IdMap", FirstRow), build(Model()) as pipeline:
+    with mock.patch.object(fused_table, "IdMap", FirstRow), build(Model()) as pipeline:
         list(pipeline.run(make_data([2])[0]))
     moved = (
         pipeline.model.sequences.state_dict()["embeddings.history.weight"] != table_parameters(Model())[-1]

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from trainpipe.comm.peers import Peers
 from trainpipe.streams import Streams
 from trainpipe.tables.adapters.collection import Collection
-from trainpipe.tables.fused import FusedTable, fuse, kernel_for_copies
+from trainpipe.tables.fused.grouping import fuse
+from trainpipe.tables.fused.table import FusedTable, kernel_for_copies
 from trainpipe.tables.kernels.base import Kernel
 
 

@@ -33,7 +33,7 @@ from trainpipe.tables.exchange.layout import Layout
 from trainpipe.tables.exchange.outbox import Asked, Outbox, arrivals
 from trainpipe.tables.exchange.replies import Replies, Timer
 from trainpipe.tables.exchange.routing import Request
-from trainpipe.tables.fused import FusedTable
+from trainpipe.tables.fused.table import FusedTable
 from trainpipe.tables.kernels.base import BagGradients, Bags, concat_bags, split_bags
 
 

@@ -1,6 +1,6 @@
 """Collects the bags of ids that a rank sends in one lookup, by destination, and counts them.
 
-The destinations are fused tables (tables/fused.py). The counts are sent first, so that the owning ranks know
+The destinations are fused tables (tables/fused/). The counts are sent first, so that the owning ranks know
 how much to receive.
 """
 

@@ -19,7 +19,7 @@ from trainpipe.comm.peers import Pending
 from trainpipe.tables.exchange.calls import ModuleCall
 from trainpipe.tables.exchange.layout import Address, Layout
 from trainpipe.tables.exchange.outbox import Asked, Outbox
-from trainpipe.tables.fused import sum_by_row
+from trainpipe.tables.fused.gradient import sum_by_row
 from trainpipe.tables.kernels.base import BagGradients, Bags, Kernel, reached_bags, split_bags
 
 Timer = Callable[[], AbstractContextManager[Any]]

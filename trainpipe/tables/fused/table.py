@@ -8,8 +8,6 @@ id --IdMap--> row --RowStore--> slot --Kernel--> a pooled vector, or a step by t
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,16 +15,13 @@ import torch
 from torch import Tensor
 
 from trainpipe.streams import Streams
-from trainpipe.tables.adapters.collection import Collection
-from trainpipe.tables.kernels.base import BagGradients, Bags, Kernel, ShardStep, reached_bags
+from trainpipe.tables.kernels.base import Bags, Kernel
 from trainpipe.tables.kernels.gpu import kernel_for_a_gpu
 from trainpipe.tables.kernels.native import NativeKernel
 from trainpipe.tables.kernels.reference import TorchKernel
-from trainpipe.tables.optim.base import Factors, RowOptimizer
-from trainpipe.tables.optim.rules import SGDRule
-from trainpipe.tables.random import salt_of
+from trainpipe.tables.optim.base import RowOptimizer
 from trainpipe.tables.store.id_map import NO_ROW, IdMap
-from trainpipe.tables.store.memory import end_to_end, on_huge_pages
+from trainpipe.tables.store.memory import on_huge_pages
 from trainpipe.tables.store.row_store import ResidentStore, RowStore, Shard, Slots
 from trainpipe.tables.table import ShardedTable
 
@@ -202,149 +197,8 @@ def kernel_for_copies(width: int, streams: Streams) -> Kernel:
     )
 
 
-def a_bag_each(ids: Tensor, fused: FusedTable) -> Bags:
-    ones = torch.ones_like(ids)
-    return Bags(ids, ones, ones.float() if fused.weighted else None)
-
-
 def only(bags: Bags, kept: Tensor) -> Bags:
     """Return the same bags, with only the ids that are `kept`."""
     so_far = torch.nn.functional.pad(kept.cumsum(0), (1, 0))[bags.lengths.cumsum(0)]
     lengths = so_far.diff(prepend=so_far.new_zeros(1))
     return Bags(bags.ids[kept], lengths, None if bags.weights is None else bags.weights[kept])
-
-
-def reached_ids(bags: Bags, gradients: Sequence[BagGradients]) -> Tensor | None:
-    """Return for each id 1 if the backward reached its bag and 0 if not, or None if it reached all bags."""
-    if (by_bag := reached_bags(gradients)) is None:
-        return None
-    return by_bag.to(bags.ids.device).repeat_interleave(bags.lengths, output_size=len(bags.ids))
-
-
-def sum_by_row(
-    kernel: Kernel, bags: Bags, runs: Any, gradients: Sequence[BagGradients], rows: int
-) -> BagGradients:
-    """Sum the bags' gradients into one float32 gradient for each of the `rows` rows.
-
-    The result also flags the rows that the backward reached, unless it reached every bag.
-    """
-    sums = bags.ids.new_zeros(rows, gradients[0].values.shape[1], dtype=torch.float32)
-    if rows:  # SGD at a rate of -1 turns a table of zeros into the gradient.
-        kernel.update(runs, gradients, Slots(sums, {}, [rows]), SGDRule(), [ShardStep(Factors(-1.0))])
-    if (reached := reached_ids(bags, gradients)) is None:
-        return BagGradients(sums)
-    return BagGradients(sums, sums.new_zeros(rows).index_add_(0, bags.ids, reached).clamp_(max=1))
-
-
-class SparseGradient:
-    """A window's whole gradient for one fused table, sorted by row. `runs` are those of `table.prepare`."""
-
-    def __init__(
-        self, table: FusedTable, located: Bags, runs: Any, gradients: Sequence[BagGradients]
-    ) -> None:
-        self._table = table
-        self._kernel = table.kernel
-        self._located = located
-        self._gradients = gradients
-        self._runs = runs
-        self.replicated = table.replicated
-
-    @property
-    def tables(self) -> list[ShardedTable]:
-        """The table of each shard."""
-        return [table for table, _ in self._table.members]
-
-    def squared_norms(self) -> Tensor:
-        """Return the squared norm of each shard's gradient."""
-        return self._kernel.squared_norms(self._runs, self._gradients, self._table.store.slots.ends)
-
-    def step(self, scale: Tensor | float) -> None:
-        """Step the rows that the gradient touches, by the table's row optimizer."""
-        fused = self._table
-        steps = []
-        assert fused.optimizer is not None
-        known: dict[tuple[float, int], tuple[Factors, int]] = {}  # Most tables share a rate and a step.
-        for (table, shard), start in zip(fused.members, fused.starts, strict=True):
-            assert table.rate is not None
-            lr = table.rate()
-            step = 1
-            if table.counts_steps:
-                step += table.steps
-            if (lr, step) not in known:
-                known[lr, step] = fused.optimizer.factors(lr, step), salt_of(fused.optimizer.seed, step)
-            steps.append(ShardStep(*known[lr, step], shard.row - start, shard.column))
-            if table.rows.cache is not None and table.trains:
-                table.rows.cache.before_step()
-        self._kernel.update(self._runs, self._gradients, fused.store.slots, fused.optimizer, steps, scale)
-        fused.log_step(self._located.ids)
-
-    def as_dense(self) -> tuple[Tensor, Tensor | None]:
-        """Return the gradient as a float32 row for each slot, and the flags of `sum_by_row`."""
-        slots = self._table.store.slots.ends[-1]
-        return sum_by_row(self._kernel, self._located, self._runs, self._gradients, slots)
-
-    def dense_and_touched(self) -> tuple[Tensor, Tensor]:
-        """Return the rows of `as_dense`, and for each slot 1 if the backward reached it."""
-        dense, touched = self.as_dense()
-        if touched is None:
-            touched = dense.new_zeros(len(dense)).index_fill_(0, self._located.ids, 1)
-        return dense, touched
-
-    def add_to_grad(self, used: set[ShardedTable]) -> None:
-        """Add the gradient to `.grad` of the tables in `used`, for an ordinary optimizer."""
-        slots = self._table.store.slots
-        dense = self.as_dense()[0].to(slots.weight.dtype)
-        by_table: dict[ShardedTable, dict[tuple[int, int], Tensor]] = defaultdict(dict)
-        for (table, shard), own in zip(self._table.members, dense.tensor_split(slots.ends[:-1]), strict=True):
-            if table in used:
-                by_table[table][shard.row, shard.column] = own
-        for table, by_shard in by_table.items():
-            table.add_to_grad(by_shard)
-
-
-def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
-    """Join this rank's shards of one module into as few fused tables as their memory allows."""
-    # The allocations are numbered as they come, so that the order is the same in every run.
-    storages: dict[object, int] = {}
-
-    def place_in_memory(member: Member) -> tuple[int, int]:
-        weight = member.shard.weight
-        cache = member.table.rows.cache
-        if cache is not None:
-            return storages.setdefault(id(cache.memory), len(storages)), cache.slots.start
-        if member.table.rows.is_mapped:  # Those with equal traits will move into one arena.
-            return storages.setdefault(_traits(member), len(storages)), 0
-        return storages.setdefault(weight.untyped_storage().data_ptr(), len(storages)), weight.data_ptr()
-
-    members = [Member(table, shard) for table in collection.tables for shard in table.rows.shards()]
-    runs: list[list[Member]] = []
-    for member in sorted(members, key=place_in_memory):
-        if runs and _continues(runs[-1][-1], member):
-            runs[-1].append(member)
-        else:
-            runs.append([member])
-    return [FusedTable(run, collection.has_id_weights, streams) for run in runs]
-
-
-def _traits(member: Member) -> tuple[object, ...]:
-    """Return what the shards of one fused table must have in common."""
-    table, shard = member
-    traits = shard.weight.shape[1], shard.weight.dtype, table.rule, table.replicated
-    if table.rows.is_mapped:
-        return *traits, *table.rows.columns.items()
-    return traits
-
-
-def _continues(before: Member, after: Member) -> bool:
-    """Say whether the shard `after` can follow the other in one fused table."""
-    if _traits(before) != _traits(after):
-        return False
-    if before.table.finds_slots_on_host or after.table.finds_slots_on_host:
-        first = before.table.rows.cache
-        second = after.table.rows.cache
-        if first is None or second is None:
-            return first is second and after.table.rows.is_mapped
-        return first.memory is second.memory and first.slots.stop == second.slots.start
-    if not end_to_end([before.shard.weight, after.shard.weight]):
-        return False
-    return all(end_to_end([tensor, after.shard.state[name]]) for name, tensor in before.shard.state.items())
