@@ -1,7 +1,8 @@
 """Allocates and initialises tables for `shard`, as their plan and the cache's budget call for.
 
 A *resident* table is stored on the device. A *cached* one is stored off it, and has only the rows in use
-there. A *lazy* table stores only the rows that have been used.
+there. A *lazy* table stores only the rows that have been used. Shards that lie end to end in memory can be
+*fused*, which gives them one lookup and one update.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from trainpipe.tables import filling
 from trainpipe.tables.adapters.collection import Collection, Start
 from trainpipe.tables.leaves import as_table_leaf
 from trainpipe.tables.optim.base import RowOptimizer
-from trainpipe.tables.packing import room_for
+from trainpipe.tables.packing import adjacent_matrices
 from trainpipe.tables.store.budget import Cache, Share, bytes_each, row_bytes
 from trainpipe.tables.store.dense_rows import DenseRows
 from trainpipe.tables.store.initializer import Initializer
@@ -41,15 +42,16 @@ class Allocation:
     start: Start  # This and `seed` initialise the table, if it is on the meta device.
     placement: Placement
     seed: int = 0
-    rule: RowOptimizer | None = None
+    rule: RowOptimizer | None = None  # This optimizer will update the rows that are looked up.
     is_replica: bool = False
     is_lazy: bool = False
     share: Share | None = None  # This is its part of the cache, if it is cached.
     slots: Any = None  # These are the CacheSlots of that share, on a rank that has a shard.
-    rooms: list[Tensor] = field(default_factory=list)  # Its shards go here, if they are resident.
+    shard_memory: list[Tensor] = field(default_factory=list)  # Its shards go here, if they are resident.
 
     @property
     def is_whole(self) -> bool:
+        """Whether the table will be an ordinary parameter on this rank's device."""
         return not (self.placement.is_sharded or self.is_lazy or self.share is not None)
 
     def weight_column(self) -> Column:
@@ -76,7 +78,7 @@ def check(allocations: Sequence[Allocation], device: torch.device, cache: Cache 
                 f'table "{each.table.name}" is mapped or cached, and cannot have several shards on one rank'
             )
     if cache is not None:
-        _divide(cache, allocations)
+        _divide_budget(cache, allocations)
     for each in allocations:
         is_copied = each.placement.is_sharded or (each.share is None and device.type != "cpu")
         if is_copied and each.table.is_whole and (path := mapped_file(each.table.parameter)) is not None:
@@ -86,7 +88,7 @@ def check(allocations: Sequence[Allocation], device: torch.device, cache: Cache 
             )
 
 
-def _divide(cache: Cache, allocations: Sequence[Allocation]) -> None:
+def _divide_budget(cache: Cache, allocations: Sequence[Allocation]) -> None:
     """Give a share of the cache's budget to each table that does not fit on the device.
 
     A replicated table is never cached, because each step touches all of its rows.
@@ -96,17 +98,25 @@ def _divide(cache: Cache, allocations: Sequence[Allocation]) -> None:
     for each in allocations:
         rows = sum(len(block.rows) for block in each.placement.own)
         if each.table.rows.is_mapped and each.placement.blocks:
+            # A mapped shard's block is one hash bucket, which gets an even part of the table's rows.
             rows *= -(-each.table.config.rows // len(each.placement.blocks))
         column = each.weight_column()
         bytes_a_row[each] = row_bytes(column, each.state_columns(column.width))
         sizes[each] = rows * bytes_a_row[each]
-    wanted = [size for each, size in sizes.items() if not each.is_replica]
-    fixed = sum(sizes.values()) - sum(wanted)
-    most = bytes_each(cache.bytes - fixed, wanted)
+    cacheable_sizes = [size for each, size in sizes.items() if not each.is_replica]
+    replica_bytes = sum(sizes.values()) - sum(cacheable_sizes)
+    most_bytes = bytes_each(cache.bytes - replica_bytes, cacheable_sizes)
     for each, size in sizes.items():
-        if size > most and not each.is_replica:
+        if size > most_bytes and not each.is_replica:
             size_of_row = bytes_a_row[each]
-            each.share = Share(each.table.name, most // size_of_row, size_of_row, cache.bytes, wanted, fixed)
+            each.share = Share(
+                table=each.table.name,
+                rows=most_bytes // size_of_row,
+                row_bytes=size_of_row,
+                budget=cache.bytes,
+                wanted=cacheable_sizes,
+                fixed=replica_bytes,
+            )
 
 
 def allocate(allocations: Sequence[Allocation], device: torch.device, cache: Cache | None) -> None:
@@ -125,11 +135,11 @@ def allocate(allocations: Sequence[Allocation], device: torch.device, cache: Cac
         else:
             rows = _dense_rows(each, device, folder)
         each.table.replace_rows(rows, each.is_whole)
-        each.rooms = []
+        each.shard_memory = []
         if not each.is_whole or each.table.config.dtype.itemsize == 2:
             as_table_leaf(each.table.module)
         if file is not None:
-            file.let_go()
+            file.unmap_pages()
 
 
 def _allocate_caches(allocations: Sequence[Allocation], device: torch.device) -> None:
@@ -138,19 +148,19 @@ def _allocate_caches(allocations: Sequence[Allocation], device: torch.device) ->
     for each in allocations:
         if each.share is not None:
             alike[each.weight_column(), each.rule, each.table.rows.is_mapped, each.is_lazy].append(each)
-    for (column, *_), same in alike.items():
+    for (column, *_), group in alike.items():
         from trainpipe.tables.store.cache import CacheSlots  # These import NumPy, which others do without.
         from trainpipe.tables.store.cache_memory import CacheMemory
 
-        shares = [each.share for each in same if each.share is not None]
+        shares = [each.share for each in group if each.share is not None]
         memory = CacheMemory(
-            column, same[0].state_columns(column.width), [each.rows for each in shares], device
+            column, group[0].state_columns(column.width), [each.rows for each in shares], device
         )
-        for each, share, end in zip(same, shares, memory.slots.ends, strict=True):
+        for each, share, end in zip(group, shares, memory.slots.ends, strict=True):
             each.slots = CacheSlots(share, memory, end - share.rows)
 
 
-def _stays(each: Allocation, device: torch.device) -> bool:
+def _keeps_its_memory(each: Allocation, device: torch.device) -> bool:
     """Say whether the table can keep its memory: it is unsharded, and has the right device and dtype."""
     weight = each.table.parameter
     is_in_place = (weight.device, weight.dtype) == (device, each.table.config.dtype)
@@ -161,43 +171,43 @@ def _allocate_resident(allocations: Sequence[Allocation], device: torch.device) 
     """Allocate the uncached shards. Those that could be fused lie end to end, so they never move again."""
     alike = defaultdict(list)
     for each in allocations:
-        if each.is_lazy or each.share is not None or _stays(each, device):
+        if each.is_lazy or each.share is not None or _keeps_its_memory(each, device):
             continue
         if each.collection.plain:
             module = None
         else:
             module = each.collection
-        each.rooms = [torch.empty(0)] * len(each.placement.own)
+        each.shard_memory = [torch.empty(0)] * len(each.placement.own)
         for number, block in enumerate(each.placement.own):
             column = Column(len(block.columns), each.table.config.dtype)
             traits = module, each.rule, each.is_replica, each.table.parameter.requires_grad
             alike[column, traits].append((each, number))
     for (column, _), shards in alike.items():
         heights = [len(each.placement.own[number].rows) for each, number in shards]
-        for (each, number), room in zip(shards, room_for(heights, column, device), strict=True):
-            each.rooms[number] = room
+        for (each, number), memory in zip(shards, adjacent_matrices(heights, column, device), strict=True):
+            each.shard_memory[number] = memory
 
 
 def _dense_rows(each: Allocation, device: torch.device, folder: Any) -> Rows:
     table = each.table
-    whole = table.parameter.detach()
+    original = table.parameter.detach()
     if each.share is None:
         place = device
     else:
         place = _HOST
-    rows = DenseRows(table.name, whole.shape, each.placement, table.config.dtype, place)
+    rows = DenseRows(table.name, original.shape, each.placement, table.config.dtype, place)
     rows.folder = folder
-    stays = _stays(each, place) and (folder is None or mapped_file(whole) is not None)
-    if stays:
-        rows.tensors[WEIGHT] = [whole]
+    keeps_memory = _keeps_its_memory(each, place) and (folder is None or mapped_file(original) is not None)
+    if keeps_memory:
+        rows.tensors[WEIGHT] = [original]
     elif each.share is None:
-        rows.tensors[WEIGHT] = each.rooms
+        rows.tensors[WEIGHT] = each.shard_memory
     else:
         rows.tensors[WEIGHT] = [rows.allocate(own, rows.columns[WEIGHT], place) for own in each.placement.own]
 
-    if not whole.is_meta:
-        if each.is_replica or not stays:
-            filling.copy_rows(rows, whole, from_rank_0=each.is_replica or each.placement.is_sharded)
+    if not original.is_meta:
+        if each.is_replica or not keeps_memory:
+            filling.copy_rows(rows, original, from_rank_0=each.is_replica or each.placement.is_sharded)
     elif callable(each.start):
         for shard in rows.tensors[WEIGHT]:
             each.start(shard)
@@ -205,7 +215,7 @@ def _dense_rows(each: Allocation, device: torch.device, folder: Any) -> Rows:
         _initialise(rows, each)
     if each.slots is not None:
         rows.set_state(each.state_columns(rows.shape[1]))
-        rows.put_behind(each.slots)
+        rows.put_behind_cache(each.slots)
     return rows
 
 
@@ -237,7 +247,7 @@ def _lazy_rows(each: Allocation, device: torch.device, folder: Any) -> Rows:
     if each.slots is None:
         rows.move_to(device)
     else:
-        rows.put_behind(each.slots, folder)
+        rows.put_behind_cache(each.slots, folder)
     if not old.is_mapped:
         _initialise(rows, each)
         return rows

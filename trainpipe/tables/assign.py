@@ -42,7 +42,8 @@ def exact_rule(optimizer_class: type, group: dict[str, Any], dtype: torch.dtype)
     torch's Adam has none, for example, because its momentum also moves rows that were not looked up.
     """
     with suppress(ValueError):
-        rule = row_optimizer(sparse_form(kind_of(optimizer_class), "", group))
+        rule = row_optimizer(sparse_form(kind_of(optimizer_class), name="", settings=group))
+        # torch's own classes would decay every row, and would not round half precision stochastically.
         if is_ours(optimizer_class) or not (rule.weight_decay or dtype in HALF):
             return rule
     return None
@@ -56,19 +57,19 @@ def _first_rate(group: dict[str, Any]) -> float:
 def follow_declarations(table: ShardedTable) -> None:
     """Have the table train by the optimizers that are declared on its parameter, if there are any."""
     weight = table.parameter
-    if not (found := declarations(weight)):
+    if not (attached := declarations(weight)):
         return
     if isinstance(weight, Weight):
         replace_declaration(table, as_fused(table))
         return
     # torchrec's optimizer classes are placeholders that cannot step, so a real one takes their place.
     if not declared(weight):
-        declare(weight, [found[0].plain()])
+        declare(weight, [attached[0].plain()])
     if table.optimizer is not None:
         table.set_rule(None)
         table.rate = None
     instance, *others = declared(weight)
-    if others:
+    if others:  # No one rule can stand for several optimizers.
         table.set_rule(None)
         table.rate = None
         return
@@ -99,7 +100,7 @@ def as_fused(table: ShardedTable) -> TableOptimizer:
     except ValueError as reason:
         raise NotImplementedError(f'table "{table.name}" cannot be sharded: {reason}') from None
     is_exact = exact_rule(declaration.optimizer_class, settings, torch.float32) is not None
-    if row_optimizer(chosen).is_lazy and not is_exact:
+    if row_optimizer(chosen).moves_on_zero_gradient and not is_exact:
         warnings.warn(
             f"{declaration.optimizer_class.__name__} steps only the rows that were looked up here, as "
             "fbgemm's does, but every row of an ordinary table in one process; for the same weights "
@@ -128,7 +129,8 @@ def borrow_rule(table: ShardedTable, optimizer: Any) -> None:
     """Have the kernels update a sharded, mapped or cached table in place of the pipeline's optimizer.
 
     This happens only if the table has no table optimizer, and a sparse update gives the same weights. The
-    pipeline's optimizer, the table's `lender`, still supplies the learning rate and shows the state.
+    pipeline's optimizer becomes the table's `lender`: it still supplies the learning rate, and the table's
+    state appears in its `state`.
     """
     if not isinstance(table.parameter, Weight) or table.optimizer is not None:
         return

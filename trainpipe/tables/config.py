@@ -64,6 +64,7 @@ class Table:
 
     @property
     def bound(self) -> float:
+        """The weights start uniform between minus and plus this number."""
         if self.init_range is None:
             return self.rows**-0.5
         return self.init_range

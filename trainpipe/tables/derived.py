@@ -153,9 +153,10 @@ class Reshaped(DerivedTensor):
 
         return tree_map_only(Tensor, wrapped, operator(layout, *args[1:], **kwargs))
 
-    def within(self, whole: Tensor) -> Tensor:
+    def within(self, base_copy: Tensor) -> Tensor:
         """Return this view of a contiguous copy of `base`."""
-        return whole.as_strided(self.shape, self.stride(), whole.storage_offset() + self.storage_offset())
+        offset = base_copy.storage_offset() + self.storage_offset()
+        return base_copy.as_strided(self.shape, self.stride(), offset)
 
     def value(self) -> Tensor:
         return self.within(self.base.read().contiguous())
@@ -175,10 +176,10 @@ class Reshaped(DerivedTensor):
                 return written[0]
             return result
         target = written[0]
-        whole = target.base.read().clone(memory_format=torch.contiguous_format)
+        base_copy = target.base.read().clone(memory_format=torch.contiguous_format)
         args, kwargs = tree_map_only(
-            Reshaped, lambda each: each.within(whole) if each is target else each, (args, kwargs)
+            Reshaped, lambda each: each.within(base_copy) if each is target else each, (args, kwargs)
         )
         operator(*args, **kwargs)
-        target.base.copy_(whole)
+        target.base.copy_(base_copy)
         return target

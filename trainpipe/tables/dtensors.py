@@ -1,6 +1,6 @@
 """Presents the dense parameters that FSDP2 has sharded, which are DTensors, in the form checkpoints need.
 
-A matrix is stored block by block, like a sharded table. Any other tensor is small, and is stored whole.
+A matrix is stored block by block, like a sharded table. Any other tensor is small, and is stored in full.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def rows_of_matrix(matrix: Any, name: str = "") -> DenseRows:
     return rows
 
 
-def fill(target: Any, whole: Tensor) -> None:
-    """Copy this rank's part of a whole tensor into a DTensor."""
+def fill(target: Any, full: Tensor) -> None:
+    """Copy this rank's part of a full tensor into a DTensor."""
     own = tuple(slice(each.start, each.stop) for each in own_ranges(target))
-    target.detach().to_local().copy_(whole[own])
+    target.detach().to_local().copy_(full[own])

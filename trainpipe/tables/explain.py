@@ -19,13 +19,13 @@ from trainpipe.tables.table import ShardedTable
 class Counts(NamedTuple):
     """The counts of how the model has used its tables on this rank."""
 
-    # Each module's calls are counted by the reason that they were not prepared.
+    # Each module's calls are counted by the reason that they were not looked up ahead; None if they were.
     calls: Mapping[nn.Module, Counter[str | None]]
-    direct: Mapping[ShardedTable, Counter[str]]  # A table's `weight` is "read" whole, or "summed" over.
+    direct: Mapping[ShardedTable, Counter[str]]  # A table's `weight` is "read" in full, or "summed" over.
 
 
 def explain(
-    found: Survey,
+    survey: Survey,
     counts: Counts,
     prefetch: int,
     fused: Sequence[FusedTable],
@@ -33,7 +33,7 @@ def explain(
 ) -> str:
     """Describe each table module in a line, and then each of its tables."""
     lines = []
-    for collection in found.collections:
+    for collection in survey.collections:
         for module in collection.modules:
             tables = [table for table in collection.tables if table.module is module or not collection.plain]
             if collection.plain:
@@ -53,7 +53,7 @@ def explain(
                 ]
                 lines.append(f"  {table.name}: {', '.join(facts)}")
                 lines += _direct_use(table.config, counts.direct.get(table, Counter()))
-    for each in found.unserved:
+    for each in survey.unserved:
         lines.append(
             f"{each.path or 'model'}: not overlapped, and trained like a dense layer: {each.obstacle}"
         )
@@ -114,7 +114,7 @@ def _training(table: ShardedTable) -> str:
     if not table.parameter.requires_grad:
         return "frozen"
     if table.rule is not None:
-        if table.rule.is_lazy:
+        if table.rule.moves_on_zero_gradient:
             lazy = " (only the rows looked up move, as in fbgemm)"
         else:
             lazy = ""

@@ -27,24 +27,24 @@ def set_aside(weights: Sequence[Tensor], device: torch.device) -> ScratchFile | 
         if is_in_memory(folder := tempfile.gettempdir()):
             return None
         file = ScratchFile(folder, read_in_order=True)
-        room = file.tensor([sum(sizes)], torch.uint8)
+        in_file = file.tensor([sum(sizes)], torch.uint8)
     except OSError:  # The disk is full, or there is none to write to. The memory may be enough for both.
         return None
-    for weight, its_room in zip(weights, room.split(sizes), strict=True):
-        moved = its_room[: weight.nbytes].view(weight.dtype).view(weight.shape)
+    for weight, its_bytes in zip(weights, in_file.split(sizes), strict=True):
+        moved = its_bytes[: weight.nbytes].view(weight.dtype).view(weight.shape)
         copy_rows(DenseRows.of(moved), weight.detach(), from_rank_0=False)
         weight.data = moved
-        file.let_go()
+        file.unmap_pages()
     return file
 
 
-def copy_rows(rows: Rows, whole: Tensor, from_rank_0: bool) -> None:
+def copy_rows(rows: Rows, unsharded: Tensor, from_rank_0: bool) -> None:
     """Copy an unsharded table into this rank's shards.
 
     With `from_rank_0`, every rank must call this, even one that has no shard.
     """
-    for some in blocks(len(whole), whole[:1].nbytes):
-        values = whole[some]
+    for some in blocks(len(unsharded), unsharded[:1].nbytes):
+        values = unsharded[some]
         if from_rank_0:
             values = ranks.broadcast(values, 0, dist.group.WORLD)  # type: ignore[arg-type]
         rows.write(RowBlock(range(some.start, some.stop), {WEIGHT: values}))

@@ -15,7 +15,7 @@ from trainpipe.comm.peers import Peers, Pending
 from trainpipe.tables.adapters.collection import Collection
 from trainpipe.tables.direct.reads import ShardGradients, WholeReads
 from trainpipe.tables.exchange.lookup import Lookup, Returned
-from trainpipe.tables.fused.gradient import SparseGradient, a_bag_each, reached_ids
+from trainpipe.tables.fused.gradient import SparseGradient, one_bag_per_id, reached_ids
 from trainpipe.tables.fused.table import FusedTable
 from trainpipe.tables.kernels.base import BagGradients, concat_bags
 from trainpipe.tables.operators import refuse_reading
@@ -36,22 +36,23 @@ class TableGradients:
         self._torchrecs_replicas = [table for table in by_torchrec if table.is_whole]
         self._unreadable = [table for table in tables if table.is_external or table.finds_slots_on_host]
         self._sharded_dense = [table for table in tables if table.rule is None and not table.is_whole]
-        self._counting = [table for table in tables if table.counts_steps]
-        self._used: set[ShardedTable] = set()
+        self._counting_steps = [table for table in tables if table.counts_steps]
+        self._used: set[ShardedTable] = set()  # A backward of this window has reached these tables.
 
     def send(self, lookups: Sequence[Lookup], boost: float) -> Pending[list[SparseGradient]]:
         """Start sending the gradients to their owners. The result has those for sparse updates.
 
         Other tables get `.grad`: replicated ones on return, ready to be summed like any dense gradient, and
-        the rest once the result has been waited for.
+        the rest once the result has been waited for. The gradients travel multiplied by `boost`, so that they
+        do not underflow as float16.
         """
         self._refuse_direct_reads()
         self._used = {table for lookup in lookups for call in lookup.calls for table in call.used_tables()}
         pending = [lookup.send_gradients(boost) for lookup in lookups]
-        of_whole_reads = self._reads.send_gradients()
+        of_full_reads = self._reads.send_gradients()
         self._separate_gradients()
         own = [each for lookup in lookups for each in lookup.own_gradients(replicated=True)]
-        replicas = self._by_table(own + self._read_directly(replicated=True))
+        replicas = self._by_fused_table(own + self._read_directly(replicated=True))
         summed = self._sum_over_ranks(replicas)
         direct = self._read_directly(replicated=False)
         used_elsewhere = self._tell_what_was_used()
@@ -59,8 +60,8 @@ class TableGradients:
         def result() -> list[SparseGradient]:
             returned = [each for wait in pending for each in wait()]
             self._used |= used_elsewhere()
-            returned += self._of_shards(of_whole_reads())
-            sparse = self._by_table(returned + direct + summed())
+            returned += self._of_shards(of_full_reads())
+            sparse = self._by_fused_table(returned + direct + summed())
             for table in self._sharded_dense:  # Momentum moves a shard even if none of the ids were its own.
                 has_parameter = table.rows.placement.own or not table.is_external
                 if table in self._used and has_parameter and table.parameter.grad is None:
@@ -71,7 +72,7 @@ class TableGradients:
 
     def count_step(self) -> None:
         """Count a step for each table that had a gradient, as torch does."""
-        for table in self._counting:
+        for table in self._counting_steps:
             if table in self._used:
                 table.steps += 1
 
@@ -80,9 +81,9 @@ class TableGradients:
 
         It covers only the tables that count their steps, and the sharded ones that take a dense gradient.
         """
-        tables = self._sharded_dense + self._counting
+        tables = self._sharded_dense + self._counting_steps
         if not (tables and self._peers.others):
-            return set
+            return set  # This is a Pending whose result is empty.
         used: list[float] = [table in self._used for table in tables]
         wait = self._peers.tell("telling which tables were used", [used] * self._peers.size)
         return lambda: {p for flags in wait() for p, flag in zip(tables, flags, strict=True) if flag}
@@ -106,7 +107,7 @@ class TableGradients:
             if table.trains:
                 table.parameter.grad = gradient
 
-    def _by_table(self, returned: Iterable[Returned]) -> dict[int, SparseGradient]:
+    def _by_fused_table(self, returned: Iterable[Returned]) -> dict[int, SparseGradient]:
         """Join the gradients that several lookups returned into one SparseGradient for each fused table.
 
         A table without a row optimizer gets its gradient in `.grad` instead.
@@ -123,18 +124,19 @@ class TableGradients:
                 wanted = fused.trains
             if not wanted:
                 continue
+            # A table with ids="map" gives rows to the ids that the backward has reached.
             for part in parts if fused.is_mapped else ():
                 assert part.asked is not None
                 reached = reached_ids(part.asked, part.gradients)
                 fused.id_map.saw(part.asked.ids if reached is None else part.asked.ids[reached > 0])
             located = concat_bags([part.located for part in parts])
-            ahead = None
+            sorted_ahead = None
             if len(parts) == 1:
-                ahead = parts[0].runs
-            if ahead is None:
+                sorted_ahead = parts[0].runs
+            if sorted_ahead is None:
                 runs = fused.prepare(located)
             else:
-                runs = ahead.take()
+                runs = sorted_ahead.take()
             gradient = SparseGradient(fused, located, runs, [g for part in parts for g in part.gradients])
             if fused.optimizer is None:
                 gradient.add_to_grad(self._used)
@@ -146,7 +148,7 @@ class TableGradients:
         """Start summing the gradients of replicas that have a row optimizer, with the rows they touched."""
         replicas = {n: f for n, f in enumerate(self._fused) if f.replicated and f.optimizer and f.trains}
         if not replicas:
-            return list
+            return list  # This is a Pending whose result is empty.
         pieces = []
         for index, fused in replicas.items():
             if index in own:
@@ -165,13 +167,13 @@ class TableGradients:
             for index, values, touched in zip(replicas, sums[::2], sums[1::2], strict=True):
                 rows = torch.arange(len(touched), device=touched.device)
                 gradients = [BagGradients(values.view(len(rows), -1), touched.clamp(max=1))]
-                returned.append(Returned(index, a_bag_each(rows, replicas[index]), gradients))
+                returned.append(Returned(index, one_bag_per_id(rows, replicas[index]), gradients))
             return returned
 
         return result
 
     def _of_shards(self, gradients: dict[ShardedTable, ShardGradients]) -> list[Returned]:
-        """Take the gradients of the sharded tables that the model has read whole, or summed over."""
+        """Take the gradients of the sharded tables that the model has read in full, or summed over."""
         if not gradients:
             return []
         self._used.update(gradients)
@@ -189,7 +191,7 @@ class TableGradients:
                     rows.append(torch.arange(start, start + len(shard.weight), device=shard.weight.device))
                     pieces.append(gradients[table][shard.row, shard.column])
             if rows:
-                returned.append(Returned(index, a_bag_each(concat(rows), fused), pieces))
+                returned.append(Returned(index, one_bag_per_id(concat(rows), fused), pieces))
         return returned
 
     def _read_directly(self, replicated: bool) -> list[Returned]:
@@ -213,5 +215,5 @@ class TableGradients:
                 table.parameter.grad = None
                 self._used.add(table)
             if rows:
-                returned.append(Returned(index, a_bag_each(concat(rows), fused), gradients))
+                returned.append(Returned(index, one_bag_per_id(concat(rows), fused), gradients))
         return returned

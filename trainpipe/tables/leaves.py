@@ -4,8 +4,8 @@ Such a table is sharded, mapped, cached or half precision, or is a plain embeddi
 
 The pipeline serves their calls itself. `forward` is for the calls made outside it.
 
-To *serve* a call is to do its lookup in place of the module's forward. docs/design.md defines the other
-terms.
+To *serve* a call is to do its lookup in place of the module's forward. A table `is_whole` if it is an
+ordinary parameter on this device, and `is_plain` if its module is in no collection.
 """
 
 from __future__ import annotations
@@ -104,14 +104,16 @@ class TableLeaf(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *more: Any) -> None:  # type: ignore[override]
         table = self._table()
-        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        saved = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
         if table.is_whole:
             super()._load_from_state_dict(state_dict, prefix, *more)
             return
         *_, missing, _, errors = more
-        if WEIGHT not in own:
+        if WEIGHT not in saved:
             missing.append(prefix + WEIGHT)
-        elif (reason := state_dicts.load(table, own)) is not None:
+        elif (reason := state_dicts.load(table, saved)) is not None:
             errors.append(f"{prefix}{WEIGHT} {reason}")
 
 
@@ -205,10 +207,10 @@ class _FloatRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        whole = torch.sparse_coo_tensor(
+        of_weight = torch.sparse_coo_tensor(
             ctx.saved_tensors[0][None], gradient, ctx.shape, check_invariants=False
         )
-        return whole if ctx.sparse else whole.to_dense(), None, None
+        return of_weight if ctx.sparse else of_weight.to_dense(), None, None
 
 
 class _OnlyInAPipeline(torch.autograd.Function):

@@ -41,6 +41,7 @@ from trainpipe.tables.state_sharing import StateOwner, carry_state, share_state
 from trainpipe.tables.table import ShardedTable, needs_a_table_optimizer
 from trainpipe.tables.watching import GradientMarkers, WatchedParameters
 
+# This has, for each table module, the `id` of the window that trained it last.
 _claims: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
@@ -54,9 +55,9 @@ def _on_every_rank(action: Callable[[], None], peers: Peers) -> None:
         action()
     except (NotImplementedError, ValueError) as error:
         refusal = error
-    for found in (refusal, *peers.gather(refusal)):
-        if found is not None:
-            raise found
+    for any_refusal in (refusal, *peers.gather(refusal)):
+        if any_refusal is not None:
+            raise any_refusal
 
 
 class ModelTables:
@@ -64,7 +65,7 @@ class ModelTables:
 
     `all` lists the tables that the pipeline *serves*: it does their lookups in place of their modules'
     forward. `keys` also has the others, which train like dense layers, and maps each table to its key in the
-    unsharded model's state dict.
+    unsharded model's state dict. `earlier` is the ModelTables that this one replaces, if there is one.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class ModelTables:
         options: Options,
         earlier: ModelTables | None,
     ) -> None:
-        self._found = found = survey(model, peers.size, serve_unsharded, options.window)
+        self._survey = found = survey(model, peers.size, serve_unsharded, options.window)
         self._optimizer = optimizer
         self._peers = peers
         self._prefetch = options.prefetch
@@ -88,19 +89,20 @@ class ModelTables:
         times = Counter(table.name for table in self.keys)
         self.by_name = {t.name if times[t.name] == 1 else key: t.parameter for t, key in self.keys.items()}
         if earlier is None:
-            known = set()
+            bound_before = set()
         else:
-            known = set(earlier._bound_parameters.values())
-        _on_every_rank(lambda: self._take_over(model, known), peers)
+            bound_before = set(earlier._bound_parameters.values())
+        _on_every_rank(lambda: self._take_over(model, bound_before), peers)
 
         self._layout = Layout(found.collections, peers, streams)
         wire_dtype = options.wire_dtype or torch.float32
-        self._wiring = Wiring(self._layout, peers, streams, wire_dtype, bool(options.staleness))
+        self._wiring = Wiring(self._layout, peers, streams, wire_dtype, stale=bool(options.staleness))
         self.repeats = Repeats(self._layout, peers.rank, streams, self._wiring.wire_dtype)
         self._empty = Outbox([], peers.rank)
-        self.exchanged = self._layout.exchanged
+        self.exchanged = self._layout.exchanged  # It is true if any lookup may leave its rank.
         # `sizes` gives each rank two numbers for each fused table: those of the bags and of the ids.
         self.sizes_a_rank = 2 * self._layout.most_fused
+        # This passes changes of the learning rate on to the tables that torchrec's optimizer leaves out.
         self.follower = RateFollower(found.collections, optimizer, options.schedulers, peers)
         self.watched = WatchedParameters(self.all)
         self.markers = GradientMarkers(self.all)
@@ -119,10 +121,10 @@ class ModelTables:
         if options.staleness and (self.cached or self._mapped):
             raise NotImplementedError("staleness does not work with mapped or cached tables")
         for table in self.all:
-            if table.replicated and table.rule is not None and table.parameter not in known:
+            if table.replicated and table.rule is not None and table.parameter not in bound_before:
                 peers.broadcast(table.parameter.detach())
 
-    def _take_over(self, model: nn.Module, known: set[Tensor]) -> None:
+    def _take_over(self, model: nn.Module, bound_before: set[Tensor]) -> None:
         """Choose how each table is updated, and allocate the optimizer state that this needs."""
         for table in self.keys:
             table.replicated = table.is_whole and self._peers.size > 1
@@ -132,16 +134,17 @@ class ModelTables:
             watch_backward(table)
         for parameter in model.parameters():
             move_state(parameter)
-        for collection in self._found.collections:
+        for collection in self._survey.collections:
             # Weights that torchrec has allocated must not move. Only its replicated tables still need
             # optimizer state.
-            pack(collection.tables, set(self._bound_parameters.values()) if collection.sharded else known)
+            must_stay = set(self._bound_parameters.values()) if collection.sharded else bound_before
+            pack(collection.tables, must_stay)
             if collection.sharded:
                 sharded_adapter().take_over(collection)
-        for table in (table for collection in self._found.unserved for table in collection.tables):
+        for table in (table for collection in self._survey.unserved for table in collection.tables):
             table.adopt_state()
             table.load_state(table.state)
-        for module in self._found.processors:
+        for module in self._survey.processors:
             sharded_adapter().take_over_processors(module)
 
         names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
@@ -178,7 +181,7 @@ class ModelTables:
     def _let_fused_optimizers_save_the_rest(self) -> None:
         """Add the state that torchrec leaves out to `fused_optimizer`, which torchrec scripts save."""
         groups = groups_of(self._optimizer)
-        sharded = [each for each in self._found.collections if each.owner is not None]
+        sharded = [each for each in self._survey.collections if each.owner is not None]
         for model in dict.fromkeys(each.owner for each in sharded):
             own = {table.parameter for each in sharded if each.owner is model for table in each.tables}
             left_out = [each for each in self.state_owners if each.parameter in own - groups.keys()]
@@ -195,7 +198,7 @@ class ModelTables:
 
     def trained_by_default(self) -> list[ShardedTable]:
         """Return the tables in a user's DistributedModelParallel for which nobody chose an optimizer."""
-        sharded = [each for each in self._found.collections if each.sharded]
+        sharded = [each for each in self._survey.collections if each.sharded]
         return [t for each in sharded for t in each.tables if sharded_adapter().trains_by_default(each, t)]
 
     def claim(self, window: object) -> None:
@@ -204,6 +207,7 @@ class ModelTables:
             _claims[module] = id(window)
 
     def require_claim(self, window: object) -> None:
+        """Raise if another pipeline has trained the tables since this window claimed them."""
         if any(_claims[module] != id(window) for module in self._table_modules):
             raise NotImplementedError(
                 "another pipeline has trained these tables inside this one's open window; call flush() "
@@ -247,6 +251,7 @@ class ModelTables:
             table.trained_earlier = table.trains
 
     def end_window(self, stepped: bool) -> None:
+        """Forget the window's state. If it has stepped, keep its new ids and evict old ones."""
         self.markers.has_gradient = False
         self.direct.reads.end_window()
         with contextlib.ExitStack() as stack:
@@ -265,16 +270,16 @@ class ModelTables:
         """Evict ids from the tables with ids="map". A table's owners decide together whether it is full."""
         from trainpipe.tables.store.mapped import evict  # This import is late because it loads NumPy.
 
-        alone: list[Any] = []
-        spread: list[Any] = []
+        on_one_rank: list[Any] = []
+        on_several_ranks: list[Any] = []
         for table in self._mapped:
             if len(table.rows.placement.blocks) > 1:
-                spread.append(table.rows)
+                on_several_ranks.append(table.rows)
             else:
-                alone.append(table.rows)
-        evict(alone, lambda own: [own])
-        if spread:
-            evict(spread, self._peers.gather)
+                on_one_rank.append(table.rows)
+        evict(on_one_rank, gather=lambda own: [own])
+        if on_several_ranks:
+            evict(on_several_ranks, self._peers.gather)
 
     def take_cache_counts(self) -> tuple[int, int]:
         """Return the numbers of ids looked up in caches and of rows fetched, since the last call."""
@@ -283,7 +288,7 @@ class ModelTables:
 
     def explain(self) -> str:
         counts = Counts(self.server.counts, self.direct.counts)
-        return explain(self._found, counts, self._prefetch, self._layout.fused, self._peers.size)
+        return explain(self._survey, counts, self._prefetch, self._layout.fused, self._peers.size)
 
     def send_gradients(self, lookups: Sequence[Lookup], boost: float) -> Pending[list[SparseGradient]]:
         """Start sending a window's gradients to the rows' owners, as `TableGradients.send` describes.
@@ -292,4 +297,4 @@ class ModelTables:
         """
         if self.all:
             return self._gradients.send(lookups, boost)
-        return list
+        return list  # This is a Pending whose result is empty.

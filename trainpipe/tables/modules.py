@@ -84,7 +84,7 @@ def mapped_weight(table: Table, device: torch.device) -> Weight:
     initializer = Initializer(random.new_seed(), (-table.bound, table.bound))
     if device.type == "meta":
         device = torch.device("cpu")
-    rows = MappedRows(table.name, shape, Placement.whole(shape), table.dtype, device, initializer)
+    rows = MappedRows(table.name, shape, Placement.unsharded(shape), table.dtype, device, initializer)
     rows.min_count = table.min_count
     rows.ttl = table.ttl
     return Weight(rows)

@@ -8,7 +8,7 @@ shard for the table:
 
     an index or a slice                     gives a view, which can be written to
     element-wise work, nn.init, a write     each rank does it to the rows that it owns, as views.py shows
-    any other read                          gets a copy of the whole table, as whole_reads.py shows
+    any other read                          gets a full copy of the table, as whole_reads.py shows
 
 That relies on all ranks applying the same operators. Inside a pipeline's forward they may not, as each has a
 different batch, so tables/direct/ handles element-wise work there.
@@ -33,6 +33,7 @@ from trainpipe.tables.store.rows import WEIGHT, Rows
 from trainpipe.tables.uncompiled import uncompiled
 from trainpipe.tables.views import View
 
+# These list operators by their names, without the overload.
 _ALIASES = ("detach", "alias")
 _RESHAPES = ("view", "_unsafe_view", "reshape", "expand")
 _FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
@@ -49,7 +50,7 @@ class ViewTensor(Tensor):
     view_of_rows: View
     # This is a checksum of the operators that computed the tensor from the table. Ranks that read the tensor
     # together compare it, to check that they all mean the same values.
-    recipe = 0
+    operations_checksum = 0
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, source: Rows | View, name: str = WEIGHT) -> Self:
@@ -91,9 +92,9 @@ class ViewTensor(Tensor):
             return view.read_all().to(self.device)
         batch = whole_reads.running_batch()
         if batch is None or not batch.serves(view):
-            return whole_reads.read_together(view, self.recipe).to(self.device)
+            return whole_reads.read_together(view, self.operations_checksum).to(self.device)
         rows, columns = view.ranges
-        return batch.whole(view)[rows.start : rows.stop, columns.start : columns.stop].view(view.shape)
+        return batch.full_copy(view)[rows.start : rows.stop, columns.start : columns.stop].view(view.shape)
 
     @classmethod
     @uncompiled
@@ -107,6 +108,7 @@ class ViewTensor(Tensor):
 
 
 def is_one_tensor(view: View) -> bool:
+    """Say whether the view's table is one ordinary tensor in this process, which operators can use."""
     return not (view.rows.placement.is_sharded or view.rows.is_lazy)
 
 
@@ -118,6 +120,7 @@ def refuse_cached(table: str) -> NoReturn:
 
 
 def refuse_reading(rows: Rows) -> NoReturn:
+    """Raise the error that says why the memory of this kind of table cannot be read directly."""
     table = rows.name
     if rows.is_mapped:
         raise NotImplementedError(
@@ -134,6 +137,7 @@ def refuse_reading(rows: Rows) -> NoReturn:
 
 
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Apply an operator to ViewTensors, in the first way that fits, as the top of this file lists."""
     name, _, is_view, changes_shape, _ = facts_of(operator)
     batch = whole_reads.running_batch()
     if batch is not None and (deferred := batch.defer(operator, args, kwargs)) is not None:
@@ -143,11 +147,11 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     first = weights[0]
     if (view := _view(name, args)) is not None:
         result = first.of(view)
-        result.recipe = first.recipe
+        result.operations_checksum = first.operations_checksum
         return result
     if name in _FACTORIES:
         device = kwargs.get("device") or first.device
-        return operator(first.view_of_rows.nothing(), *args[1:], **kwargs | {"device": device})
+        return operator(first.view_of_rows.empty_matrix(), *args[1:], **kwargs | {"device": device})
     if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     if changes_shape:
@@ -160,7 +164,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         return _on_own_rows(operator, args, kwargs, weights, written)
     targets = [each.view_of_rows for each in flat_arguments(written, {}) if isinstance(each, ViewTensor)]
     if served := list(filter(batch.serves, targets)):
-        with batch.writing(served, _recipe(operator, leaves)):
+        with batch.writing(served, _checksum_of(operator, leaves)):
             return _on_own_rows(operator, args, kwargs, weights, written)
     if targets:
         return _on_own_rows(operator, args, kwargs, weights, written)
@@ -186,6 +190,7 @@ def _on_own_rows(
 
 
 def _on_copies(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Apply the operator to ordinary tensors, which for a sharded or lazy table are copies."""
     for target in flat_arguments(written_arguments(operator, args, kwargs), {}):
         if isinstance(target, ViewTensor) and not is_one_tensor(target.view_of_rows):
             _refuse_writing(facts_of(operator).name, target)  # The write would go to a copy.
@@ -193,13 +198,13 @@ def _on_copies(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     return operator(*args, **kwargs)
 
 
-def _recipe(operator: Any, leaves: Sequence[Any]) -> int:
+def _checksum_of(operator: Any, leaves: Sequence[Any]) -> int:
     """Return a checksum of the operator and its operands, which is the same on ranks that do the same."""
 
     def described(leaf: Any) -> Any:
         if not isinstance(leaf, ViewTensor):
             return leaf
-        return leaf.rows.name, leaf.view_of_rows.ranges, leaf.recipe
+        return leaf.rows.name, leaf.view_of_rows.ranges, leaf.operations_checksum
 
     return whole_reads.checksum([operator.__name__, *map(described, leaves)])
 
@@ -260,22 +265,22 @@ def _compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], first: 
     view = first.view_of_rows
     is_stored_in_shards = view.rows.placement.is_sharded and not view.rows.is_mapped
     if operator in _REDUCED_BY_OWNERS and is_stored_in_shards and not kwargs:
-        return whole_reads.reduce_together(operator, view, first.recipe).to(first.device)
+        return whole_reads.reduce_together(operator, view, first.operations_checksum).to(first.device)
     tensors = [each for each in flat_arguments(args, {}) if isinstance(each, Tensor)]
     if _is_element_wise(operator):
         shape = torch.broadcast_shapes(*[each.shape for each in tensors])
     else:
         shape = None
-    if not (view.is_whole and shape == first.shape):
+    if not (view.is_full and shape == first.shape):
         return None
     plain_tensors = [each for each in tensors if not isinstance(each, ViewTensor)]
     # An ordinary operand, such as a query, may differ from rank to rank.
     if is_stored_in_shards and any(each.dim() for each in plain_tensors):
         return None
     if view.rows.is_lazy and name in _COPIES + _FILLED:
-        like = operator(view.nothing().new_zeros(1, 1), *args[1:], **kwargs)
+        like = operator(view.empty_matrix().new_zeros(1, 1), *args[1:], **kwargs)
         result = first.of(view.rows.copy(view.name, kwargs.get("device"), like.dtype))
-        if name in _FILLED[1:]:
+        if name in _FILLED and name != "empty_like":
             return result.fill_(like.item())
         return result
     if view.rows.is_lazy and not (view.rows.placement.is_sharded or view.rows.is_mapped):
@@ -284,11 +289,13 @@ def _compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], first: 
     result = first.of(views.compute(call, operands, view))
     # Only CPU scalars go into the checksum, because reading a GPU tensor would make the host wait.
     if all(each.is_cpu and not each.dim() for each in plain_tensors):
-        result.recipe = _recipe(operator, [each.item() if type(each) is Tensor else each for each in args])
+        with_numbers = [each.item() if type(each) is Tensor else each for each in args]
+        result.operations_checksum = _checksum_of(operator, with_numbers)
     return result
 
 
 def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], target: ViewTensor) -> None:
+    """Apply an operator that writes to `target`, on the rows that this rank owns."""
     name = operator.overloadpacket.__name__
     view = target.view_of_rows
     if views.reinitialise(view, name, args[1:]):
@@ -324,9 +331,9 @@ def _write_rows(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], targ
     if mask is not None and (mask.dtype, mask.shape, args[2].dim()) == (torch.bool, target.shape, 0):
         target.masked_fill_(mask, args[2])
         return
-    _, *rest = tree_map_only(
-        Tensor, Tensor.cpu, [None, *tree_map_only(ViewTensor, ViewTensor.read, list(args[1:]))]
-    )
+    rest = tree_map_only(ViewTensor, ViewTensor.read, list(args[1:]))
+    rest = tree_map_only(Tensor, Tensor.cpu, rest)
+    # `index_put_` takes a list of indices and then the values. The others take a dimension and an index.
     if name != "index_put_" and rest[0] in (0, -len(view.dims)):
         views.write_rows(lambda rows, places: operator(rows, 0, places, *rest[2:], **kwargs), view, rest[1])
         return
@@ -346,15 +353,15 @@ def _for_each(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         return _on_copies(operator, args, kwargs)
     results: list[Tensor] = []
     for place in range(len(args[0])):
-        own = [_at(each, place, len(args[0]), name) for each in args]
-        weights = [each for each in tree_leaves(own) if isinstance(each, ViewTensor)]
-        written = tree_leaves(written_arguments(operator, own, kwargs))
+        its_args = [_argument_at(each, place, len(args[0]), name) for each in args]
+        weights = [each for each in tree_leaves(its_args) if isinstance(each, ViewTensor)]
+        written = tree_leaves(written_arguments(operator, its_args, kwargs))
         changed = [each.view_of_rows for each in written if isinstance(each, ViewTensor)]
         if all(is_one_tensor(each.view_of_rows) for each in weights) or (written and not changed):
-            results += _on_copies(operator, own, kwargs) or []
+            results += _on_copies(operator, its_args, kwargs) or []
             continue
         view = weights[0].view_of_rows
-        call, operands = _operands(operator, own, kwargs, view)
+        call, operands = _operands(operator, its_args, kwargs, view)
         if changed:
             views.update(call, name.removeprefix("_foreach_") if not kwargs else "", operands, changed)
         else:
@@ -362,7 +369,7 @@ def _for_each(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     return results or None
 
 
-def _at(argument: Any, place: int, count: int, name: str) -> Any:
+def _argument_at(argument: Any, place: int, count: int, name: str) -> Any:
     """Return the slice at index `place` of a list or a tensor of scalars, and any other argument as it is."""
     is_scalars = isinstance(argument, Tensor) and argument.shape == (count,) and name.startswith("_foreach_")
     if isinstance(argument, list | tuple) or is_scalars:

@@ -22,7 +22,7 @@ from trainpipe.tables.optim.in_backward import DeferredGradients, register_own_h
 from trainpipe.tables.table import ShardedTable
 
 # These tables have had a gradient outside a pipeline. The value says whether an optimizer has stepped since.
-_waiting: weakref.WeakKeyDictionary[ShardedTable, bool] = weakref.WeakKeyDictionary()
+_awaiting_a_step: weakref.WeakKeyDictionary[ShardedTable, bool] = weakref.WeakKeyDictionary()
 
 
 def only_in_a_pipeline(table: str) -> NotImplementedError:
@@ -33,6 +33,7 @@ def only_in_a_pipeline(table: str) -> NotImplementedError:
 
 
 def watch_backward(table: ShardedTable) -> None:
+    """Hook the table's parameter, so that a backward() outside a pipeline is noticed."""
     if table.parameter.is_leaf and not table.is_external and (table.rate is not None or not table.is_whole):
         hook = functools.partial(_before_accumulating, weakref.ref(table))
         register_own_hook(table.parameter, unserializable_hook(hook))
@@ -48,14 +49,14 @@ def _before_accumulating(reference: weakref.ref[ShardedTable], _: Tensor) -> Non
         for optimizer in declared(table.parameter) if table.rate is not None else ():
             optimizer.param_groups[0]["lr"] = table.rate()  # type: ignore[misc]
         return
-    if _waiting.get(table) and table.parameter.grad is not None:
+    if _awaiting_a_step.get(table) and table.parameter.grad is not None:
         raise NotImplementedError(
             f'an optimizer has stepped, but table "{table.name}" still has the gradient of the backward '
             "before; outside a pipeline, also call trainpipe.table_optimizer(model).step(), or freeze "
             "the table"
         )
     _watch_optimizers()
-    _waiting[table] = False
+    _awaiting_a_step[table] = False
 
 
 @functools.cache
@@ -64,18 +65,19 @@ def _watch_optimizers() -> None:
 
 
 def _before_a_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if not _waiting:
+    """Step the tables that this optimizer holds, and note for the others that it has passed them over."""
+    if not _awaiting_a_step:
         return
     its_own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    for table in list(_waiting):
+    for table in list(_awaiting_a_step):
         if table.parameter in its_own or table.parameter.grad is None:
             _step(table)
-        elif table in _waiting:
-            _waiting[table] = True
+        elif table in _awaiting_a_step:
+            _awaiting_a_step[table] = True
 
 
 def _step(table: ShardedTable) -> None:
-    if _waiting.pop(table, None) is not None and table.parameter.grad is not None:
+    if _awaiting_a_step.pop(table, None) is not None and table.parameter.grad is not None:
         table.step_on_gradient()
 
 

@@ -1,6 +1,7 @@
 """Lays the tables of one module end to end in memory, so that they can share one lookup and one update.
 
-A *rule* is an optimizer's sparse form, which updates only the rows that were looked up.
+A *rule* is an optimizer's sparse form, which updates only the rows that were looked up. A *whole* table is an
+ordinary parameter on this rank's device.
 """
 
 from __future__ import annotations
@@ -17,11 +18,11 @@ from trainpipe.tables.store.row_store import Column
 from trainpipe.tables.store.rows import WEIGHT
 from trainpipe.tables.table import ShardedTable
 
-_LITTLE_BYTES = 1 << 24
+_LITTLE_BYTES = 1 << 24  # This much memory may always exist twice while tables move.
 _Shard = tuple[Any, int]  # A shard is given by its table's DenseRows and its number there.
 
 
-def room_for(heights: Sequence[int], column: Column, device: torch.device) -> Sequence[Tensor]:
+def adjacent_matrices(heights: Sequence[int], column: Column, device: torch.device) -> Sequence[Tensor]:
     """Return uninitialised matrices of these heights that lie end to end."""
     joint = torch.empty(sum(heights), column.width, dtype=column.dtype, device=device)
     return on_huge_pages(joint).split(list(heights))
@@ -38,10 +39,10 @@ def pack(tables: Sequence[ShardedTable], known: Container[Tensor] = ()) -> None:
         table.adopt_state()
         if not (table.finds_slots_on_host or table.is_external):
             alike[table.config.dtype, table.rule, table.is_whole].append(table)
-    for same in alike.values():
-        _move_weights([table for table in same if table.is_whole and table.parameter not in known])
-        for name, column in same[0].state_columns.items():
-            _lay_out_state(same, name, column)
+    for group in alike.values():
+        _move_weights([table for table in group if table.is_whole and table.parameter not in known])
+        for name, column in group[0].state_columns.items():
+            _lay_out_state(group, name, column)
     for table in tables:
         table.load_state(table.state)
 
@@ -54,26 +55,25 @@ def _move_weights(tables: Sequence[ShardedTable]) -> None:
             alike[weight.shape[1], weight.requires_grad].append(weight)
     for group in (group for same in alike.values() for group in _groups(same) if len(group) > 1):
         column = Column(group[0].shape[1], group[0].dtype)
+        matrices = adjacent_matrices(list(map(len, group)), column, group[0].device)
         # They move one by one, so that each old tensor is freed as soon as it has been copied.
-        for weight, room in zip(group, room_for(list(map(len, group)), column, group[0].device), strict=True):
-            weight.data = room.copy_(weight.detach())
+        for weight, matrix in zip(group, matrices, strict=True):
+            weight.data = matrix.copy_(weight.detach())
 
 
 def _groups(weights: list[Tensor]) -> Iterator[list[Tensor]]:
     """Yield the groups of weights to move together.
 
-    Memory that is being moved exists twice, which must stay below a quarter of the tables or a small
-    constant.
-
-    On a CPU it is one table at a time, as the new memory costs nothing until it is written. On a GPU it is
-    the whole group. A table that is larger than that gains little from company.
+    Memory that is being moved exists twice, which must stay below a quarter of the tables, or _LITTLE_BYTES.
+    On a CPU only one table at a time counts, as the new memory costs nothing until it is written. On a GPU
+    the entire group counts. A table above the limit stays where it is, as it gains little from being fused.
     """
-    most = max(_LITTLE_BYTES, sum(weight.nbytes for weight in weights) // 4)
+    most_bytes = max(_LITTLE_BYTES, sum(weight.nbytes for weight in weights) // 4)
     group: list[Tensor] = []
     for weight in weights:
-        if weight.nbytes > most:
+        if weight.nbytes > most_bytes:
             continue
-        if not weight.is_cpu and sum(each.nbytes for each in [*group, weight]) > most:
+        if not weight.is_cpu and sum(each.nbytes for each in [*group, weight]) > most_bytes:
             yield group
             group = []
         group.append(weight)
@@ -97,13 +97,13 @@ def _lay_out_state(tables: Sequence[ShardedTable], name: str, column: Column) ->
             width = 1
         else:
             width = weights[0].shape[1]
-        rooms = room_for(list(map(len, weights)), column._replace(width=width), weights[0].device)
-        for (rows, number), room in zip(run, rooms, strict=True):
+        matrices = adjacent_matrices(list(map(len, weights)), column._replace(width=width), weights[0].device)
+        for (rows, number), matrix in zip(run, matrices, strict=True):
             before = rows.tensors[name][number]
             if before is None:
-                rows.tensors[name][number] = room.fill_(column.first_value)
+                rows.tensors[name][number] = matrix.fill_(column.first_value)
             else:
-                rows.tensors[name][number] = room.copy_(before)
+                rows.tensors[name][number] = matrix.copy_(before)
 
 
 def _weight(shard: _Shard) -> Tensor:
@@ -112,6 +112,7 @@ def _weight(shard: _Shard) -> Tensor:
 
 
 def _runs(tables: Sequence[ShardedTable]) -> list[list[_Shard]]:
+    """Group the shards into runs whose weights have one width and lie end to end."""
     shards = [(table.rows, number) for table in tables for number in range(len(table.rows.placement.own))]
     runs: list[list[_Shard]] = []
     for shard in sorted(shards, key=lambda shard: _weight(shard).data_ptr()):

@@ -1,8 +1,9 @@
 """The planner, which decides for `shard` whether each table is replicated, row-wise or table-wise.
 
 A step takes as long as its busiest rank, and a table's work is the rows that it is asked for, times their
-width. So tables go whole to the least busy rank that has room, busiest first. For as long as that leaves the
-ranks uneven, or a table without room, the table that is most to blame is spread over all ranks.
+width. So each table goes in one piece to the least busy rank that has memory for it, busiest table first.
+For as long as that leaves the ranks uneven, or a table without a rank, the table that is most to blame is
+spread over all ranks.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ KINDS = ("table_wise", "row_wise", "column_wise", "data_parallel")
 _UNEVEN = 1.1  # Another table is spread while the busiest rank's work exceeds the mean by this factor.
 # Tables may take this share of a rank's memory. The rest is for the dense network and the batches.
 _SHARE_FOR_TABLES = 0.85
-# Replicas are small, because their whole gradient is made, summed and applied in every step.
+# Replicas are small, because their dense gradient is made, summed and applied in every step.
 _MOST_REPLICATED_BYTES = 1 << 22
 # Summing a dense gradient of this size costs about as much as the Python that serves one sharded module.
 _MOST_BYTES_OF_A_DENSE_LAYER = 1 << 19
@@ -38,7 +39,7 @@ class Traffic:
     batch_size: int | None = None
     bag_lengths: Mapping[str, float] | None = None
 
-    def require_sense(self, tables: Sequence[Table]) -> None:
+    def validate(self, tables: Sequence[Table]) -> None:
         size = self.batch_size
         lengths = self.bag_lengths
         if size is not None and not (isinstance(size, int) and size > 0):
@@ -57,6 +58,7 @@ class Traffic:
                 )
 
     def ids_a_row(self, table: Table) -> float:
+        """Return how many ids one row of a batch is expected to have for the table."""
         return sum((self.bag_lengths or {}).get(feature, 1.0) for feature in table.features)
 
 
@@ -73,7 +75,7 @@ class Demand(NamedTuple):
     table: Table
     rule: RowOptimizer | None
     given: str | list[Block] | None = None
-    may_run_by_itself: bool = False  # It is a plain embedding, which as a replica is like any dense layer.
+    is_plain_embedding: bool = False  # As a replica, such a table is like any dense layer.
 
     @property
     def bytes(self) -> int:
@@ -145,9 +147,9 @@ def _blocks(table: Table, choice: Choice, number: int, ranks: int) -> list[Block
     return []
 
 
-def _divide(whole: range, most: int) -> list[range]:
-    size = -(-len(whole) // most)
-    return [whole[start : start + size] for start in range(0, len(whole), size)]
+def _divide(indices: range, most_parts: int) -> list[range]:
+    size = -(-len(indices) // most_parts)
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
 def _as_buckets(table: Table, blocks: list[Block]) -> list[Block]:
@@ -164,9 +166,9 @@ def balance(demands: Sequence[Demand], traffic: Traffic, ranks: int, memory: flo
         if (choice := _fixed_choice(demand, traffic)) is not None:
             fixed[number] = choice
     work = [traffic.ids_a_row(demand.table) * demand.table.dim for demand in demands]
-    room = _SHARE_FOR_TABLES * memory
+    most_bytes = _SHARE_FOR_TABLES * memory
     while True:
-        placed, culprit = _place_whole(demands, work, fixed, ranks, room)
+        placed, culprit = _place_table_wise(demands, work, fixed, ranks, most_bytes)
         if culprit is None:
             return [placed[n] for n in range(len(demands))]
         fixed[culprit] = Choice("row_wise")
@@ -196,23 +198,23 @@ def _is_cheaper_replicated(demand: Demand, traffic: Traffic) -> bool:
     gradient is zero.
     """
     table = demand.table
-    if demand.may_run_by_itself and demand.rule is None and demand.bytes <= _MOST_BYTES_OF_A_DENSE_LAYER:
+    if demand.is_plain_embedding and demand.rule is None and demand.bytes <= _MOST_BYTES_OF_A_DENSE_LAYER:
         return table.ids == "index" and table.dtype == torch.float32
-    moves_unused_rows = demand.rule is not None and demand.rule.is_lazy
+    moves_unused_rows = demand.rule is not None and demand.rule.moves_on_zero_gradient
     is_exact = table.ids != "map" and table.dtype == torch.float32 and not moves_unused_rows
     bags = (traffic.batch_size or 0) * len(table.features)
     return is_exact and table.rows <= bags and demand.bytes <= _MOST_REPLICATED_BYTES
 
 
-def _place_whole(
-    demands: Sequence[Demand], work: list[float], fixed: dict[int, Choice], ranks: int, room: float
+def _place_table_wise(
+    demands: Sequence[Demand], work: list[float], fixed: dict[int, Choice], ranks: int, most_bytes: float
 ) -> tuple[dict[int, Choice], int | None]:
     """Place all but the `fixed` tables table-wise. Also return the table to spread, if one has to be."""
-    busy = [0.0] * ranks
-    used = [0.0] * ranks
+    rank_work = [0.0] * ranks
+    rank_bytes = [0.0] * ranks
     placed = dict(fixed)
-    free = [n for n in range(len(demands)) if n not in fixed]
-    may_spread = [n for n in free if demands[n].given is None]
+    unplaced = [n for n in range(len(demands)) if n not in fixed]
+    may_spread = [n for n in unplaced if demands[n].given is None]
 
     def put(n: int) -> None:
         kind, first = placed[n]
@@ -221,25 +223,25 @@ def _place_whole(
         else:
             owners = range(ranks)
         for rank in owners:
-            busy[rank] += work[n] / len(owners)
-            used[rank] += demands[n].bytes / (1 if kind == "data_parallel" else len(owners))
+            rank_work[rank] += work[n] / len(owners)
+            rank_bytes[rank] += demands[n].bytes / (1 if kind == "data_parallel" else len(owners))
 
     for n in fixed:
         put(n)
-    for n in sorted(free, key=lambda n: (-work[n], -demands[n].bytes)):
-        with_room = [rank for rank in range(ranks) if used[rank] + demands[n].bytes <= room]
-        if may_spread and not with_room:
+    for n in sorted(unplaced, key=lambda n: (-work[n], -demands[n].bytes)):
+        with_memory = [rank for rank in range(ranks) if rank_bytes[rank] + demands[n].bytes <= most_bytes]
+        if may_spread and not with_memory:
             return placed, max(may_spread, key=lambda n: demands[n].bytes)
-        least_busy = min(with_room or range(ranks), key=lambda rank: (busy[rank], used[rank]))
+        least_busy = min(with_memory or range(ranks), key=lambda rank: (rank_work[rank], rank_bytes[rank]))
         placed[n] = Choice("table_wise", least_busy)
         put(n)
-    if max(used) > room:
+    if max(rank_bytes) > most_bytes:
         raise NoRoom(
             f"no plan fits the tables onto {ranks} ranks: with their optimizers' state, one rank would hold "
-            f"{max(used) / 1e9:.3g} GB, and has {room / 1e9:.3g} GB for them; use more ranks, half-precision "
-            "rows or a trainpipe.Cache"
+            f"{max(rank_bytes) / 1e9:.3g} GB, and has {most_bytes / 1e9:.3g} GB for them; use more "
+            "ranks, half-precision rows or a trainpipe.Cache"
         )
-    on_the_busiest = [n for n in may_spread if placed[n].rank == busy.index(max(busy))]
-    if max(busy) <= _UNEVEN * sum(busy) / ranks or not on_the_busiest:
+    on_the_busiest = [n for n in may_spread if placed[n].rank == rank_work.index(max(rank_work))]
+    if max(rank_work) <= _UNEVEN * sum(rank_work) / ranks or not on_the_busiest:
         return placed, None
     return placed, max(on_the_busiest, key=lambda n: (work[n], demands[n].bytes))

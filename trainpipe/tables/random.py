@@ -20,15 +20,15 @@ _GOLDEN, _FIRST, _SECOND = (
 )
 
 
-def _shifted(values: Tensor, bits: int) -> Tensor:
+def _unsigned_shift(values: Tensor, bits: int) -> Tensor:
     return (values >> bits).bitwise_and_((1 << 64 - bits) - 1)
 
 
 def mix(values: Tensor) -> Tensor:
     """Scramble int64 values one-to-one."""
-    values = _shifted(values, 30).bitwise_xor_(values).mul_(_FIRST)
-    values.bitwise_xor_(_shifted(values, 27)).mul_(_SECOND)
-    return values.bitwise_xor_(_shifted(values, 31))
+    values = _unsigned_shift(values, 30).bitwise_xor_(values).mul_(_FIRST)
+    values.bitwise_xor_(_unsigned_shift(values, 27)).mul_(_SECOND)
+    return values.bitwise_xor_(_unsigned_shift(values, 31))
 
 
 def hashed(ids: Tensor, buckets: Tensor | int) -> Tensor:
@@ -50,7 +50,7 @@ def draws(salt: Tensor | int, keys: Tensor, columns: Tensor) -> Tensor:
     """Return a random integer of DRAW_BITS bits for each of the `[n, 1]` keys and each column."""
     if not isinstance(salt, Tensor):
         salt = keys.new_full((), salt)
-    return _shifted(mix(mix(keys ^ salt) + columns * _GOLDEN), 64 - DRAW_BITS)
+    return _unsigned_shift(mix(mix(keys ^ salt) + columns * _GOLDEN), 64 - DRAW_BITS)
 
 
 def initial_rows(seed: int, keys: Tensor, columns: range, bounds: Bounds) -> Tensor:
@@ -78,9 +78,10 @@ def initial_rows(seed: int, keys: Tensor, columns: range, bounds: Bounds) -> Ten
 def round_stochastically(values: Tensor, dtype: torch.dtype, drawn: Tensor) -> Tensor:
     """Round each value to one of the two nearest numbers of `dtype`, with chances that keep the mean.
 
-    Rounding to the nearest would lose every step that is less than half of their distance.
+    Rounding to the nearest would lose every step that is less than half of their distance. `drawn` has a
+    result of `draws` for each value.
     """
-    lost_bits = 16
+    lost_bits = 16  # float32 has this many more bits of mantissa than the dtype.
     if dtype is torch.float16:
         lost_bits = 13
     chance = (drawn >> DRAW_BITS - lost_bits).int()

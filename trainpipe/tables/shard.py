@@ -72,7 +72,7 @@ def shard(
     plain.adopt(model, embeddings, {leaf for each in model.modules() for leaf in table_leaves(each)}, tied)
     collections = find_collections(model)
     traffic = Traffic(batch_size, bag_lengths)
-    traffic.require_sense([table.config for collection in collections for table in collection.tables])
+    traffic.validate([table.config for collection in collections for table in collection.tables])
 
     # Everything is decided and checked before any table changes.
     is_spread = ranks.world_size() > 1
@@ -87,10 +87,10 @@ def shard(
                 "rank trains a copy"
             )
         for table, start in zip(collection.tables, collection.starts, strict=False):
-            allocations.append(Allocation(table, collection, start, Placement.whole(table.rows.shape)))
+            allocations.append(Allocation(table, collection, start, Placement.unsharded(table.rows.shape)))
     _draw_seeds(allocations)
     given = _given_optimizers(allocations, table_optimizer)
-    converted = _converted_declarations(allocations, given, must=is_spread or cache is not None)
+    converted = _converted_declarations(allocations, given, is_required=is_spread or cache is not None)
     for each in allocations:
         chosen = given.get(each.table) or converted.get(each.table)
         if chosen is None:
@@ -158,14 +158,17 @@ def _given_optimizers(allocations: Sequence[Allocation], argument: Any) -> dict[
 
 
 def _converted_declarations(
-    allocations: Sequence[Allocation], given: Mapping[ShardedTable, Any], must: bool
+    allocations: Sequence[Allocation], given: Mapping[ShardedTable, Any], is_required: bool
 ) -> dict[ShardedTable, TableOptimizer]:
-    """Return what replaces each declared optimizer that cannot go on stepping its parameter itself."""
+    """Return what replaces each optimizer of `apply_optimizer_in_backward` that cannot step its table.
+
+    `is_required` says that none can, because the tables will be sharded or cached.
+    """
     converted = {}
     for table in (each.table for each in allocations):
         if table in given or not declarations(table.parameter):
             continue
-        if must or (table.parameter.is_meta and table.rule is not None):
+        if is_required or (table.parameter.is_meta and table.rule is not None):
             converted[table] = assign.as_fused(table)
         elif table.config.dtype in HALF and table.rule is None:  # Small steps would be lost to rounding.
             with suppress(NotImplementedError):
@@ -176,7 +179,7 @@ def _converted_declarations(
 def _plan(
     allocations: Sequence[Allocation], plan: Any, traffic: Traffic, device: torch.device, cache: Cache | None
 ) -> None:
-    """Set each table's placement. In one process every table stays whole, whatever the plan."""
+    """Set each table's placement. In one process every table stays unsharded, whatever the plan."""
     size = ranks.world_size()
     by_name = _by_table(plan, allocations, "the plan")
     for kind in (each for each in by_name.values() if isinstance(each, str)):
@@ -188,7 +191,8 @@ def _plan(
         wanted = by_name.get(each.table.name)
         if not isinstance(wanted, str | None):
             wanted = planned_blocks(wanted, each.collection.path, each.table.config, size)
-        demands.append(Demand(each.table.config, each.rule, wanted, each.table.is_plain and cache is None))
+        is_plain = each.table.is_plain and cache is None
+        demands.append(Demand(each.table.config, each.rule, given=wanted, is_plain_embedding=is_plain))
     for each, blocks in zip(
         allocations, plan_tables(demands, traffic, device, cache is not None), strict=True
     ):
@@ -214,7 +218,8 @@ def _finish(collections: Sequence[Any], tied: set[Tensor]) -> None:
         for table in collection.tables:
             watch_backward(table)
             # Through the module's own forward, a dense gradient would step every row, or be rounded.
-            if table.optimizer is not None and (table.rule.is_lazy or table.parameter.dtype in HALF):
+            is_half = table.parameter.dtype in HALF
+            if table.optimizer is not None and (table.rule.moves_on_zero_gradient or is_half):
                 # torch has no sparse gradient for "max".
                 table.module.sparse = getattr(table.module, "mode", None) != "max"
         if obstacle_to_serving(collection, tied) is not None:
@@ -247,6 +252,7 @@ def table_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     keys: dict[ShardedTable, str] = {}
     for collection in find_collections(model):
         keys.update(zip(collection.tables, collection.keys, strict=True))
+    # A table with a `lender` takes its rate from the user's own optimizer.
     tables = [table for table in keys if table.rate is not None and table.lender is None]
     if not tables:
         raise ValueError("no table of the model has an optimizer of its own; see trainpipe.shard")

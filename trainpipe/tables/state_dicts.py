@@ -3,7 +3,7 @@
 A *mapped* table (`ids="map"`) gives each raw id a row of its own. A *lazy* table stores only the rows that
 have been used.
 
-Its "weight" is a live view of the whole table. Only a mapped table differs, as its rows have no numbers. It
+Its "weight" is a live view of the full table. Only a mapped table differs, as its rows have no numbers. It
 gives a copy of this rank's part:
 
     weight          the rows that there are
@@ -57,10 +57,10 @@ def saved_part(rows: Rows, entries: Mapping[str, Any]) -> SavedRows:
     metadata = {name: value for name, value in entries.items() if name != WEIGHT and len(value.shape) == 1}
     initializer = getattr(rows, "initializer", Initializer.constant(0.0))._replace(seed=header.seed)
     shape = (rows.shape[0], entries[WEIGHT].shape[1])
-    if header.part < 0:
-        return SavedRows(shape, [], initializer, [], "time" in entries)
+    if header.part < 0:  # The rank that saved these had no shard.
+        return SavedRows(shape, [], initializer, metadata=[], is_mapped="time" in entries)
     block = RowBlock(entries["ids"].cpu(), {WEIGHT: entries[WEIGHT]})
-    return SavedRows(shape, [block], initializer, [metadata], "time" in entries)
+    return SavedRows(shape, [block], initializer, metadata=[metadata], is_mapped="time" in entries)
 
 
 def load(table: ShardedTable, entries: Mapping[str, Any]) -> str | None:
@@ -104,9 +104,9 @@ def join_entries(saved: dict[str, Any], live: Mapping[str, Any]) -> list[str]:
             problems += [f"{name} {IN_A_WINDOW}"] * weight.rows.in_window
             prefix = name.removesuffix(WEIGHT)
             if weight.rows.is_lazy and prefix + "header" in saved:
-                own = [key for key in saved if key.startswith(prefix)]
+                its_keys = [key for key in saved if key.startswith(prefix)]
                 saved[name] = saved_part(
-                    weight.rows, {key.removeprefix(prefix): saved.pop(key) for key in own}
+                    weight.rows, {key.removeprefix(prefix): saved.pop(key) for key in its_keys}
                 )
     return problems
 
@@ -164,12 +164,12 @@ def _as_one_part(rows: Any, gather: Callable[[Any], list[Any]]) -> dict[str, Spr
     part = {WEIGHT: _values(rows)[WEIGHT], **rows.metadata()}
     header = Header(*part.pop("header").tolist())
     counts = part.pop("counts")
-    own = {key: len(tensor) for key, tensor in part.items()}, counts, header
+    own_report = {key: len(tensor) for key, tensor in part.items()}, counts, header
     if rows.placement.is_sharded:
-        reports = gather(own)
+        reports = gather(own_report)
         rank = ranks.rank()
     else:
-        reports = [own]
+        reports = [own_report]
         rank = 0
     # A rank without a shard takes no part in a load, so only the others know the seed and the windows.
     _, its_counts, its_header = next(report for report in reports if report[2].part == 0)
@@ -185,9 +185,9 @@ def _as_one_part(rows: Any, gather: Callable[[Any], list[Any]]) -> dict[str, Spr
     return entries
 
 
-def put_in_order(whole: dict[str, Any], live: Mapping[str, Any]) -> None:
+def put_in_order(gathered: dict[str, Any], live: Mapping[str, Any]) -> None:
     """Sort the entries of each mapped table by id, so that they are the same whatever the ranks were."""
     for prefix in _mapped(live):
         for names in (("ids", WEIGHT, "time"), ("waiting_ids", "waiting_time", "waiting_count")):
-            order = whole[prefix + names[0]].argsort()
-            whole.update({prefix + name: whole[prefix + name][order] for name in names})
+            order = gathered[prefix + names[0]].argsort()
+            gathered.update({prefix + name: gathered[prefix + name][order] for name in names})

@@ -42,9 +42,9 @@ class StateOwner:
             if keeps_state and not is_elsewhere:
                 return cls(key, parameter, table)
             return None
-        if len(own := declared(parameter)) != 1 or not own[0].param_groups:
+        if len(attached := declared(parameter)) != 1 or not attached[0].param_groups:
             return None
-        is_plain_sgd = type(own[0]) is torch.optim.SGD and not own[0].param_groups[0]["momentum"]
+        is_plain_sgd = type(attached[0]) is torch.optim.SGD and not attached[0].param_groups[0]["momentum"]
         if is_plain_sgd:
             return None
         return cls(key, parameter, None)
@@ -65,18 +65,19 @@ class StateOwner:
                 else:
                     self.state[name] = copy.deepcopy(value)
 
-    def could_have_saved(self, found: Mapping[str, Any], holder: Any) -> bool:
-        """Say whether `found`, the state in the optimizer `holder`, could have come from this owner.
+    def could_have_saved(self, holders_state: Mapping[str, Any], holder: Any) -> bool:
+        """Say whether the state that is in the optimizer `holder` could have come from this owner.
 
         Otherwise it is the holder's own fresh state, or that of another kind of optimizer.
         """
-        if not found.get("step", "momentum_buffer" in found):
+        # SGD counts no steps, but has a momentum buffer once it has stepped.
+        if not holders_state.get("step", "momentum_buffer" in holders_state):
             return False
         if self.table is not None:
-            return all(name in found for name in self.table.state)
+            return all(name in holders_state for name in self.table.state)
         if not self.state:  # The declared optimizer makes its state at its first step.
-            return type(declared(self.parameter)[0]) is type(holder) or "momentum_buffer" in found
-        return all(name in found for name in self.state)
+            return type(declared(self.parameter)[0]) is type(holder) or "momentum_buffer" in holders_state
+        return all(name in holders_state for name in self.state)
 
 
 def share_state(optimizer: Any, owners: Sequence[StateOwner], even_if_empty: bool = False) -> None:
@@ -92,9 +93,9 @@ def share_state(optimizer: Any, owners: Sequence[StateOwner], even_if_empty: boo
     carried = []
     for owner in owners:
         holder = groups.get(owner.parameter, (None,))[0]
-        if holder is not None and (found := holder.state.get(owner.parameter, {})) is not owner.state:
-            if owner.could_have_saved(found, holder):
-                owner.load(found)
+        if holder is not None and (holders_state := holder.state.get(owner.parameter, {})) is not owner.state:
+            if owner.could_have_saved(holders_state, holder):
+                owner.load(holders_state)
             holder.state.pop(owner.parameter, None)
         # torch's `load_state_dict` would round a parameter's state to its dtype, and small sums to zero.
         if holder is None or owner.parameter.dtype.itemsize == 2:

@@ -56,14 +56,19 @@ class ShardedTable:
         self.optimizer: TableOptimizer | None = None  # This is the optimizer that `shard` was given.
         self.rule: RowOptimizer | None = None  # Without a rule, the gradient goes to `parameter.grad`.
         self.rate: Rate | None = None  # This is None unless it has an optimizer of its own, or a rule.
-        self.lender: Any = None  # The rule, the rate and the state stand in for this optimizer of the user's.
-        # Optimizers show this very dict as their state for the parameter. It has the "step", and views.
+        # This is the pipeline's optimizer, if that holds the parameter and the rule steps the table in its
+        # place. It "lends" the table its settings and its learning rate, and shows the table's state.
+        self.lender: Any = None
+        # Optimizers show this very dict as their state for the parameter. It has the "step", and the live
+        # views of the state's tensors, which `_shown` has too, to tell them from tensors that were loaded.
         self.state: dict[str, Any] = {}
         self._shown: dict[str, Tensor] = {}
 
         # The pipeline that is bound to the table sets these.
-        self.replicated = False  # Every rank has the whole table.
-        self.trained_earlier = False  # It was not frozen for some earlier batch of the open window.
+        self.replicated = False  # Every rank has a copy of the table.
+        # The table was not frozen for some earlier batch of the coming optimizer step. So it may have a
+        # gradient, and must step even if it has been frozen since.
+        self.trained_earlier = False
 
     @property
     def name(self) -> str:
@@ -76,11 +81,12 @@ class ShardedTable:
 
     @property
     def finds_slots_on_host(self) -> bool:
+        """Whether the host works out where each row is in device memory, and so has to see the ids."""
         return self.rows.is_lazy or self.rows.cache is not None
 
     @property
     def trains(self) -> bool:
-        """Whether the table steps in this window. As in torch, freezing it keeps the gradient that it has."""
+        """Whether the next optimizer step updates the table. As in torch, freezing keeps its gradient."""
         return self.trained_earlier or self.parameter.requires_grad
 
     def describe_placement(self, ranks: int) -> str:
@@ -120,13 +126,13 @@ class ShardedTable:
             )
 
     def view(self, name: str = WEIGHT) -> Tensor:
-        """Return the weights, or a tensor of the state, as a live tensor of the whole table's shape."""
+        """Return the weights, or a tensor of the state, as a live tensor of the full table's shape."""
         if self.is_whole:
             return self.read_rows(names=[name])[0].values[name]
         return Weight(self.rows, name)
 
     def view_of(self, tensor: Tensor) -> Tensor:
-        """Return a live view, of the whole table's shape, of a matrix laid out like the parameter."""
+        """Return a live view, of the full table's shape, of a matrix laid out like the parameter."""
         if not self.is_external:
             return tensor
         row_bytes = self.parameter.shape[1] * self.parameter.element_size()
@@ -281,10 +287,10 @@ class ShardedTable:
         """Step a whole table by the gradient in `.grad`, where the pipeline has not served its lookups."""
         assert self.optimizer is not None and self.rule is not None and self.rate is not None
         self.load_state(self.state)
-        plain = self.rule.plain([self.parameter.detach()[:0]], **self.optimizer.settings)
-        plain.param_groups[0].update(params=[self.parameter], lr=self.rate())
-        plain.state[self.parameter] = self.state
-        plain.step()
+        torch_optimizer = self.rule.plain([self.parameter.detach()[:0]], **self.optimizer.settings)
+        torch_optimizer.param_groups[0].update(params=[self.parameter], lr=self.rate())
+        torch_optimizer.state[self.parameter] = self.state
+        torch_optimizer.step()
         self.parameter.grad = None
 
     def add_to_grad(self, by_shard: Mapping[tuple[int, int], Tensor]) -> None:

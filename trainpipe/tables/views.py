@@ -1,6 +1,8 @@
 """Views of a table, and the functions by which a rank applies an operator to the rows that it owns.
 
-operators.py decides which of them one of torch's operators needs.
+operators.py decides which of them one of torch's operators needs. A *lazy* table stores only the rows that
+have been used, and has an `initializer` for the others. A *mapped* table (`ids="map"`) is a lazy one that
+gives each raw id a row of its own.
 """
 
 from __future__ import annotations
@@ -24,8 +26,8 @@ Operator = Callable[..., Any]  # It takes a view's operands in order, with a ten
 class View(NamedTuple):
     """A rectangle of a table's weights, or of one tensor of its state. `dims` are those that it keeps."""
 
-    rows: Any
-    name: str
+    rows: Any  # This is the table's Rows object, which stores this rank's part of it.
+    name: str  # This is "weight", or the name of a tensor of the state.
     ranges: tuple[range, ...]  # These are its rows and its columns.
     dims: tuple[int, ...] = (0, 1)
 
@@ -38,12 +40,14 @@ class View(NamedTuple):
         return tuple(len(self.ranges[dim]) for dim in self.dims)
 
     @property
-    def is_whole(self) -> bool:
+    def is_full(self) -> bool:
+        """Whether the view has all rows and columns of its matrix."""
         rows, columns = self.ranges
         return len(self.dims) == 2 and (len(rows), len(columns)) == self.rows.shape_of(self.name)
 
     @property
     def has_every_mapped_id(self) -> bool:
+        """Whether this is a view of all rows of a mapped table, and not of the row of one id."""
         return self.rows.is_mapped and 0 in self.dims
 
     def narrowed(self, dim: int, index: slice | int) -> View:
@@ -93,9 +97,9 @@ class View(NamedTuple):
         ids, columns = self.ranges
         if ids and columns:
             return self.read(ids, columns).view(self.shape)
-        return self.nothing().new_empty(self.shape)
+        return self.empty_matrix().new_empty(self.shape)
 
-    def nothing(self) -> Tensor:
+    def empty_matrix(self) -> Tensor:
         """Return a matrix of no rows, for finding the dtype and the device of an operator's result."""
         dtype = self.rows.columns[self.name].dtype
         return torch.empty(0, len(self.ranges[1]), dtype=dtype, device=self.rows.storage_device)
@@ -105,7 +109,7 @@ class View(NamedTuple):
         if isinstance(operand, View):
             if len(ids):
                 return operand.read(ids, columns)
-            return operand.nothing()
+            return operand.empty_matrix()
         if not isinstance(operand, Tensor) or not operand.dim():
             return operand
         matrix = operand.to(self.rows.storage_device).broadcast_to(self.shape)
@@ -129,7 +133,7 @@ def _stored_ids(views: Sequence[View]) -> Tensor:
 
 
 def compute(operator: Operator, operands: Sequence[Any], view: View) -> Rows:
-    """Apply an element-wise operator to whole views that line up with `view`, and return its result.
+    """Apply an element-wise operator to full views that line up with `view`, and return its result.
 
     A mapped result has a row for each id that has one in any operand.
     """
@@ -153,13 +157,15 @@ def update(operator: Operator, name: str, operands: Sequence[Any], written: Sequ
     ids: Ids
     regions: list[tuple[Ids, range]]
     if view.has_every_mapped_id:
-        _add_step(view, name, operands)
+        _note_in_initializer(view, name, operands)
         # A copy or an average of another table drops the ids that the other has evicted.
         follows_another = name in ("copy_", "lerp_") and len(views) > 1
         ids = _stored_ids(views[1:] if follows_another else views)
         view.rows.keep_only(ids)
         regions = [(ids, view.ranges[1])]
-    elif view.rows.is_lazy and (_add_step(view, name, operands) or _keeps_unused_rows(name, operands)):
+    elif view.rows.is_lazy and (
+        _note_in_initializer(view, name, operands) or _keeps_unused_rows(name, operands)
+    ):
         regions = [(_stored_ids(views), view.ranges[1])]
     else:
         regions = list(view.own_regions())
@@ -172,7 +178,7 @@ def update(operator: Operator, name: str, operands: Sequence[Any], written: Sequ
                     operand.write(ids[rows], columns, part)
 
 
-def _add_step(view: View, name: str, operands: Sequence[Any]) -> bool:
+def _note_in_initializer(view: View, name: str, operands: Sequence[Any]) -> bool:
     """Record an operator with plain numbers in the initializer, for the rows that are not initialised yet.
 
     Return whether that could be done.
@@ -183,7 +189,7 @@ def _add_step(view: View, name: str, operands: Sequence[Any]) -> bool:
     rows = view.rows
     if name not in STEPS or not all(isinstance(each, int | float | None) for each in numbers):
         return False
-    if not view.is_whole or view.name != WEIGHT or len(rows.initializer.steps) >= MOST_STEPS:
+    if not view.is_full or view.name != WEIGHT or len(rows.initializer.steps) >= MOST_STEPS:
         return False
     if rows.is_mapped and rows.windows:
         return False
@@ -200,16 +206,16 @@ def _keeps_unused_rows(name: str, operands: Sequence[Any]) -> bool:
     if name not in ("copy_", "lerp_") or not isinstance(operands[1], View):
         return False
     pair = operands[:2]
-    if not all(each.rows.is_lazy and each.is_whole and each.name == WEIGHT for each in pair):
+    if not all(each.rows.is_lazy and each.is_full and each.name == WEIGHT for each in pair):
         return False
     return pair[0].rows.initializer == pair[1].rows.initializer
 
 
 def reinitialise(view: View, name: str, numbers: Sequence[Any]) -> bool:
     """Give a lazy or mapped table another distribution to start from, and say whether that was done."""
-    if not (view.rows.is_lazy and view.is_whole and view.name == WEIGHT):
+    if not (view.rows.is_lazy and view.is_full and view.name == WEIGHT):
         return False
-    seed = random.salt_of(view.rows.initializer.seed, 1) % 2**62  # It is the same on every rank.
+    seed = random.salt_of(view.rows.initializer.seed, step=1) % 2**62  # It is the same on every rank.
     if name == "uniform_":
         low, high = with_defaults(numbers, 0.0, 1.0)
         initializer = Initializer(seed, (low, high))
@@ -231,7 +237,7 @@ def draw(operator: Operator, view: View) -> None:
     draws normal numbers 16 at a time.
     """
     ids, columns = view.ranges
-    like = view.nothing()
+    like = view.empty_matrix()
     for sixteens in memory.blocks(-(-len(ids) // 16), 16 * 4 * len(columns)):
         some = ids[16 * sixteens.start : 16 * sixteens.stop]
         view.write(some, columns, operator(like.new_empty(len(some), len(columns))))

@@ -42,6 +42,7 @@ def _is_harmless(function: Callable[..., Any]) -> bool:
 
 @uncompiled
 def _check_use(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Tell the running batch of each function that it applies to a table's parameter, and run that."""
     kwargs = kwargs or {}
     with torch._C.DisableTorchFunctionSubclass():
         if _is_harmless(function) or (batch := running_batch()) is None:
@@ -55,7 +56,7 @@ def _check_use(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any
             return total
         result = function(*args, **kwargs)
         if function == _GET_DATA and tables:
-            batch.note_use(tables[0], result, False)
+            batch.note_use(tables[0], result, needs_gradient=False)
         return result
 
 
@@ -72,6 +73,7 @@ def _require_possible(table: ShardedTable, function: Any) -> None:
 
 @functools.cache
 def _watching(kind: type) -> type:
+    """Return a subclass of this tensor class, of the same name, whose functions go through `_check_use`."""
     return type(kind)(
         kind.__name__, (kind,), {"__slots__": (), "__torch_function__": classmethod(_check_use)}
     )
@@ -107,7 +109,7 @@ class GradientMarkers:
         self._markers: dict[Tensor, Tensor] = {}
         self._placed: list[tuple[Tensor, Tensor, int]] = []  # Each is a parameter, a marker and its version.
         self.backward_ran = False  # A backward has reached a lookup since this was last reset.
-        self.has_gradient = False  # A backward has reached a lookup of the open window.
+        self.has_gradient = False  # A backward has reached a lookup since the last optimizer step.
         self.is_in_forward = False
         self.discards = False  # The backward that is running is to leave the tables as they are.
 
@@ -122,6 +124,7 @@ class GradientMarkers:
         return True
 
     def place(self) -> None:
+        """Put a marker into each `.grad` that is empty."""
         for parameter in self._leaves:
             if parameter.grad is None and parameter.requires_grad:
                 if parameter not in self._markers:
@@ -130,6 +133,7 @@ class GradientMarkers:
                 self._placed.append((parameter, marker, marker._version))
 
     def were_cleared(self) -> bool:
+        """Say whether anyone has replaced or zeroed a marker since `place`."""
         return any(p.grad is not marker or marker._version != version for p, marker, version in self._placed)
 
     def remove(self) -> None:

@@ -1,6 +1,6 @@
 """The tensor that users see as the `weight` of a table that is sharded, mapped, cached or lazy.
 
-It has the whole table's shape and no memory of its own. operators.py says what each operator does to it.
+It has the full table's shape and no memory of its own. operators.py says what each operator does to it.
 This file adds what goes past the operators: `.data`, copies, pickles and torch's distributed checkpoints.
 
 A *mapped* table (`ids="map"`) gives each raw id a row of its own. A *lazy* table stores only the rows that
@@ -30,7 +30,7 @@ from trainpipe.tables.whole_reads import running_batch
 
 
 class Weight(ViewTensor):
-    """A whole table's weights, one tensor of its optimizer's state, or a rectangle of either."""
+    """All of a table's weights, one tensor of its optimizer's state, or a rectangle of either."""
 
     @staticmethod
     def of(source: Rows | View) -> Weight:
@@ -85,7 +85,7 @@ class Weight(ViewTensor):
         new = copy.copy(old)
         new.columns = dict(old.columns)
         new.tensors = old.tensors | {WEIGHT: source.rows.tensors[source.view_of_rows.name]}
-        new.lend()  # Its memory is shared with `value` and with the old views.
+        new.lend()  # Users can write to its memory through `value`, and through the old views.
         self.view_of_rows = View.of(new, WEIGHT)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -99,19 +99,19 @@ class Weight(ViewTensor):
         if isinstance(self, nn.Parameter):
             return _as_parameter, (self.rows, self.requires_grad)
         view = self.view_of_rows
-        if is_one_tensor(view) or not view.is_whole:
+        if is_one_tensor(view) or not view.is_full:
             return self.read().clone().__reduce_ex__(protocol)
         if view.rows.is_mapped:
             refuse_reading(self.rows)
         saved = view.rows.save(view.name)
         placement = view.rows.placement
-        layout = _plain(placement.blocks), _plain(placement.own), placement.ranks
+        layout = _as_numbers(placement.blocks), _as_numbers(placement.own), placement.ranks
         values = [block.values[WEIGHT] for block in saved.blocks]
         lazy = None
         if saved.initializer is not None:  # Its tensors have spare room, which a pickle would store too.
             lazy = tuple(saved.initializer), [block.ids.clone() for block in saved.blocks]  # type: ignore[union-attr]
             values = [each.clone() for each in values]
-        return rebuild_weight, (view.rows.name, saved.shape, layout, view.nothing(), values, lazy)
+        return rebuild_weight, (view.rows.name, saved.shape, layout, view.empty_matrix(), values, lazy)
 
     # These methods are how torch.distributed.checkpoint, and code for a ShardedTensor, find the shards.
 
@@ -119,7 +119,7 @@ class Weight(ViewTensor):
         """Return this rank's shards, each with its `tensor` and the offsets in its `metadata`."""
         from torch.distributed._shard.sharded_tensor import Shard, ShardMetadata
 
-        if not self.rows.is_lazy:  # A lazy table gives copies.
+        if not self.rows.is_lazy:  # The caller may write to the shards, unless they are copies.
             self.rows.lend()
         shards = []
         for ids, columns in self.view_of_rows.own_regions():
@@ -161,7 +161,7 @@ def _as_parameter(rows: Rows, requires_grad: bool) -> Tensor:
     return nn.Parameter(Weight(rows), requires_grad)
 
 
-def _plain(blocks: Sequence[Block]) -> list[tuple[int, ...]]:
+def _as_numbers(blocks: Sequence[Block]) -> list[tuple[int, ...]]:
     return [(rank, rows.start, rows.stop, columns.start, columns.stop) for rank, rows, columns in blocks]
 
 
@@ -192,7 +192,7 @@ torch.serialization.add_safe_globals([rebuild_weight])
 
 def rows_of(matrix: Tensor, table: str = "") -> tuple[Rows, str]:
     """Return the rows behind any matrix, and the name of its column there."""
-    if isinstance(matrix, Weight) and matrix.view_of_rows.is_whole:
+    if isinstance(matrix, Weight) and matrix.view_of_rows.is_full:
         return matrix.rows, matrix.view_of_rows.name
     if dtensors.is_dtensor(matrix):
         return dtensors.rows_of_matrix(matrix, table), WEIGHT
@@ -228,6 +228,6 @@ def local_tensors(tensor: Tensor) -> list[Tensor]:
     if not isinstance(tensor, Weight):
         return [tensor.detach().to_local() if dtensors.is_dtensor(tensor) else tensor]  # type: ignore[attr-defined]
     view = tensor.view_of_rows
-    if isinstance(view.rows, DenseRows) and view.rows.cache is None and view.is_whole:
+    if isinstance(view.rows, DenseRows) and view.rows.cache is None and view.is_full:
         return view.rows.tensors[view.name]
     return [block.values[WEIGHT] for block in saved_rows(tensor).blocks]

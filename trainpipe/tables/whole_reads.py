@@ -2,6 +2,7 @@
 
 While a pipeline runs a batch, the `RunningBatch` arranges that help, and the other ranks need not make the
 same read; tables/direct/ implements that. Anywhere else, every rank must call the same function of this file.
+An `operations_checksum` stands for the operators that made a tensor from the table, and must agree on all.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ class RunningBatch(Protocol):
     def serves(self, view: View) -> bool:
         """Say whether this is a view of the weights of one of the pipeline's tables."""
 
-    def whole(self, view: View) -> Tensor:
+    def full_copy(self, view: View) -> Tensor:
         """Return a full copy of the table behind the view. The caller must not write to it."""
 
     def defer(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -37,8 +38,8 @@ class RunningBatch(Protocol):
     def total(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """Return the result of a function that sums all elements, if the owners can work that out."""
 
-    def writing(self, targets: Sequence[View], recipe: int) -> AbstractContextManager[None]:
-        """Return the context for a write, which every rank must make with the same `recipe`."""
+    def writing(self, targets: Sequence[View], operations_checksum: int) -> AbstractContextManager[None]:
+        """Return the context for a write, which must have the same checksum on every rank."""
 
     def note_use(self, table: Any, tensor: Tensor, needs_gradient: bool) -> None:
         """Take note that the model uses a table through this tensor, and raise if it cannot."""
@@ -88,7 +89,7 @@ def require_own_ranks(rows: Rows) -> None:
         )
 
 
-def _gather(view: View, recipe: int, value: Any) -> list[Any]:
+def _gather(view: View, operations_checksum: int, value: Any) -> list[Any]:
     """Return every rank's value, once it is clear that all are reading the same thing."""
     table = view.rows.name
     require_own_ranks(view.rows)
@@ -99,9 +100,9 @@ def _gather(view: View, recipe: int, value: Any) -> list[Any]:
             "after a barrier if the ranks are far apart, or get a whole copy by calling "
             "trainpipe.checkpoint.gather(model) on every rank"
         )
-    own = table, view.name, recipe
-    reports = ranks.gather((own, value))
-    if any(theirs != own for theirs, _ in reports):
+    what_is_read = table, view.name, operations_checksum
+    reports = ranks.gather((what_is_read, value))
+    if any(theirs != what_is_read for theirs, _ in reports):
         raise NotImplementedError(
             f'rank {ranks.rank()} reads table "{table}", but another rank reads another table, or has '
             "computed something else from this one; get a whole copy by calling "
@@ -110,10 +111,10 @@ def _gather(view: View, recipe: int, value: Any) -> list[Any]:
     return [theirs for _, theirs in reports]
 
 
-def read_together(view: View, recipe: int) -> Tensor:
+def read_together(view: View, operations_checksum: int) -> Tensor:
     """Return a copy of the view. Each rank may ask for another rectangle of the table."""
-    result = view.nothing().new_empty(tuple(map(len, view.ranges)))
-    for wanted in dict.fromkeys(_gather(view, recipe, view.ranges)):
+    result = view.empty_matrix().new_empty(tuple(map(len, view.ranges)))
+    for wanted in dict.fromkeys(_gather(view, operations_checksum, view.ranges)):
         for block in view.rows.placement.blocks:
             rows = overlap(wanted[0], block.rows)
             columns = overlap(wanted[1], block.columns)
@@ -129,9 +130,9 @@ def read_together(view: View, recipe: int) -> Tensor:
     return result.view(view.shape)
 
 
-def reduce_together(reduce: Callable[[Tensor], Tensor], view: View, recipe: int) -> Tensor:
+def reduce_together(reduce: Callable[[Tensor], Tensor], view: View, operations_checksum: int) -> Tensor:
     """Return a reduction such as a sum, for which each rank reduces its own rows and nothing else travels."""
-    recipe = checksum([recipe, reduce, view.ranges])
-    own = [reduce(view.read(*region)).cpu() for region in view.own_regions()]
-    parts = [part for theirs in _gather(view, recipe, own) for part in theirs]
-    return reduce(torch.stack(parts) if parts else view.nothing())
+    operations_checksum = checksum([operations_checksum, reduce, view.ranges])
+    own_results = [reduce(view.read(*region)).cpu() for region in view.own_regions()]
+    parts = [part for theirs in _gather(view, operations_checksum, own_results) for part in theirs]
+    return reduce(torch.stack(parts) if parts else view.empty_matrix())

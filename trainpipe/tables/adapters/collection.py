@@ -31,9 +31,9 @@ class Collection:
 
     path: str
     module: Any
-    pooled: bool = False
-    weighted: bool = False
-    wrap: Callable[..., Any] = list  # This builds what the module returns from the looked-up tensors.
+    pooled: bool = False  # It gives a vector for each bag of ids, and not one for each id.
+    weighted: bool = False  # Its input has a weight for each id.
+    make_output: Callable[..., Any] = list  # This builds the module's result from the looked-up tensors.
     tables: list[ShardedTable] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)  # Each table has this key in the plain model's state dict.
     starts: Sequence[Start] = ()  # These initialise the tables that were built on the meta device.
@@ -73,6 +73,7 @@ def leaves_attribute(module: Any) -> str:
 
 
 def leaves_of(module: Any) -> Mapping[str, nn.Module]:
+    """Return a collection's *leaves*, the submodules that each have one table's `weight`, by name."""
     return getattr(module, leaves_attribute(module))
 
 
@@ -93,7 +94,7 @@ def hook_dicts(module: nn.Module) -> list[Any]:
 
 
 def obstacle_to_placing(collection: Collection, tied: set[Tensor]) -> str | None:
-    """Say why only the module's own forward can give its result, if that is so."""
+    """Say why only the module's own forward can give its result, so that `shard` must leave it as it is."""
     if collection.obstacle is not None:
         return collection.obstacle
     for table in collection.tables:

@@ -25,9 +25,9 @@ def describe(path: str, module: Any) -> Collection:
     if isinstance(module, EmbeddingBags):
         collection.pooled = True
         collection.weighted = module.weighted
-        collection.wrap = functools.partial(Pooled, names, [output.table.dim for output in outputs])
+        collection.make_output = functools.partial(Pooled, names, [output.table.dim for output in outputs])
     else:
-        collection.wrap = functools.partial(_sequences, names)
+        collection.make_output = functools.partial(_sequences, names)
     if "forward" in vars(module) or type(module).forward not in (EmbeddingBags.forward, Embeddings.forward):
         collection.obstacle = "it has a forward of its own"
     add_tables(collection, module.tables)

@@ -34,6 +34,7 @@ def _as_it_is_now(config: Table, module: Any) -> Table:
 
 
 def describe(path: str, module: Any) -> Collection:
+    # Without bounds, a table starts from the standard normal distribution, as torch's embeddings do.
     collection = Collection(path, module, starts=[None], plain=True)
     if "forward" in vars(module):
         collection.obstacle = "it has a forward of its own"
@@ -66,8 +67,8 @@ def adopt(model: nn.Module, wanted: Any, taken: Container[nn.Module], tied: set[
         if path not in settings or module in taken:
             continue
         if (reason := _obstacle(module, tied)) is None:
-            own: dict[str, Any] = {"dtype": module.weight.dtype} | settings[path]
-            configs[module] = Table(path or "model", module.num_embeddings, module.embedding_dim, **own)
+            fields: dict[str, Any] = {"dtype": module.weight.dtype} | settings[path]
+            configs[module] = Table(path or "model", module.num_embeddings, module.embedding_dim, **fields)
         elif path in named:
             raise NotImplementedError(f"{path} cannot be a table: {reason}")
         else:

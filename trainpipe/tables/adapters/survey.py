@@ -21,7 +21,7 @@ from trainpipe.tables.leaves import require_own_parameter
 from trainpipe.tables.table import ShardedTable, table_of
 from trainpipe.tables.whole_reads import require_own_ranks
 
-_WORTH_SERVING_BYTES = 1 << 20
+_WORTH_SERVING_BYTES = 1 << 20  # Serving must spare this many bytes of dense gradients in a step.
 
 
 def sharded_adapter() -> Any:
@@ -70,7 +70,7 @@ def _describe(path: str, module: nn.Module) -> Collection | None:
 
 def find_collections(model: nn.Module) -> list[Collection]:
     """Return a collection for each table module, with the declared optimizers applied to its tables."""
-    found = []
+    collections = []
     for path, module, owner in _distinct_modules(model):
         if (collection := _describe(path, module)) is None:
             continue
@@ -79,8 +79,8 @@ def find_collections(model: nn.Module) -> list[Collection]:
             sharded_adapter().assign_optimizers(collection, owner)
         for table in () if collection.sharded else collection.tables:
             follow_declarations(table)
-        found.append(collection)
-    return found
+        collections.append(collection)
+    return collections
 
 
 @dataclass
@@ -103,44 +103,47 @@ class Survey:
 def survey(model: nn.Module, ranks: int, serve_unsharded: bool, window: int) -> Survey:
     """Sort the model's table modules into those that the pipeline serves and those that it does not.
 
+    `window` is the number of batches in an optimizer step. Without `serve_unsharded`, it serves only the
+    tables that are not *whole*, which means an ordinary parameter on this rank's device.
+
     Raise NotImplementedError if one cannot be trained to the same weights as in a plain PyTorch loop.
     """
-    found = Survey()
+    result = Survey()
     for path, module, _ in _distinct_modules(model):
         unsharded.refuse_other_tables(path, module, ranks)
         if has_sharded_processors(module):
-            found.processors.append(module)
+            result.processors.append(module)
     collections = find_collections(model)
     uses = Counter(table.parameter for collection in collections for table in collection.tables)
     tied = {parameter for parameter, count in uses.items() if count > 1}
     for collection in collections:
-        found.keys.update(zip(collection.tables, collection.keys, strict=True))
+        result.keys.update(zip(collection.tables, collection.keys, strict=True))
         if not collection.sharded:
             _find_obstacle(collection, tied, ranks, serve_unsharded)
             if _is_faster_by_itself(collection, window):
                 collection.obstacle = "that is faster for a whole table with no table optimizer"
         if collection.obstacle is not None:
-            found.unserved.append(collection)
+            result.unserved.append(collection)
             continue
-        found.collections.append(collection)
+        result.collections.append(collection)
         for table in collection.tables:
             if collection.weighted and table.config.pooling == "mean":
                 raise NotImplementedError(f'table "{table.name}": weighted ids need sum pooling')
-    found.collections = _plain_ones_together(found.collections)
-    return found
+    result.collections = _plain_ones_together(result.collections)
+    return result
 
 
 def _find_obstacle(collection: Collection, tied: set[Any], ranks: int, serve_unsharded: bool) -> None:
     collection.obstacle = obstacle_to_serving(collection, tied)
-    partial = [table for table in collection.tables if not table.is_whole]
-    if not partial and not serve_unsharded:
+    not_whole = [table for table in collection.tables if not table.is_whole]
+    if not not_whole and not serve_unsharded:
         collection.obstacle = "it is part of a stage"
-    if partial and collection.obstacle is not None:
+    if not_whole and collection.obstacle is not None:
         raise NotImplementedError(
             f"{collection.path or 'the model'} is sharded, mapped or cached, so the pipeline must serve its "
             f"calls, and cannot: {collection.obstacle}"
         )
-    for table in partial:
+    for table in not_whole:
         require_own_parameter(table)
         require_own_ranks(table.rows)
         if table.rows.placement.ranks != ranks:

@@ -2,7 +2,7 @@
 
 An L2 penalty is `(0.01 * weight.square()).sum()`. If such a formula is summed, it is sent to the table's
 owners, each of which evaluates it on its own rows. That also works when an owner has no batch, or has taken
-another branch. Any other use of a formula evaluates it here, on a copy of the whole table.
+another branch. Any other use of a formula evaluates it here, on a full copy of the table.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ class Formula(DerivedTensor):
         formula.is_detached = is_detached
         return formula
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, contents: Contents, result: Result | Tensor, is_detached: bool = False) -> None:
         pass
 
     def expression(self) -> Expression | None:
@@ -137,7 +137,7 @@ class Formula(DerivedTensor):
 
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if operator is torch.ops.aten.detach.default:
-        return Formula(args[0].contents, args[0], True)
+        return Formula(args[0].contents, args[0], is_detached=True)
     batch = running_batch()
     if batch is not None and (result := batch.defer(operator, args, kwargs)) is not None:
         return result

@@ -29,7 +29,10 @@ ShardGradients = dict[tuple[int, int], BagGradients]
 
 
 class Wish(NamedTuple):
-    """What a rank asks for: the table of this number, or the sums of some formulas."""
+    """A rank's request to all others: for a full copy of one table, or for the sums of some formulas.
+
+    `table` is an index into the tables of WholeReads. An empty Wish stands for a rank that needs nothing.
+    """
 
     table: int | None = None
     sums: Sequence[Expression] = ()
@@ -42,7 +45,7 @@ class Total:
     expression: Expression
     value: float
     gradients: list[Tensor] = field(default_factory=list)  # This rank's backward passes have given them.
-    before_a_write: dict[int, list[Tensor]] = field(default_factory=dict)  # These are copies of shards.
+    before_a_write: dict[int, list[Tensor]] = field(default_factory=dict)  # It has old shards, by table.
 
 
 class WholeReads:
@@ -55,7 +58,7 @@ class WholeReads:
         # These are good until the weights change.
         self.copies: dict[int, Tensor] = {}
         self.totals: dict[Expression, Total] = {}
-        # These may get a gradient in the open window. Every rank has the same, in the same order.
+        # These may get a gradient before the next optimizer step. Every rank has the same, in the same order.
         self._read_in_window: dict[int, None] = {}
         self._summed_in_window: list[Total] = []
 
@@ -72,9 +75,9 @@ class WholeReads:
         for shards in zip(*map(self.own_shards, numbers), strict=True):
             yield evaluate(expression, dict(zip(numbers, shards, strict=True)).__getitem__)
 
-    def serve(self, own: Wish | None, training: bool) -> None:
+    def serve(self, own_wish: Wish | None, training: bool) -> None:
         """Answer the requests of all ranks. Every rank calls this, whether it has a request or not."""
-        wishes = [each or Wish() for each in self._peers.gather(own)]
+        wishes = [each or Wish() for each in self._peers.gather(own_wish)]
         for number in sorted({wish.table for wish in wishes if wish.table is not None}):
             self._send_table(number, [wish.table == number for wish in wishes])
             if training:
@@ -100,11 +103,11 @@ class WholeReads:
             return
         arrived[rank] = own
         pieces = [iter(theirs) for theirs in arrived]
-        whole = torch.empty(table.rows.shape, dtype=table.config.dtype, device=self._device)
+        full = torch.empty(table.rows.shape, dtype=table.config.dtype, device=self._device)
         for block in table.rows.placement.blocks:
-            part = _part(whole, block)
+            part = _part(full, block)
             part.copy_(next(pieces[block.rank]).view(part.shape))
-        self.copies[number] = whole
+        self.copies[number] = full
 
     def _sum(self, expressions: list[Expression]) -> list[Total]:
         places = []
@@ -113,11 +116,11 @@ class WholeReads:
             for values in self.on_own_shards(expression):
                 places.append(place)
                 sums.append(values.sum(dtype=torch.promote_types(values.dtype, torch.float32)))
-        own = [0.0] * len(expressions)
+        own_sums = [0.0] * len(expressions)
         for place, value in zip(places, torch.stack(sums).tolist() if sums else [], strict=True):
-            own[place] += value
-        told = self._peers.tell("summing over a table", [own] * self._peers.size)()
-        totals = [sum(by_rank) for by_rank in zip(*told, strict=True)]
+            own_sums[place] += value
+        sums_by_rank = self._peers.tell("summing over a table", [own_sums] * self._peers.size)()
+        totals = [sum(by_rank) for by_rank in zip(*sums_by_rank, strict=True)]
         return list(map(Total, expressions, totals))
 
     def before_write(self, number: int) -> None:
@@ -146,11 +149,13 @@ class WholeReads:
             return dict
         self.forget()  # The copies would only add to the peak of memory.
         read = [self._tables[number] for number in self._read_in_window]
-        own = [float(table.parameter.grad is not None) for table in read]
+        # A report has a flag for each table that was read, and then for each sum the number of its gradients
+        # and their total.
+        own_report = [float(table.parameter.grad is not None) for table in read]
         for total in self._summed_in_window:
-            own += [len(total.gradients), sum(map(float, total.gradients))]
-        told = self._peers.tell("telling which reads have a gradient", [own] * self._peers.size)()
-        by_column = list(zip(*told, strict=True))
+            own_report += [len(total.gradients), sum(map(float, total.gradients))]
+        reports = self._peers.tell("telling which reads have a gradient", [own_report] * self._peers.size)()
+        by_column = list(zip(*reports, strict=True))
         pending = {
             table: self._send_to_owners(table, senders)
             for table, senders in zip(read, by_column, strict=False)
@@ -159,8 +164,8 @@ class WholeReads:
         of_totals = by_column[len(read) :]
 
         def result() -> dict[ShardedTable, ShardGradients]:
-            found: dict[ShardedTable, ShardGradients] = defaultdict(dict)
-            found.update({table: wait() for table, wait in pending.items()})
+            by_table: dict[ShardedTable, ShardGradients] = defaultdict(dict)
+            by_table.update({table: wait() for table, wait in pending.items()})
             factors = {
                 total: sum(parts)
                 for total, counts, parts in zip(
@@ -168,8 +173,8 @@ class WholeReads:
                 )
                 if any(counts)
             }
-            self._add_gradients_of(factors, found)
-            return found
+            self._add_gradients_of(factors, by_table)
+            return by_table
 
         return result
 
@@ -212,7 +217,7 @@ class WholeReads:
         return result
 
     def _add_gradients_of(
-        self, factors: dict[Total, float], found: dict[ShardedTable, ShardGradients]
+        self, factors: dict[Total, float], by_table: dict[ShardedTable, ShardGradients]
     ) -> None:
         """Differentiate formulas on this rank's shards, given the gradient of each one's sum."""
         values = []
@@ -221,7 +226,7 @@ class WholeReads:
         places = []  # Each input has its table's gradients, and its corner among those.
         for total, factor in factors.items():
             numbers = tables_in(total.expression)
-            trained = {n: found[self._tables[n]] for n in tables_in(total.expression, differentiated=True)}
+            trained = {n: by_table[self._tables[n]] for n in tables_in(total.expression, differentiated=True)}
             for place, own in enumerate(self._tables[numbers[0]].rows.placement.own):
                 shards = {
                     n: (total.before_a_write.get(n) or self.own_shards(n))[place].detach() for n in numbers
@@ -242,5 +247,5 @@ class WholeReads:
             by_shard[corner] = BagGradients(gradient)
 
 
-def _part(whole: Tensor, block: Block) -> Tensor:
-    return whole[within(block.rows, 0), within(block.columns, 0)]
+def _part(full: Tensor, block: Block) -> Tensor:
+    return full[within(block.rows, 0), within(block.columns, 0)]

@@ -1,4 +1,8 @@
-"""Defines `DirectUse`, which a table's `weight` calls when a batch reads it, sums over it or writes to it."""
+"""Defines `DirectUse`, which a table's `weight` calls when a batch reads it, sums over it or writes to it.
+
+A *formula* is element-wise work on sharded tables that has not been computed yet (formulas.py). A *window* is
+the batches of one optimizer step.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,7 @@ class OtherRanks(Protocol):
 class DirectUse:
     """Implements `whole_reads.RunningBatch` for one pipeline's tables.
 
-    `counts` has, for `explain()`, how often each table was "read" whole and "summed" over on this rank.
+    `counts` has, for `explain()`, how often each table was "read" in full and "summed" over on this rank.
     """
 
     def __init__(
@@ -55,8 +59,8 @@ class DirectUse:
         self._markers = markers
         self._results: dict[object, formulas.Result | None] = {}
         # One rank's shard of a table may be cached while another's fits, and all ranks must act alike.
-        own = [number for number, table in enumerate(self._tables) if table.finds_slots_on_host]
-        self._cached = {self._tables[number] for theirs in peers.gather(own) for number in theirs}
+        cached_here = [number for number, table in enumerate(self._tables) if table.finds_slots_on_host]
+        self._cached = {self._tables[number] for theirs in peers.gather(cached_here) for number in theirs}
         self.reads = WholeReads(self._tables, peers, device)
         self.writes = Writes()
         self.counts: dict[ShardedTable, Counter[str]] = defaultdict(Counter)
@@ -91,17 +95,17 @@ class DirectUse:
             self.writes.end_batch()
 
     def note_use(self, table: ShardedTable, tensor: Tensor, needs_gradient: bool) -> None:
-        if table.is_whole:
+        if table.is_whole:  # It is an ordinary parameter, whose writes must be watched for.
             self.writes.note_use(table, tensor)
         elif needs_gradient and table in self._cached:
             refuse_cached(table.name)
 
-    # A table may be read whole.
+    # A table may be read in full.
 
     def serves(self, view: View) -> bool:
         return view.name == WEIGHT and id(view.rows.memory) in self._numbers
 
-    def whole(self, view: View) -> Tensor:
+    def full_copy(self, view: View) -> Tensor:
         return self._copy(self._numbers[id(view.rows.memory)])
 
     def _copy(self, number: int) -> Tensor:
@@ -166,11 +170,11 @@ class DirectUse:
         if table in self._cached or not table.rows.placement.is_sharded:
             return NotImplemented
         if not value.requires_grad:
-            return formulas.detached(Operand(number)) if value.view_of_rows.is_whole else NotImplemented
+            return formulas.detached(Operand(number)) if value.view_of_rows.is_full else NotImplemented
         return Operand(number) if value is table.parameter else NotImplemented
 
     def compute(self, contents: Contents) -> None:
-        """Give a formula its value, from copies of the whole tables."""
+        """Give a formula its value, from full copies of its tables."""
         if contents not in self._pending:
             table = self._tables[tables_in(contents.expression)[0]].name
             raise NotImplementedError(
@@ -192,7 +196,7 @@ class DirectUse:
         numbers = tables_in(expression)
         values = list(self.reads.on_own_shards(expression))
         result = Weight(DenseRows.placed_like(self._tables[numbers[0]].rows, WEIGHT, values, formula))
-        result.recipe = whole_reads.checksum([expression])
+        result.operations_checksum = whole_reads.checksum([expression])
         return result
 
     # The sum of a formula is worked out by the owners.
@@ -229,7 +233,7 @@ class DirectUse:
     # Every rank writes to the rows that it owns.
 
     @contextmanager
-    def writing(self, targets: Sequence[View], recipe: int) -> Iterator[None]:
+    def writing(self, targets: Sequence[View], operations_checksum: int) -> Iterator[None]:
         numbers = [self._numbers[id(view.rows.memory)] for view in targets]
         tables = [self._tables[number] for number in numbers]
         for table in tables:
@@ -243,7 +247,7 @@ class DirectUse:
                 self.compute(contents)
         assert self._others is not None
         self._others.meet(
-            recipe,
+            operations_checksum,
             f'the forward writes to table "{tables[0].name}", of which each rank has only a shard, but not '
             "on every rank, or not the same values; write between two optimizer steps, or if a rank has run "
             'out of batches, pass uneven="stop"',

@@ -16,7 +16,8 @@ class Writes:
     """The writes since the running batch's lookup was made."""
 
     def __init__(self) -> None:
-        # The key is there for each table that may have been written. Most models leave this empty.
+        # Each table that may have been written has the tensors through which it was used, with their versions
+        # at that time. Most models leave this empty.
         self.suspects: dict[ShardedTable, list[tuple[Tensor, int]]] = {}
         self._written: set[ShardedTable] = set()
         self._memory: dict[ShardedTable, Tensor] = {}  # The kernels read and update a whole table here.

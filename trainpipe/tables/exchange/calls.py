@@ -1,7 +1,8 @@
 """Records one call of a table module, and cuts the autograd graph at that call's output.
 
 The gradient stops there, and is kept with the call until the end of the *window*, which is the batches of one
-optimizer step.
+optimizer step. A *bucket* is the call's ids for one destination, and a *slice* is one feature read through
+one range of a table's columns (routes.py).
 """
 
 from __future__ import annotations
@@ -94,6 +95,7 @@ class ModuleCall:
         return self.router.tables_of(set(range(len(self.router.features))))
 
     def used_tables(self) -> set[ShardedTable]:
+        """Return the tables that the backward has reached through this call."""
         return self.router.tables_of(self._reached)
 
 

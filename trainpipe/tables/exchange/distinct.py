@@ -51,7 +51,7 @@ class Repeats:
         self._rank = rank
         self._streams = streams
         self._number_bytes = wire_dtype.itemsize
-        # The sum of many gradients could leave float16's range.
+        # Repeats are kept on a float16 wire, because the sum of many gradients could leave its range.
         self.are_dropped = layout.exchanged and wire_dtype is not torch.float16
 
     def find_ahead(self, prepared: Iterable[Iterable[Any]]) -> Found:
@@ -120,12 +120,12 @@ class Repeats:
         limits = []
         for address in addresses:
             # A row or a bag costs its id or its length, its vector, and its gradient with a flag.
-            each = _ID_BYTES + (2 * self._layout.widths[address] + 1) * self._number_bytes
+            bytes_each = _ID_BYTES + (2 * self._layout.widths[address] + 1) * self._number_bytes
             of_ids = outbox.id_counts[address] * _ID_BYTES
             if outbox.remote[address][0].bags.weights is not None:
                 of_ids *= 2
-            pooled = outbox.bag_counts[address] * each + of_ids
-            limits.append(int((1 - _LEAST_SAVING) * pooled) // each)
+            pooled = outbox.bag_counts[address] * bytes_each + of_ids
+            limits.append(int((1 - _LEAST_SAVING) * pooled) // bytes_each)
         return limits
 
 
@@ -142,14 +142,14 @@ def _number_by_hashing(
     """
     ids = ids.contiguous()
     places = torch.empty_like(ids)
-    found = torch.empty_like(ids)
+    distinct_ids = torch.empty_like(ids)
     rows: list[Tensor | None] = []
     start = 0
     for size, limit in zip(sizes, limits, strict=True):
         offset = start * ids.itemsize
-        results = found.data_ptr() + offset, places.data_ptr() + offset
+        results = distinct_ids.data_ptr() + offset, places.data_ptr() + offset
         count = extension.number(ids.data_ptr() + offset, size, min(limit, size), *results)
-        rows.append(None if count < 0 else found[start : start + count])
+        rows.append(None if count < 0 else distinct_ids[start : start + count])
         start += size
     return rows, places
 

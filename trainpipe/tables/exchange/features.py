@@ -95,7 +95,9 @@ def of_tensors(tensors: Sequence[Tensor], padding: Sequence[int | None], streams
     sizes = list(map(len, tensors))
     if all(index is None for index in padding):
         alike = len(set(sizes)) == 1
-        return Features(ids, ids.new_ones(()).expand(len(sizes), sizes[0] * alike), sizes, None, alike)
+        # Features of different sizes have no rows in common, so their lengths have no columns.
+        lengths = ids.new_ones(()).expand(len(sizes), sizes[0] * alike)
+        return Features(ids, lengths, sizes, weights=None, single=alike)
     by_feature = [sizes, [index is None for index in padding], [index or 0 for index in padding]]
     size, keeps_all, left_out = streams.constant(by_feature, torch.int64)
     feature = feature_of_each_id(sizes, streams)
@@ -103,7 +105,8 @@ def of_tensors(tensors: Sequence[Tensor], padding: Sequence[int | None], streams
     so_far = torch.nn.functional.pad(present.cumsum(0), (1, 0))[size.cumsum(0)]
     counts = streams.read(so_far.diff(prepend=so_far.new_zeros(1)))
     kept = ids[present.nonzero_static(size=sum(counts))[:, 0]]
-    return Features(kept, ids.new_ones(len(sizes), 0), counts, None, False, (present.long(), sizes))
+    no_lengths = ids.new_ones(len(sizes), 0)
+    return Features(kept, no_lengths, counts, weights=None, single=False, present=(present.long(), sizes))
 
 
 def feature_of_each_id(counts: list[int], streams: Streams) -> Tensor:

@@ -2,7 +2,7 @@
 
 Such a module's input has no feature names to go by. So what it was called with in one batch is a *guess* for
 the batches to come. That is either a part of the batch, such as column 3 of its first tensor, or a recipe
-that computes the ids from the batch. A guess that stops being right is forgotten.
+(recipes.py) that computes the ids from the batch. A guess that stops being right is forgotten.
 """
 
 from __future__ import annotations
@@ -56,6 +56,8 @@ class Guesses:
         self.integers = [each for each in self.tensors if each.dtype in ID_DTYPES]
         self.versions = [tensor._version for tensor in self.integers]
         self.inputs: list[tuple[ShardedTable, Tensor]] = []  # Each output has a table and flat ids.
+        # These find the output for a call: by its input's memory if that is a part of the batch, or else by
+        # comparing its values with those that a recipe has computed.
         self.by_memory: dict[tuple[ShardedTable, object], tuple[int, _Guess]] = {}
         self.by_value: dict[ShardedTable, dict[_Guess, int]] = defaultdict(dict)
         # This maps an output to the output with its table's padding row.

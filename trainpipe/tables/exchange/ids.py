@@ -1,4 +1,8 @@
-"""Translates a batch's ids into those that travel: checked, hashed, and shifted into their route's range."""
+"""Translates a batch's ids into those that travel: checked, hashed, and shifted into their route's range.
+
+A *slice* is one feature read through one range of a table's columns, and a *route* is the slices that travel
+as one tensor (routes.py).
+"""
 
 from __future__ import annotations
 
@@ -69,8 +73,8 @@ class IdTranslator:
 
     def _refuse_any(self, is_bad: Tensor, features: Features) -> None:
         any_bad, first = is_bad.view(-1).max(0, keepdim=True)
-        found, place, bad = self._streams.read(torch.cat([any_bad.long(), first, features.ids[first]]))
-        if not found:
+        has_bad_id, place, bad = self._streams.read(torch.cat([any_bad.long(), first, features.ids[first]]))
+        if not has_bad_id:
             return
         for each, count in zip(self._slices, features.counts, strict=True):
             if (place := place - count) < 0:

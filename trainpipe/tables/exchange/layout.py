@@ -49,7 +49,7 @@ class Layout:
     def __init__(self, collections: list[Collection], peers: Peers, streams: Streams) -> None:
         self.fused: list[FusedTable] = []
         self.streams = streams
-        own = []
+        own_reports = []
         for number, collection in enumerate(collections):
             for fused in fuse(collection, streams):
                 address = Address(peers.rank, len(self.fused))
@@ -57,10 +57,10 @@ class Layout:
                 for (table, shard), start in zip(fused.members, fused.starts, strict=True):
                     columns = (shard.column, fused.width)
                     rows = RowRange(shard.row, address, start)
-                    own.append(_Report((number, table.name), columns, rows, table.replicated))
+                    own_reports.append(_Report((number, table.name), columns, rows, table.replicated))
         widths = [fused.width for fused in self.fused]
         mapped = [fused.is_mapped for fused in self.fused]
-        reports = peers.gather((own, widths, mapped))
+        reports = peers.gather((own_reports, widths, mapped))
         self.widths: dict[Address, int] = {}
         self.mapped: set[Address] = set()
         for rank, (_, their_widths, are_mapped) in enumerate(reports):

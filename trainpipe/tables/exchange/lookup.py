@@ -51,10 +51,10 @@ class Returned(NamedTuple):
     """The bags that one lookup pooled in one fused table here, and their gradients."""
 
     fused: int
-    located: Bags
+    located: Bags  # They have slots, the rows' places in device memory, in place of ids.
     gradients: list[BagGradients]
     asked: Bags | None = None  # These are the same bags with ids in place of slots.
-    runs: Handoff[Any] | None = None  # These are the runs of `located`, if it has been sorted already.
+    runs: Handoff[Any] | None = None  # This is `located` sorted by row, if that has been done already.
 
 
 def _as_int64(asked: list[Asked]) -> list[Tensor]:
@@ -71,6 +71,7 @@ def _as_int64(asked: list[Asked]) -> list[Tensor]:
 
 
 def _pool_output(table: FusedTable, request: Request, training: bool) -> Tensor:
+    """Pool a request that has one bucket straight into the table module's output."""
     located = table.locate(request.buckets[0].bags, training)
     pooled = table.pool(located, 1 if request.by_row else request.features)
     # It is detached because autograd lets nobody write to a view that a custom function has returned.
@@ -175,6 +176,7 @@ class Lookup:
                 self._runs[fused] = self._streams.beside("sort", table.prepare, located)
 
     def _own_and_others(self, fused: int, located: Bags) -> list[Bags]:
+        """Split a fused table's bags into this rank's own and those of the other ranks."""
         own = self._outbox.own.get(fused, [])
         bags = sum([each.bag_count for each in own])
         ids = sum([each.id_count for each in own])
@@ -185,7 +187,7 @@ class Lookup:
 
     def _serve_own(self, table: FusedTable, asked: list[Asked], located: Bags) -> None:
         """Give this rank's own calls their vectors from one of its fused tables."""
-        # The rows of a resident table stay where they are, and as they are, until the window closes. So a
+        # The rows of a table that is neither cached nor lazy stay as they are until the window closes. So a
         # call that needs no other table can wait until the model asks, and then pool into its output.
         can_wait = not (table.on_host or self._stale)
         if can_wait and all([each.call.request.value.features for each in asked]):
@@ -222,6 +224,7 @@ class Lookup:
         return self._asked
 
     def _line_up(self) -> dict[int, Bags]:
+        """Join the bags for each fused table here: this rank's own, and then the others' in rank order."""
         by_fused: dict[int, list[Bags]] = defaultdict(list)
         for fused, asked in self._outbox.own.items():
             by_fused[fused] += [each.bags for each in asked]

@@ -1,7 +1,7 @@
 """Collects the bags of ids that a rank sends in one lookup, by destination, and counts them.
 
-The destinations are fused tables (tables/fused/). The counts are sent first, so that the owning ranks know
-how much to receive.
+The destinations are fused tables (tables/fused/), and a *bucket* is one call's bags for one of them. The
+counts are sent first, so that the owning ranks know how much to receive.
 """
 
 from __future__ import annotations

@@ -43,6 +43,7 @@ class PlainServer:
         self.tables = collection.tables
         self.guesser = Guesser(streams)
         self._streams = streams
+        # There is a router for each table that is looked up alone, and for a few combinations of guesses.
         self._router = functools.lru_cache(len(self.tables) + 16)(functools.partial(_router_for, make_router))
         self._guesses: Guesses | None = None
         self._call: ModuleCall | None = None
@@ -71,7 +72,7 @@ class PlainServer:
         padding += [None] * (len(ids) - len(inputs))
         order = router.outputs_in_order
         features = of_tensors([ids[n] for n in order], [padding[n] for n in order], self._streams)
-        return router, router.route(features, True)
+        return router, router.route(features, per_id=True)
 
     def begin(self, guesses: Guesses, call: ModuleCall | None) -> None:
         """Start on a batch, whose guesses have been looked up as this call."""

@@ -1,6 +1,7 @@
 """Receives the vectors that the owning ranks send for a lookup, and collects their gradients to send back.
 
-A reply holds a vector for each bag, or else the distinct rows, which are pooled here.
+A reply holds a vector for each bag, or else the distinct rows, which are pooled here (distinct.py). An
+*address* names one fused table of one rank, and a *bucket* is one call's bags for one address.
 """
 
 from __future__ import annotations

@@ -38,7 +38,7 @@ class Bucket(NamedTuple):
 class Slice(NamedTuple):
     """One feature, read through one range of a table's columns."""
 
-    output: int
+    output: int  # This is the number of the module's output that the slice is a part of.
     feature: str
     table: ShardedTable
     width: int
@@ -75,6 +75,7 @@ class Route:
             # Until the ids are bucketized, a tag is the place of the slice's first shard among `shards`.
             self._shards_a_table = len(slices[0].shards)
             self.tags = list(range(0, len(shards), self._shards_a_table))
+            # Afterwards it is the shard's number at its address, which `start` is for a mapped table.
             self._by_shard = torch.tensor([[shard.start for shard in shards], owners])
         elif self.is_mapped:
             self.tags = [shard.start for shard in shards]
@@ -93,6 +94,7 @@ class Route:
         """Divide the bags of a row-wise route among its owners.
 
         An owner gets only the bags that have an id of its own. The requesting rank adds up their sums.
+        `number` is the route's among those of its router.
         """
         owner, owners_ids = self._owners(bags.ids)
         owner, order = _sort(owner, len(self.addresses), self._streams)
@@ -141,7 +143,7 @@ def _sort(values: Tensor, bound: int, streams: Streams) -> tuple[Tensor, Tensor]
     values = values.contiguous()
     keys = torch.empty_like(values)
     extension.sort(values.data_ptr(), len(values), bound, keys.data_ptr())
-    return keys >> 32, keys & 0xFFFFFFFF
+    return keys >> 32, keys & 0xFFFFFFFF  # A key has the value in its upper half, and its place in the lower.
 
 
 def _differences(bounds: list[int]) -> list[int]:

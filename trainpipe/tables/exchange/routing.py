@@ -4,7 +4,8 @@ This is the requesting rank's side, and all of it runs on the device. The host g
 it needs through `Streams.read`.
 
 A *fused* table is several shards that share one lookup and one update. A *bucket* is the bags for one of
-them.
+them. A *slice* is one feature read through one range of a table's columns, and a *route* is the slices that
+travel as one tensor (routes.py).
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ class Request(NamedTuple):
     sizes: tuple[int, ...]  # This has the number of bags of each slice.
     per_id: bool  # Every id is a bag of its own.
     by_row: bool  # The bags go row by row instead of slice by slice, so their vectors are already the output.
-    features: int  # If one bucket makes the whole pooled output, this counts its features. Otherwise it is 0.
+    features: int  # If one bucket makes all of the pooled output, this counts its features. Else it is 0.
 
     def same_as(self, other: Request) -> bool:
         pairs = zip(tree.tensors(self.buckets), tree.tensors(other.buckets), strict=True)
@@ -139,6 +140,7 @@ class Router:
         return tags.split_with_sizes(id_counts)
 
     def _id_weights(self, features: Features, per_id: bool) -> Tensor | None:
+        """Return each id's weight, if the module has any. A mean is a sum with weights of 1 / length."""
         if not self._has_weights:
             return None
         if per_id:
@@ -158,7 +160,7 @@ class Router:
         """
         if request.by_row:
             return [vectors[0].view(request.sizes[0], -1).clone()]
-        whole_rows = request.per_id and len(self._slices) == len(self.outputs)
+        one_slice_each = request.per_id and len(self._slices) == len(self.outputs)
         by_route: list[list[tuple[Bucket, Tensor]]] = [[] for _ in self._routes]
         for bucket, of_bucket in zip(request.buckets, vectors, strict=True):
             by_route[bucket.route].append((bucket, of_bucket))
@@ -168,14 +170,13 @@ class Router:
             if route.row_wise:
                 pooled = _from_all_owners(own, sum(sizes), request.per_id)
             else:
-                if whole_rows:
-                    pooled = own[0][1].clone()
-                else:
-                    pooled = own[0][1]
+                _, pooled = own[0]
+                if one_slice_each:  # No `cat` follows, which would copy it.
+                    pooled = pooled.clone()
             # These must not be views, as autograd lets nobody write to views that one function returns
             # together.
             by_slice += [pooled] if len(sizes) == 1 else pooled.unsafe_split_with_sizes(sizes)
-        if whole_rows:
+        if one_slice_each:
             return [by_slice[n] for (n,) in self._of_output]
         return [
             torch.cat([by_slice[n] for n in slices], dim=1) for slices in self._slices_of_results(request)
@@ -214,7 +215,7 @@ class Router:
                     pieces = gradient.split_with_sizes(widths, dim=1)
                 reached |= {n: piece for n, piece in zip(slices, pieces, strict=True) if n in trained}
         if len(reached) == len(self._slices):
-            zero = like
+            zero = like  # It will not be used, so this spares a launch.
         else:
             zero = like.new_zeros(())
         filled = [
@@ -253,16 +254,17 @@ def _from_all_owners(parts: list[tuple[Bucket, Tensor]], bags: int, per_id: bool
     """Add up the owners' vectors of a row-wise route. One owner's positions are distinct, so none race."""
     like = parts[0][1]
     if per_id and sum(len(vectors) for _, vectors in parts) == bags:  # Each bag has one id, and so one owner.
-        whole = like.new_empty(bags, like.shape[1])
+        sums = like.new_empty(bags, like.shape[1])
         put = Tensor.index_copy_
     else:
-        whole = like.new_zeros(bags, like.shape[1])
+        sums = like.new_zeros(bags, like.shape[1])
         put = Tensor.index_add_  # type: ignore[assignment]
     for bucket, vectors in parts:
         assert bucket.positions is not None
-        put(whole, 0, bucket.positions, vectors)
-    return whole
+        put(sums, 0, bucket.positions, vectors)
+    return sums
 
 
 def _transposed(values: Tensor, rows: int) -> Tensor:
+    """Reorder values that go slice by slice, with one for each row, to go row by row."""
     return values.view(-1, rows).t().contiguous().view(-1)

@@ -57,7 +57,8 @@ class Candidate:
         # This is not raised yet, because the model may be about to hash these ids.
         self.fault: BatchError | None = None
         try:
-            self.request = router.streams.hand_off(router.bucketize(features, not router.collection.pooled))
+            request = router.bucketize(features, per_id=not router.collection.pooled)
+            self.request = router.streams.hand_off(request)
         except BatchError as fault:
             self.fault = fault
         self._tensors = _tensors(features)  # Keeping them alive stops new objects from reusing their `id()`.
@@ -85,10 +86,12 @@ def _tensors(jagged: Any) -> list[Tensor]:
 
 
 def _stamp(jagged: Any) -> object:
+    """Return a value that changes if the jagged tensor is edited."""
     return [(id(tensor), tensor._version) for tensor in _tensors(jagged)], tuple(jagged.keys())
 
 
 def _learns_weights(router: Router, jagged: Any) -> bool:
+    """Say whether the ids' weights need a gradient, as those from a feature processor do."""
     if not (router.collection.weighted and is_keyed(jagged)):
         return False
     weights = jagged.weights_or_none()
@@ -118,7 +121,7 @@ class Server:
         self._streams = streams
         self._direct = direct
         self._writes = direct.writes
-        self._needs = [set(router.features) for router in routers]
+        self._needed_features = [set(router.features) for router in routers]
         # Each module's calls are counted by the reason that they were not prepared. None counts those that
         # were.
         self.counts: dict[nn.Module, Counter[str | None]] = defaultdict(Counter)
@@ -146,7 +149,7 @@ class Server:
             keyed = []
         found: list[Candidate | Guesses] = [
             Candidate(router, jagged)
-            for router, needs in zip(self._routers, self._needs, strict=True)
+            for router, needs in zip(self._routers, self._needed_features, strict=True)
             for jagged in keyed
             if needs.issubset(jagged.keys()) and not _learns_weights(router, jagged)
         ]
@@ -216,7 +219,7 @@ class Server:
         vectors = call.attached_output()
         if not router.collection.pooled:
             return _sequences(router, features, vectors)
-        return router.collection.wrap(_pool_here(router, features, vectors) if per_id else vectors[0])
+        return router.collection.make_output(_pool_here(router, features, vectors) if per_id else vectors[0])
 
     @uncompiled
     def _serve_plain(self, table: ShardedTable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -307,12 +310,13 @@ def _sequences(router: Router, jagged: Any, vectors: Sequence[Tensor]) -> Any:
     keys = jagged.keys()
     by_key = jagged.lengths().reshape(len(keys), jagged.stride()).unbind()
     lengths = [by_key[keys.index(name)] for name in names]
-    return router.collection.wrap(vectors, lengths, lambda: [jagged[name].values() for name in names])
+    return router.collection.make_output(vectors, lengths, lambda: [jagged[name].values() for name in names])
 
 
 def _pool_here(router: Router, jagged: Any, vectors: Sequence[Tensor]) -> Tensor:
     """Pool the bags where autograd can see it, because learned id weights need their gradient."""
-    features = select(jagged, [output.feature for output in router.outputs], True, router.streams)
+    names = [output.feature for output in router.outputs]
+    features = select(jagged, names, weighted=True, streams=router.streams)
     assert features.weights is not None
     pooled = []
     by_output = features.weights.split(list(map(len, vectors)))

@@ -23,7 +23,7 @@ from trainpipe.tables.store.row_store import Slots
 from trainpipe.tables.table import ShardedTable
 
 
-def a_bag_each(ids: Tensor, fused: FusedTable) -> Bags:
+def one_bag_per_id(ids: Tensor, fused: FusedTable) -> Bags:
     ones = torch.ones_like(ids)
     return Bags(ids, ones, ones.float() if fused.weighted else None)
 
@@ -44,20 +44,23 @@ def sum_by_row(
     """
     sums = bags.ids.new_zeros(rows, gradients[0].values.shape[1], dtype=torch.float32)
     if rows:  # SGD at a rate of -1 turns a table of zeros into the gradient.
-        kernel.update(runs, gradients, Slots(sums, {}, [rows]), SGDRule(), [ShardStep(Factors(-1.0))])
+        slots = Slots(sums, state={}, ends=[rows])
+        kernel.update(runs, gradients, slots, SGDRule(), [ShardStep(Factors(rate=-1.0))])
     if (reached := reached_ids(bags, gradients)) is None:
         return BagGradients(sums)
     return BagGradients(sums, sums.new_zeros(rows).index_add_(0, bags.ids, reached).clamp_(max=1))
 
 
 class SparseGradient:
-    """A window's whole gradient for one fused table, sorted by row. `runs` are those of `table.prepare`."""
+    """One fused table's gradient for one optimizer step.
+
+    `located` are the bags from `table.locate`, and `runs` is their order by row, from `table.prepare`.
+    """
 
     def __init__(
         self, table: FusedTable, located: Bags, runs: Any, gradients: Sequence[BagGradients]
     ) -> None:
         self._table = table
-        self._kernel = table.kernel
         self._located = located
         self._gradients = gradients
         self._runs = runs
@@ -70,7 +73,7 @@ class SparseGradient:
 
     def squared_norms(self) -> Tensor:
         """Return the squared norm of each shard's gradient."""
-        return self._kernel.squared_norms(self._runs, self._gradients, self._table.store.slots.ends)
+        return self._table.kernel.squared_norms(self._runs, self._gradients, self._table.store.slots.ends)
 
     def step(self, scale: Tensor | float) -> None:
         """Step the rows that the gradient touches, by the table's row optimizer."""
@@ -86,16 +89,16 @@ class SparseGradient:
                 step += table.steps
             if (lr, step) not in known:
                 known[lr, step] = fused.optimizer.factors(lr, step), salt_of(fused.optimizer.seed, step)
-            steps.append(ShardStep(*known[lr, step], shard.row - start, shard.column))
+            steps.append(ShardStep(*known[lr, step], key_shift=shard.row - start, column=shard.column))
             if table.rows.cache is not None and table.trains:
                 table.rows.cache.before_step()
-        self._kernel.update(self._runs, self._gradients, fused.store.slots, fused.optimizer, steps, scale)
+        fused.kernel.update(self._runs, self._gradients, fused.store.slots, fused.optimizer, steps, scale)
         fused.log_step(self._located.ids)
 
     def as_dense(self) -> tuple[Tensor, Tensor | None]:
         """Return the gradient as a float32 row for each slot, and the flags of `sum_by_row`."""
         slots = self._table.store.slots.ends[-1]
-        return sum_by_row(self._kernel, self._located, self._runs, self._gradients, slots)
+        return sum_by_row(self._table.kernel, self._located, self._runs, self._gradients, slots)
 
     def dense_and_touched(self) -> tuple[Tensor, Tensor]:
         """Return the rows of `as_dense`, and for each slot 1 if the backward reached it."""
@@ -109,8 +112,9 @@ class SparseGradient:
         slots = self._table.store.slots
         dense = self.as_dense()[0].to(slots.weight.dtype)
         by_table: dict[ShardedTable, dict[tuple[int, int], Tensor]] = defaultdict(dict)
-        for (table, shard), own in zip(self._table.members, dense.tensor_split(slots.ends[:-1]), strict=True):
+        pieces = dense.tensor_split(slots.ends[:-1])
+        for (table, shard), piece in zip(self._table.members, pieces, strict=True):
             if table in used:
-                by_table[table][shard.row, shard.column] = own
+                by_table[table][shard.row, shard.column] = piece
         for table, by_shard in by_table.items():
             table.add_to_grad(by_shard)

@@ -27,13 +27,13 @@ def fuse(collection: Collection, streams: Streams) -> list[FusedTable]:
         return storages.setdefault(weight.untyped_storage().data_ptr(), len(storages)), weight.data_ptr()
 
     members = [Member(table, shard) for table in collection.tables for shard in table.rows.shards()]
-    runs: list[list[Member]] = []
+    groups: list[list[Member]] = []
     for member in sorted(members, key=place_in_memory):
-        if runs and _continues(runs[-1][-1], member):
-            runs[-1].append(member)
+        if groups and _can_follow(groups[-1][-1], member):
+            groups[-1].append(member)
         else:
-            runs.append([member])
-    return [FusedTable(run, collection.has_id_weights, streams) for run in runs]
+            groups.append([member])
+    return [FusedTable(group, collection.has_id_weights, streams) for group in groups]
 
 
 def _traits(member: Member) -> tuple[object, ...]:
@@ -45,7 +45,7 @@ def _traits(member: Member) -> tuple[object, ...]:
     return traits
 
 
-def _continues(before: Member, after: Member) -> bool:
+def _can_follow(before: Member, after: Member) -> bool:
     """Say whether the shard `after` can follow the other in one fused table."""
     if _traits(before) != _traits(after):
         return False
@@ -53,6 +53,7 @@ def _continues(before: Member, after: Member) -> bool:
         first = before.table.rows.cache
         second = after.table.rows.cache
         if first is None or second is None:
+            # Without a cache, only mapped tables can share growing memory.
             return first is second and after.table.rows.is_mapped
         return first.memory is second.memory and first.slots.stop == second.slots.start
     if not end_to_end([before.shard.weight, after.shard.weight]):

@@ -1,6 +1,6 @@
-"""Defines fused tables: groups of a rank's shards that share one lookup and one update.
+"""Defines the fused table: a group of a rank's shards that share one lookup and one update.
 
-They are the owning rank's side of a lookup. A *slot* is the place of a row in the device memory that the
+It is the owning rank's side of a lookup. A *slot* is the place of a row in the device memory that the
 kernels work on. A *window* is the batches of one optimizer step. Each fused table joins these four parts:
 
 id --IdMap--> row --RowStore--> slot --Kernel--> a pooled vector, or a step by the RowOptimizer
@@ -36,7 +36,9 @@ class Member(NamedTuple):
 class FusedTable:
     """Shards of one width, dtype and optimizer that act as one table, with one lookup and one update.
 
-    If the shards are lazy or cached, the table finds its slots on the host, so the ids have to go there.
+    If the shards are cached, or lazy (they store only the rows that have been used), the table finds its
+    slots on the host, so the ids have to go there. `starts` has the fused table's id for each shard's first
+    row. For tables with `ids="map"`, which are called mapped, it has each shard's number instead.
     """
 
     def __init__(self, members: list[Member], weighted: bool, streams: Streams) -> None:
@@ -67,24 +69,28 @@ class FusedTable:
         """Return the same bags, with a slot in place of each id. An id that has no row is left out."""
         with self.store.changing_rows():
             rows = self.id_map.rows_of(bags.ids, training)
-        if self.id_map.may_lack_rows(training) and not (known := rows != NO_ROW).all():
-            bags = only(bags, known)
-            rows = rows[known]
+        if self.id_map.may_lack_rows(training) and not (has_row := rows != NO_ROW).all():
+            bags = _with_only(bags, has_row)
+            rows = rows[has_row]
         located = Bags(self.store.fetch(rows, training), bags.lengths, bags.weights)
         if self.on_host:
             return self._streams.put(located)
         return located
 
     def prefetch(self, bags: Bags) -> None:
+        """Begin to bring the rows of these bags into the caches, for the next window."""
         self.store.prefetch(self.id_map.known_rows(bags.ids))
 
     def pool(self, located: Bags, features: int = 1) -> Tensor:
+        """Return the sum of each bag that `locate` has given, laid out as by `Kernel.pool`."""
         return self.kernel.pool(self.store.slots.weight, self._resolved(located), features)
 
     def prepare(self, located: Bags) -> Any:
+        """Sort the slots that `locate` has given, which the kernel needs for an update."""
         return self.kernel.prepare(self._resolved(located), self.store.slots.ends[-1])
 
     def _resolved(self, located: Bags) -> Bags:
+        """Return the bags with the slots that their rows have now, as a growing store may have moved them."""
         return Bags(self.store.resolve(located.ids), located.lengths, located.weights)
 
     def log_step(self, slots: Tensor) -> None:
@@ -149,7 +155,7 @@ def _join(members: list[Member]) -> tuple[list[int], IdMap, RowStore]:
     """Return the fused table's id for each shard's first row, with its id map and its row store."""
     lazy: list[Any] = [table.rows for table, _ in members if table.rows.is_lazy]
     caches = [table.rows.cache for table, _ in members if table.rows.cache is not None]
-    # A lazy shard goes by the ids of its whole table, and so is given a range for all of those.
+    # A lazy shard goes by the ids of its full table, and so is given a range for all of those.
     sizes = [table.config.rows if lazy else len(shard.weight) for table, shard in members]
     bounds = list(accumulate(sizes[:-1], initial=0))
     starts = [bound + (shard.row if lazy else 0) for bound, (_, shard) in zip(bounds, members, strict=True)]
@@ -192,12 +198,11 @@ def _kernel_for(slots: Slots, optimizer: RowOptimizer | None, streams: Streams) 
 
 def kernel_for_copies(width: int, streams: Streams) -> Kernel:
     """Return a kernel that pools float32 copies of rows and sums their gradients, but never steps them."""
-    return _kernel_for(
-        Slots(torch.empty(0, width, dtype=torch.float32, device="cpu"), {}, [0]), None, streams
-    )
+    no_rows = torch.empty(0, width, dtype=torch.float32, device="cpu")
+    return _kernel_for(Slots(no_rows, state={}, ends=[0]), optimizer=None, streams=streams)
 
 
-def only(bags: Bags, kept: Tensor) -> Bags:
+def _with_only(bags: Bags, kept: Tensor) -> Bags:
     """Return the same bags, with only the ids that are `kept`."""
     so_far = torch.nn.functional.pad(kept.cumsum(0), (1, 0))[bags.lengths.cumsum(0)]
     lengths = so_far.diff(prepend=so_far.new_zeros(1))

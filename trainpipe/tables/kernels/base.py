@@ -36,14 +36,14 @@ def concat_bags(parts: Sequence[Bags], ids: Tensor | None = None) -> Bags:
     return Bags(ids, lengths, concat(weights) if weights else None)
 
 
-def split_bags(whole: Bags, bags: list[int], ids: list[int]) -> list[Bags]:
+def split_bags(joined: Bags, bags: list[int], ids: list[int]) -> list[Bags]:
     """Split the bags into parts. `bags` and `ids` say how many of each a part has."""
     weights: Sequence[Tensor | None]
-    if whole.weights is None:
+    if joined.weights is None:
         weights = [None] * len(ids)
     else:
-        weights = whole.weights.split_with_sizes(ids)
-    return list(map(Bags, whole.ids.split_with_sizes(ids), whole.lengths.split_with_sizes(bags), weights))
+        weights = joined.weights.split_with_sizes(ids)
+    return list(map(Bags, joined.ids.split_with_sizes(ids), joined.lengths.split_with_sizes(bags), weights))
 
 
 def sort_by_row(bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -83,14 +83,14 @@ def reached_bags(gradients: Sequence[BagGradients]) -> Tensor | None:
 class ShardStep(NamedTuple):
     """The values for one shard's optimizer step. The last three fields are for stochastic rounding.
 
-    A row's draws are `random.draws(salt, its key, its columns in the whole table)`. Its key is in
+    A row's draws are `random.draws(salt, its key, its columns in the full table)`. Its key is in
     `Slots.keys`; without those, it is its slot plus `key_shift`.
     """
 
     factors: Factors
     salt: int = 0
     key_shift: int = 0
-    column: int = 0  # This is the shard's first column in the whole table.
+    column: int = 0  # This is the shard's first column in the full table.
 
 
 class Kernel(Protocol):

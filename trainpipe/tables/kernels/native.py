@@ -82,6 +82,7 @@ class NativeKernel:
             _STEP.pack(end, step.salt, step.key_shift, step.column, *step.factors)
             for end, step in zip(slots.ends, steps, strict=True)
         ]
+        # These are the two moments. The last state is the second one, and those that are missing are None.
         first, second = [None, None, *(slots.state[each.name] for each in optimizer.state)][-2:]
         table = _TABLE.pack(
             *map(_address, (slots.weight, first, second, slots.keys)),
@@ -93,6 +94,10 @@ class NativeKernel:
 
 
 def _visit(runs: _Runs, gradients: Sequence[BagGradients], step: tuple[Any, ...]) -> None:
+    """Have C sum each row's gradients, and then either step the row or add up the squares.
+
+    `step` has the packed Steps, the address for the squares or 0, and the packed Table.
+    """
     bags = runs.bags
     width = gradients[0].values.shape[1]
     table: list[int] = []

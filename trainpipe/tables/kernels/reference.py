@@ -54,7 +54,7 @@ def pool_bags(weight: Tensor, bags: Bags) -> Tensor:
 
 def _sum_ranges(matrix: Tensor, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
     """Sum ranges of the chosen rows, in order, with no atomics and no copy of the rows."""
-    return torch.embedding_bag(matrix, rows, starts, False, 0, False, weights)[0]
+    return torch.embedding_bag(matrix, rows, starts, per_sample_weights=weights)[0]
 
 
 class TorchKernel:
@@ -113,10 +113,10 @@ class TorchKernel:
             if isinstance(scale, Tensor) or scale != 1:
                 sums *= scale
             stepped = self._stepped(ids, sums, slots, optimizer, steps)
-            for whole, rows in zip([slots.weight, *slots.state.values()], stepped, strict=True):
+            for stored, rows in zip([slots.weight, *slots.state.values()], stepped, strict=True):
                 if steps_now is not None:
-                    rows = rows.where(steps_now[:, None], whole.index_select(0, ids))
-                whole.index_copy_(0, ids, rows)
+                    rows = rows.where(steps_now[:, None], stored.index_select(0, ids))
+                stored.index_copy_(0, ids, rows)
 
     def _stepped(
         self, ids: Tensor, sums: Tensor, slots: Slots, optimizer: RowOptimizer, steps: Sequence[ShardStep]

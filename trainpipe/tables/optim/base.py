@@ -70,6 +70,7 @@ class RowOptimizer:
 
     @property
     def follows_the_formula(self) -> bool:
+        """Whether `step` is not overridden, so that the C and Triton kernels can do it."""
         return type(self).step is _THE_FORMULA
 
     @property
@@ -82,7 +83,7 @@ class RowOptimizer:
         return self.has_first_moment or bool(self.lr_decay)
 
     @property
-    def is_lazy(self) -> bool:
+    def moves_on_zero_gradient(self) -> bool:
         """Whether it moves a row whose gradient is zero, so that a dense gradient gives other weights."""
         return self.has_first_moment or bool(self.weight_decay)
 
@@ -94,6 +95,7 @@ class RowOptimizer:
 
     @property
     def keep_and_take(self) -> tuple[float, float]:
+        """The formula's `keep` and `take`: a moving average for Adam, and a plain sum for Adagrad."""
         if self.has_first_moment:
             return self.betas[1], 1 - self.betas[1]
         return 1.0, 1.0

@@ -82,7 +82,7 @@ class DeferredGradients:
             parameter.grad = None
 
     def give_back(self) -> None:
-        """Put the window's sums into `.grad`."""
+        """Put the gradients that were taken, summed over the batches, back into `.grad` for the step."""
         for parameter, gradient in self.gradients.items():
             parameter.grad = gradient
         self.gradients.clear()

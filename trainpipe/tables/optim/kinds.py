@@ -24,7 +24,7 @@ _OF_LIBRARIES = {
     "SparseAdam": "adam",
     "PartialRowWiseAdam": "partial_rowwise_adam",
 }
-_LAZY_WHEN_FUSED = {"Adam": "adamw", "AdamW": "adamw"}  # Unfused, these move every row at every step.
+_SPARSE_WHEN_FUSED = {"Adam": "adamw", "AdamW": "adamw"}  # Unfused, these move every row at every step.
 _OF_TORCH = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}
 
 # No row optimizer has these settings.
@@ -98,7 +98,7 @@ def is_ours(optimizer_class: type) -> bool:
 def kind_of(optimizer_class: type, fused: bool = False) -> str | None:
     """Return the kind of a class of torch, torchrec or trainpipe. A subclass may differ, so has none."""
     if optimizer_class.__module__.startswith(("torch.optim.", "torchrec.optim.")):
-        return (_OF_LIBRARIES | _LAZY_WHEN_FUSED if fused else _OF_LIBRARIES).get(optimizer_class.__name__)
+        return (_OF_LIBRARIES | _SPARSE_WHEN_FUSED if fused else _OF_LIBRARIES).get(optimizer_class.__name__)
     return next((kind for kind, rule in KINDS.items() if optimizer_class is rule.plain), None)
 
 
@@ -113,16 +113,16 @@ def needs_whole_rows(kind: str | None) -> bool:
 
 def _in_our_words(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Rename the settings that have fbgemm's names, which torchrec passes through."""
-    found = dict(settings)
-    if "learning_rate" in found:
-        found["lr"] = found.pop("learning_rate")
-    if "beta1" in found or "beta2" in found:
-        found["betas"] = found.pop("beta1", 0.9), found.pop("beta2", 0.999)
-    if (mode := getattr(found.pop("weight_decay_mode", None), "name", "NONE")) != "NONE":
+    renamed = dict(settings)
+    if "learning_rate" in renamed:
+        renamed["lr"] = renamed.pop("learning_rate")
+    if "beta1" in renamed or "beta2" in renamed:
+        renamed["betas"] = renamed.pop("beta1", 0.9), renamed.pop("beta2", 0.999)
+    if (mode := getattr(renamed.pop("weight_decay_mode", None), "name", "NONE")) != "NONE":
         if mode not in ("L2", "DECOUPLE"):
             raise ValueError(f"the weight_decay_mode {mode} is not supported; use L2 or DECOUPLE")
-        found["decoupled"] = mode == "DECOUPLE"
-    return found
+        renamed["decoupled"] = mode == "DECOUPLE"
+    return renamed
 
 
 def sparse_form(kind: str | None, name: str, settings: Mapping[str, Any]) -> TableOptimizer:

@@ -60,11 +60,11 @@ class TouchedRows(torch.optim.Optimizer):
 
     def _step_table(self, group: Group, weight: Tensor, gradient: Tensor) -> None:
         dtype = torch.promote_types(weight.dtype, torch.float32)
-        whole = self.state[weight]
-        whole["step"] = step = int(whole.get("step", 0)) + 1
+        table_state = self.state[weight]
+        table_state["step"] = step = int(table_state.get("step", 0)) + 1
         for name, (width, value) in self._first_state(group, weight.shape[1]).items():
-            if name not in whole:
-                whole[name] = weight.new_full((len(weight), width), value, dtype=dtype)
+            if name not in table_state:
+                table_state[name] = weight.new_full((len(weight), width), value, dtype=dtype)
         if gradient.is_sparse:
             gradient = gradient.to(dtype).coalesce()
             rows = gradient.indices()[0]
@@ -77,7 +77,7 @@ class TouchedRows(torch.optim.Optimizer):
             values *= 1 - group["lr"] * group["weight_decay"]
         elif group["weight_decay"]:
             gradient = gradient + group["weight_decay"] * values
-        state = {name: whole[name][rows] for name in self._first_state(group, weight.shape[1])}
+        state = {name: table_state[name][rows] for name in self._first_state(group, weight.shape[1])}
         values -= self._move(group, gradient, state, step)
         if weight.dtype in HALF:
             columns = torch.arange(weight.shape[1], device=weight.device)
@@ -85,7 +85,7 @@ class TouchedRows(torch.optim.Optimizer):
             values = random.round_stochastically(values, weight.dtype, drawn)
         weight[rows] = values
         for name, tensor in state.items():
-            whole[name][rows] = tensor
+            table_state[name][rows] = tensor
 
 
 class SparseSGD(TouchedRows):
@@ -218,6 +218,7 @@ def keep_state_in_float32(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _set_aside(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Before a load, arrange for the saved float32 state to replace torch's rounded copy afterwards."""
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
 

@@ -20,13 +20,13 @@ class Rate:
     """
 
     def __init__(self, table: str, lr: float) -> None:
-        self.first = lr
+        self.first = lr  # This is the initial rate.
         self.group: ParamGroup = {"params": [], "name": table, "lr": lr}
         self._value = lr
         self._suggested = lr
         # An optimizer's `load_state_dict` replaces its groups, so each is found by its number.
         self._followed: list[tuple[Any, int]] = []
-        self._seen = [lr]
+        self._seen = [lr]  # This has the rate that each of `_groups` had when it was last looked at.
 
     def follow(self, optimizer: Any, number: int = 0) -> None:
         """Track the rate of this group of the optimizer.

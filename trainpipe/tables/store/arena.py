@@ -1,6 +1,6 @@
 """Allocates an *arena*: one block of memory in which each of several growing tables has a range of rows.
 
-A kernel sees the whole arena as one table. A table sees only its own range, which ends in spare rows.
+A kernel sees the entire arena as one table. A table sees only its own range, which ends in spare rows.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from torch import Tensor
 from trainpipe.tables.store.memory import on_huge_pages
 from trainpipe.tables.store.row_store import Column
 
-# A huge page is taken whole, and stalls the step that first writes to it. Only rows beyond these get them.
+# The first write to a huge page allocates all of it, which stalls that step. So only the part of a range
+# beyond this many bytes gets huge pages.
 _SMALL_BYTES = 1 << 24
 _MAP_NORESERVE = 0x4000  # Without this flag, Linux refuses a block whose spare rows exceed its memory.
 
@@ -25,7 +26,7 @@ _MAP_NORESERVE = 0x4000  # Without this flag, Linux refuses a block whose spare 
 class ArenaColumn(NamedTuple):
     """The weights of an arena, or one tensor of their optimizer state, and each table's range of it."""
 
-    whole: Tensor
+    all_rows: Tensor
     ranges: list[Tensor]
 
 
@@ -34,8 +35,8 @@ def allocate(column: Column, capacities: Sequence[int], device: torch.device) ->
     rows = sum(capacities)
     if device.type == "cpu" and rows > 0:
         return _on_the_host(column, capacities)
-    whole = torch.empty(rows, column.width, dtype=column.dtype, device=device)
-    return ArenaColumn(whole, list(whole.split_with_sizes(capacities)))
+    all_rows = torch.empty(rows, column.width, dtype=column.dtype, device=device)
+    return ArenaColumn(all_rows, list(all_rows.split_with_sizes(capacities)))
 
 
 def _on_the_host(column: Column, capacities: Sequence[int]) -> ArenaColumn:
@@ -52,10 +53,10 @@ def _on_the_host(column: Column, capacities: Sequence[int]) -> ArenaColumn:
     start = 0
     for capacity in capacities:
         end = start + capacity * row_bytes
-        own = memoryview(pages)[start:end]
+        its_bytes = memoryview(pages)[start:end]
         # This runs once no tensor views the range any more.
-        weakref.finalize(own, _free_pages, pages, start, end).atexit = False  # type: ignore[misc]
-        rows = _as_rows(own, column)
+        weakref.finalize(its_bytes, _free_pages, pages, start, end).atexit = False  # type: ignore[misc]
+        rows = _as_rows(its_bytes, column)
         on_huge_pages(rows[_SMALL_BYTES // row_bytes :])
         ranges.append(rows)
         start = end

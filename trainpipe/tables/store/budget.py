@@ -37,7 +37,7 @@ class Share(NamedTuple):
     wanted: Sequence[int]
     fixed: int  # The tables that cannot be cached take this many bytes.
 
-    def complaint(self, rows: int) -> str:
+    def overflow_message(self, rows: int) -> str:
         """Return the message for a window that needs this many rows of the table, which do not fit."""
         needed = self.fixed + sum(min(size, rows * self.row_bytes) for size in self.wanted)
         return (
@@ -61,7 +61,7 @@ def bytes_each(budget: int, wanted: Sequence[int]) -> int:
     A table that needs fewer stays on the device uncached, and leaves the rest of its share to the others.
     """
     for count, size in enumerate(sorted(wanted)):
-        if size > (each := budget // (len(wanted) - count)):
-            return max(each, 0)
+        if size > (even_share := budget // (len(wanted) - count)):
+            return max(even_share, 0)
         budget -= size
     return max(wanted, default=0)

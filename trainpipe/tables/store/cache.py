@@ -17,11 +17,11 @@ import torch
 from trainpipe.tables.store.budget import Share, row_bytes
 from trainpipe.tables.store.cache_memory import CacheMemory, Move
 from trainpipe.tables.store.changes import ChangeLog
-from trainpipe.tables.store.key_index import Array, Removal, with_room
+from trainpipe.tables.store.key_index import Array, Removal, padded_to
 from trainpipe.tables.store.memory import ScratchFile, blocks
 from trainpipe.tables.store.row_store import Column, RowStore
 
-_PINNED = np.iinfo(np.int64).max
+_PINNED = np.iinfo(np.int64).max  # A slot with this time of last use is never evicted.
 _STRETCH = 4  # This many slots are looked at for each one that is needed.
 _MAPPED_BYTES = 1 << 28  # This much of all scratch files together may count as the process's memory.
 
@@ -53,15 +53,16 @@ class TableCache:
         # These are the cache's slots in the memory. Everywhere else in this class, they count from 0.
         self.slots = range(first_slot, first_slot + share.rows)
         # For each row of the store, this has its slot plus one, or 0 if it is not cached.
-        self._slot_after = np.zeros(0, np.uint32)
+        self._slot_plus_one = np.zeros(0, np.uint32)
         # For each slot, these have its row, its last use, and whether it has trained since its write-back.
         self._row = np.full(share.rows, -1)
         self._used_at = np.zeros(share.rows, np.int64)
         self._trained = np.zeros(share.rows, bool)
-        self._now = self._hand = 0
+        self._now = 0  # This is the time for `_used_at`. It advances with each lookup and each window.
+        self._clock_hand = 0  # The search for slots to evict goes on from here.
         self._pinned: list[Array] = []
-        self._store_was_open = False  # Since `flush`, anyone may have written to the store.
-        self._mapped = 0  # At most this many bytes of the files are mapped into memory.
+        self._must_reload = False  # Since `flush`, anyone may have written to the store.
+        self._mapped_bytes = 0  # At most this many bytes of the files are mapped into memory.
         self._lookups = self._loads = 0
         self.log: ChangeLog | None = None  # This log is told of the rows that are written back.
 
@@ -70,7 +71,7 @@ class TableCache:
         slots, missing = self._find(rows)
         if len(missing):
             if len(free := self._free_slots(len(missing))) < len(missing):
-                raise MemoryError(self._share.complaint(self._share.rows + len(missing) - len(free)))
+                raise MemoryError(self._share.overflow_message(self._share.rows + len(missing) - len(free)))
             self._load(missing, free)
             slots = self._slots_of(rows)
         self._lookups += len(rows)
@@ -93,7 +94,7 @@ class TableCache:
 
     def before_step(self) -> None:
         """Mark the window's rows as trained. A frozen table never steps, so it writes no row back."""
-        self._read_again()
+        self._reload()
         for slots in self._pinned:
             self._trained[slots] = True
 
@@ -109,19 +110,19 @@ class TableCache:
 
         The caller may then write to the store, so all cached rows are reloaded before their next use.
         """
-        if not self._store_was_open:
+        if not self._must_reload:
             trained = self._trained.nonzero()[0]
             for block in blocks(len(trained), self._share.row_bytes):
                 self._write_back(trained[block])
                 self.memory.transfer()
             self.memory.settle()
             self._trained[:] = False
-            self._store_was_open = True
+            self._must_reload = True
 
-    def _read_again(self) -> None:
+    def _reload(self) -> None:
         """Reload the cached rows, because the user may have written to the store since `flush`."""
-        if self._store_was_open:
-            self._store_was_open = False
+        if self._must_reload:
+            self._must_reload = False
             cached = (self._row >= 0).nonzero()[0]
             for block in blocks(len(cached), self._share.row_bytes):
                 self.memory.coming.append(self._move(self._row[cached[block]], cached[block]))
@@ -129,16 +130,16 @@ class TableCache:
 
     def renumber(self, removal: Removal) -> None:
         """Update the cache's row numbers after the store has removed rows and moved others into the gaps."""
-        self._slot_after = with_room(self._slot_after, int(removal.removed.max(initial=0)) + 1)
-        self._slot_after = with_room(self._slot_after, int(removal.moved.max(initial=0)) + 1)
+        self._slot_plus_one = padded_to(self._slot_plus_one, int(removal.removed.max(initial=0)) + 1)
+        self._slot_plus_one = padded_to(self._slot_plus_one, int(removal.moved.max(initial=0)) + 1)
         freed = self._slots_of(removal.removed)
         freed = freed[freed >= 0]
         self._row[freed] = -1
         self._trained[freed] = False
-        self._slot_after[removal.removed] = 0
+        self._slot_plus_one[removal.removed] = 0
         slots = self._slots_of(removal.moved)
-        self._slot_after[removal.to] = slots + 1
-        self._slot_after[removal.moved] = 0
+        self._slot_plus_one[removal.to] = slots + 1
+        self._slot_plus_one[removal.moved] = 0
         self._row[slots[slots >= 0]] = removal.to[slots >= 0]
 
     def slots_for(self, weight: Column, state: Mapping[str, Column]) -> CacheSlots:
@@ -148,18 +149,18 @@ class TableCache:
         return CacheSlots(share, CacheMemory(weight, state, [share.rows], self.memory.slots.weight.device), 0)
 
     def _slots_of(self, rows: Array) -> Array:
-        return self._slot_after[rows].astype(np.int64) - 1
+        return self._slot_plus_one[rows].astype(np.int64) - 1
 
     def _find(self, rows: Array) -> tuple[Array, Array]:
         """Return each row's slot, and the distinct rows that have none. The cached ones count as used."""
-        self._read_again()
+        self._reload()
         self._now += 1
-        self._slot_after = with_room(self._slot_after, self.store.slots.ends[0])
+        self._slot_plus_one = padded_to(self._slot_plus_one, self.store.slots.ends[0])
         slots = self._slots_of(rows)
         absent = slots < 0
-        found = slots[~absent]
+        cached_slots = slots[~absent]
         missing = rows[absent]
-        self._used_at[found] = np.maximum(self._used_at[found], self._now)
+        self._used_at[cached_slots] = np.maximum(self._used_at[cached_slots], self._now)
         if len(missing):  # np.unique would take several times as long.
             missing.sort()
             missing = missing[np.concatenate([[True], missing[1:] != missing[:-1]])]
@@ -172,7 +173,7 @@ class TableCache:
         of each range that it passes.
         """
         for length in (_STRETCH * count, self._share.rows):
-            start = max(0, min(self._hand, self._share.rows - length))
+            start = max(0, min(self._clock_hand, self._share.rows - length))
             used_at = self._used_at[start : start + length]
             if count < len(used_at):
                 chosen = used_at.argpartition(count)[:count]
@@ -181,7 +182,7 @@ class TableCache:
             chosen = chosen[used_at[chosen] < self._now]
             if len(chosen) == count:
                 break
-        self._hand = (start + len(used_at)) % max(self._share.rows, 1)
+        self._clock_hand = (start + len(used_at)) % max(self._share.rows, 1)
         return start + chosen
 
     def _load(self, rows: Array, slots: Array) -> None:
@@ -190,9 +191,9 @@ class TableCache:
         if len(trained := slots[self._trained[slots]]):
             self._write_back(trained)
         leaving = self._row[slots]
-        self._slot_after[leaving[leaving >= 0]] = 0
+        self._slot_plus_one[leaving[leaving >= 0]] = 0
         self.memory.coming.append(self._move(rows, slots))
-        self._slot_after[rows] = slots + 1
+        self._slot_plus_one[rows] = slots + 1
         self._row[slots] = rows
         self._used_at[slots] = self._now
         self._trained[slots] = False
@@ -212,9 +213,9 @@ class TableCache:
         """Unmap the files' pages when they may be too many. Each row may map another page of each file."""
         if not self._files:
             return
-        self._mapped += rows * len(self._files) * mmap.PAGESIZE
-        most = _MAPPED_BYTES // len(self._share.wanted)
-        if min(self._mapped, self.store.slots.ends[0] * self._share.row_bytes) > most:
-            self._mapped = 0
+        self._mapped_bytes += rows * len(self._files) * mmap.PAGESIZE
+        most_bytes = _MAPPED_BYTES // len(self._share.wanted)
+        if min(self._mapped_bytes, self.store.slots.ends[0] * self._share.row_bytes) > most_bytes:
+            self._mapped_bytes = 0
             for file in self._files:
-                file.let_go()
+                file.unmap_pages()

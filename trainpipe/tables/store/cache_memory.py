@@ -57,14 +57,14 @@ class CacheMemory:
     def __init__(
         self, weight: Column, state: Mapping[str, Column], rows: Sequence[int], device: torch.device
     ) -> None:
-        def room(column: Column) -> Tensor:
+        def allocate(column: Column) -> Tensor:
             return on_huge_pages(torch.empty(sum(rows), column.width, dtype=column.dtype, device=device))
 
         keys = None
         if weight.dtype != torch.float32:  # The rounding of a half-precision row depends on its id.
-            keys = room(Column(1, torch.int64))[:, 0]
-        state_slots = {name: room(column) for name, column in state.items()}
-        self.slots = Slots(room(weight), state_slots, list(accumulate(rows)), keys)
+            keys = allocate(Column(1, torch.int64))[:, 0]
+        state_slots = {name: allocate(column) for name, column in state.items()}
+        self.slots = Slots(allocate(weight), state_slots, list(accumulate(rows)), keys)
         self.leaving: list[Move] = []
         self.coming: list[Move] = []
         self._streams = streams_for(device)

@@ -35,7 +35,7 @@ class Mark(NamedTuple):
     log: ChangeLog
     period: int
     layout: Any  # The rows cannot be compared with this moment once their layout differs from this one.
-    windows: int  # A mapped table had trained for this many windows.
+    windows: int  # A table with ids="map" had trained for this many optimizer steps.
 
 
 class ChangeLog:
@@ -61,7 +61,7 @@ class ChangeLog:
     def note(self, shard: int, places: Tensor, rows: int) -> None:
         """Record that the rows at these places have changed, in a shard that stores that many `rows`."""
         if len(places):
-            self._periods[shard] = _with_room(self._periods[shard], rows)
+            self._periods[shard] = _padded_to(self._periods[shard], rows)
             self._periods[shard].index_fill_(0, places, self.period)
 
     def watch(self, shard: int, flags: Tensor) -> None:
@@ -81,7 +81,7 @@ class ChangeLog:
         known = self._checksums or [torch.zeros(0, dtype=torch.int64, device="cpu") for _ in shards]
         for shard, columns in enumerate(shards):
             count = len(columns[0])
-            known[shard] = _with_room(known[shard], count)
+            known[shard] = _padded_to(known[shard], count)
             for rows in blocks(count, sum(column[:1].nbytes for column in columns)):
                 now = row_checksums([column[rows] for column in columns])
                 if not is_first:
@@ -93,7 +93,7 @@ class ChangeLog:
         """Update the log of a table with one shard, after it has moved rows into the gaps of removed ones."""
         for by_shard in (self._periods, self._checksums):
             if by_shard and len(by_shard[0]):  # Otherwise all rows have zeros, and there is nothing to move.
-                by_shard[0] = _with_room(by_shard[0], rows)
+                by_shard[0] = _padded_to(by_shard[0], rows)
                 numbers = by_shard[0].numpy()
                 numbers[removal.to] = numbers[removal.moved]
 
@@ -126,7 +126,7 @@ class ChangeLog:
 
     def changed_since(self, mark: Mark, shard: int, rows: int) -> Tensor:
         """Return a flag for each of the shard's `rows`, which says whether it has changed."""
-        return _with_room(self._periods[shard], rows)[:rows] > mark.period
+        return _padded_to(self._periods[shard], rows)[:rows] > mark.period
 
     def removed_since(self, mark: Mark, kind: str) -> Tensor:
         """Return the distinct ids that have left the set of this kind. Some of them may have come back."""
@@ -134,7 +134,7 @@ class ChangeLog:
         return torch.cat([torch.zeros(0, dtype=torch.int64, device="cpu"), *found]).unique()
 
 
-def _with_room(numbers: Tensor, length: int) -> Tensor:
+def _padded_to(numbers: Tensor, length: int) -> Tensor:
     """Return the vector, followed by enough zeros to have at least this length."""
     if length <= len(numbers):
         return numbers

@@ -34,7 +34,7 @@ class DenseRows(Rows):
     @classmethod
     def of(cls, matrix: Tensor, name: str = "") -> DenseRows:
         """Wrap an unsharded table's weight tensor as rows, without copying it."""
-        rows = cls(name, matrix.shape, Placement.whole(matrix.shape), matrix.dtype, matrix.device)
+        rows = cls(name, matrix.shape, Placement.unsharded(matrix.shape), matrix.dtype, matrix.device)
         rows.tensors[WEIGHT] = [matrix]
         return rows
 
@@ -57,7 +57,7 @@ class DenseRows(Rows):
 
     def read(self, names: Sequence[str], ids: Ids | None = None) -> list[RowBlock]:
         self.flush()
-        found = []
+        blocks = []
         for number, own in enumerate(self.placement.own):
             values = {name: self.tensors[name][number].detach() for name in names}
             block = RowBlock(own.rows, values, own.columns.start)
@@ -70,8 +70,8 @@ class DenseRows(Rows):
             elif ids is not None:
                 block = block.among(ids)
             if ids is None or len(block.ids):
-                found.append(block)
-        return found
+                blocks.append(block)
+        return blocks
 
     def write(self, block: RowBlock) -> None:
         for number, target in enumerate(self.read(list(block.values))):
@@ -121,7 +121,7 @@ class DenseRows(Rows):
                 self.put_column(name, column, [self._fresh(own, column) for own in self.placement.own])
         if self.cache is not None:
             of_shard = {name: Column(own[0].shape[1], own[0].dtype) for name, own in self.tensors.items()}
-            self.put_behind(self.cache.slots_for(of_shard.pop(WEIGHT), of_shard))
+            self.put_behind_cache(self.cache.slots_for(of_shard.pop(WEIGHT), of_shard))
 
     def _fresh(self, block: Block, column: Column) -> Tensor:
         tensor = self.allocate(block, column, self.storage_device)
@@ -138,7 +138,7 @@ class DenseRows(Rows):
         self._files.append(ScratchFile(self.folder))
         return self._files[-1].tensor(shape, column.dtype)
 
-    def put_behind(self, slots: CacheSlots) -> None:
+    def put_behind_cache(self, slots: CacheSlots) -> None:
         """Train the one shard, which is on the host, through a cache with these slots."""
         from trainpipe.tables.store.cache import TableCache
 

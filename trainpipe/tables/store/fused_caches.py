@@ -51,13 +51,13 @@ class CachedStore(RowStore):
         self._starts = starts
         self._memory = caches[0].memory
         own = slice(caches[0].slots.start, caches[-1].slots.stop)
-        whole = self._memory.slots
+        all_slots = self._memory.slots
         self._first_slots = [cache.slots.start - own.start for cache in caches]
         self.slots = Slots(
-            whole.weight[own],
-            {name: tensor[own] for name, tensor in whole.state.items()},
+            all_slots.weight[own],
+            {name: tensor[own] for name, tensor in all_slots.state.items()},
             [cache.slots.stop - own.start for cache in caches],
-            None if whole.keys is None else whole.keys[own],
+            None if all_slots.keys is None else all_slots.keys[own],
         )
 
     def fetch(self, rows: Tensor, training: bool) -> Tensor:

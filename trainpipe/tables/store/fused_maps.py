@@ -3,6 +3,9 @@
 A *mapped* table (`ids="map"`) gives each raw id a row of its own. Raw ids take all 64 bits, so they cannot be
 shifted behind another table's. Each travels as a *pair*: the id, and the number of its table in the fused
 one. The rows are numbered as one range again, in which table n begins at `n << ROW_BITS`.
+
+An *arena* is one block of memory in which each table has a range of rows (arena.py), and a *slot* is a row's
+place in it. A *window* is the batches of one optimizer step.
 """
 
 from __future__ import annotations
@@ -29,7 +32,7 @@ from trainpipe.tables.store.id_map import NO_ROW, IdMap
 from trainpipe.tables.store.mapped import MappedRows
 from trainpipe.tables.store.row_store import RowStore, Slots
 
-ROW_BITS = 40
+ROW_BITS = 40  # No table has this many bits of rows on one rank.
 
 
 def first_rows(tables: int) -> list[int]:
@@ -51,13 +54,14 @@ class FusedMaps(IdMap):
         self._looked_up: list[tuple[Tensor, list[Tensor]]] = []
 
     def _divide(self, pairs: Tensor) -> tuple[ByTable, list[Tensor]]:
+        """Divide the pairs by their table, and return that division with each table's raw ids."""
         ids, tables = pairs.numpy().T
         by_table = ByTable(ids, tables, len(self._tables))
         return by_table, list(map(torch.from_numpy, by_table.parts))
 
     def may_lack_rows(self, training: bool) -> bool:
-        pairs = zip(self._tables, self._which_train(), strict=True)
-        return any([table.may_lack_rows(training and trains) for table, trains in pairs])
+        with_flags = zip(self._tables, self._which_train(), strict=True)
+        return any([table.may_lack_rows(training and trains) for table, trains in with_flags])
 
     def rows_of(self, ids: Tensor, training: bool) -> Tensor:
         by_table, parts = self._divide(ids)
@@ -68,6 +72,7 @@ class FusedMaps(IdMap):
             self._looked_up.append((ids, parts))
         joined = by_table.joined(rows, self._first_rows)
         if self.may_lack_rows(training):
+            # The shift has changed NO_ROW too, so the ids without a row are found among unshifted answers.
             is_missing = by_table.joined(rows, [0] * len(rows)) == NO_ROW
             joined.masked_fill_(is_missing, NO_ROW)
         return joined
@@ -118,6 +123,7 @@ class ArenaStore(RowStore):
         return arena
 
     def _arena(self) -> Arena:
+        """Return the stores' arena, after moving them into a new one if they share none."""
         arena = self._shared_arena()
         if arena is None:
             return move_to_new_arena(self._stores, [store.size for store in self._stores])
@@ -131,12 +137,13 @@ class ArenaStore(RowStore):
         if len(self._stores) == 1:
             return fetched
         first_slots = [0, *self._arena().ends[:-1]]
-        pairs = zip(first_slots, first_rows(len(self._stores)), strict=True)
-        shifts = self._streams.constant([slot - row for slot, row in pairs], torch.int64)
+        starts = zip(first_slots, first_rows(len(self._stores)), strict=True)
+        shifts = self._streams.constant([slot - row for slot, row in starts], torch.int64)
         return shifts.index_select(0, fetched >> ROW_BITS).add_(fetched)
 
     @contextlib.contextmanager
     def changing_rows(self) -> Iterator[None]:
+        """Defer the stores' additions and removals, and make them together as the block ends."""
         changes: list[list[Change]] = [[] for _ in self._stores]
         for store, own in zip(self._stores, changes, strict=True):
             store.deferral = Deferral(self._stores, own)
@@ -145,19 +152,19 @@ class ArenaStore(RowStore):
         finally:  # The tables' indexes have changed already, even if there was an error.
             for store in self._stores:
                 store.deferral = None
-            self._make(changes)
+            self._make_changes(changes)
 
-    def _make(self, changes: list[list[Change]]) -> None:
+    def _make_changes(self, changes: list[list[Change]]) -> None:
         """Make every store's first change together, then every store's second, and so on."""
         arena = self._shared_arena()
         for each_stores_next in zip_longest(*changes):
-            pairs = zip(self._stores, each_stores_next, strict=True)
-            due = [(store, change) for store, change in pairs if change is not None]
+            by_store = zip(self._stores, each_stores_next, strict=True)
+            next_changes = [(store, change) for store, change in by_store if change is not None]
             if arena is None:
-                for store, change in due:
-                    make_changes(store.columns, store.room, [(0, change)])
+                for store, change in next_changes:
+                    make_changes(store.columns, store.buffers, [(0, change)])
             else:
-                placed = [(store.first_slot, change) for store, change in due]
+                placed = [(store.first_slot, change) for store, change in next_changes]
                 make_changes(self._stores[0].columns, arena.columns, placed)
         for store in self._stores:
             store.note_changes_made()

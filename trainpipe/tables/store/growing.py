@@ -25,9 +25,10 @@ from trainpipe.tables.store.memory import ScratchFile
 from trainpipe.tables.store.moving import move_rows
 from trainpipe.tables.store.row_store import Column, RowStore, Slots
 
-FILE_STEP_BYTES = 1 << 24
-_GROWTH_ON_THE_HOST = 4
-_SPARE_ROWS = 1 << 20  # These are for the new ids of a window, which come before any row is evicted.
+FILE_STEP_BYTES = 1 << 24  # The files of a store grow by about this much at a time, or by a quarter.
+_GROWTH_ON_THE_HOST = 4  # On the host, a range gets up to this many times the rows that it needs.
+# A table may exceed its expected rows by this many, as a step's new ids come before any row is evicted.
+_SPARE_ROWS = 1 << 20
 
 
 class Addition(NamedTuple):
@@ -56,57 +57,57 @@ class Deferral(NamedTuple):
 
 
 class GrowingStore(RowStore):
-    """Stores rows without gaps, on `device` or in files under `folder`. It expects about `most` of them.
+    """Stores rows without gaps, on `device` or in files under `folder`. `expected_rows` is no hard limit.
 
-    `room` has the memory of each column, with its spare rows.
+    `buffers` has the memory of each column (the weights, or one tensor of their state), with its spare rows.
     """
 
     def __init__(
         self,
         weight: Column,
         state: Mapping[str, Column],
-        most: int,
+        expected_rows: int,
         device: torch.device,
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
         self.columns = {"weight": weight, **state}
         self.device = device
         self.folder = folder
-        self.most = most
+        self.expected_rows = expected_rows
         if weight.dtype != torch.float32:  # The rounding of a half-precision row depends on its id.
             self.columns["keys"] = Column(1, torch.int64)
         if folder is None:
             self.files = []
         else:
             self.files = [ScratchFile(folder) for _ in self.columns]
-        self.room = {
+        self.buffers = {
             name: torch.empty(0, column.width, dtype=column.dtype, device=device)
             for name, column in self.columns.items()
         }
         self.size = 0  # The store has this many rows, once the deferred changes are made.
-        self.filled = 0  # This many rows of the room are in use now.
+        self.filled = 0  # This many rows of the buffers are in use now.
         self.arena: Arena | None = None
         self.first_slot = 0  # Its range of the arena begins here.
-        self.deferral: Deferral | None = None
+        self.deferral: Deferral | None = None  # While this is set, additions and removals wait in it.
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return the state to pickle, which has the rows but no spare room, files or arena."""
-        rows = {name: tensor[: self.size].clone() for name, tensor in self.room.items()}
-        state: dict[str, Any] = vars(self) | {"room": rows, "files": [], "folder": None, "arena": None}
+        """Return the state to pickle, which has the rows but no spare rows, files or arena."""
+        rows = {name: tensor[: self.size].clone() for name, tensor in self.buffers.items()}
+        state: dict[str, Any] = vars(self) | {"buffers": rows, "files": [], "folder": None, "arena": None}
         state.pop("slots", None)
         return state
 
     @functools.cached_property
     def slots(self) -> Slots:  # type: ignore[override]
         """A view of the rows that are in use."""
-        return as_slots({name: tensor[: self.filled] for name, tensor in self.room.items()}, [self.filled])
+        return as_slots({name: tensor[: self.filled] for name, tensor in self.buffers.items()}, [self.filled])
 
     def forget_view(self) -> None:
         """Have `slots` made anew, because the rows have moved or their number has changed."""
         vars(self).pop("slots", None)
 
     def note_changes_made(self) -> None:
-        """Record that the room now has all of the store's rows."""
+        """Record that the buffers now have all of the store's rows."""
         self.filled = self.size
         self.forget_view()
 
@@ -124,13 +125,13 @@ class GrowingStore(RowStore):
             self.deferral.changes.append(change)
             self.size = size
             return
-        make_changes(self.columns, self.room, [(0, change)])
+        make_changes(self.columns, self.buffers, [(0, change)])
         self.size = size
         self.note_changes_made()
 
     @property
     def capacity(self) -> int:
-        return min([tensor.shape[0] for tensor in self.room.values()])
+        return min([tensor.shape[0] for tensor in self.buffers.values()])
 
     def reserve(self, rows: int) -> None:
         """Make room for that many rows in all. If this raises, the rows are as they were."""
@@ -148,9 +149,11 @@ class GrowingStore(RowStore):
     def _grow_files(self, needed: int) -> None:
         """Grow the files in a large step, because all their pages then have to be mapped again."""
         row_bytes = sum(column.width * column.dtype.itemsize for column in self.columns.values())
-        rows = max(needed + needed // 4, min(self.most, needed + FILE_STEP_BYTES // row_bytes))
+        rows = max(needed + needed // 4, min(self.expected_rows, needed + FILE_STEP_BYTES // row_bytes))
         pairs = zip(self.files, self.columns.items(), strict=True)
-        self.room = {name: file.tensor((rows, column.width), column.dtype) for file, (name, column) in pairs}
+        self.buffers = {
+            name: file.tensor((rows, column.width), column.dtype) for file, (name, column) in pairs
+        }
         self.forget_view()
 
 
@@ -207,8 +210,8 @@ def move_to_new_arena(stores: Sequence[GrowingStore], needed: Sequence[int]) -> 
     If this raises, every store still has its rows, but they share no arena.
     """
     # A store that is small for now gets a fair share of spare rows, or else its growth would move them all.
-    mean = sum(needed) // len(stores)
-    capacities = [_capacity(store, rows, mean) for store, rows in zip(stores, needed, strict=True)]
+    mean_needed = sum(needed) // len(stores)
+    capacities = [_capacity(store, rows, mean_needed) for store, rows in zip(stores, needed, strict=True)]
     for store in stores:
         store.arena = None
         store.forget_view()
@@ -221,22 +224,22 @@ def move_to_new_arena(stores: Sequence[GrowingStore], needed: Sequence[int]) -> 
     return arena
 
 
-def _capacity(store: GrowingStore, needed: int, mean: int) -> int:
-    """Return the rows that a store's new range is to have. It keeps whatever room has been reserved."""
-    spare = max(needed, min(mean, store.most)) // 4
+def _capacity(store: GrowingStore, needed: int, mean_needed: int) -> int:
+    """Return the rows that a store's new range is to have. It never has fewer than it has reserved."""
+    spare = max(needed, min(mean_needed, store.expected_rows)) // 4
     if store.device.type == "cpu":  # A page costs no memory until it is written, so the rows seldom move.
-        generous = min(_GROWTH_ON_THE_HOST * needed, store.most + _SPARE_ROWS)
+        generous = min(_GROWTH_ON_THE_HOST * needed, store.expected_rows + _SPARE_ROWS)
         spare = max(spare, generous - needed)
     return max(needed + spare, store.capacity)
 
 
 def _move_column(stores: Sequence[GrowingStore], name: str, capacities: Sequence[int]) -> Tensor:
     """Move one column of the stores into new memory, and return all of that memory."""
-    whole, ranges = _allocate_column(stores, name, capacities)
+    all_rows, ranges = _allocate_column(stores, name, capacities)
     for store, larger in zip(stores, ranges, strict=True):
-        larger[: store.filled] = store.room[name][: store.filled]
-        store.room[name] = larger
-    return whole
+        larger[: store.filled] = store.buffers[name][: store.filled]
+        store.buffers[name] = larger
+    return all_rows
 
 
 def _allocate_column(stores: Sequence[GrowingStore], name: str, capacities: Sequence[int]) -> ArenaColumn:
@@ -246,14 +249,14 @@ def _allocate_column(stores: Sequence[GrowingStore], name: str, capacities: Sequ
     try:
         return allocate(column, capacities, device)
     except torch.OutOfMemoryError:
-        _move_rooms(stores, name, torch.device("cpu"))
+        _move_buffers(stores, name, torch.device("cpu"))
     try:
         return allocate(column, capacities, device)
     except torch.OutOfMemoryError:
-        _move_rooms(stores, name, device)
+        _move_buffers(stores, name, device)
         raise
 
 
-def _move_rooms(stores: Sequence[GrowingStore], name: str, device: torch.device) -> None:
+def _move_buffers(stores: Sequence[GrowingStore], name: str, device: torch.device) -> None:
     for store in stores:
-        store.room[name] = store.room[name].to(device)
+        store.buffers[name] = store.buffers[name].to(device)

@@ -14,7 +14,7 @@ NO_ROW = -1
 class IdMap:
     """Says which row of a fused table each id has. In this base class, an id is the number of its row.
 
-    A map that gives rows to new ids does so for a whole window, and keeps them only if the window steps.
+    A map that gives rows to new ids does so for an entire window, and keeps them only if the window steps.
     """
 
     def may_lack_rows(self, training: bool) -> bool:

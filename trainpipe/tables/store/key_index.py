@@ -12,9 +12,11 @@ import numpy as np
 from trainpipe.tables.extension import probing
 
 Array = np.ndarray[Any, Any]
+# A cell of the hash table has the number of an id, or one of these two.
 _EMPTY = -1
 _REMOVED = -2
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # This is the multiplier of Fibonacci hashing.
+_IDS_AT_A_TIME = 1 << 18  # A rebuild adds this many at once, which limits its temporary memory.
 
 
 class Removal(NamedTuple):
@@ -32,7 +34,7 @@ class _Found(NamedTuple):
     numbers: Array
 
 
-def with_room(array: Array, length: int) -> Array:
+def padded_to(array: Array, length: int) -> Array:
     """Return the array, followed by enough zeros to have at least this length."""
     if length <= len(array):
         return array
@@ -68,7 +70,7 @@ class KeyIndex:
             self._rebuild(self._size + len(ids))
         if self._size + len(ids) > len(self._columns["ids"]):
             self._columns = {
-                name: with_room(each, self._size + len(ids)) for name, each in self._columns.items()
+                name: padded_to(each, self._size + len(ids)) for name, each in self._columns.items()
             }
         return self._probe(ids, adds=True).numbers
 
@@ -97,20 +99,20 @@ class KeyIndex:
         known = self._columns["ids"]
         if probing is not None and self._cells.itemsize == 4:
             ids = np.ascontiguousarray(ids, np.int64)
-            found = np.empty_like(ids)
+            cells = np.empty_like(ids)
             numbers = np.empty_like(ids)
-            self._size = probing.probe(self._cells, self._bits, known, before, ids, found, numbers, adds)
+            self._size = probing.probe(self._cells, self._bits, known, before, ids, cells, numbers, adds)
         else:
-            found = self._search(ids)
-            if adds and (missing := self._cells[found] == _EMPTY).any():
+            cells = self._search(ids)
+            if adds and (missing := self._cells[cells] == _EMPTY).any():
                 new, first_places = np.unique(ids[missing], return_index=True)
                 self._size += len(new)
                 known[before : self._size] = new[first_places.argsort()]
                 self._insert(before)
-                found[missing] = self._search(ids[missing])
-            numbers = self._cells[found].astype(np.int64)
+                cells[missing] = self._search(ids[missing])
+            numbers = self._cells[cells].astype(np.int64)
         self._taken += self._size - before
-        return _Found(found, numbers)
+        return _Found(cells, numbers)
 
     def _search(self, ids: Array) -> Array:
         """Return the cell at which the search for each id ends. All ids take each step together."""
@@ -147,5 +149,5 @@ class KeyIndex:
         self._cells = np.full(1 << self._bits, _EMPTY, np.int32 if self._bits < 33 else np.int64)
         self._size = 0
         self._taken = 0  # This many cells have an id, or once had one.
-        for start in range(0, len(ids), 1 << 18):
-            self._probe(ids[start : start + (1 << 18)].copy(), adds=True)
+        for start in range(0, len(ids), _IDS_AT_A_TIME):
+            self._probe(ids[start : start + _IDS_AT_A_TIME].copy(), adds=True)

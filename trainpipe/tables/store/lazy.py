@@ -79,16 +79,17 @@ class LazyRows(Rows, IdMap):
     # These methods serve a training step, as the table's IdMap.
 
     def rows_of(self, ids: Tensor, training: bool) -> Tensor:
-        return torch.from_numpy(self._give_rows(ids.numpy()))
+        return torch.from_numpy(self._find_or_add_rows(ids.numpy()))
 
     def known_rows(self, ids: Tensor) -> Tensor:
-        rows = self._rows_that_count(ids.numpy())
+        rows = self._admitted_rows(ids.numpy())
         return torch.from_numpy(rows[rows >= 0])
 
-    def _rows_that_count(self, ids: Array) -> Array:
+    def _admitted_rows(self, ids: Array) -> Array:
+        """Return the row of each id, or -1 if it has none, or only a provisional one (see mapped.py)."""
         return self.index.find(ids)
 
-    def _give_rows(self, ids: Array) -> Array:
+    def _find_or_add_rows(self, ids: Array) -> Array:
         """Return the row of each id, and make one for each that has none."""
         before = len(self.index)
         rows = self.index.add(ids)
@@ -127,14 +128,14 @@ class LazyRows(Rows, IdMap):
         """Return a copy of these rows, whether they are stored or not. It changes nothing."""
         stored = self._stored(name)
         if name == WEIGHT:
-            values = self._without_a_row(ids).to(stored)
+            values = self._values_if_not_stored(ids).to(stored)
         else:
             values = stored.new_full((len(ids), stored.shape[1]), self.columns[name].first_value)
-        rows = torch.from_numpy(self._rows_that_count(ids.numpy())).to(stored.device)
+        rows = torch.from_numpy(self._admitted_rows(ids.numpy())).to(stored.device)
         values[rows >= 0] = stored[rows[rows >= 0]]
         return values
 
-    def _without_a_row(self, ids: Tensor) -> Tensor:
+    def _values_if_not_stored(self, ids: Tensor) -> Tensor:
         return self.first_values(ids)
 
     def write(self, block: RowBlock) -> None:
@@ -155,7 +156,7 @@ class LazyRows(Rows, IdMap):
         return self.owns(ids)
 
     def _rows_to_write(self, ids: Array) -> Array:
-        return self._give_rows(ids)
+        return self._find_or_add_rows(ids)
 
     def reset(self, name: str, initializer: Initializer) -> None:
         if name == WEIGHT:
@@ -241,7 +242,7 @@ class LazyRows(Rows, IdMap):
         if slots is not None:
             self.cache = TableCache(self.store, 0, slots, self.store.files)
 
-    def put_behind(self, slots: CacheSlots, folder: Any) -> None:
+    def put_behind_cache(self, slots: CacheSlots, folder: Any) -> None:
         """Move the rows to the host or into scratch files, and train them through a cache."""
         self._store_anew(self.state_columns, _HOST, folder)
         self.cache = TableCache(self.store, 0, slots, self.store.files)

@@ -36,7 +36,7 @@ from trainpipe.tables.store.pool import Pool
 from trainpipe.tables.store.rows import IN_A_WINDOW, WEIGHT, Header, Ids, SavedRows, ShardChanges, as_tensor
 
 COUNTS = ("admissions", "evictions", "unknown")
-_FEWEST_WAITING = 1 << 20
+_FEWEST_WAITING = 1 << 20  # Sightings are kept for four times as many ids as rows, and at least this many.
 _NONE = np.zeros(0, np.int64)
 
 
@@ -67,9 +67,9 @@ class MappedRows(LazyRows):
 
     def _close_window(self) -> None:
         self.in_window = False  # An open window's gradient refers to the rows by their numbers.
-        self._looked_up: list[tuple[Tensor, Array]] = []  # These ids have these rows for the whole window.
+        self._looked_up: list[tuple[Tensor, Array]] = []  # These ids have these rows until the window ends.
         self._seen: list[tuple[Array, Array]] = []  # These are the ids and rows that the backward reached.
-        self._without_rows = 0
+        self._without_rows = 0  # This many of the window's sightings were of ids that got no row.
 
     def __len__(self) -> int:
         return self._kept
@@ -82,10 +82,10 @@ class MappedRows(LazyRows):
     def own_ids(self) -> list[Ids]:
         return [self.ids.sort().values]
 
-    def _without_a_row(self, ids: Tensor) -> Tensor:
+    def _values_if_not_stored(self, ids: Tensor) -> Tensor:
         return torch.zeros(len(ids), self.shape[1], device="cpu")
 
-    def _rows_that_count(self, ids: Array) -> Array:
+    def _admitted_rows(self, ids: Array) -> Array:
         rows = self.index.find(ids)
         return np.where(rows < self._kept, rows, NO_ROW)
 
@@ -96,18 +96,18 @@ class MappedRows(LazyRows):
         wanted = ids.numpy()
         self.in_window |= training
         if not training:
-            rows = self._rows_that_count(wanted)
+            rows = self._admitted_rows(wanted)
             self.counts["unknown"] += int((rows < 0).sum())
             return torch.from_numpy(rows)
         if self.min_count == 1:
-            rows = self._give_rows(wanted)
+            rows = self._find_or_add_rows(wanted)
         else:
             rows = self.index.find(wanted)
             missing = (rows < 0).nonzero()[0]
-            due = missing[self.waiting.value_of("count", wanted[missing]) + 1 >= self.min_count]
+            provisional = missing[self.waiting.value_of("count", wanted[missing]) + 1 >= self.min_count]
             # The others may be admitted as the window steps, when it is too late to find the disk full.
-            self._reserve_for(len(missing) - len(due), beside=len(due))
-            rows[due] = self._give_rows(wanted[due])
+            self._reserve_for(len(missing) - len(provisional), beside=len(provisional))
+            rows[provisional] = self._find_or_add_rows(wanted[provisional])
         self._looked_up.append((ids, rows))
         return torch.from_numpy(rows)
 
@@ -131,8 +131,8 @@ class MappedRows(LazyRows):
         # An id that was seen lacks a row if it is rare, or if the table was frozen as the window opened.
         if self.min_count > 1 or rows.min(initial=0) < 0:
             self.counts["unknown"] += int((rows < 0).sum())
-            late = self._count_sightings(seen[(rows < 0) | (rows >= self._kept)])
-            rows = np.concatenate([rows[rows >= 0], self._give_rows(late)])
+            admitted_now = self._count_sightings(seen[(rows < 0) | (rows >= self._kept)])
+            rows = np.concatenate([rows[rows >= 0], self._find_or_add_rows(admitted_now)])
         self.index["time"][rows] = self.windows
         before = self._kept
         self._remove(before + (self.index["time"][before:] == 0).nonzero()[0])
@@ -192,14 +192,14 @@ class MappedRows(LazyRows):
         """Say which of these ids `write` stores here. Optimizer state alone gives an id no row."""
         if with_weights:
             return self.owns(ids)
-        return torch.from_numpy(self._rows_that_count(ids.numpy()) >= 0)
+        return torch.from_numpy(self._admitted_rows(ids.numpy()) >= 0)
 
     def _rows_to_write(self, ids: Array) -> Array:
-        rows = self._rows_that_count(ids)
+        rows = self._admitted_rows(ids)
         if rows.min(initial=0) >= 0:
             return rows
         self._require_closed_window()
-        rows = self._give_rows(ids)
+        rows = self._find_or_add_rows(ids)
         self.index["time"][self._kept :] = max(self.windows, 1)
         self._kept = len(self.index)
         return rows

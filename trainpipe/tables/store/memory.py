@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-BLOCK_BYTES = 1 << 23
+BLOCK_BYTES = 1 << 23  # `blocks` yields ranges of about this size.
 _MADV_HUGEPAGE = 14  # This asks Linux for huge pages where the memory has yet to be touched.
 _MADV_COLLAPSE = 25  # This asks for them where it is in use.
 _scratch_files: weakref.WeakValueDictionary[int, ScratchFile] = weakref.WeakValueDictionary()
@@ -62,7 +62,7 @@ def blocks(rows: int, row_bytes: int) -> Iterator[slice]:
     for start in range(0, rows, step):
         for reference in _scratch_files.valuerefs() if start else ():
             if (file := reference()) is not None:
-                file.let_go()
+                file.unmap_pages()
         yield slice(start, min(start + step, rows))
 
 
@@ -139,7 +139,7 @@ class ScratchFile:
             ) from None
         self._bytes = size
 
-    def let_go(self) -> None:
+    def unmap_pages(self) -> None:
         """Unmap the pages that have been touched, so that the system can reclaim their memory."""
         if self._map is not None:
             self._map.madvise(mmap.MADV_DONTNEED)

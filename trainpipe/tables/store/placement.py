@@ -26,7 +26,7 @@ class Placement(NamedTuple):
     ranks: int = 1  # This is the world size for which the table was sharded.
 
     @classmethod
-    def whole(cls, shape: Sequence[int]) -> Placement:
+    def unsharded(cls, shape: Sequence[int]) -> Placement:
         """Return the placement of an unsharded table, which this process has as its one shard."""
         return cls((), (Block(0, range(shape[0]), range(shape[1])),))
 

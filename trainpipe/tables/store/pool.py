@@ -59,9 +59,9 @@ class Pool:
         if not len(self._queued_times) or self._queued_times[-1] <= time:  # Other ids may be as old.
             expired = int((self.index["time"] <= time).sum())
             self._fill(expired + len(self.index) // 4)
-        due = int(np.searchsorted(self._queued_times, time, "right"))
-        found = self._queued_ids[self._unchanged(due)]
-        self._drop_first(due)
+        expired_in_queue = int(np.searchsorted(self._queued_times, time, "right"))
+        found = self._queued_ids[self._unchanged(expired_in_queue)]
+        self._drop_first(expired_in_queue)
         return found
 
     def _unchanged(self, count: int) -> Array:

@@ -34,7 +34,7 @@ class Column(NamedTuple):
 
     width: int
     dtype: torch.dtype = torch.float32
-    first_value: float = 0.0
+    first_value: float = 0.0  # A new row's state starts with this value.
 
 
 class Slots(NamedTuple):

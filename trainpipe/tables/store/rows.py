@@ -3,7 +3,8 @@
 `read` and `write` are the one pair of methods that touches the memory. Saving, loading, and everything that
 users do to a table's `weight` are built on them.
 
-A named *column* is one matrix of the table: its weights, or one tensor of its optimizer's state.
+A named *column* is one matrix of the table: its weights, or one tensor of its optimizer's state. A *mapped*
+table (`ids="map"`) gives each raw id a row of its own. A *window* is the batches of one optimizer step.
 """
 
 from __future__ import annotations
@@ -66,6 +67,7 @@ class RowBlock(NamedTuple):
         return self.where((self.ids >= rows.start) & (self.ids < rows.stop))
 
     def where(self, kept: Tensor) -> RowBlock:
+        """Keep the rows for which this mask is true."""
         values = {name: each[kept.to(each.device)] for name, each in self.values.items()}
         return RowBlock(as_tensor(self.ids)[kept.cpu()], values, self.first_column)
 
@@ -123,7 +125,7 @@ class Rows:
     is_mapped = False  # Its ids are any 64-bit numbers, and only some of them have a row.
     in_window = False  # An open window forbids changing which ids have a row.
     is_lazy = False  # It stores only the rows that have been used.
-    is_lent = False  # Users have been given its memory, and may write to it unnoticed.
+    is_lent = False  # `lend` was called: users hold views of its memory, and may write to it unnoticed.
     windows = 0  # A mapped table has trained for this many windows.
     cache: TableCache | None = None
     log: ChangeLog | None = None  # A log exists once somebody has asked what has changed.
@@ -251,7 +253,7 @@ class Rows:
         part = -1
         if self.placement.own:
             part = blocks.index(self.placement.own[0])
-        return Header(1, 0, part, len(blocks))
+        return Header(version=1, seed=0, part=part, parts=len(blocks))
 
     def reserve(self, saved: SavedRows) -> None:
         """Take the memory or disk that `load` will need, so that a lack of it changes nothing."""
@@ -289,7 +291,11 @@ class Rows:
         return [list(block.values.values()) for block in self.read(list(self.columns))]
 
     def lend(self) -> None:
-        """Record that user code now holds this memory, so that only checksums can detect its writes."""
+        """Record that user code is being given views of this memory, as in a state dict.
+
+        Writes through those bypass `write`. So from now on, an incremental checkpoint finds the changed rows
+        by their checksums.
+        """
         self.is_lent = True
         if self.log is not None and not self.log.compares:
             self.log.compare(self.columns_by_shard())

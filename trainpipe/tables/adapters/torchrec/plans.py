@@ -33,6 +33,7 @@ def planned_blocks(plan: Any, path: str, table: Table, ranks: int) -> list[Block
 
     if callable(plan):
         weight = nn.Parameter(torch.empty(table.rows, table.dim, device="meta"))
+        # A generator takes the ranks of one host, and then the world size. All are taken to be on one host.
         return blocks_of(plan(weight, ranks, ranks, "cpu", EmbeddingBagCollectionSharder()))
     # A collection with feature processors has the plan of the collection inside it.
     of_module = plan.get_plan_for_module(path) or plan.get_plan_for_module(path.rpartition(".")[0]) or {}

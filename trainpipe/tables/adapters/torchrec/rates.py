@@ -1,7 +1,8 @@
 """Makes a learning-rate schedule reach every table, whatever torchrec's sharding plan is.
 
 torchrec's `fused_optimizer` has no group for a replicated or dense-kernel table, so whatever changes that
-optimizer's rates misses such a table. Its rate is worked out from the groups that there are, on any rank.
+optimizer's rates misses such a table. Such a table is a *follower*: its rate is worked out from those of the
+*leaders*, which are the parameter groups that do exist, on any rank.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ def fused_optimizer_of(module: Any, table: ShardedTable) -> Any:
 
 
 class RateFollower:
-    """Notices when the groups that exist change their rates, and gives the other tables theirs."""
+    """Notices when the leaders change their rates, and changes the followers' rates to match."""
 
     def __init__(
         self, collections: Sequence[Collection], optimizer: Any, schedulers: list[Any], peers: Peers
@@ -77,6 +78,7 @@ class RateFollower:
         self._seen: list[_Sample] = []
 
     def _covers(self, optimizer: Any) -> bool:
+        """Say whether the optimizer is or contains one of torchrec's fused optimizers."""
         return any(part is fused for part in parts(optimizer) for fused in self._fused)
 
     def _samples(self) -> list[_Sample]:
@@ -91,6 +93,7 @@ class RateFollower:
         self._seen = self._samples()
 
     def catch_up(self) -> None:
+        """Give each follower the rate that matches the leaders' present rates. Every rank calls this."""
         self.accept()
         samples = [sample for theirs in self._peers.gather(self._seen) for sample in theirs]
         for follower in self._followers:
@@ -98,6 +101,7 @@ class RateFollower:
                 follower.rate.suggest(self._rate(follower, samples))
 
     def _rate(self, follower: _Follower, samples: list[_Sample]) -> float:
+        """Work out a follower's rate from how the leaders' rates have changed, or raise if unclear."""
         if all(same_rate(first, now) for first, now in samples):
             return follower.rate.first
         for first, now in samples:

@@ -71,6 +71,7 @@ class _Freezable(TableBatchedEmbeddingSlice):
 
 @contextmanager
 def _naming(table: str, path: str) -> Iterator[None]:
+    """Put the table's name before the message of any refusal that is raised inside the block."""
     try:
         yield
     except (ValueError, NotImplementedError) as reason:
@@ -91,16 +92,16 @@ def describe(path: str, module: Any) -> Collection:
     if isinstance(torchrec_private.environment(module), ShardingEnv2D):
         raise NotImplementedError(f"{path} uses 2D sharding, whose replicas drift from the plain loop")
     pooled = isinstance(module, ShardedEmbeddingBagCollection)
-    collection = Collection(path, module, pooled, torchrec_private.is_weighted(module), sharded=True)
+    collection = Collection(path, module, pooled, weighted=torchrec_private.is_weighted(module), sharded=True)
     weights = module.state_dict()
     for config in torchrec_private.configs(module):
         with _naming(config.name, path):
             _add_table(collection, config, weights)
     tables = [table.config for table in collection.tables]
     if pooled:
-        collection.wrap = unsharded.pooled_output(tables)
+        collection.make_output = unsharded.pooled_output(tables)
     else:
-        collection.wrap = unsharded.sequence_output(tables, torchrec_private.needs_indices(module))
+        collection.make_output = unsharded.sequence_output(tables, torchrec_private.needs_indices(module))
     return collection
 
 
@@ -179,11 +180,12 @@ def _rows_of(sharded: Any, name: str, blocks: list[Block], ranks: int) -> DenseR
 
 def live_tensors(module: Any) -> dict[str, Tensor]:
     """Return the state dict of any sharded module, with a Weight for each matrix that is sharded."""
-    found = module.state_dict()
-    for name, value in found.items():
+    tensors = module.state_dict()
+    for name, value in tensors.items():
         if hasattr(value, "local_shards") or hasattr(value, "to_local"):
-            found[name] = Weight(_rows_of(value, name, [], ranks=2))
-    return found
+            # Only this rank's shards are needed. Any number of ranks above 1 marks the rows as sharded.
+            tensors[name] = Weight(_rows_of(value, name, blocks=[], ranks=2))
+    return tensors
 
 
 def assign_optimizers(collection: Collection, owner: Any) -> None:
@@ -275,7 +277,8 @@ def _declare_again(table: ShardedTable, name: str, settings: Any) -> None:
     """Restore the declared optimizer that torchrec drops for a data-parallel or dense-kernel table."""
     kind = kind_of_fused(name)
     declaration = Declaration(*dense_form(kind, name, settings))
-    if is_ours(declaration.optimizer_class) and row_optimizer(sparse_form(kind, name, settings)).is_lazy:
+    has_rule = is_ours(declaration.optimizer_class)
+    if has_rule and row_optimizer(sparse_form(kind, name, settings)).moves_on_zero_gradient:
         raise ValueError(
             f"on no fused kernel, {name} with its moments or weight_decay would move every row; use "
             "trainpipe.shard"

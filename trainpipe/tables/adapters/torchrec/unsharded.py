@@ -41,9 +41,9 @@ def describe(path: str, module: Any) -> Collection:
     collection = Collection(path, module, pooled, starts=[_start(config.init_fn) for config in configs])
     collection.weighted = pooled and module.is_weighted()
     if pooled:
-        collection.wrap = pooled_output(tables)
+        collection.make_output = pooled_output(tables)
     else:
-        collection.wrap = sequence_output(tables, module.need_indices())
+        collection.make_output = sequence_output(tables, module.need_indices())
     if "forward" in vars(module) or type(module).forward not in [each.forward for each in _classes()]:
         collection.obstacle = "it has a forward of its own"
     add_tables(collection, tables)

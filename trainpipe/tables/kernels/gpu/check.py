@@ -68,8 +68,8 @@ def _results(
     slots = Slots(weight, state, [_ROWS // 2, _ROWS])
     reached = (uniform(_BAGS) > 0.3).float()
     gradients = [BagGradients((uniform(_BAGS, width) - 0.5) * reached[:, None], reached)]
-    first = ShardStep(Factors(0.1, 1.5), 1, 2, 3)
-    second = ShardStep(Factors(0.2), -(2**62), -4, 0)
+    first = ShardStep(Factors(rate=0.1, root_scale=1.5), salt=1, key_shift=2, column=3)
+    second = ShardStep(Factors(rate=0.2), salt=-(2**62), key_shift=-4, column=0)
 
     weighted = Bags(ids, lengths, uniform(count))
     plain = Bags(ids, lengths)

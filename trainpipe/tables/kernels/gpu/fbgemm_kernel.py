@@ -39,7 +39,7 @@ def is_exact_for(width: int, dtype: torch.dtype, optimizer: RowOptimizer) -> boo
     That rules out Adam, weight decay, and an Adagrad that would divide zero by zero. It also rounds half
     precision with draws of its own, and reads rows four columns at a time.
     """
-    if type(optimizer) not in (SGDRule, AdagradRule, RowWiseAdagradRule) or optimizer.is_lazy:
+    if type(optimizer) not in (SGDRule, AdagradRule, RowWiseAdagradRule) or optimizer.moves_on_zero_gradient:
         return False
     if optimizer.state and optimizer.eps < _SMALLEST_EPS:
         return False

@@ -161,6 +161,7 @@ class TritonKernel:
         terms = self._terms(runs, gradients)
         by_shard = self._upload(_packed_steps(steps, slots))
         any_floats = terms.arguments[1]
+        # These are the two moments. The last state is the second one, and `any_floats` fills in for others.
         first, second = [any_floats, any_floats, *(slots.state[each.name] for each in optimizer.state)][-2:]
         row_wise = optimizer.needs_whole_rows()
         if row_wise:

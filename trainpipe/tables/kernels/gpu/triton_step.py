@@ -41,11 +41,12 @@ def _round(values: tl.tensor, salted_key: tl.tensor, column: tl.tensor, DTYPE: t
     mixed = _mix(salted_key.to(tl.uint64)) + column.to(tl.uint64) * 0x9E3779B97F4A7C15
     drawn = (_mix(mixed) >> 40).to(tl.int32)
     bits = values.to(tl.int32, bitcast=True)
-    size = bits & 0x7FFFFFFF
+    size = bits & 0x7FFFFFFF  # This drops the sign. Above 0x7F800000, which is infinity, it is a NaN.
     if DTYPE == BFLOAT16:
         rounded = tl.where(size > 0x7F800000, 0x7FC0, (bits + (drawn >> 8)) >> 16)
     else:
         # Below 2^-14 the numbers are 2^-24 apart. Above, the chance carries into the bits that stay.
+        # float32's exponents 113 and 143 are 2^-14 and 2^16, and its bias exceeds float16's by 112.
         chance = drawn >> 11
         is_small = size < (113 << 23)
         small = tl.where(is_small, tl.abs(values), 0.0) * 2.0**24 + chance.to(tl.float32) * 2.0**-13
