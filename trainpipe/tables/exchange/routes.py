@@ -50,7 +50,7 @@ class Slice(NamedTuple):
         if len(self.shards) == 1:
             return self.shards[0].address
         if self.table.config.ids == "map":
-            return self.width, len(self.shards)
+            return "map", self.width, len(self.shards)  # A pair of numbers could equal an Address.
         return self.width
 
 

@@ -162,6 +162,29 @@ def test_bags_of_one_id(on_ranks):
     on_ranks(2, single_ids, "table_wise")
 
 
+def beside_many_other_tables():
+    """The mapped table has width 1 and 2 shards, and rank 1 has a fused table with the number 2."""
+    others = [Table(name, 40, 4 + n) for n, name in enumerate("abcdefgh")]
+
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables = trainpipe.EmbeddingBags([Table("m", 40, 1, ids="map"), *others])
+
+        def forward(self, batch):
+            return self.tables(batch).values().square().mean(), None
+
+    plan = {"m": "row_wise"} | {table.name: "table_wise" for table in others}
+    model = trainpipe.shard(Wide(), "cpu", "adagrad", plan)
+    with trainpipe.TrainPipelineSparseDist(model, None, "cpu") as pipeline:
+        list(pipeline.run([Jagged(list(plan), torch.arange(36), torch.ones(36).long())]))
+    return trainpipe.id_vectors(model, "m")[0].tolist()
+
+
+def test_a_row_wise_mapped_table_shares_no_route_with_a_table_wise_one(on_ranks):
+    assert on_ranks(2, beside_many_other_tables) == [[0, 1, 2, 3]] * 2
+
+
 def test_a_copy_and_a_second_pipeline_leave_the_tables_right():
     plains = [ByDict(**settings) for settings in SETTINGS]
     first, second = raw_data([8]), raw_data([8], 1)
