@@ -34,7 +34,7 @@ def own_ranges(tensor: Any) -> list[range]:
     return ranges
 
 
-def rows_of_matrix(matrix: Any, name: str = "") -> DenseRows:
+def rows_of_matrix(matrix: Any, name: str) -> DenseRows:
     """Wrap this rank's part of a DTensor matrix as DenseRows, which list no other rank's shards."""
     local = matrix.detach().to_local()
     if local.numel():

@@ -24,7 +24,7 @@ from trainpipe.tables.optim.kinds import TableOptimizer, row_optimizer
 from trainpipe.tables.optim.rates import Rate
 from trainpipe.tables.store.dense_rows import DenseRows
 from trainpipe.tables.store.row_store import Column
-from trainpipe.tables.store.rows import WEIGHT, Ids, RowBlock, Rows
+from trainpipe.tables.store.rows import WEIGHT, RowBlock, Rows
 from trainpipe.tables.weight import Weight, local_tensors, rows_of, saved_rows
 
 _ATTRIBUTE = "sharded_table"
@@ -98,9 +98,9 @@ class ShardedTable:
 
     # These methods read and write blocks of rows.
 
-    def read_rows(self, ids: Ids | None = None, names: Sequence[str] | None = None) -> list[RowBlock]:
-        """Return this rank's part of the rows `ids`. The defaults are all rows, with their state."""
-        return self.rows.read(list(self.rows.columns) if names is None else names, ids)
+    def read_rows(self, names: Sequence[str] | None = None) -> list[RowBlock]:
+        """Return this rank's rows. `names` are by default the weights and all of their state."""
+        return self.rows.read(list(self.rows.columns) if names is None else names)
 
     def write_rows(self, block: RowBlock) -> None:
         """Store this rank's part of the block."""
