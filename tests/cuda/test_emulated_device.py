@@ -127,7 +127,7 @@ def without_tables():
 
 
 def test_every_hand_off_of_the_engine_is_needed_on_nccl(on_ranks):
-    sites = {site for site in hand_off_sites() if site[0].endswith(("loop.py", "lookup.py"))}
+    sites = {site for site in hand_off_sites() if site[0].endswith(("batch.py", "lookup.py"))}
     assert len(sites) == 3
     # Where several streams are in use, one wait can stand in for another.
     scenarios = [without_tables, partial(by_plan, "data_parallel"), partial(by_plan, "table_wise")]

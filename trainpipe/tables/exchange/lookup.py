@@ -70,9 +70,8 @@ def _as_int64(asked: list[Asked]) -> list[Tensor]:
     return lengths + ids + weights
 
 
-def _pool_output(table: FusedTable, request: Request, training: bool) -> Tensor:
+def _pool_output(table: FusedTable, located: Bags, request: Request) -> Tensor:
     """Pool a request that has one bucket straight into the table module's output."""
-    located = table.locate(request.buckets[0].bags, training)
     pooled = table.pool(located, 1 if request.by_row else request.features)
     # It is detached because autograd lets nobody write to a view that a custom function has returned.
     return pooled.view(request.sizes[0], request.features * table.width).detach()
@@ -191,9 +190,11 @@ class Lookup:
         # call that needs no other table can wait until the model asks, and then pool into its output.
         can_wait = not (table.on_host or self._stale)
         if can_wait and all([each.call.request.value.features for each in asked]):
-            for each in asked:
+            bag_counts = [each.bag_count for each in asked]
+            id_counts = [each.id_count for each in asked]
+            for each, bags in zip(asked, split_bags(located, bag_counts, id_counts), strict=True):
                 request = each.call.request.value
-                each.call.deliver_output(functools.partial(_pool_output, table, request, self._training))
+                each.call.deliver_output(functools.partial(_pool_output, table, bags, request))
             return
         pieces = split(table.pool(located), [each.bag_count for each in asked])
         for each, piece in zip(asked, pieces, strict=True):
