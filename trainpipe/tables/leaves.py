@@ -147,7 +147,7 @@ class TableEmbedding(TableLeaf, nn.Embedding):
     """An nn.Embedding whose weight is a trainpipe table. It gives one vector for each id."""
 
     def finish(self, vectors: Tensor, input: Tensor) -> Tensor:  # type: ignore[override]
-        if input.dim() != 1:  # A view costs a node of the graph, even if it changes nothing.
+        if vectors.dim() != input.dim() + 1:  # A view costs a node of the graph, even if it changes nothing.
             vectors = vectors.view(*input.shape, self.embedding_dim)
         return self._in_own_dtype(vectors)
 

@@ -7,7 +7,7 @@ one range of a table's columns (routes.py).
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -97,6 +97,28 @@ class ModuleCall:
     def used_tables(self) -> set[ShardedTable]:
         """Return the tables that the backward has reached through this call."""
         return self.router.tables_of(self._reached)
+
+
+class ShapedCall(ModuleCall):
+    """A call with a vector for each id, which gives the outputs in `shapes` the shape that the model needs.
+
+    A view afterwards would give each output a node of the graph, which costs more than its lookup.
+    """
+
+    def __init__(
+        self, router: Router, request: Handoff[Request], shapes: Mapping[int, Sequence[int]]
+    ) -> None:
+        super().__init__(router, request)
+        self._shapes = shapes
+
+    def output(self) -> list[Tensor]:
+        outputs = super().output()
+        for number, shape in self._shapes.items():
+            outputs[number].resize_(shape)  # It keeps its elements, and unlike a view it may be written to.
+        return outputs
+
+    def add_gradients(self, of_output: Sequence[Tensor | None]) -> None:
+        super().add_gradients([each if each is None else each.flatten(0, -2) for each in of_output])
 
 
 class Cut(torch.autograd.Function):

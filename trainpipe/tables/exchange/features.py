@@ -92,7 +92,7 @@ def select(jagged: Any, names: Sequence[str], weighted: bool, streams: Streams) 
 def of_tensors(tensors: Sequence[Tensor], padding: Sequence[int | None], streams: Streams) -> Features:
     """Return each flat tensor as a feature with one id a bag. A `padding` id makes an empty bag."""
     ids = concat([_on_the_device(each, streams) for each in tensors]).long()
-    sizes = list(map(len, tensors))
+    sizes = list(map(Tensor.numel, tensors))
     if all(index is None for index in padding):
         alike = len(set(sizes)) == 1
         # Features of different sizes have no rows in common, so their lengths have no columns.

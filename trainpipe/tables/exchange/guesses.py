@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from batches.containers import tree
 from trainpipe.streams import Handoff, Streams
 from trainpipe.tables.exchange import views
-from trainpipe.tables.exchange.calls import ModuleCall
+from trainpipe.tables.exchange.calls import ModuleCall, ShapedCall
 from trainpipe.tables.exchange.recipes import Recipe, Recorder
 from trainpipe.tables.exchange.routing import Request, Router
 from trainpipe.tables.table import ShardedTable
@@ -62,6 +62,8 @@ class Guesses:
         self.by_value: dict[ShardedTable, dict[_Guess, int]] = defaultdict(dict)
         # This maps an output to the output with its table's padding row.
         self.padding_rows: dict[int, int] = {}
+        # These outputs are for an nn.Embedding whose input has several dimensions, and are to have them too.
+        self._shapes: dict[int, tuple[int, ...]] = {}
         self.request: tuple[Router, Handoff[Request]] | None = None
 
         results: dict[Recipe, Any] = {}
@@ -74,6 +76,8 @@ class Guesses:
                     continue
                 self.by_value[guess.table][guess] = output
                 computed[output] = ids
+                if ids.dim() > 1 and isinstance(guess.table.module, nn.Embedding):
+                    self._shapes[output] = *ids.shape, guess.table.config.dim
             else:
                 if (ids := guess.source.of(self.integers)) is None or not ids.numel():
                     continue
@@ -97,6 +101,8 @@ class Guesses:
     def new_call(self) -> ModuleCall | None:
         if self.request is None:
             return None
+        if self._shapes:
+            return ShapedCall(*self.request, self._shapes)
         return ModuleCall(*self.request)
 
 

@@ -43,6 +43,8 @@ class PlainServer:
         self.tables = collection.tables
         self.guesser = Guesser(streams)
         self._streams = streams
+        self._padding = {table: _padding(table) for table in self.tables}
+        self._with_padding_row = set(filter(_has_padding_row, self.tables))
         # There is a router for each table that is looked up alone, and for a few combinations of guesses.
         self._router = functools.lru_cache(len(self.tables) + 16)(functools.partial(_router_for, make_router))
         self._guesses: Guesses | None = None
@@ -54,7 +56,7 @@ class PlainServer:
         """Work out the ids that are expected of a batch, and bucketize them."""
         guesses = Guesses(batch, self.guesser.expected)
         inputs = guesses.inputs
-        padded = [n for n, (table, _) in enumerate(inputs) if _has_padding_row(table)]
+        padded = [n for n, (table, _) in enumerate(inputs) if table in self._with_padding_row]
         guesses.padding_rows = {output: len(inputs) + n for n, output in enumerate(padded)}
         with suppress(BatchError):  # If the model does pass such an id, its call raises.
             if inputs:
@@ -66,8 +68,8 @@ class PlainServer:
         """Ask for an output for each input, and then for the padding row of each table that has one."""
         router = self._router(tuple(table for table, _ in inputs))
         ids = [each for _, each in inputs]
-        padding = [_padding(table) for table, _ in inputs]
-        if padding_rows := [_padding(table) for table, _ in inputs if _has_padding_row(table)]:
+        padding = [self._padding[table] for table, _ in inputs]
+        if padding_rows := [self._padding[table] for table, _ in inputs if table in self._with_padding_row]:
             ids += self._streams.constant(padding_rows, torch.int64).split(1)
         padding += [None] * (len(ids) - len(inputs))
         order = router.outputs_in_order
@@ -93,9 +95,10 @@ class PlainServer:
         look_up_now: Callable[[Router, Request], ModuleCall],
         outdated: str | None,
     ) -> tuple[Tensor, str | None]:
-        """Return the row of each id in `input.reshape(-1)`, and the reason if they were not prepared.
+        """Return the row of each id in `input`, and the reason if they were not prepared.
 
-        `outdated` is a reason not to use prepared rows, if there is one.
+        The rows are a matrix, or for an nn.Embedding may have their final shape already. `outdated` is a
+        reason not to use prepared rows, if there is one.
         """
         if not isinstance(input, Tensor) or input.dtype not in ID_DTYPES or input.is_nested:
             if isinstance(input, Tensor):
@@ -117,9 +120,10 @@ class PlainServer:
             reason = reason or NOT_KNOWN_YET
             call = look_up_now(*self._request([(table, input.reshape(-1))]))
             vectors, padding_row = (*call.attached_output(), None)[:2]  # type: ignore[assignment]
-        if padding_row is not None and (padding := _padding(table)) is not None:
+        if padding_row is not None and (padding := self._padding[table]) is not None:
             # That row is read like any other, but never trained.
-            vectors = padding_row.detach().where(input.reshape(-1, 1) == padding, vectors)
+            is_padding = input.reshape(*vectors.shape[:-1], 1) == padding
+            vectors = padding_row.detach().where(is_padding, vectors)
         return vectors, reason
 
     def _claim(self, call: ModuleCall, output: int) -> tuple[Tensor, Tensor | None]:

@@ -104,7 +104,7 @@ def _visit(runs: _Runs, gradients: Sequence[BagGradients], step: tuple[Any, ...]
     copies = []  # This list keeps them alive while C reads them.
     for values, reached in gradients:
         # A matrix is read in place even if it is some columns of a wider one.
-        if values.dtype is not torch.float32 or values.stride(1) != 1:
+        if values.dtype is not torch.float32 or (width > 1 and values.stride(1) != 1):
             values = values.float().contiguous()
             copies.append(values)
         if reached is not None:
