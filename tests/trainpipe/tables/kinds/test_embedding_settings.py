@@ -172,6 +172,19 @@ def test_ids_that_the_forward_computes_are_looked_up_ahead(on_ranks):
     on_ranks(2, computed_ids)
 
 
+def test_the_model_may_write_to_the_vectors_of_computed_ids():
+    def doubling():
+        model = Net(lambda _, batch: (batch["user"][:, None] + 0, batch["item"][:, None] + 0))
+        for table in model.tables.values():
+            table.register_forward_hook(lambda _, __, vectors: vectors.mul_(2))
+        return model
+
+    data = make_data([12])
+    pipeline = train(start(doubling(), prefetch=1), data)
+    assert_same(pipeline.model, plain_loop(doubling()).train(data))
+    assert "not overlapped" not in pipeline.explain()
+
+
 def test_computed_ids_cross_the_streams_without_a_race():
     def ids_of(model, batch):
         return batch["user"] + model.offsets[1], batch["item"].float().long()
