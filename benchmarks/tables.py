@@ -1,4 +1,4 @@
-"""What each kind of table costs, in time and in memory. All data is synthetic.
+"""Measures what each kind of table costs, in time and in memory. All data is synthetic.
 
 Run it as `.venv/bin/python -m benchmarks.tables`, with the names of parts or none.
 """
@@ -35,7 +35,7 @@ MB = 2**20
 
 
 def compare(steps: dict[str, Step], options: argparse.Namespace) -> None:
-    """Each row's median time, and the median of its speed over the first row's in the same round."""
+    """Time the steps in turn, and print each one's median time and its median speed over the first's."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for step in steps.values():
         for _ in range(options.warm_up):
@@ -56,20 +56,23 @@ def compare(steps: dict[str, Step], options: argparse.Namespace) -> None:
 
 
 def kinds(options: argparse.Namespace) -> None:
+    """Print the time of a training step for each kind of table."""
     for ranks in options.ranks:
         run_ranks(_kinds, ranks, options, timeout=3600)
 
 
 def _kinds(options: argparse.Namespace) -> None:
-    """No batch repeats, so maps keep admitting and caches keep missing."""
-    workload, size = WORKLOADS[options.workload], dist.get_world_size()
+    """Run on each rank. No batch repeats, so mapped tables keep growing and caches keep missing."""
+    workload = WORKLOADS[options.workload]
+    size = dist.get_world_size()
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // size))
     if dist.get_rank():
         sys.stdout = io.StringIO()
     batches = make_batches(
         workload, dist.get_rank(), options.warm_up + options.rounds * (options.batches + 1)
     )
-    resident_bytes = len(KEYS) * workload.table_rows * 4 * (workload.dim + 1) // size  # a rank
+    # A rank's tables and their optimizer state take this much without a cache.
+    resident_bytes = len(KEYS) * workload.table_rows * 4 * (workload.dim + 1) // size
 
     def build(
         kind: str = "rowwise_adagrad", cache: Cache | None = None, meta: bool = False, **more: Any
@@ -105,86 +108,27 @@ def _stepping(pipeline: Any, loader: Any) -> Step:
     return lambda: pipeline.progress(loader)
 
 
-class DeepFM(nn.Module):
-    """As such libraries write it: an nn.Embedding for each column."""
-
-    def __init__(self, rows: int, sparse: bool) -> None:
-        super().__init__()
-        torch.manual_seed(0)
-        self.tables = nn.ModuleList(nn.Embedding(rows, 16, sparse=sparse) for _ in KEYS)
-        for table in self.tables.parameters():
-            nn.init.normal_(table, std=0.01)
-        self.deep = nn.Sequential(
-            nn.Linear(16 * len(KEYS), 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 1)
-        )
-
-    def forward(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
-        ids, labels = batch
-        vectors = torch.stack([table(ids[:, n]) for n, table in enumerate(self.tables)], 1)
-        pairs = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
-        logits = pairs + self.deep(vectors.flatten(1))[:, 0]
-        return nn.functional.binary_cross_entropy_with_logits(logits, labels), None
-
-
-def embeddings(options: argparse.Namespace) -> None:
-    workload = WORKLOADS["small"]
-    batches = [
-        (b.sparse.values().view(len(KEYS), -1).t().contiguous(), b.labels) for b in make_batches(workload, 0)
-    ]
-
-    def plain_loop(model: DeepFM, kind: Any) -> Step:
-        loader, optimizers = (
-            itertools.cycle(batches),
-            [kind(model.tables.parameters()), torch.optim.Adam(model.deep.parameters())],
-        )
-
-        def step() -> None:
-            model.zero_grad()
-            model(next(loader))[0].backward()
-            for optimizer in optimizers:
-                optimizer.step()
-
-        return step
-
-    plain, ours = DeepFM(workload.table_rows, True), DeepFM(workload.table_rows, False)
-    trainpipe.shard(ours, "cpu", torch.optim.SparseAdam, embeddings=True)
-    pipeline = TrainPipelineSparseDist(ours, torch.optim.Adam(ours.deep.parameters()), "cpu")
-    steps = {
-        "plain loop, SparseAdam": plain_loop(plain, torch.optim.SparseAdam),
-        "ours": _stepping(pipeline, itertools.cycle(batches)),
-    }
-    for step in [*steps.values()] * 10:
-        step()
-    gap = max(
-        float((a - b).detach().abs().max())
-        for a, b in zip(plain.parameters(), ours.parameters(), strict=True)
-    )
-    print(f"plain nn.Embedding in a DeepFM; after 10 steps the weights differ by {gap:.0e}")
-    compare(
-        steps | {"plain loop, dense Adam": plain_loop(DeepFM(workload.table_rows, False), torch.optim.Adam)},
-        options,
-    )
-
-
 def _megabytes(key: str) -> float:
     return int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 class Sums(nn.Module):
-    """Tables, and nothing else."""
+    """A model that has tables and no dense layer."""
 
-    def __init__(self, rows: int, count: int, device: str) -> None:
+    def __init__(self, rows: int, count: int, device: str, ids: Any = "index") -> None:
         super().__init__()
-        self.tables = trainpipe.EmbeddingBags([Table(key, rows, 64) for key in KEYS[:count]], device=device)
+        tables = [Table(key, rows, 64, ids=ids) for key in KEYS[:count]]
+        self.tables = trainpipe.EmbeddingBags(tables, device=device)
 
     def forward(self, batch: Jagged) -> tuple[Tensor, None]:
         return self.tables(batch).values().square().mean(), None
 
 
 def peaks(megabytes: int, count: int, kind: Any, device: str, folder: str) -> dict[str, float]:
-    """After each action: the most memory that this process had during it, over the size of all the tables."""
-    found, ids = {}, [Jagged.from_columns(KEYS[:count], torch.zeros(8, count, dtype=torch.int64))]
-    for size in (1, megabytes):  # the first time through pays for imports and threads
+    """Return this process's peak memory during each action, over the size of all the tables' weights."""
+    found = {}
+    ids = [Jagged.from_columns(KEYS[:count], torch.zeros(8, count, dtype=torch.int64))]
+    for size in (1, megabytes):  # The first, small round pays for the imports and the threads.
         before = _megabytes("VmRSS")
 
         def note(action: str, before: float = before, size: int = size) -> None:
@@ -206,7 +150,31 @@ def peaks(megabytes: int, count: int, kind: Any, device: str, folder: str) -> di
     return found
 
 
+def peak_of_growing(megabytes: int, count: int) -> float:
+    """Return the highest ratio of peak memory to the weights' size, as mapped tables grow to this size."""
+    ids_a_batch = 1024
+    model = trainpipe.shard(Sums(10**9, count, "cpu", ids="map"), "cpu", "sgd")
+    batches = (
+        Jagged.from_columns(KEYS[:count], torch.arange(start, start + ids_a_batch)[:, None].repeat(1, count))
+        for start in itertools.count(0, ids_a_batch)
+    )
+    with TrainPipelineSparseDist(model, None, "cpu") as pipeline:
+        pipeline.progress(batches)
+        before = _megabytes("VmRSS")
+        Path("/proc/self/clear_refs").write_text("5")
+        worst = 0.0
+        for step in itertools.count(2):
+            pipeline.progress(batches)
+            size = step * ids_a_batch * count * 256 / MB
+            if 5 * size >= megabytes:  # Below that, the batches and the kernels' buffers would count.
+                worst = max(worst, (_megabytes("VmHWM") - before) / size)
+            if size >= megabytes:
+                break
+    return worst
+
+
 def memory(options: argparse.Namespace) -> None:
+    """Print a rank's peak memory while it shards, trains, saves, loads and exports."""
     print(f"a rank's peak memory over the size of the tables' weights, {options.megabytes} MB")
     for ranks, count, kind, device in [
         *[(1, 2, "adagrad", "cpu"), (1, 26, "adagrad", "cpu"), (1, 2, "sgd", "cpu"), (1, 2, "adam", "cpu")],
@@ -216,6 +184,8 @@ def memory(options: argparse.Namespace) -> None:
             found = run_ranks(peaks, ranks, options.megabytes, count, kind, device, folder, timeout=600)
         worst = ", ".join(f"{action} {max(each[action] for each in found):.2f}" for action in found[0])
         print(f"  ranks: {ranks}; {count} tables built on {device}, {kind}: {worst}")
+    (growing,) = run_ranks(peak_of_growing, 1, options.megabytes, len(KEYS), timeout=600)
+    print(f"  {len(KEYS)} mapped tables as they grow, sgd: {growing:.2f}")
 
 
 def _train(folder: str, dim: int) -> float:
@@ -226,7 +196,7 @@ def _train(folder: str, dim: int) -> float:
 
 
 def command(options: argparse.Namespace) -> None:
-    """On two columns of ids. A run with narrow tables gives the memory that all the rest takes."""
+    """Print the peak memory of `trainpipe train`. A run with narrow tables shows what all else takes."""
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         rows = torch.randint(1_000_000, (500_000, 2)).tolist()
         Path(folder, "log.csv").write_text(
@@ -238,7 +208,8 @@ def command(options: argparse.Namespace) -> None:
 
 
 def _start(folder: str, steps: int) -> str:
-    began, rows = time.perf_counter(), 100 * 10**9 // 256
+    began = time.perf_counter()
+    rows = 100 * 10**9 // 256
     model = trainpipe.shard(
         Sums(rows, 1, "meta"), "cpu", TableOptimizer("adagrad"), cache=Cache(256 * MB, folder)
     )
@@ -257,12 +228,13 @@ def _start(folder: str, steps: int) -> str:
 
 
 def start(options: argparse.Namespace) -> None:
+    """Print the time and the memory that a table far larger than memory takes."""
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         print(run_ranks(_start, 1, folder, options.steps, timeout=600)[0])
 
 
 def main() -> None:
-    parts = {"memory": memory, "command": command, "start": start, "kinds": kinds, "embeddings": embeddings}
+    parts = {"memory": memory, "command": command, "start": start, "kinds": kinds}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--workload", choices=WORKLOADS, default="wide")

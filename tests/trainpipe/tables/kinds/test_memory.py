@@ -15,6 +15,17 @@ def peaks(*arguments):
     return peaks(*arguments)
 
 
+def peak_of_growing(*arguments):
+    from benchmarks.tables import peak_of_growing
+
+    return peak_of_growing(*arguments)
+
+
+def test_mapped_tables_that_move_to_a_larger_arena_are_not_held_twice():
+    (peak,) = run_ranks(peak_of_growing, 1, 640, 8)
+    assert 1 < peak < 1.6
+
+
 @pytest.mark.parametrize(
     ("ranks", "tables", "kind", "device", "copies"),
     [
