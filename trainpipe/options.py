@@ -44,7 +44,7 @@ class Options:
     table_norms: bool = False
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> Self:
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """Build the options from the `locals()` of a pipeline's constructor, which must have every field."""
         chosen = {field.name: arguments[field.name] for field in fields(cls)}
         if isinstance(chosen["timeout"], timedelta):

@@ -226,7 +226,7 @@ class TrainPipelineSparseDist(Pipeline, Generic[In, Out]):
         process_group: dist.ProcessGroup | None = None,
         table_norms: bool = False,
     ) -> None:
-        options = Options.among(locals())
+        options = Options.from_arguments(locals())
         refuse_overrides(type(self), context_type)
         streams = streams_for(device, overlap=options.prefetch > 0)
         peers = connect(model, streams, options)

@@ -15,7 +15,7 @@ from batches.columns.schema import Column
 from batches.files.chunk import Chunk
 from batches.values.ids import id_text, mix, to_ids
 from batches.values.lists import Bags, bag_items, to_bags, to_vectors
-from batches.values.numbers import Decimal, to_numbers, to_weights, to_whole_numbers
+from batches.values.numbers import DecimalFinder, to_numbers, to_weights, to_whole_numbers
 from batches.values.text import holds, is_text, to_text
 from batches.values.times import seconds_of_day, to_seconds
 
@@ -105,7 +105,7 @@ def read_weights(chunk: Chunk, name: str) -> np.ndarray:
     return chunk.parse(name, partial(to_weights, decimal=_decimal(chunk, name)))
 
 
-def _decimal(chunk: Chunk, name: str) -> Decimal:
+def _decimal(chunk: Chunk, name: str) -> DecimalFinder:
     """Return a function that finds the column's decimal mark, from how its file writes numbers."""
     conventions, name_in_file = chunk.conventions_of(name)
     return partial(conventions.decimal, name_in_file)

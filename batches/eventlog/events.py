@@ -59,7 +59,7 @@ class Events:
 
     @property
     def rankable(self) -> np.ndarray:
-        """Whether the model can score each item, by its row or else by its columns."""
+        """Whether the model can score each item, by its row of the table or else by its features."""
         if self.item_columns is None:
             items_with_columns = 0
         else:

@@ -3,6 +3,9 @@
 A *basket* is one user's events at one moment. A *query* is a place in a user's events, at which the model
 predicts the items to come, its *targets*. The softmax sets those against the batch's *negatives*. A *repeat*
 is an item that the user has had before.
+
+A run may continue an earlier run, with more events. It then has that run's events as history, and trains only
+on the *new* ones.
 """
 
 from __future__ import annotations
@@ -26,7 +29,8 @@ from batches.values.ids import Salt, row_keys
 _VERSION = 1
 FULL_SOFTMAX_ITEMS = 8192  # With more items than this, sampling the negatives is much cheaper.
 SAMPLED_NEGATIVES = 1024
-_HIDDEN_IDS = 0.25  # The share of a batch's items that are learned by their columns alone, if any are.
+# This share of a batch's items have their id hidden, so the model must describe them by their features alone.
+_HIDDEN_IDS = 0.25
 
 
 class SequenceLoader:
@@ -40,12 +44,12 @@ class SequenceLoader:
     all ranks**. The ranks divide its rows and share its negatives, so their number does not change the
     training.
 
-    A basket's order is drawn anew in each epoch. The targets before a basket are all of its items, and with
-    less weight the `horizon` events after it.
+    A basket's order is drawn anew in each epoch. The query in front of a basket has all of the basket's items
+    as its targets, and with less weight the `horizon` events after it.
 
     `negatives` is how many items to sample for a batch, or 0 for all. By default, a small catalogue is used
-    whole. Cold items, which have no event to train on, are never drawn. A model that recommends repeats needs
-    `repeats`.
+    whole. Cold items, which have no event to train on, are never drawn. With `repeats`, a batch also lists
+    the items that each user could come back to, with their features, for a model that recommends repeats.
     """
 
     def __init__(
@@ -81,7 +85,7 @@ class SequenceLoader:
         self.targets = int(learned.sum())
         first_learned = self._ends.copy()
         np.minimum.at(first_learned, events.user_of_event[learned], events.positions[learned])
-        # A user's part begins some way before the first target, to give new events a history to follow.
+        # A user's queries begin some way before their first new event, so that the model sees its history.
         self._queries_per_user = self._ends - np.maximum(first_learned - length // 2, 1)
         self._queries_per_user[first_learned == self._ends] = 0
 
@@ -101,7 +105,8 @@ class SequenceLoader:
         chances = (self._popularity[self._trained_items] + 1.0) ** 0.5
         self._chances = chances / chances.sum()
         self._cumulative = np.cumsum(self._chances)
-        # If some items will be known by their columns alone, the others must sometimes be learned so too.
+        # An item that has features but no event will be scored without its id. The model can learn to do that
+        # only if the other items' ids are sometimes hidden.
         self._hides_ids = bool((events.rankable & ~events.trained).any())
         self._epoch = self._yielded = self._resume_at = 0
 
@@ -149,21 +154,24 @@ class SequenceLoader:
         users = np.argsort(
             row_keys(np.arange(len(self._queries_per_user)), self.seed, epoch, Salt.ORDER_OF_USERS)
         )
-        ends = np.cumsum(self._queries_per_user[users])
+        # All users' queries form one long line, in which each user's end at these offsets.
+        user_ends = np.cumsum(self._queries_per_user[users])
+        total = user_ends[-1]
         # The rows are shuffled too, or one long history would fill a whole batch.
         rows = np.argsort(
-            row_keys(np.arange(-(-ends[-1] // self.length)), self.seed, epoch, Salt.ORDER_OF_SEQUENCES)
+            row_keys(np.arange(-(-total // self.length)), self.seed, epoch, Salt.ORDER_OF_SEQUENCES)
         )
         for index in range(done, len(self)):
             batch_rows = rows[index * self._rows_per_batch : (index + 1) * self._rows_per_batch]
             own_rows = batch_rows[self.rank :: self.world_size]
-            # These are places in the epoch's one long line of all users' events.
-            places = own_rows[:, None] * self.length + np.arange(self.length)
-            is_real = places < ends[-1]
-            places = np.minimum(places, ends[-1] - 1)
-            user_place = np.searchsorted(ends, places, side="right")
-            positions = self._ends[users[user_place]] - (ends[user_place] - places)
-            batch = self._batch(events, users[user_place], positions, is_real, *self._draw(epoch, index))
+            offsets = own_rows[:, None] * self.length + np.arange(self.length)
+            is_real = offsets < total
+            offsets = np.minimum(offsets, total - 1)
+            turn_of_user = np.searchsorted(user_ends, offsets, side="right")
+            user_of_query = users[turn_of_user]
+            positions = self._ends[user_of_query] - (user_ends[turn_of_user] - offsets)
+            negatives, log_q = self._draw(epoch, index)
+            batch = self._batch(events, user_of_query, positions, is_real, negatives, log_q)
             if self._hides_ids:
                 draws = row_keys(batch.items.values().numpy(), self.seed, epoch, index, Salt.HIDDEN_IDS)
                 batch.hidden_ids = torch.from_numpy(draws < _HIDDEN_IDS * 2.0**64)
@@ -191,10 +199,12 @@ class SequenceLoader:
         negatives: np.ndarray,
         log_q: np.ndarray,
     ) -> SequenceBatch:
-        """Build a batch whose query at `[row, column]` follows that many `positions` of its user's events.
+        """Build a batch from a matrix of queries, which has one sequence in each row.
 
-        `user_of_query` has each query's user, and `is_real` is False for the padding at the end of an epoch.
+        For each query, `user_of_query` has its user, and `positions` has how many of that user's events come
+        before it. `is_real` is False for the padding at the end of an epoch.
         """
+        # A query's input is the item just before it. Only the queries in front of a new event have targets.
         event_index = events.starts[user_of_query] + positions
         history = events.sequence[event_index - 1]
         queries = np.flatnonzero(is_real & ~events.earlier[event_index])
@@ -203,6 +213,7 @@ class SequenceLoader:
         targets = targets_of(
             events, event_index.flat[queries], self._ends[query_users] - history_lengths, self._horizon
         )
+        # This has the position of each query's last target among its user's events.
         last_targets = positions.copy()
         last_targets.flat[queries] += targets.reach - 1
 
@@ -218,6 +229,7 @@ class SequenceLoader:
             repeat_queries * item_count + repeats.items, targets.queries * item_count + targets.items
         )
 
+        # The batch lists each item once, with the negatives first, and refers to items by their index there.
         needed = np.concatenate([history.ravel(), targets.items, repeats.items])
         items = np.concatenate([negatives, np.setdiff1d(needed, negatives)])
         by_id = np.argsort(items)
@@ -226,6 +238,7 @@ class SequenceLoader:
             return by_id[np.searchsorted(items, ids, sorter=by_id)]
 
         users, user_places = np.unique(user_of_query, return_inverse=True)
+        # These are the users' own events, of which only those of an item among the negatives are kept.
         seen = seen_events(events, users, self._ends[users])
         seen[1] = _places_in(negatives, seen[1])
 
@@ -254,7 +267,7 @@ def _with_shuffled_baskets(events: Events, seed: int, epoch: int) -> Events:
     if events.opens_basket.all():
         return events
     keys = row_keys(np.arange(len(events.sequence)), seed, epoch, Salt.ORDER_IN_BASKET)
-    # New events lead their basket, so that the query before it is learned if any of the basket is new.
+    # A basket's new events come first, since the query in front of it trains only if a new event follows.
     order = np.lexsort([keys, events.earlier, events.baskets])
     return replace(events, sequence=events.sequence[order], earlier=events.earlier[order])
 

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from batches.values.text import holds, is_empty, is_missing, is_text, mask, matches, refuse, to_text
 
 # Such a function takes a column's text, and returns its decimal mark, or None if that is ambiguous.
-Decimal = Callable[[pa.Array], "str | None"]
+DecimalFinder = Callable[[pa.Array], "str | None"]
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _INFINITY = r"[-+]?(?i:inf|infinity|∞)"
@@ -76,7 +76,7 @@ def decimal_evidence(text: pa.Array) -> str | None:
     return ","
 
 
-def to_numbers(values: pa.Array, decimal: Decimal) -> np.ndarray:
+def to_numbers(values: pa.Array, decimal: DecimalFinder) -> np.ndarray:
     """Return the values as float64, with NaN for a missing one.
 
     An infinite value stays so, and one that overflows, such as 1e310, becomes infinite as it does in Python.
@@ -111,7 +111,7 @@ def signed_log(values: np.ndarray) -> np.ndarray:
     return np.sign(values) * np.log1p(np.abs(values))
 
 
-def _parse(text: pa.Array, decimal: Decimal) -> np.ndarray:
+def _parse(text: pa.Array, decimal: DecimalFinder) -> np.ndarray:
     """Parse text as numbers. Plain ones take pyarrow's cast alone, and only others pay for the cleaning."""
     mark: str | None = "."
     if holds(text, b".,"):
@@ -179,7 +179,7 @@ def to_signs(values: pa.Array, optional: bool = False) -> np.ndarray:
     return signs
 
 
-def to_weights(values: pa.Array, decimal: Decimal) -> np.ndarray:
+def to_weights(values: pa.Array, decimal: DecimalFinder) -> np.ndarray:
     """Return the rows' weights as float32, and refuse one that is missing, negative or too large."""
     weights = to_numbers(values, decimal)
     refuse(weights > _FLOAT32_MAX, "is infinite or too large for a weight")

@@ -183,6 +183,9 @@ def read_manifest(path: AnyPath) -> dict[str, Any]:
     for name in map(PurePosixPath, manifest["files"]):
         if name.is_absolute() or ".." in name.parts:
             raise ValueError(f"it lists {name}, which lies outside it")
+    # An earlier format version lacks these keys, which describe an increment's place in its chain. `previous`
+    # is the checkpoint that it builds on, `needs` has all those back to a full one, and `layout` identifies
+    # the tables' shapes and placement, which a further increment must share.
     return {"id": str(manifest["crc"]), "needs": [], "previous": None, "layout": None} | manifest
 
 

@@ -58,7 +58,7 @@ class TwoTower(NextItemModel):
         vectors = super().item_vectors(batch)
         if self.item_columns is None:
             return vectors
-        if batch.hidden_ids is not None:  # These items must be described by their columns alone.
+        if batch.hidden_ids is not None:  # These items must be described by their features alone.
             vectors = vectors * ~batch.hidden_ids[:, None]
         return vectors + self.item_columns(batch.item_columns)
 

@@ -81,7 +81,7 @@ class TrainPipelineStaged(Pipeline):
         process_group: dist.ProcessGroup | None = None,
         table_norms: bool = False,
     ) -> None:
-        options = Options.among(locals())
+        options = Options.from_arguments(locals())
         _check(model, micro_batches, options)
         schedule = schedule_name(schedule)
         if model.topology.mesh is not None:

@@ -18,7 +18,8 @@ class IdCounts(NamedTuple):
     rows: int  # The table has this many rows now.
     admissions: int
     evictions: int  # The ids that have expired count here too.
-    unknown: int  # These ids read as zeros, in evaluation and in the windows that stepped.
+    # This counts every occurrence of an id that had no row and so read as zeros, except in a skipped step.
+    unknown: int
 
 
 def _mapped(model: nn.Module) -> dict[str, ShardedTable]:

@@ -1,7 +1,7 @@
 """Adds the items that are in a side table, but have no event in the log, to a run's catalogue.
 
 A side table is a file of `--join`, such as a shop's list of products. The catalogue is the items that can be
-recommended. A two-tower model can rank such cold-start items by their columns alone.
+recommended. A two-tower model can rank such cold-start items by their features alone.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """Records one call of a table module, and cuts the autograd graph at that call's output.
 
 The gradient stops there, and is kept with the call until the end of the *window*, which is the batches of one
-optimizer step. A *bucket* is the call's ids for one destination, and a *slice* is one feature read through
-one range of a table's columns (routes.py).
+optimizer step. A *bucket* is the call's ids for one destination, and a *slice* is one feature of the call.
+With a column-wise table, a feature has one slice for each shard.
 """
 
 from __future__ import annotations
@@ -26,7 +26,10 @@ _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
 class ModuleCall:
-    """One input of a table module in one lookup: its request, then its vectors, then their gradients."""
+    """One call of a table module: first the ids that it requests, then their vectors, then the gradients.
+
+    All calls of a window are answered together, by one `Lookup`.
+    """
 
     def __init__(self, router: Router, request: Handoff[Request]) -> None:
         self.router = router
@@ -69,7 +72,8 @@ class ModuleCall:
             pairs = zip(gradients, self._gradients, strict=True)
             gradients = [[concat(new) + concat(earlier)] for new, earlier in pairs]
         elif not self.is_in_last_batch:
-            # Autograd may have made the same memory some parameter's `.grad`, which the next batch adds to.
+            # Autograd may also use this memory as a parameter's `.grad`, which the next batch will add to. So
+            # it is copied, except for the buckets of a row-wise table, which have `positions` and are copies.
             gradients = [
                 [torch.cat(pieces)] if bucket.positions is None else pieces
                 for pieces, bucket in zip(gradients, request.buckets, strict=True)
@@ -100,9 +104,10 @@ class ModuleCall:
 
 
 class ShapedCall(ModuleCall):
-    """A call with a vector for each id, which gives the outputs in `shapes` the shape that the model needs.
+    """A call with a vector for each id, whose outputs already have the shape that the model needs.
 
-    A view afterwards would give each output a node of the graph, which costs more than its lookup.
+    `shapes` maps an output's number to that shape. A view afterwards would give each output a node of the
+    graph, which costs more than its lookup.
     """
 
     def __init__(
@@ -134,6 +139,7 @@ class Cut(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None]:
         is_reached = any(gradient is not None for gradient in gradients)
+        # `on_backward` says whether the tables are to keep this backward's gradient.
         if is_reached and ctx.call.router.collection.on_backward():
             with torch.no_grad():
                 ctx.call.add_gradients(gradients)

@@ -1,7 +1,7 @@
 """Collects the bags of ids that a rank sends in one lookup, by destination, and counts them.
 
-The destinations are fused tables (tables/fused/), and a *bucket* is one call's bags for one of them. The
-counts are sent first, so that the owning ranks know how much to receive.
+The destinations are *fused* tables, each of which is several of a rank's shards laid end to end. A *bucket*
+is one call's bags for one of them. The counts are sent first, so that the owners know how much to receive.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Distinct(NamedTuple):
     rows: dict[Address, Tensor]  # Each fused table is asked for these ids.
     # These are the bags for those tables, in the order of `Outbox.asked`, as rows of the small table.
     bags: Bags
-    runs: Any  # `Kernel.prepare` has made this of the bags.
+    runs: Any  # This is the bags' ids sorted by row, in the kernel's own form, for summing the gradients.
 
 
 class Outbox:
