@@ -1,6 +1,7 @@
 import gc
 import inspect
 import multiprocessing
+import os
 import signal
 import sys
 from pathlib import Path
@@ -27,6 +28,9 @@ def pytest_configure():
     if sys.platform == "linux":
         # From Python 3.14 on this is not the default, and DataLoader workers could not take a test's lambdas.
         multiprocessing.set_start_method("fork", force=True)
+        # A forked worker must not collect an earlier test's garbage: a gloo group would wait for ever for
+        # threads that the worker does not have.
+        os.register_at_fork(after_in_child=gc.freeze)
     # A script's background jobs ignore Ctrl-C, and so would every process of the tests that press it.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

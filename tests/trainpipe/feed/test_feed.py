@@ -137,7 +137,7 @@ def test_dropped_iterators_do_not_pile_up(make):
         assert pipeline.progress(kept) == n
         assert pipeline.progress(make(numbers(*range(20)))) == 0
     assert loader_threads() - before <= 6
-    assert len(pipeline.engine.feed._open) <= 6
+    assert len(pipeline.engine.feed._open_epochs) <= 6
     pipeline.close()
     assert loader_threads() <= before
     with pytest.raises(RuntimeError, match="closed"):

@@ -5,6 +5,7 @@ import warnings
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.oracle import Model, check, make_data
 from trainpipe.streams import Streams
@@ -160,12 +161,36 @@ def more_than_2_to_the_31_elements(device):
     assert torch.equal(kernel.pool(weight, bags), gradient)
 
 
+def observing_launches(simulated):
+    """Show the race checker what each program reads and changes.
+
+    Left alone, the interpreter copies every argument back after a launch, which would count as a write.
+    """
+    from trainpipe.tables.kernels.gpu import triton_kernel
+
+    launch = triton_kernel.launch
+
+    def as_bytes(tensor):
+        return tensor.flatten().contiguous().view(torch.uint8).clone()
+
+    def observed(program, grid, *arguments, **constants):
+        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+        with _disable_current_modes():
+            before = list(map(as_bytes, tensors))
+            launch(program, grid, *arguments, **constants)
+            pairs = zip(tensors, before, strict=True)
+            changed = [tensor for tensor, old in pairs if not torch.equal(as_bytes(tensor), old)]
+        simulated.checker.observe("a Triton program", reads=tensors, writes=changed)
+
+    return mock.patch.object(triton_kernel, "launch", observed)
+
+
 def a_pipeline_checks_them_and_trains_on_them(device):
     without_fbgemm = mock.patch.object(gpu, "_fbgemm_runs_on", return_value=False)
     with warnings.catch_warnings(), mock.patch.dict(gpu._faults, clear=True), without_fbgemm:
         warnings.filterwarnings("error", message=".*Triton")
         if device == "cpu":
-            with SimulatedDevice() as simulated:
+            with SimulatedDevice() as simulated, observing_launches(simulated):
                 pipeline = check(
                     Model(), make_data([2]), 2, "rowwise_adagrad", device=simulated, clip_norm=0.1
                 )
