@@ -148,6 +148,8 @@ class Engine:
             summing: AbstractContextManager[None] = _NOTHING_TO_SUM
             if sums_early and agreement:
                 summing = binding.updater.summing_early(agreement.masks)
+            # The backward leaves the GIL free, so now the loader thread takes least from this one.
+            epoch.read_more()
             with summing:
                 if forward is not None:
                     self._batches.backward(call, forward, binding)

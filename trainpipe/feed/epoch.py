@@ -87,6 +87,10 @@ class Epoch:
                 break
         return batches
 
+    def read_more(self) -> None:
+        """Let the loader thread replace the batches that were taken from it."""
+        self._prefetcher.read_more()
+
     def consume(self, batch: LoadedBatch) -> None:
         """Move past the next batch, which has run or failed. A second call for it changes nothing."""
         self._loader_state = batch.loader_state

@@ -153,7 +153,9 @@ class Prefetcher:
             except Empty:
                 while_waiting(time.monotonic() - start)
             else:
-                self._permit_more()
+                self._taken_since_permit += 1
+                if self._ready.empty():  # The thread is not ahead, so it cannot wait for a better moment.
+                    self.read_more()
                 return result
 
     def _start_thread(self) -> None:
@@ -163,10 +165,12 @@ class Prefetcher:
         self._thread.start()
         _running.add(self)
 
-    def _permit_more(self) -> None:
-        """Let the thread read half of the depth at a time, as waking it costs as much as a small batch."""
-        self._taken_since_permit += 1
-        if 2 * self._taken_since_permit >= self._depth:
+    def read_more(self) -> None:
+        """Let the thread replace the batches that were taken, once they are half of the depth.
+
+        It is not woken for each batch, as waking it costs as much as reading a small one.
+        """
+        if self._depth and 2 * self._taken_since_permit >= self._depth:
             self._permits.put(self._taken_since_permit)
             self._taken_since_permit = 0
 

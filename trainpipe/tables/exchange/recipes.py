@@ -41,11 +41,15 @@ class Recipe:
         self.function = function
         self.args = args
         self.kwargs = kwargs
+        # Only the arguments at these positions differ from batch to batch.
+        self._computed_args = [position for position, each in enumerate(args) if _has_recipe(each)]
 
     def compute(self, tensors: Sequence[Tensor], known: dict[Recipe, Any]) -> Any:
         """Return the result for a batch with these tensors. `known` collects the results of all steps."""
         if self not in known:
-            args = [_result_of(each, tensors, known) for each in self.args]
+            args = list(self.args)
+            for position in self._computed_args:
+                args[position] = _result_of(args[position], tensors, known)
             kwargs = {name: _result_of(each, tensors, known) for name, each in self.kwargs.items()}
             known[self] = self.function(*args, **kwargs)
         return known[self]
@@ -73,6 +77,12 @@ class _Constant(Recipe):
 
     def compute(self, tensors: Sequence[Tensor], known: dict[Recipe, Any]) -> Any:
         return self._streams.put(self._on_host)
+
+
+def _has_recipe(argument: Any) -> bool:
+    if type(argument) in (list, tuple):
+        return any(map(_has_recipe, argument))
+    return isinstance(argument, Recipe)
 
 
 def _result_of(argument: Any, tensors: Sequence[Tensor], known: dict[Recipe, Any]) -> Any:
