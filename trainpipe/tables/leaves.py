@@ -41,10 +41,11 @@ class TableLeaf(nn.Module):
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         table = self.sharded_table
         has_raw_ids = table.is_plain and table.config.ids != "index"
-        if table.is_whole and not (has_raw_ids or self.weight.dtype.itemsize == 2):
-            return super().forward(input, *args, **kwargs)
-        if table.is_whole and table.is_plain and not (has_raw_ids or self.result_dtype):
-            return super().forward(input, *args, **kwargs)
+        if table.is_whole and not has_raw_ids:
+            # Half-precision rows are read as float32, unless the model itself has built them in that dtype.
+            is_as_the_model_built_it = table.is_plain and self.result_dtype is None
+            if is_as_the_model_built_it or self.weight.dtype.itemsize != 2:
+                return super().forward(input, *args, **kwargs)
         ids = input.reshape(-1).long()
         if has_raw_ids and table.config.ids == "hash":
             rows = hashed(ids, table.config.rows)
