@@ -30,7 +30,7 @@ def draw(report: dict, path: str) -> None:
         axes.set_title(title, fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("times torchrec's speed")
-    panels[0].legend(frameon=False, fontsize=8, loc="upper left", ncols=2)
+    figure.legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)
 
 
