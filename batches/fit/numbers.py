@@ -31,7 +31,7 @@ class NumberFitter(Fitter):
         # An offset is a value less its row's number. A column that counts the rows has only 0, or only 1.
         self.offsets: set[float] = set()
         self._falls_in_a_chunk = False
-        # Until then, this has each chunk's first row number, and its first and its last value.
+        # While no chunk has fallen, this collects each one's first row number, first value and last value.
         self._chunk_ends: list[tuple[int, float, float]] = []
 
     @property

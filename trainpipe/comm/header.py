@@ -55,7 +55,9 @@ class Header(NamedTuple):
     weight: float = 0.0  # This is the loss weight of the batch that it is running.
     adds_gradient: bool = False  # That batch changes the accumulated gradient, or has done so.
     announced: Announcement = Announcement()
-    mask: int = 0  # These bits are for the optimizer step, if one follows; see engine/update.py.
+    # If an optimizer step follows, these bits say whether a learning rate has changed, whether the rank asks
+    # for a stop, and which dense parameters may have a gradient. engine/update.py reads them.
+    mask: int = 0
     # A model with several named losses may have a weight for each, for which a header has no room. In a
     # received header, this says that the weights above are only the sums of such.
     has_named_weights: bool = False

@@ -198,7 +198,8 @@ class RankingGraph(nn.Module):
         if isinstance(self.dense, TwoTower) and self.dense.user_columns is not None:
             profiles = self.dense.user_columns.combine(*self.features(inputs))
             profiles = profiles[:, None].expand(-1, history.shape[1], -1)
-        # The model tells users in a row apart by number. Here the events get 0, and the padding keeps its -1.
+        # In training one sequence may hold several users, so the model takes a user's number for each event.
+        # Here all events get 0, and the padding keeps its -1.
         users = history.clamp(max=0)
         queries = self.dense.queries(self.items.take(history.clamp(min=0)), users, profiles)
         vector = queries[:, -1]

@@ -4,9 +4,9 @@ A *slice* is one feature read through one range of a table's columns; only a col
 The slices that go to one fused table form a *route*, and travel as one tensor. Row-wise slices of one width
 form a route too, whose ids are bucketized by their owning rank; and so do the mapped ones.
 
-A *fused* table is several shards that share one lookup and one update. A *mapped* table (`ids="map"`) gives
-each raw id a row of its own. Such an id cannot be shifted, so it travels in a pair with a *tag* that names
-its table.
+A *fused* table is several shards that share one lookup and one update, and its *address* is its rank and its
+number there. Ids are *shifted* by their shard's first row in it. A *mapped* table (`ids="map"`) takes raw
+64-bit ids, which cannot be shifted. So each travels in a pair with a *tag* that names its table.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class Route:
             # Until the ids are bucketized, a tag is the place of the slice's first shard among `shards`.
             self._shards_a_table = len(slices[0].shards)
             self.tags = list(range(0, len(shards), self._shards_a_table))
-            # Afterwards it is the shard's number at its address, which `start` is for a mapped table.
+            # Afterwards it is the shard's number in its fused table. For a mapped shard, `start` has that.
             self._by_shard = torch.tensor([[shard.start for shard in shards], owners])
         elif self.is_mapped:
             self.tags = [shard.start for shard in shards]

@@ -82,7 +82,7 @@ class NativeKernel:
             _STEP.pack(end, step.salt, step.key_shift, step.column, *step.factors)
             for end, step in zip(slots.ends, steps, strict=True)
         ]
-        # These are the two moments. The last state is the second one, and those that are missing are None.
+        # Adam has a first and a second moment, Adagrad has only a second, and SGD has neither.
         first, second = [None, None, *(slots.state[each.name] for each in optimizer.state)][-2:]
         table = _TABLE.pack(
             *map(_address, (slots.weight, first, second, slots.keys)),

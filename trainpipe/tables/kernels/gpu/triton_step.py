@@ -1,4 +1,7 @@
-"""The Triton program that steps a table's rows, by the formula of optim/base.py."""
+"""The Triton program that steps a table's rows, by the formula of optim/base.py.
+
+It takes a step's ids in sorted order. A *run* is all occurrences of one id, whose gradients are summed.
+"""
 
 import triton
 import triton.language as tl
@@ -17,7 +20,8 @@ from trainpipe.tables.kernels.gpu.triton_tiles import (
     stripes_from,
 )
 
-# A shard's step is seven int64: the end of its slots, and then its ShardStep, with the factors as float64.
+# Each shard has a record of seven int64: the row of the fused table at which the shard ends, and then the
+# fields of its ShardStep, with the factors as float64.
 STEP_FIELDS = tl.constexpr(7)
 _SALT = tl.constexpr(1)
 _KEY_SHIFT = tl.constexpr(2)
@@ -45,7 +49,8 @@ def _round(values: tl.tensor, salted_key: tl.tensor, column: tl.tensor, DTYPE: t
     if DTYPE == BFLOAT16:
         rounded = tl.where(size > 0x7F800000, 0x7FC0, (bits + (drawn >> 8)) >> 16)
     else:
-        # Below 2^-14 the numbers are 2^-24 apart. Above, the chance carries into the bits that stay.
+        # Below 2^-14, float16's numbers are all 2^-24 apart. For a larger number, random bits are added to
+        # the 13 bits that will be cut off, so that a carry rounds it up.
         # float32's exponents 113 and 143 are 2^-14 and 2^16, and its bias exceeds float16's by 112.
         chance = drawn >> 11
         is_small = size < (113 << 23)
@@ -65,7 +70,7 @@ def _load_factor(address: tl.tensor) -> tl.tensor:
 def _gradient(
     sums: tl.tuple, scale: tl.tensor, weights: tl.tuple, l2: tl.tensor, L2: tl.constexpr
 ) -> tl.tuple:
-    """Return the `g` of the formula."""
+    """Return each row's gradient, which is its scaled sum plus any L2 term."""
     gradient = [stripe * scale for stripe in sums]
     if L2:
         gradient = add_scaled(gradient, l2, weights)
@@ -139,7 +144,8 @@ def step_runs(
 
         for first in range(0, WIDTH, BLOCK):
             stripes = stripes_from(first, STRIPES, STRIPE)
-            weights = load_rows(rows + row * WIDTH, stripes, present, WIDTH, DTYPE)  # These travel meanwhile.
+            # The weights are asked for first, so that they arrive from memory while the gradients are summed.
+            weights = load_rows(rows + row * WIDTH, stripes, present, WIDTH, DTYPE)
             sums, touched = sum_terms(first_term, end_term, stripes, terms, WIDTH, DEPTH)
             gradients = _gradient(sums, scale, weights, l2, L2)
             touched &= present
