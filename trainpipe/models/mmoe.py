@@ -69,8 +69,8 @@ class _Pairs(Crossing):
 class _Mixture(nn.Module):
     """The experts and the gates, which return `[rows, tasks, units]`.
 
-    Beside the hidden units, each layer passes on a `bypass`, which skips the hidden layers. It arrives with one
-    term of the logit, followed by the L2 penalty. This layer replaces that term by one for each task.
+    Beside the hidden units, each layer passes on a `bypass`, which skips the hidden layers. It arrives with
+    one term of the logit, followed by the L2 penalty. This layer replaces that term by one for each task.
     """
 
     def __init__(self, inputs: int, dim: int, units: int, experts: int, tasks: int, dropout: float) -> None:
