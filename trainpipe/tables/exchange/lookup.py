@@ -189,14 +189,14 @@ class Lookup:
         # The rows of a table that is neither cached nor lazy stay as they are until the window closes. So a
         # call that needs no other table can wait until the model asks, and then pool into its output.
         can_wait = not (table.on_host or self._stale)
+        bag_counts = [each.bag_count for each in asked]
         if can_wait and all([each.call.request.value.features for each in asked]):
-            bag_counts = [each.bag_count for each in asked]
             id_counts = [each.id_count for each in asked]
             for each, bags in zip(asked, split_bags(located, bag_counts, id_counts), strict=True):
                 request = each.call.request.value
                 each.call.deliver_output(functools.partial(_pool_output, table, bags, request))
             return
-        pieces = split(table.pool(located), [each.bag_count for each in asked])
+        pieces = split(table.pool(located), bag_counts)
         for each, piece in zip(asked, pieces, strict=True):
             each.call.deliver([each.bucket], functools.partial(_at_hand, piece))
 

@@ -23,6 +23,10 @@ class ByTable:
     """A fused table's ids or rows, divided into `parts` by the number of the table that each belongs to."""
 
     def __init__(self, values: Array, table_of_each: Array, tables: int) -> None:
+        self._order = None
+        self.parts = [values]
+        if tables == 1:
+            return
         # NumPy sorts short integers by their digits, which is several times as fast.
         self._order = table_of_each.astype(np.min_scalar_type(tables)).argsort(kind="stable")
         ends = np.bincount(table_of_each, minlength=tables).cumsum().tolist()
@@ -39,7 +43,8 @@ class ByTable:
     def joined(self, answers: Sequence[Array], shifts: Sequence[int]) -> Tensor:
         """Add each table's shift to its answers, and return them all in the order of the input."""
         joined = np.concatenate([each + shift for each, shift in zip(answers, shifts, strict=True)])
-        joined[self._order] = joined.copy()
+        if self._order is not None:
+            joined[self._order] = joined.copy()
         return torch.from_numpy(joined)
 
 

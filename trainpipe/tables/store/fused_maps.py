@@ -54,7 +54,7 @@ class FusedMaps(IdMap):
         self._looked_up: list[tuple[Tensor, list[Tensor]]] = []
 
     def _divide(self, pairs: Tensor) -> tuple[ByTable, list[Tensor]]:
-        """Divide the pairs by their table, and return that division with each table's raw ids."""
+        """Sort pairs of an id and a table's number by table. Return that sorting, and each table's ids."""
         ids, tables = pairs.numpy().T
         by_table = ByTable(ids, tables, len(self._tables))
         return by_table, list(map(torch.from_numpy, by_table.parts))
@@ -155,7 +155,7 @@ class ArenaStore(RowStore):
             self._make_changes(changes)
 
     def _make_changes(self, changes: list[list[Change]]) -> None:
-        """Make every store's first change together, then every store's second, and so on."""
+        """Apply the stores' deferred changes in rounds, each of which has every store's next change."""
         arena = self._shared_arena()
         for each_stores_next in zip_longest(*changes):
             by_store = zip(self._stores, each_stores_next, strict=True)

@@ -50,7 +50,7 @@ class Arena(NamedTuple):
 
 
 class Deferral(NamedTuple):
-    """A store's changes that wait to be made together with those of all the `stores`, which include it."""
+    """The additions and removals that one store has put off, so that all `stores` can make theirs at once."""
 
     stores: Sequence[GrowingStore]
     changes: list[Change]
